@@ -1,0 +1,27 @@
+//! What a sandbox may do: the policy's types, its TOML form, and the egress decision. No I/O.
+
+mod address;
+mod egress;
+mod host;
+mod parse;
+mod policy;
+mod rule;
+mod text;
+mod units;
+
+pub use address::is_public;
+pub use egress::{Destination, Egress, LOOPBACK_NAME, Permit, Refusal, Route};
+pub use host::Host;
+pub use parse::{MAX_FILE_BYTES, ParseError};
+pub use policy::{
+    Environment, Files, Isolation, Limits, Network, Policy, PolicyPath, Variable, Workspace, WorkspaceMode,
+    WorkspacePath, defaults,
+};
+pub use rule::{Pin, Rule};
+pub use text::{InvalidValue, printable};
+pub use units::{Cpus, Pids, Size, Timeout};
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() }
+}

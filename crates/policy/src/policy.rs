@@ -1,0 +1,302 @@
+//! The policy's structure. The doc comments on its fields are the descriptions in its JSON Schema.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::rule::{Pin, Rule};
+use crate::text::{InvalidValue, keyword, text_value};
+use crate::units::{Cpus, Pids, Size, Timeout};
+
+/// The limits of a sandbox whose policy sets none.
+pub mod defaults {
+    use std::time::Duration;
+
+    use crate::units::{Pids, Size, Timeout};
+
+    pub const MEMORY: Size = Size(8 << 30);
+    pub const PIDS: Pids = Pids(4096);
+    pub const DISK: Size = Size(32 << 30);
+    pub const TIMEOUT: Timeout = Timeout(Duration::from_hours(24));
+}
+
+/// What a Cofferdam sandbox may do.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Policy {
+    /// The version of the policy format.
+    #[schemars(extend("const" = Policy::VERSION))]
+    pub version: u32,
+    /// The tier.
+    #[serde(default)]
+    pub isolation: Isolation,
+    #[serde(default)]
+    pub workspace: Workspace,
+    #[serde(default)]
+    pub files: Files,
+    #[serde(default)]
+    pub env: Environment,
+    #[serde(default)]
+    pub network: Network,
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+/// The task's directory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table, `[workspace]`")]
+pub struct Workspace {
+    /// How the sandbox sees the workspace.
+    pub mode: WorkspaceMode,
+    /// More paths to protect, relative to the workspace.
+    pub protect: Vec<WorkspacePath>,
+    /// Protected paths to release, relative to the workspace.
+    pub unprotect: Vec<WorkspacePath>,
+}
+
+/// Host paths. A relative one starts at the policy file's directory, and `~` is the caller's home.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table, `[files]`")]
+pub struct Files {
+    /// Paths to show read-only.
+    pub read: Vec<PolicyPath>,
+    /// Paths to show writable.
+    pub write: Vec<PolicyPath>,
+    /// Paths to hide inside what is shown.
+    pub hide: Vec<PolicyPath>,
+}
+
+/// Environment variables.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table, `[env]`")]
+pub struct Environment {
+    /// `NAME=VALUE` sets a variable; `NAME` passes in the caller's.
+    pub set: Vec<Variable>,
+}
+
+/// Egress. Nothing is reachable unless it is allowed here.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table, `[network]`")]
+pub struct Network {
+    /// Hosts that may be reached. No port means 80 and 443.
+    pub allow: Vec<Rule>,
+    /// Names pinned to an address, which may be a private one.
+    pub resolve: Vec<Pin>,
+}
+
+/// Limits. One that is set here and that the host cannot enforce stops the launch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table, `[limits]`")]
+pub struct Limits {
+    /// Memory, including the files in private directories.
+    pub memory: Option<Size>,
+    /// CPU time, in cores.
+    pub cpus: Option<Cpus>,
+    /// Processes and threads.
+    pub pids: Option<Pids>,
+    /// Data written.
+    pub disk: Option<Size>,
+    /// Time from start to end.
+    pub timeout: Option<Timeout>,
+}
+
+impl Limits {
+    /// These limits, with the defaults where none is set.
+    #[must_use]
+    pub fn or_defaults(self) -> Self {
+        Self {
+            memory: self.memory.or(Some(defaults::MEMORY)),
+            cpus: self.cpus,
+            pids: self.pids.or(Some(defaults::PIDS)),
+            disk: self.disk.or(Some(defaults::DISK)),
+            timeout: self.timeout.or(Some(defaults::TIMEOUT)),
+        }
+    }
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            version: Self::VERSION,
+            isolation: Isolation::default(),
+            workspace: Workspace::default(),
+            files: Files::default(),
+            env: Environment::default(),
+            network: Network::default(),
+            limits: Limits::default(),
+        }
+    }
+}
+
+impl Policy {
+    /// The newest version of the format.
+    pub const VERSION: u32 = 1;
+
+    pub fn schema() -> schemars::Schema {
+        schemars::schema_for!(Self)
+    }
+
+    pub fn to_toml(&self) -> Result<String, toml::ser::Error> {
+        toml::to_string(self)
+    }
+}
+
+impl Files {
+    /// Makes every path absolute: `~` becomes `home`, and a relative path starts at `base`.
+    pub fn anchor(&mut self, base: &Path, home: Option<&Path>) -> Result<(), InvalidValue> {
+        for path in self.read.iter_mut().chain(&mut self.write).chain(&mut self.hide) {
+            let full = match (path.0.strip_prefix("~"), home) {
+                (Ok(rest), Some(home)) => home.join(rest),
+                (Ok(_), None) => {
+                    let problem = "starts with `~`, but HOME is not set; set it, or write the whole path";
+                    return Err(InvalidValue::new(&path.to_string(), problem));
+                }
+                (Err(_), _) => base.join(&path.0),
+            };
+            path.0 = full.components().collect();
+        }
+        Ok(())
+    }
+}
+
+macro_rules! keywords {
+    ($(#[$doc:meta])* $name:ident, $what:literal, { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub enum $name {
+            #[default]
+            $first,
+            $($variant),*
+        }
+
+        impl FromStr for $name {
+            type Err = InvalidValue;
+
+            fn from_str(text: &str) -> Result<Self, InvalidValue> {
+                keyword(text, $what, &[($first_word, Self::$first), $(($word, Self::$variant)),*])
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str(match self {
+                    Self::$first => $first_word,
+                    $(Self::$variant => $word),*
+                })
+            }
+        }
+
+        text_value!($name, $what, numbers: false, { "type": "string", "enum": [$first_word, $($word),*] });
+    };
+}
+
+keywords!(
+    /// What stands between the workload and the host's kernel.
+    Isolation, "an isolation tier", { Container = "container", Gvisor = "gvisor", Microvm = "microvm" }
+);
+
+keywords!(
+    /// How the sandbox sees the workspace.
+    WorkspaceMode, "a workspace mode", { Write = "write", ReadOnly = "read-only", None = "none" }
+);
+
+/// A path on the host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PolicyPath(pub PathBuf);
+
+impl FromStr for PolicyPath {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let problem = if text.is_empty() || text.contains('\0') {
+            "is not a path; write one such as `data` or `~/.pyenv`"
+        } else if text.contains('*') {
+            // Taken literally, `hide = ["*.pem"]` would hide nothing and say nothing.
+            "is a pattern, but only plain paths work here; list each path, or the directory that holds them"
+        } else if text.starts_with('$') {
+            "starts with a variable, which is not expanded; write `~` for the home directory"
+        } else {
+            return Ok(Self(text.into()));
+        };
+        Err(InvalidValue::new(text, problem))
+    }
+}
+
+impl fmt::Display for PolicyPath {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.display().fmt(formatter)
+    }
+}
+
+text_value!(PolicyPath, "a path in quotes");
+
+/// A path inside the workspace, relative to its top.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WorkspacePath(pub PathBuf);
+
+impl FromStr for WorkspacePath {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let PolicyPath(path) = text.parse()?;
+        let path: PathBuf = path.components().filter(|part| *part != Component::CurDir).collect();
+        let inside =
+            path.components().all(|part| matches!(part, Component::Normal(_))) && !path.starts_with("~");
+        if !inside || path.as_os_str().is_empty() {
+            let problem =
+                "is not inside the workspace; write a relative path without `..`, such as `scripts/deploy`";
+            return Err(InvalidValue::new(text, problem));
+        }
+        Ok(Self(path))
+    }
+}
+
+impl fmt::Display for WorkspacePath {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.display().fmt(formatter)
+    }
+}
+
+text_value!(WorkspacePath, "a path in quotes, relative to the workspace");
+
+/// `NAME=VALUE`, or `NAME` for the caller's value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Variable {
+    pub name: String,
+    pub value: Option<OsString>,
+}
+
+impl Variable {
+    /// As `from_str`, for a value that need not be UTF-8.
+    pub fn from_os_str(text: &OsStr) -> Result<Self, InvalidValue> {
+        let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=');
+        let name = String::from_utf8_lossy(parts.next().unwrap_or_default());
+        let plain = name.bytes().all(|byte| byte.is_ascii_graphic() && !b"*,$".contains(&byte));
+        if name.is_empty() || !plain || text.as_bytes().contains(&0) {
+            return Err(InvalidValue::new(&name, "is not a variable; write `NAME` or `NAME=VALUE`"));
+        }
+        Ok(Self { name: name.into_owned(), value: parts.next().map(|value| OsStr::from_bytes(value).into()) })
+    }
+}
+
+impl FromStr for Variable {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        Self::from_os_str(text.as_ref())
+    }
+}
+
+impl fmt::Display for Variable {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.name)?;
+        self.value.as_ref().map_or(Ok(()), |value| write!(formatter, "={}", value.display()))
+    }
+}
+
+text_value!(Variable, "a variable in quotes, as \"NAME\" or \"NAME=VALUE\"");

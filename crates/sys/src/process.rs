@@ -1,0 +1,106 @@
+//! Forking, and the state that a new process starts with.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
+
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+
+use crate::{check, signal};
+
+/// A child made by [`fork`].
+pub struct Forked {
+    pub pid: Pid,
+    pub pidfd: OwnedFd,
+}
+
+/// Runs `child` in a copy of this process that starts in new `namespaces`, and in the v2 `cgroup` if given.
+///
+/// The copy exits with the status that `child` returns. Of the descriptors above 2 it has only those in
+/// `keep`, so `child` must use no other that it captured. What `child` owns is dropped in the parent.
+/// A process with several threads is refused.
+pub fn fork(
+    namespaces: UnshareFlags,
+    cgroup: Option<BorrowedFd<'_>>,
+    keep: &[RawFd],
+    child: impl FnOnce() -> i32,
+) -> io::Result<Forked> {
+    // Unsharing the address space is a no-op that the kernel refuses when another thread shares it.
+    // SAFETY: CLONE_VM changes no descriptor table and no memory.
+    check(unsafe { libc::unshare(libc::CLONE_VM) })?;
+
+    let mut pidfd: RawFd = -1;
+    let flags = u64::from(namespaces.bits() | libc::CLONE_PIDFD.unsigned_abs());
+    let pid = check(clone(flags, cgroup, &mut pidfd))?;
+    let Some(pid) = Pid::from_raw(i32::try_from(pid).map_err(io::Error::other)?) else {
+        let status = match close_all_but(keep) {
+            Ok(()) => catch_unwind(AssertUnwindSafe(child)).unwrap_or(1),
+            Err(_) => 1,
+        };
+        // SAFETY: `_exit` runs no destructor, so the owners of the descriptors closed above never see them.
+        unsafe { libc::_exit(status) }
+    };
+    // SAFETY: CLONE_PIDFD made the kernel store a new descriptor here, which nothing else owns.
+    Ok(Forked { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } })
+}
+
+/// Uses `clone3` only when it must, because container runtimes commonly refuse it.
+fn clone(flags: u64, cgroup: Option<BorrowedFd<'_>>, pidfd: &mut RawFd) -> libc::c_long {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let exit_signal = u64::from(libc::SIGCHLD.unsigned_abs());
+    let pidfd = std::ptr::from_mut(pidfd);
+    let Some(cgroup) = cgroup else {
+        // SAFETY: without CLONE_VM and with no new stack this is `fork`. The caller has checked that there
+        // is one thread, so the child inherits no held lock. `pidfd` is writable, and is the third argument
+        // on x86-64 and aarch64 alike.
+        return unsafe { libc::syscall(libc::SYS_clone, flags | exit_signal, 0usize, pidfd, 0usize, 0usize) };
+    };
+    // SAFETY: `clone_args` holds only integers, for which all-zero bytes are valid.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    arguments.flags = flags | CLONE_INTO_CGROUP;
+    arguments.pidfd = pidfd.expose_provenance() as u64;
+    arguments.exit_signal = exit_signal;
+    arguments.cgroup = cgroup.as_raw_fd().unsigned_abs().into();
+    // SAFETY: a `fork` of a single thread, as above; `arguments` outlives the call and has the size passed.
+    unsafe { libc::syscall(libc::SYS_clone3, &raw mut arguments, size_of::<libc::clone_args>()) }
+}
+
+/// Closes every descriptor above 2. Call it first in `main`, before anything in the process owns one.
+pub fn close_inherited() -> io::Result<()> {
+    close_all_but(&[])
+}
+
+fn close_all_but(keep: &[RawFd]) -> io::Result<()> {
+    let mut stops: Vec<u32> = keep.iter().map(|fd| fd.unsigned_abs()).filter(|fd| *fd > 2).collect();
+    stops.sort_unstable();
+    stops.push(u32::MAX);
+    let mut first = 3;
+    for stop in stops {
+        if first < stop {
+            // SAFETY: no owner of these descriptors runs again: either none exists yet (`close_inherited`),
+            // or it lives in a stack frame that the child of `fork` never returns to.
+            check(unsafe { libc::syscall(libc::SYS_close_range, first, stop - 1, 0) })?;
+        }
+        first = stop.saturating_add(1);
+    }
+    Ok(())
+}
+
+/// Makes `command` start as a job: in a process group of its own, with default signal handling, and in the
+/// foreground of `terminal`, which must be the caller's controlling terminal.
+pub fn start_as_job(command: &mut Command, terminal: Option<OwnedFd>) {
+    let prepare = move || {
+        rustix::process::setpgid(None, None)?;
+        if let Some(terminal) = &terminal {
+            // A background group may take the terminal only while SIGTTOU is blocked.
+            signal::block(&[signal::Signal::TTOU])?;
+            rustix::termios::tcsetpgrp(terminal, rustix::process::getpid())?;
+        }
+        signal::reset_all()
+    };
+    // SAFETY: `prepare` makes only async-signal-safe system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+}

@@ -1,0 +1,89 @@
+//! What the supervisor and a sandbox's agent say to each other.
+//!
+//! The order is fixed: [`Request::Start`] once, answered by [`Event::Ready`]; then [`Request::Go`] once;
+//! then signals and resizes until a final event. The command does not exist before `Go`.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Message;
+
+/// The port on the sandbox's loopback that leads to the proxy. It is above Linux's ephemeral range, and far
+/// from the ports that development servers pick.
+pub const PROXY_PORT: u16 = 61080;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Start(Command),
+    Go,
+    /// Send this signal to the command's process group.
+    Signal(i32),
+    Resize(WindowSize),
+}
+
+impl Message for Request {
+    const MAX_BYTES: usize = 8 << 20;
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Command {
+    pub arguments: Vec<OsString>,
+    pub environment: Vec<(OsString, OsString)>,
+    pub directory: OsString,
+    pub streams: Streams,
+}
+
+/// How the command's standard streams are connected.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Streams {
+    pub input: Stream,
+    pub output: Stream,
+    /// `None` shares the output's stream, which keeps the two in order.
+    pub error: Option<Stream>,
+    pub terminal: Option<Terminal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Pipe,
+    Terminal,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Terminal {
+    pub size: WindowSize,
+    /// The caller's terminal is raw, so this one does the echoing and the output processing.
+    pub interactive: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// A claim by the agent. The host bounds it, and escapes its text before showing it.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Event {
+    /// Carries, in order: the listener for egress, the terminal if there is one, and the host's end of each
+    /// of input, output and error that is a pipe.
+    Ready,
+    /// The command was suspended from its terminal.
+    Suspended,
+    Ended(Ending),
+    /// The agent could not do what was asked.
+    Failed(String),
+}
+
+impl Message for Event {
+    const MAX_BYTES: usize = 16 << 10;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    Exited(u8),
+    Signalled(u8),
+    /// The command could not be executed, for this `errno`.
+    NotStarted(i32),
+}

@@ -1,0 +1,9 @@
+//! Bounded, typed messages between Cofferdam's processes.
+//!
+//! Both ends of a channel are always the same binary, so the encoding has no version.
+
+pub mod agent;
+mod channel;
+pub mod path_bytes;
+
+pub use channel::{Channel, ChannelError, Message};
