@@ -104,3 +104,9 @@ pub fn start_as_job(command: &mut Command, terminal: Option<OwnedFd>) {
     // SAFETY: `prepare` makes only async-signal-safe system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };
 }
+
+/// Moves the caller into a new cgroup namespace, whose root is its present cgroup.
+pub fn unshare_cgroup() -> io::Result<()> {
+    // SAFETY: only CLONE_FILES can make `unshare` invalidate what this process owns, and it is not passed.
+    Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }?)
+}

@@ -1,0 +1,149 @@
+//! The jail's first process, from its fork until every layer is in force.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+
+use cofferdam_wire::{Channel, Message};
+use rustix::io::Errno;
+use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::{Cgroups, Controller};
+use crate::error::{JailError, Result, Step};
+use crate::identity::{Identity, namespace_remedy};
+use crate::plan::{Access, JailPlan, Kind, Network};
+use crate::report::{Enforcement, Layers};
+use crate::{landlock, rootfs, seccomp};
+
+/// From the keeper: the id maps are written.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Mapped;
+
+impl Message for Mapped {
+    const MAX_BYTES: usize = 0;
+}
+
+/// To the keeper, with the scratch filesystem if all went well.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Outcome(pub Result<Layers>);
+
+impl Message for Outcome {
+    const MAX_BYTES: usize = 32 << 10;
+}
+
+pub(crate) struct Init<'a> {
+    pub plan: &'a JailPlan,
+    pub identity: &'a Identity,
+    pub cgroups: &'a Cgroups,
+    /// For each of the plan's entries, its tree if the keeper had to open it.
+    pub trees: Vec<Option<OwnedFd>>,
+    pub keeper: Channel<Outcome, Mapped>,
+}
+
+impl Init<'_> {
+    /// The descriptors that must survive the fork. `confine` closes them all.
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        let trees = self.trees.iter().flatten().map(AsRawFd::as_raw_fd);
+        trees.chain([self.keeper.as_fd().as_raw_fd()]).collect()
+    }
+
+    /// Builds every layer and tells the keeper. Only if this returns true may the role run.
+    ///
+    /// The report doubles as the check that the keeper outlived the setting of the parent-death signal.
+    pub fn confine(mut self) -> bool {
+        match self.build() {
+            Ok((layers, scratch)) => self.keeper.send_with(&Outcome(Ok(layers)), &[scratch.as_fd()]).is_ok(),
+            Err(error) => {
+                let _ = self.keeper.send(&Outcome(Err(error)));
+                false
+            }
+        }
+    }
+
+    fn build(&mut self) -> Result<(Layers, OwnedFd)> {
+        let plan = self.plan;
+        self.cgroups.join()?;
+        self.keeper.receive().step("wait for the id maps")?;
+        let restricted = |error: JailError| error.remedy(namespace_remedy());
+        self.enter_namespaces().map_err(restricted)?;
+        let root = rootfs::build(plan, std::mem::take(&mut self.trees)).map_err(restricted)?;
+        self.limit_resources()?;
+
+        drop_privileges()?;
+        let landlock_abi = landlock::enforce(&plan.entries, plan.network)?;
+        let writes_as_owner =
+            |kind: &Kind| matches!(kind, Kind::Host { access: Access::Write, as_owner: true, .. });
+        let set_id_refused =
+            self.identity.from_root && plan.entries.iter().any(|entry| writes_as_owner(&entry.kind));
+        seccomp::enforce(plan.filter, set_id_refused)?;
+
+        let layers = Layers {
+            host_uid: self.identity.host_uid,
+            landlock_abi,
+            set_id_refused,
+            memory: self.cgroups.enforcement(Controller::Memory),
+            pids: self.cgroups.enforcement(Controller::Pids),
+            cpu: self.cgroups.enforcement(Controller::Cpu),
+            fallback: self.cgroups.fallback().map(ToString::to_string),
+        };
+        Ok((layers, root.scratch))
+    }
+
+    fn enter_namespaces(&self) -> Result<()> {
+        // After the cgroups are joined, so that they are the namespace's root.
+        cofferdam_sys::process::unshare_cgroup().step("make the cgroup namespace")?;
+        self.identity.assume()?;
+        // After the change of user, which clears it.
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
+            .step("tie the jail to its keeper")?;
+        rustix::process::setsid().step("leave the caller's session")?;
+        rustix::system::sethostname(self.plan.hostname.as_bytes()).step("set the host name")?;
+        if self.plan.network == Network::Loopback {
+            cofferdam_sys::net::raise_loopback().step("bring up the loopback interface")?;
+        }
+        Ok(())
+    }
+
+    fn limit_resources(&self) -> Result<()> {
+        let resources = &self.plan.resources;
+        // A core dump would hand the workload's memory to a handler that runs on the host.
+        lower(Resource::Core, 0)?;
+        lower(Resource::Fsize, resources.file_bytes)?;
+        let fallbacks = [
+            (Controller::Memory, Resource::Data, resources.memory_bytes),
+            (Controller::Pids, Resource::Nproc, resources.pids),
+        ];
+        for (controller, resource, limit) in fallbacks {
+            if let (Enforcement::Rlimit, Some(limit)) = (self.cgroups.enforcement(controller), limit) {
+                lower(resource, limit.value)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn lower(resource: Resource, value: u64) -> Result<()> {
+    let old = getrlimit(resource);
+    let lowered = |old: Option<u64>| Some(old.map_or(value, |old| old.min(value)));
+    setrlimit(resource, Rlimit { current: lowered(old.current), maximum: lowered(old.maximum) })
+        .step(format_args!("set the rlimit {resource:?}"))
+}
+
+fn drop_privileges() -> Result<()> {
+    let step = "drop capabilities";
+    for bit in 0..64 {
+        match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            Err(Errno::INVAL) if bit > 0 => break, // past the last one that this kernel has
+            result => result.step(step)?,
+        }
+    }
+    let none = CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )
+    .step(step)?;
+    rustix::thread::set_no_new_privs(true).step("set no_new_privs")?;
+    // Keeps this process's memory and descriptors from its children, which run as the same user.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).step("shield the first process")
+}

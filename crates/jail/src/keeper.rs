@@ -1,0 +1,158 @@
+//! The keeper: the process outside a jail that makes it, watches it and clears it away.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use cofferdam_sys::process::{Forked, close_inherited, fork};
+use cofferdam_sys::signal::{Signal, Signals};
+use cofferdam_sys::wait::readable;
+use cofferdam_wire::Channel;
+use rustix::process::{WaitOptions, pidfd_send_signal, waitpid};
+use rustix::thread::UnshareFlags;
+
+use crate::cgroup::Cgroups;
+use crate::error::{JailError, Result, Step};
+use crate::identity::{Identity, namespace_remedy};
+use crate::init::{Init, Mapped, Outcome};
+use crate::mounts;
+use crate::plan::{JailPlan, Network};
+use crate::report::{Ending, Layers, Order, Report, Resource};
+
+/// The first argument with which the binary must call [`keep`], before it does anything else.
+pub const KEEPER_ARGUMENT: &str = "__keeper";
+
+/// What runs as process 1 of a finished jail. It gets the descriptors of the launch, and returns a status.
+pub type Role = fn(Vec<OwnedFd>) -> i32;
+
+/// How often the limits' counters are read.
+const TICK: Duration = Duration::from_millis(250);
+
+type Owner = Channel<Report, Order>;
+
+/// The keeper's `main`. Its standard input is the channel to its owner.
+pub fn keep(roles: &[(&str, Role)]) -> std::io::Result<()> {
+    close_inherited()?;
+    let owner = Owner::new(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
+    // The jail inherits standard input, and must not be able to speak as the keeper.
+    rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
+    let (Order::Start(plan), fds) = owner.receive_with().map_err(std::io::Error::other)? else {
+        return Ok(());
+    };
+    let last = run(&owner, &plan, fds, roles).map_or_else(Report::Failed, Report::Ended);
+    owner.send(&last).map_err(std::io::Error::other)
+}
+
+/// The jail's first process. Killing it makes the kernel kill all the others before it can be reaped.
+struct FirstProcess(Option<Forked>);
+
+impl FirstProcess {
+    fn end(&mut self) -> Result<Ending> {
+        let step = "wait for the jail";
+        let process = self.0.take().ok_or("it has ended already").step(step)?;
+        let _ = pidfd_send_signal(&process.pidfd, Signal::KILL);
+        let waited =
+            rustix::io::retry_on_intr(|| waitpid(Some(process.pid), WaitOptions::empty())).step(step)?;
+        let (_, status) = waited.ok_or("it has no status").step(step)?;
+        Ok(status
+            .terminating_signal()
+            .map_or(Ending::Exited(status.exit_status().unwrap_or(1)), Ending::Signalled))
+    }
+}
+
+impl Drop for FirstProcess {
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}
+
+fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]) -> Result<Ending> {
+    let (_, role) = roles
+        .iter()
+        .find(|(name, _)| *name == plan.role)
+        .ok_or("it is unknown")
+        .step("find the jail's role")?;
+    let signals = Signals::watch(&[Signal::TERM, Signal::INT, Signal::HUP]).step("watch signals")?;
+    let identity = Identity::choose(plan)?;
+    let cgroups = Cgroups::create(&plan.resources)?;
+    let trees = mounts::open_as_owners(&plan.entries, &identity)?;
+    let (channel, socket) = Channel::<Mapped, Outcome>::pair().step("make the jail's channel")?;
+
+    let init = Init { plan, identity: &identity, cgroups: &cgroups, trees, keeper: Channel::new(socket) };
+    let mut kept = init.descriptors();
+    kept.extend(fds.iter().map(AsRawFd::as_raw_fd));
+    let mut namespaces = UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWPID;
+    namespaces |= UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    namespaces.set(UnshareFlags::NEWNET, plan.network == Network::Loopback);
+    let forked = fork(namespaces, cgroups.unified(), &kept, || if init.confine() { role(fds) } else { 1 })
+        .step("make the jail's namespaces")
+        .map_err(|error| error.remedy(namespace_remedy()))?;
+    let (pid, exited) = (forked.pid, forked.pidfd.try_clone());
+    let mut first = FirstProcess(Some(forked));
+    let exited = exited.step("watch the jail")?;
+
+    identity.map(pid)?;
+    let (layers, scratch) = await_layers(&channel, &mut first)?;
+    drop(channel);
+    // From here on, a failed send means that the owner has gone, which the loop sees.
+    let _ = owner.send(&Report::Started(layers));
+    cgroups.sweep();
+
+    let deadline = plan.resources.lifetime.map(|lifetime| Instant::now() + lifetime);
+    let mut hits = Hits { owner, cgroups: &cgroups, scratch, reported: Vec::new() };
+    loop {
+        let left = deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(Instant::now()));
+        let reasons = [Some(exited.as_fd()), Some(owner.as_fd()), Some(signals.as_fd())];
+        if readable(reasons, Some(left.min(TICK))).step("watch the jail")?.contains(&true) {
+            break;
+        }
+        if left.is_zero() {
+            hits.report(Resource::Time);
+            break;
+        }
+        hits.check();
+    }
+    let ending = first.end()?;
+    hits.check();
+    // Closing a socket with an unread order in it would reset the connection under the last report.
+    let _ = rustix::net::shutdown(owner, rustix::net::Shutdown::Read);
+    while owner.receive().is_ok() {}
+    Ok(ending)
+}
+
+fn await_layers(
+    channel: &Channel<Mapped, Outcome>,
+    first: &mut FirstProcess,
+) -> Result<(Layers, Option<OwnedFd>)> {
+    // If the process has died, the receive says so.
+    let _ = channel.send(&Mapped);
+    match channel.receive_with() {
+        Ok((Outcome(result), mut fds)) => Ok((result?, fds.pop())),
+        Err(_) => Err(JailError::new("build the jail", format!("its first process {}", first.end()?))
+            .remedy("if the memory limit is only a few MiB, raise it")),
+    }
+}
+
+/// Reports each limit the first time that it is hit.
+struct Hits<'a> {
+    owner: &'a Owner,
+    cgroups: &'a Cgroups,
+    scratch: Option<OwnedFd>,
+    reported: Vec<Resource>,
+}
+
+impl Hits<'_> {
+    fn check(&mut self) {
+        let space = self.scratch.as_ref().and_then(|scratch| rustix::fs::fstatvfs(scratch).ok());
+        let full = space.is_some_and(|space| space.f_bfree == 0 || space.f_ffree == 0);
+        for resource in self.cgroups.limits_hit().chain(full.then_some(Resource::Scratch)) {
+            self.report(resource);
+        }
+    }
+
+    fn report(&mut self, resource: Resource) {
+        if !self.reported.contains(&resource) {
+            self.reported.push(resource);
+            let _ = self.owner.send(&Report::LimitHit(resource));
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Landlock, which enforces the plan's view of the filesystem a second time.
+
+use std::path::Path;
+
+use landlock::{
+    ABI, Access as _, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
+    RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
+};
+use rustix::fs::{CWD, FileType, ResolveFlags};
+
+use crate::error::{JailError, Result, Step};
+use crate::mounts::locate;
+use crate::plan::{Access, Entry, Kind, Network};
+
+/// Under ABI 1 no file can move between directories, which breaks ordinary tools.
+const OLDEST_ABI: i32 = 2;
+/// The newest ABI whose rights the rules below have been weighed against.
+const NEWEST_ABI: i32 = 9;
+
+/// Confines the calling thread, which is inside the finished root. Returns the kernel's ABI version.
+pub(crate) fn enforce(entries: &[Entry], network: Network) -> Result<i32> {
+    let remedy = "Cofferdam needs Linux 5.19 or later, with `landlock` in the `lsm=` boot parameter";
+    let version =
+        cofferdam_sys::confine::landlock_abi().step("use Landlock").map_err(|error| error.remedy(remedy))?;
+    if version < OLDEST_ABI {
+        return Err(
+            JailError::new("use Landlock", format_args!("this kernel has ABI {version}")).remedy(remedy)
+        );
+    }
+    let abi = ABI::from(version.min(NEWEST_ABI));
+
+    let step = "make the Landlock ruleset";
+    let mut ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    ruleset = ruleset.handle_access(AccessFs::from_all(abi)).step(step)?;
+    if abi >= ABI::V4 && network == Network::Host {
+        ruleset = ruleset.handle_access(AccessNet::BindTcp).step(step)?;
+    }
+    if abi >= ABI::V6 {
+        ruleset = ruleset.scope(Scope::from_all(abi)).step(step)?;
+    }
+    let mut ruleset = ruleset.create().step(step)?;
+
+    let listing = (Path::new("/"), AccessFs::ReadDir.into());
+    let granted = entries.iter().filter_map(|entry| Some((entry.path.as_path(), rights(&entry.kind, abi)?)));
+    for (path, mut rights) in granted.chain([listing]) {
+        let step = format_args!("add {path:?} to the Landlock ruleset");
+        let place = locate(CWD, path, ResolveFlags::empty()).step(step)?;
+        let is_directory = FileType::from_raw_mode(rustix::fs::fstat(&place).step(step)?.st_mode).is_dir();
+        rights &= if is_directory { AccessFs::from_all(abi) } else { AccessFs::from_file(abi) };
+        ruleset = ruleset.add_rule(PathBeneath::new(place, rights)).step(step)?;
+    }
+    match ruleset.restrict_self().step("enforce Landlock")?.ruleset {
+        RulesetStatus::FullyEnforced => Ok(version),
+        status => {
+            Err(JailError::new("enforce Landlock", format_args!("the ruleset is {status:?}")).remedy(remedy))
+        }
+    }
+}
+
+/// No entry gets `ResolveUnix`. Sockets made inside the jail need no right, and the host's stay out of reach.
+fn rights(kind: &Kind, abi: ABI) -> Option<BitFlags<AccessFs>> {
+    let never = AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev;
+    let contents = AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::WriteFile | AccessFs::Truncate;
+    match kind {
+        Kind::Host { access: Access::Read, .. } | Kind::File(_) => Some(AccessFs::from_read(abi)),
+        Kind::Host { access: Access::Write, .. } | Kind::Scratch { .. } => {
+            Some(AccessFs::from_all(abi) & !never)
+        }
+        Kind::Host { access: Access::Device, .. } | Kind::Terminals => Some(contents | AccessFs::IoctlDev),
+        Kind::Proc => Some(contents),
+        Kind::Symlink(_) | Kind::Pin | Kind::Lock | Kind::Hide => None,
+    }
+}

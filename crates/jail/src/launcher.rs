@@ -1,0 +1,147 @@
+//! The owner's side: starting a keeper, and listening to it.
+
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use cofferdam_wire::{Channel, ChannelError};
+
+use crate::cgroup;
+use crate::error::{JailError, Result, Step};
+use crate::keeper::KEEPER_ARGUMENT;
+use crate::plan::{JailPlan, Resources};
+use crate::report::{Ending, Layers, Order, Report, Resource};
+
+const PATIENCE: Duration = Duration::from_mins(1);
+
+/// A keeper process. Dropping it ends its jail, and waits until that is gone.
+struct Keeper {
+    process: Child,
+    channel: Channel<Order, Report>,
+}
+
+impl Keeper {
+    fn spawn(mut command: Command) -> Result<Self> {
+        let step = "start the jail's keeper";
+        let (channel, socket) = Channel::pair().step(step)?;
+        // A group of its own keeps it alive to clean up when the owner's whole group is killed.
+        command.arg(KEEPER_ARGUMENT).process_group(0).current_dir("/");
+        let process = command.stdin(socket).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+        let process = process
+            .step(step)
+            .map_err(|error| error.remedy("check that /proc is mounted, and `ulimit -u`"))?;
+        Ok(Self { process, channel: channel.with_patience(PATIENCE) })
+    }
+
+    fn spawn_directly() -> Result<Self> {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("cofferdam").env_clear();
+        Self::spawn(command)
+    }
+
+    fn start(&self, order: &Order, fds: &[BorrowedFd<'_>]) -> std::result::Result<Report, ChannelError> {
+        self.channel.send_with(order, fds)?;
+        self.channel.receive()
+    }
+
+    /// What a keeper that did not answer wrote to standard error.
+    fn last_words(&mut self, error: &ChannelError) -> String {
+        let _ = self.process.kill();
+        let mut text = String::new();
+        if let Some(stderr) = self.process.stderr.take() {
+            let _ = rustix::io::ioctl_fionbio(&stderr, true);
+            let _ = stderr.take(1024).read_to_string(&mut text);
+        }
+        if text.trim().is_empty() { error.to_string() } else { text.trim().into() }
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Write);
+        let _ = self.process.wait();
+    }
+}
+
+/// A keeper that waits for its plan. Making it early lets its start overlap the planning.
+pub struct Launcher {
+    keeper: Keeper,
+    in_scope: bool,
+}
+
+impl Launcher {
+    /// `resources` only decides whether the keeper needs a scope from systemd.
+    pub fn new(resources: &Resources) -> Result<Self> {
+        match resources.wants_cgroup().then(cgroup::scope_command).flatten() {
+            Some(mut command) => {
+                command.arg(format!("/proc/{}/exe", std::process::id()));
+                Ok(Self { keeper: Keeper::spawn(command)?, in_scope: true })
+            }
+            None => Ok(Self { keeper: Keeper::spawn_directly()?, in_scope: false }),
+        }
+    }
+
+    /// Builds the jail. On success every layer is in force, and the role is running with `fds`.
+    pub fn launch(self, plan: JailPlan, fds: &[BorrowedFd<'_>]) -> Result<Jail> {
+        let Self { mut keeper, in_scope } = self;
+        let order = Order::Start(Box::new(plan));
+        let mut answer = keeper.start(&order, fds);
+        if in_scope && answer.is_err() {
+            // systemd gave no scope. The keeper then decides, as on a host without it, what can be enforced.
+            let _ = keeper.process.kill();
+            keeper = Keeper::spawn_directly()?;
+            answer = keeper.start(&order, fds);
+        }
+        match answer {
+            Ok(Report::Started(layers)) => Ok(Jail { keeper, layers }),
+            Ok(Report::Failed(error)) => Err(error),
+            Ok(_) => Err(JailError::new("start the jail", "its keeper answered out of turn")),
+            Err(error) => Err(JailError::new("start the jail", keeper.last_words(&error))),
+        }
+    }
+}
+
+/// Something that happened to a running jail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// Reported once for each resource.
+    LimitHit(Resource),
+    /// The last notice: every process of the jail is gone.
+    Ended(Ending),
+}
+
+/// A running jail. It is readable when [`Jail::next_notice`] has something. Dropping it ends it.
+pub struct Jail {
+    keeper: Keeper,
+    layers: Layers,
+}
+
+impl Jail {
+    pub fn layers(&self) -> &Layers {
+        &self.layers
+    }
+
+    /// Kills every process in the jail. [`Notice::Ended`] follows.
+    pub fn stop(&self) {
+        // This fails only when the keeper has gone, which `next_notice` reports.
+        let _ = self.keeper.channel.send(&Order::Stop);
+    }
+
+    pub fn next_notice(&self) -> Result<Notice> {
+        let step = "hear from the jail's keeper";
+        match self.keeper.channel.receive().step(step)? {
+            Report::LimitHit(resource) => Ok(Notice::LimitHit(resource)),
+            Report::Ended(ending) => Ok(Notice::Ended(ending)),
+            Report::Failed(error) => Err(error),
+            Report::Started(_) => Err(io::Error::from(io::ErrorKind::InvalidData)).step(step),
+        }
+    }
+}
+
+impl AsFd for Jail {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.keeper.channel.as_fd()
+    }
+}

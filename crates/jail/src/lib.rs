@@ -1,0 +1,26 @@
+//! Runs one role of this binary inside a jail that a [`JailPlan`] describes.
+//!
+//! [`Launcher`] executes the binary afresh, with an empty environment, as the *keeper*. The keeper makes the
+//! cgroups and forks the jail's first process, which builds every layer in order and then enters its role.
+//! The keeper stays outside. It ends the jail when told to, when its time is up, or when its owner dies, and
+//! then removes the cgroups.
+
+mod cgroup;
+mod error;
+mod identity;
+mod init;
+mod keeper;
+mod landlock;
+mod launcher;
+mod mounts;
+mod plan;
+mod report;
+mod rootfs;
+mod seccomp;
+
+pub use error::JailError;
+pub use identity::caller_is_root;
+pub use keeper::{KEEPER_ARGUMENT, Role, keep};
+pub use launcher::{Jail, Launcher, Notice};
+pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources};
+pub use report::{Ending, Enforcement, Layers, Resource};

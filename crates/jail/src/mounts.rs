@@ -1,0 +1,96 @@
+//! Detached mounts: copies of the host's trees, and new filesystems.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry as Slot;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use cofferdam_sys::mount::{Depth, restrict};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, fstat, openat2};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
+    fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+};
+
+use crate::error::{JailError, Result, Step};
+use crate::identity::Identity;
+use crate::plan::{Access, Entry, Kind};
+
+pub(crate) fn flags(access: Access) -> MountAttrFlags {
+    MountAttrFlags::MOUNT_ATTR_NOSUID
+        | match access {
+            Access::Read => MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_RDONLY,
+            Access::Write => MountAttrFlags::MOUNT_ATTR_NODEV,
+            // A device can still be written on a read-only mount; its owner and mode cannot.
+            Access::Device => MountAttrFlags::MOUNT_ATTR_NOEXEC | MountAttrFlags::MOUNT_ATTR_RDONLY,
+        }
+}
+
+/// Finds `path` without following any symbolic link. If it is one, the result is the link itself.
+pub(crate) fn locate(from: impl AsFd, path: &Path, resolve: ResolveFlags) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    openat2(from, path, flags, Mode::empty(), resolve | ResolveFlags::NO_SYMLINKS)
+}
+
+/// A detached copy of the mounts at and beneath `place`.
+pub(crate) fn copy(place: impl AsFd, access: Access) -> io::Result<OwnedFd> {
+    let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let tree = open_tree(place, "", how | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)?;
+    restrict(tree.as_fd(), Depth::Recursive, flags(access), None)?;
+    Ok(tree)
+}
+
+pub(crate) fn copy_from_host(source: &Path, access: Access) -> Result<OwnedFd> {
+    let place = locate(CWD, source, ResolveFlags::empty()).map_err(io::Error::from);
+    place.and_then(|place| copy(place, access)).step(format_args!("open {source:?} for the jail"))
+}
+
+pub(crate) fn new_filesystem(
+    name: &str,
+    options: &[(&str, &str)],
+    flags: MountAttrFlags,
+) -> io::Result<OwnedFd> {
+    let context = fsopen(name, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for (key, value) in [("source", name)].iter().chain(options) {
+        fsconfig_set_string(&context, *key, *value)?;
+    }
+    fsconfig_create(&context)?;
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
+}
+
+pub(crate) fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
+    let by_descriptor = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(move_mount(tree, "", place, "", by_descriptor)?)
+}
+
+/// For a jail that root starts, opens the entries that it sees as their owner. Only the keeper can: an
+/// id-mapped mount needs privilege on the host. The result has a slot for each entry.
+pub(crate) fn open_as_owners(entries: &[Entry], identity: &Identity) -> Result<Vec<Option<OwnedFd>>> {
+    let mut namespaces = HashMap::new();
+    let open = |entry: &Entry| {
+        let (true, Kind::Host { source, access, as_owner: true }) = (identity.from_root, &entry.kind) else {
+            return Ok(None);
+        };
+        let tree = copy_from_host(source, *access)?;
+        let owner = fstat(&tree).step(format_args!("find the owner of {source:?}"))?;
+        let namespace = match namespaces.entry((owner.st_uid, owner.st_gid)) {
+            Slot::Occupied(slot) => slot.into_mut(),
+            Slot::Vacant(slot) => slot.insert(identity.stand_in_for(owner.st_uid, owner.st_gid)?),
+        };
+        // A mount that stays unmapped only grants less, which does for submounts and for reading.
+        let map = |depth| restrict(tree.as_fd(), depth, MountAttrFlags::empty(), Some(namespace.as_fd()));
+        match map(Depth::Recursive).or_else(|_| map(Depth::Top)) {
+            Err(cause) if *access == Access::Write => Err(JailError::new(
+                format_args!("make an id-mapped mount of {source:?}"),
+                cause,
+            )
+            .remedy(
+                "root needs one to share a writable directory; use a local filesystem such as ext4, XFS or \
+                     Btrfs, or run Cofferdam as an ordinary user",
+            )),
+            _ => Ok(Some(tree)),
+        }
+    };
+    entries.iter().map(open).collect()
+}

@@ -1,0 +1,140 @@
+//! A jail, as plain data.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cofferdam_wire::path_bytes;
+use serde::{Deserialize, Serialize};
+
+/// Everything about one jail. Some layers have no field because no plan can loosen them: the user, mount, pid,
+/// ipc, uts and cgroup namespaces, an unprivileged host user, no capabilities, `no_new_privs` and Landlock.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JailPlan {
+    /// The role that the jail's first process enters.
+    pub role: String,
+    pub filter: Filter,
+    pub hostname: String,
+    /// The user and group inside.
+    pub uid: u32,
+    pub gid: u32,
+    pub network: Network,
+    /// The filesystem, built in this order on an empty, read-only root. A parent comes before its children.
+    pub entries: Vec<Entry>,
+    pub resources: Resources,
+}
+
+impl JailPlan {
+    /// A jail with no file and no network.
+    pub fn closed(role: &str, filter: Filter) -> Self {
+        Self {
+            role: role.into(),
+            filter,
+            hostname: "cofferdam".into(),
+            uid: 1000,
+            gid: 1000,
+            network: Network::Loopback,
+            entries: Vec::new(),
+            resources: Resources::default(),
+        }
+    }
+}
+
+/// A seccomp allowlist, from the files in `seccomp/`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Filter {
+    Workload,
+    Proxy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Network {
+    /// A namespace of its own, with only `lo`.
+    Loopback,
+    /// The host's network.
+    Host,
+}
+
+/// Something at an absolute path inside the jail. No symbolic link is followed on the way there.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    #[serde(with = "path_bytes")]
+    pub path: PathBuf,
+    pub kind: Kind,
+}
+
+impl Entry {
+    pub fn new(path: impl Into<PathBuf>, kind: Kind) -> Self {
+        Self { path: path.into(), kind }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    /// A file or tree of the host's. The path of `source` must hold no symbolic link.
+    Host {
+        #[serde(with = "path_bytes")]
+        source: PathBuf,
+        access: Access,
+        /// When root starts the jail, its user stands in for the owner of `source`.
+        as_owner: bool,
+    },
+    /// A private, writable directory in memory. All of them share [`Resources::scratch_bytes`].
+    Scratch {
+        mode: u32,
+    },
+    /// The jail's own `/proc`.
+    Proc,
+    /// The jail's own `/dev/pts`.
+    Terminals,
+    /// A read-only file with this content.
+    File(Vec<u8>),
+    Symlink(#[serde(with = "path_bytes")] PathBuf),
+    /// What is here, if anything, cannot be renamed or removed. What it holds can still change.
+    Pin,
+    /// What is here, if anything, is read-only, and cannot be renamed or removed.
+    Lock,
+    /// What is here, if anything, is covered by an empty, read-only file or directory.
+    Hide,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    Read,
+    Write,
+    Device,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Resources {
+    pub memory_bytes: Option<Limit>,
+    /// Processes and threads, the first one included.
+    pub pids: Option<Limit>,
+    pub cpu_thousandths: Option<Limit>,
+    pub scratch_bytes: u64,
+    /// The size to which any one file may grow.
+    pub file_bytes: u64,
+    pub lifetime: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Limit {
+    pub value: u64,
+    pub enforce: Enforce,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Enforce {
+    /// The launch fails without a cgroup.
+    Cgroup,
+    CgroupOrRlimit,
+    Rlimit,
+}
+
+impl Resources {
+    pub(crate) fn wants_cgroup(&self) -> bool {
+        [self.memory_bytes, self.pids, self.cpu_thousandths]
+            .iter()
+            .flatten()
+            .any(|limit| limit.enforce != Enforce::Rlimit)
+    }
+}

@@ -1,0 +1,80 @@
+//! What a keeper is told, and what it reports.
+
+use cofferdam_wire::Message;
+use serde::{Deserialize, Serialize};
+
+use crate::error::JailError;
+use crate::plan::JailPlan;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// Carries the descriptors for the role.
+    Start(Box<JailPlan>),
+    Stop,
+}
+
+impl Message for Order {
+    const MAX_BYTES: usize = 16 << 20;
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Report {
+    Started(Layers),
+    Failed(JailError),
+    LimitHit(Resource),
+    /// Every process of the jail is gone, and so are its cgroups.
+    Ended(Ending),
+}
+
+impl Message for Report {
+    const MAX_BYTES: usize = 64 << 10;
+}
+
+/// What took effect. Every layer that is not listed here is in force in any jail that started.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Layers {
+    pub host_uid: u32,
+    pub landlock_abi: i32,
+    /// The setuid and setgid bits are refused, because a writable mount is id-mapped.
+    pub set_id_refused: bool,
+    pub memory: Enforcement,
+    pub pids: Enforcement,
+    pub cpu: Enforcement,
+    /// Why a limit fell back from a cgroup to an rlimit.
+    pub fallback: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Enforcement {
+    CgroupV1,
+    CgroupV2,
+    Rlimit,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Resource {
+    Memory,
+    Pids,
+    Cpu,
+    Scratch,
+    Time,
+}
+
+/// How the jail's first process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    Exited(i32),
+    Signalled(i32),
+}
+
+impl std::fmt::Display for Ending {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Exited(status) => write!(formatter, "exited with status {status}"),
+            Self::Signalled(libc::SIGSYS) => write!(formatter, "made a system call that its filter forbids"),
+            Self::Signalled(signal) => write!(formatter, "was killed by signal {signal}"),
+        }
+    }
+}

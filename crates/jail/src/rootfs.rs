@@ -1,0 +1,196 @@
+//! Builds the jail's root from the plan's entries, and moves into it.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use cofferdam_sys::mount::{Depth, restrict};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, mknodat, openat, symlinkat};
+use rustix::io::Errno;
+use rustix::mount::{MountAttrFlags, MountPropagationFlags, UnmountFlags};
+
+use crate::error::{Result, Step};
+use crate::mounts::{attach, copy, copy_from_host, flags, locate, new_filesystem};
+use crate::plan::{Access, Entry, JailPlan, Kind, Network};
+
+/// A directory of the host's to build on. It is covered only in the jail's namespace.
+const SITE: &str = "/dev";
+/// Where the mounts that pin paths are stacked, under an empty directory.
+const PINS: &str = "/.pins";
+
+pub(crate) struct Root {
+    top: OwnedFd,
+    device: u64,
+    /// Holds the scratch directories and the empty stand-ins. Its own top is never visible in the jail.
+    pub scratch: OwnedFd,
+}
+
+/// `trees` has a slot for each entry, filled where the keeper has opened it.
+pub(crate) fn build(plan: &JailPlan, mut trees: Vec<Option<OwnedFd>>) -> Result<Root> {
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    rustix::mount::mount_change("/", private).step("make the mount namespace private")?;
+    for (entry, tree) in plan.entries.iter().zip(&mut trees) {
+        if let (Kind::Host { source, access, .. }, None) = (&entry.kind, &tree) {
+            *tree = Some(copy_from_host(source, *access)?);
+        }
+    }
+
+    let umask = rustix::process::umask(Mode::empty());
+    let root = Root::new(plan.resources.scratch_bytes).step("make the jail's root")?;
+    for (index, (entry, tree)) in plan.entries.iter().zip(trees).enumerate() {
+        let added = root
+            .add(entry, index, tree, plan.network)
+            .step(format_args!("set up {:?} in the jail", entry.path));
+        added.map_err(|error| match entry.kind {
+            Kind::Proc => error.remedy(
+                "the kernel allows a new /proc only where the old one is fully visible; in Docker, pass \
+                 `--security-opt systempaths=unconfined`, and see docs/hosts.md",
+            ),
+            _ => error,
+        })?;
+    }
+    rustix::process::umask(umask);
+    root.enter().step("move into the jail's root")?;
+    Ok(root)
+}
+
+impl Root {
+    fn new(scratch_bytes: u64) -> io::Result<Self> {
+        // To tmpfs, 0 means no limit. Inodes take memory too, so there is one for each page.
+        let size = scratch_bytes.max(4096);
+        let (size, inodes) = (size.to_string(), (size / 4096 + 64).to_string());
+        let options = [("mode", "755"), ("size", &size), ("nr_inodes", &inodes)];
+        let scratch = new_filesystem("tmpfs", &options, flags(Access::Write))?;
+        let top = new_filesystem("tmpfs", &[("mode", "755")], flags(Access::Write))?;
+        // Older kernels copy only from an attached mount. This one leaves with the old root.
+        attach(&scratch, locate(CWD, Path::new(SITE), ResolveFlags::empty())?)?;
+        attach(&top, &scratch)?;
+        create(&scratch, Path::new("directory"), true)?;
+        create(&scratch, Path::new("file"), false)?;
+        Ok(Self { device: fstat(&top)?.st_dev, top, scratch })
+    }
+
+    fn add(&self, entry: &Entry, index: usize, tree: Option<OwnedFd>, network: Network) -> io::Result<()> {
+        let path = entry.path.as_path();
+        let no_exec = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+        match &entry.kind {
+            Kind::Host { .. } => self.mount(&tree.ok_or(Errno::BADF)?, path),
+            Kind::Scratch { mode } => {
+                let name = index.to_string();
+                mkdirat(&self.scratch, &name, Mode::from_raw_mode(*mode))?;
+                self.mount(&self.copy_from_scratch(&name, Access::Write)?, path)
+            }
+            Kind::Proc => {
+                let proc = new_filesystem("proc", &[], no_exec | MountAttrFlags::MOUNT_ATTR_NODEV)?;
+                self.mount(&proc, path)?;
+                configure_namespaces(&proc, network)
+            }
+            Kind::Terminals => {
+                let options = [("ptmxmode", "666"), ("mode", "620"), ("max", "256")];
+                self.mount(&new_filesystem("devpts", &options, no_exec)?, path)
+            }
+            Kind::File(content) => {
+                let (parent, name) = self.own_parent(path)?;
+                let how = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                File::from(openat(parent, name, how, Mode::from_raw_mode(0o644))?).write_all(content)
+            }
+            Kind::Symlink(target) => {
+                let (parent, name) = self.own_parent(path)?;
+                Ok(symlinkat(target, parent, name)?)
+            }
+            Kind::Pin => self.if_present(path, |_| self.pin(path)),
+            Kind::Lock => self.if_present(path, |place| attach(copy(&place, Access::Read)?, place)),
+            Kind::Hide => self.if_present(path, |place| self.cover(&place)),
+        }
+    }
+
+    fn find(&self, path: &Path) -> rustix::io::Result<OwnedFd> {
+        locate(&self.top, path, ResolveFlags::IN_ROOT)
+    }
+
+    fn if_present(&self, path: &Path, act: impl FnOnce(OwnedFd) -> io::Result<()>) -> io::Result<()> {
+        match self.find(path) {
+            Err(Errno::NOENT) => Ok(()),
+            place => act(place?),
+        }
+    }
+
+    /// Finds `path`, making it and its parents where they are missing.
+    fn ensure(&self, path: &Path, directory: bool) -> io::Result<OwnedFd> {
+        match self.find(path) {
+            Err(Errno::NOENT) => {
+                let (parent, name) = self.own_parent(path)?;
+                create(&parent, name, directory)?;
+                Ok(locate(&parent, name, ResolveFlags::BENEATH)?)
+            }
+            place => Ok(place?),
+        }
+    }
+
+    /// The directory in which to make `path`. It is one of the jail's own, so the host never gets a placeholder.
+    fn own_parent<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a Path)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        let parent = self.ensure(parent, true)?;
+        let device = fstat(&parent)?.st_dev;
+        if device != self.device && device != fstat(&self.scratch)?.st_dev {
+            return Err(Errno::NOENT.into());
+        }
+        Ok((parent, Path::new(name)))
+    }
+
+    fn mount(&self, tree: &OwnedFd, path: &Path) -> io::Result<()> {
+        attach(tree, self.ensure(path, is_directory(tree)?)?)
+    }
+
+    fn copy_from_scratch(&self, name: &str, access: Access) -> io::Result<OwnedFd> {
+        copy(locate(&self.scratch, Path::new(name), ResolveFlags::BENEATH)?, access)
+    }
+
+    fn cover(&self, place: &OwnedFd) -> io::Result<()> {
+        let stand_in = if is_directory(place)? { "directory" } else { "file" };
+        attach(self.copy_from_scratch(stand_in, Access::Read)?, place)
+    }
+
+    /// The kernel will not rename or remove what is a mount point anywhere in the namespace. Mounting on `path`
+    /// through a second, covered view gets that without a boundary across which `rename` and `link` would fail.
+    fn pin(&self, path: &Path) -> io::Result<()> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        let view = copy(self.find(parent)?, Access::Read)?;
+        self.mount(&view, Path::new(PINS))?;
+        self.cover(&locate(&view, Path::new(name), ResolveFlags::BENEATH)?)?;
+        self.cover(&view)
+    }
+
+    fn enter(&self) -> io::Result<()> {
+        restrict(self.top.as_fd(), Depth::Top, flags(Access::Read), None)?;
+        rustix::process::fchdir(&self.top)?;
+        // Stacks the old root on the new one, from where it is detached.
+        rustix::process::pivot_root(".", ".")?;
+        rustix::mount::unmount(".", UnmountFlags::DETACH)?;
+        Ok(rustix::process::chdir("/")?)
+    }
+}
+
+fn is_directory(file: &OwnedFd) -> io::Result<bool> {
+    Ok(FileType::from_raw_mode(fstat(file)?.st_mode).is_dir())
+}
+
+fn create(parent: &OwnedFd, name: &Path, directory: bool) -> rustix::io::Result<()> {
+    if directory {
+        mkdirat(parent, name, Mode::from_raw_mode(0o755))
+    } else {
+        mknodat(parent, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)
+    }
+}
+
+/// Sets the sysctls that belong to the jail's own namespaces.
+fn configure_namespaces(proc: &OwnedFd, network: Network) -> io::Result<()> {
+    // The first is a second guard behind seccomp. The second lets a server inside listen on port 80.
+    let own_network = (network == Network::Loopback).then_some("sys/net/ipv4/ip_unprivileged_port_start");
+    for setting in ["sys/user/max_user_namespaces"].into_iter().chain(own_network) {
+        File::from(openat(proc, setting, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?)
+            .write_all(b"0")?;
+    }
+    Ok(())
+}

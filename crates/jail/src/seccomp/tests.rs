@@ -1,0 +1,134 @@
+//! Runs our programs and libseccomp's through one BPF interpreter, and compares the verdicts.
+
+use std::io::{Read, Seek};
+
+use cofferdam_sys::confine::Instruction;
+use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use syscalls::Sysno;
+
+use super::bpf::{self, ARCHITECTURE, X32_BIT, compile, verdict};
+use super::rules::{Action, Rule, Rules};
+use super::sources;
+use crate::plan::Filter;
+
+const ALL: [(Filter, bool); 3] =
+    [(Filter::Workload, false), (Filter::Workload, true), (Filter::Proxy, false)];
+
+fn interpret(program: &[Instruction], architecture: u32, number: u32, arguments: [u64; 6]) -> u32 {
+    let mut data = [number.to_le_bytes(), architecture.to_le_bytes(), [0; 4], [0; 4]].concat();
+    data.extend(arguments.iter().flat_map(|argument| argument.to_le_bytes()));
+    let (mut next, mut accumulator) = (0, 0);
+    loop {
+        let Instruction { code, if_true, if_false, operand } = program[next];
+        let branch = |taken| usize::from(if taken { if_true } else { if_false });
+        next += 1;
+        match code {
+            bpf::LOAD => accumulator = u32::from_le_bytes(*data[operand as usize..].first_chunk().unwrap()),
+            bpf::AND => accumulator &= operand,
+            bpf::JUMP => next += operand as usize,
+            bpf::JUMP_IF_EQUAL => next += branch(accumulator == operand),
+            bpf::JUMP_IF_AT_LEAST => next += branch(accumulator >= operand),
+            bpf::RETURN => return operand,
+            other => panic!("unknown opcode {other:#x}"),
+        }
+    }
+}
+
+/// libseccomp's program that allows exactly the calls that `rule` matches.
+fn reference(rule: &Rule) -> Vec<Instruction> {
+    let mut context = ScmpFilterContext::new(ScmpAction::KillProcess).unwrap();
+    let compare = |condition: &super::rules::Condition| {
+        let operation = ScmpCompareOp::MaskedEqual(condition.mask.into());
+        ScmpArgCompare::new(condition.argument, operation, condition.value.into())
+    };
+    let conditions: Vec<_> = rule.conditions.iter().map(compare).collect();
+    for call in &rule.calls {
+        let call = ScmpSyscall::from_name(call.name()).unwrap_or_else(|_| call.id().into());
+        context.add_rule_conditional(ScmpAction::Allow, call, &conditions).unwrap();
+    }
+    let (mut file, mut bytes) = (tempfile::tempfile().unwrap(), Vec::new());
+    context.export_bpf(&file).unwrap();
+    file.rewind().unwrap();
+    file.read_to_end(&mut bytes).unwrap();
+    let decode = |&[a, b, if_true, if_false, c, d, e, f]: &[u8; 8]| Instruction {
+        code: u16::from_ne_bytes([a, b]),
+        if_true,
+        if_false,
+        operand: u32::from_ne_bytes([c, d, e, f]),
+    };
+    bytes.as_chunks().0.iter().map(decode).collect()
+}
+
+#[test]
+fn verdicts_agree_with_libseccomp() {
+    for (filter, refuse_set_id) in ALL {
+        let rules = Rules::parse(&sources(filter, refuse_set_id)).unwrap();
+        let ours = compile(&rules).unwrap();
+        let references: Vec<_> = rules.rules.iter().map(|rule| (rule.action, reference(rule))).collect();
+        let agree = |number, arguments| {
+            let matches =
+                |program| interpret(program, ARCHITECTURE, number, arguments) == verdict(Action::Allow);
+            let first = references.iter().find(|(_, program)| matches(program));
+            let expected = verdict(first.map_or(rules.default, |(action, _)| *action));
+            assert_eq!(
+                interpret(&ours, ARCHITECTURE, number, arguments),
+                expected,
+                "{number} {arguments:x?}"
+            );
+        };
+        (0..600).for_each(|number| agree(number, [0; 6]));
+
+        // Start from arguments that satisfy a rule, with noise in the bits it ignores, and maybe flip one bit.
+        let conditional: Vec<_> = rules.rules.iter().filter(|rule| !rule.conditions.is_empty()).collect();
+        let cases = (0..conditional.len(), any::<[u64; 6]>(), prop::option::of((0..4usize, 0..32u32)));
+        let config = Config { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Config::default() };
+        let check = |(index, mut arguments, flip): (usize, [u64; 6], Option<(usize, u32)>)| {
+            for condition in &conditional[index].conditions {
+                let argument = &mut arguments[condition.argument as usize];
+                *argument = *argument & !u64::from(condition.mask) | u64::from(condition.value);
+            }
+            if let Some((argument, bit)) = flip {
+                arguments[argument] ^= 1 << bit;
+            }
+            conditional[index].calls.iter().for_each(|call| agree(call.id().unsigned_abs(), arguments));
+            Ok(())
+        };
+        TestRunner::new(config).run(&cases, check).unwrap();
+    }
+}
+
+#[test]
+fn other_architectures_and_x32_are_killed() {
+    const I386: u32 = 0x4000_0003;
+    let read = Sysno::read.id().unsigned_abs();
+    for (filter, refuse_set_id) in ALL {
+        let program = compile(&Rules::parse(&sources(filter, refuse_set_id)).unwrap()).unwrap();
+        assert_eq!(interpret(&program, ARCHITECTURE, read, [0; 6]), verdict(Action::Allow));
+        assert_eq!(interpret(&program, I386, read, [0; 6]), verdict(Action::Kill));
+        assert_eq!(interpret(&program, ARCHITECTURE, read | X32_BIT, [0; 6]), verdict(Action::Kill));
+    }
+}
+
+#[test]
+fn a_branch_too_long_for_one_jump_still_lands() {
+    let calls: Vec<_> = Sysno::iter().collect();
+    let text: String =
+        calls.iter().map(|call| format!("allow {call} if arg0 == {:#x}\n", call.id())).collect();
+    let program = compile(&Rules::parse(&[&text]).unwrap()).unwrap();
+    assert!(program.iter().any(|instruction| instruction.code == bpf::JUMP));
+    for number in calls.iter().map(|call| call.id().unsigned_abs()) {
+        assert_eq!(interpret(&program, ARCHITECTURE, number, [number.into(); 6]), verdict(Action::Allow));
+        assert_eq!(interpret(&program, ARCHITECTURE, number, [9999; 6]), verdict(Action::Kill));
+    }
+}
+
+#[test]
+fn a_misspelt_rule_is_an_error() {
+    for line in
+        ["permit read", "allow raed", "allow read if arg6 == 0", "allow read if arg0 == NOPE", "allow"]
+    {
+        assert!(Rules::parse(&[line]).is_err(), "{line}");
+    }
+}
