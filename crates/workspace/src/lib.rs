@@ -1,0 +1,16 @@
+//! What a sandbox may not change in a directory that it shares with the host, and what it did change.
+//!
+//! Everything here reads trees that a sandbox has written, so no walk follows a symbolic link.
+
+mod git;
+mod names;
+mod resolve;
+mod survey;
+mod tree;
+mod usage;
+
+pub use git::shared_repository;
+pub use names::IN_HOME;
+pub use resolve::{Resolved, resolve};
+pub use survey::{Change, Finding, Protection, Survey};
+pub use usage::DiskWatch;

@@ -1,0 +1,64 @@
+//! The names of what tools on the host run, or take commands from, without being asked to.
+
+/// Protected wherever they stand in the tree.
+const SETTINGS: &[&str] = &[
+    // Git, and managers of its hooks.
+    ".gitattributes",
+    ".gitmodules",
+    ".gitconfig",
+    ".githooks",
+    ".husky",
+    ".pre-commit-config.yaml",
+    "lefthook.yml",
+    ".lefthook.yml",
+    "lefthook-local.yml",
+    // Editors.
+    ".vscode",
+    ".idea",
+    ".zed",
+    ".helix",
+    ".devcontainer",
+    ".devcontainer.json",
+    ".exrc",
+    ".vimrc",
+    ".nvimrc",
+    ".nvim.lua",
+    ".dir-locals.el",
+    // Coding agents.
+    ".claude",
+    ".codex",
+    ".cursor",
+    ".gemini",
+    ".windsurf",
+    ".continue",
+    ".opencode",
+    "opencode.json",
+    ".aider.conf.yml",
+    ".mcp.json",
+    // Shells.
+    ".envrc",
+    ".direnv",
+    "mise.toml",
+    ".mise.toml",
+    ".profile",
+    ".bashrc",
+    ".bash_profile",
+    ".bash_login",
+    ".bash_logout",
+    ".zshrc",
+    ".zshenv",
+    ".zprofile",
+    ".zlogin",
+];
+
+/// Protected in a git directory. `commondir` and `gitdir` redirect git to another one.
+pub(crate) const IN_GIT_DIRECTORY: &[&str] =
+    &["hooks", "config", "config.worktree", "commondir", "gitdir", "info/attributes"];
+
+/// Protected when the shared directory holds the caller's home.
+pub const IN_HOME: &[&str] = &[".ssh", ".config", ".local/bin", ".claude.json"];
+
+/// Case is ignored because some filesystems ignore it.
+pub(crate) fn is_setting(name: &[u8]) -> bool {
+    SETTINGS.iter().any(|setting| setting.as_bytes().eq_ignore_ascii_case(name))
+}

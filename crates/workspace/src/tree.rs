@@ -1,0 +1,108 @@
+//! Reads a tree through one directory descriptor, never leaving it and never following a link.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat, fstat, openat2, statat};
+
+/// A change time, as seconds and nanoseconds. No unprivileged process can set one.
+pub(crate) type Time = (i64, u64);
+
+pub(crate) fn changed_at(stat: &Stat) -> Time {
+    (stat.st_ctime, stat.st_ctime_nsec)
+}
+
+/// A moment no later than the change time of anything that changes from now on, even on a filesystem that
+/// keeps only whole seconds.
+pub(crate) fn a_moment_ago() -> Time {
+    (rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse).tv_sec - 1, 0)
+}
+
+pub(crate) struct Listing {
+    pub directory: OwnedFd,
+    pub stat: Stat,
+    pub entries: Vec<(OsString, FileType)>,
+}
+
+/// Paths given to its methods are relative to the top, which is the empty path.
+pub(crate) struct Tree {
+    pub top: PathBuf,
+    directory: OwnedFd,
+}
+
+impl Tree {
+    pub fn open(top: &Path) -> io::Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(Self {
+            top: top.into(),
+            directory: openat2(CWD, top, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?,
+        })
+    }
+
+    fn reach(&self, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+        let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        openat2(&self.directory, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), resolve)
+    }
+
+    pub fn stat(&self, path: &Path) -> rustix::io::Result<Stat> {
+        fstat(self.reach(path, OFlags::PATH)?)
+    }
+
+    pub fn list(&self, path: &Path) -> rustix::io::Result<Listing> {
+        let directory = self.reach(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        let stat = fstat(&directory)?;
+        let mut buffer = [MaybeUninit::uninit(); 16 << 10];
+        let mut reader = RawDir::new(&directory, &mut buffer);
+        let mut entries = Vec::new();
+        while let Some(entry) = reader.next().transpose()? {
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            let kind = match entry.file_type() {
+                _ if name == "." || name == ".." => continue,
+                FileType::Unknown => {
+                    FileType::from_raw_mode(statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode)
+                }
+                kind => kind,
+            };
+            entries.push((name.to_owned(), kind));
+        }
+        Ok(Listing { directory, stat, entries })
+    }
+
+    /// Calls `visit` with each thing beneath the directory `path`. Returns whether all of it could be read.
+    pub fn walk(&self, path: &Path, mut visit: impl FnMut(&Path, &OsStr, &Stat)) -> bool {
+        let mut complete = true;
+        let mut pending = vec![path.to_owned()];
+        while let Some(path) = pending.pop() {
+            let Ok(listing) = self.list(&path) else {
+                complete = false;
+                continue;
+            };
+            for (name, kind) in &listing.entries {
+                match statat(&listing.directory, name, AtFlags::SYMLINK_NOFOLLOW) {
+                    Ok(stat) => visit(&path, name, &stat),
+                    Err(_) => complete = false,
+                }
+                if kind.is_dir() {
+                    pending.push(path.join(name));
+                }
+            }
+        }
+        complete
+    }
+}
+
+/// The start of a regular file. Anything else, such as a pipe that would block, gives nothing.
+pub(crate) fn read_small(path: &Path) -> Option<Vec<u8>> {
+    const LIMIT: u64 = 1 << 20;
+    std::fs::metadata(path).ok().filter(std::fs::Metadata::is_file)?;
+    let file =
+        rustix::fs::open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let mut content = Vec::new();
+    std::fs::File::from(file).take(LIMIT).read_to_end(&mut content).ok()?;
+    Some(content)
+}

@@ -1,0 +1,52 @@
+//! How much a sandbox has written to the host's directories, where there is no quota to ask.
+
+use std::io;
+use std::path::Path;
+
+use crate::tree::{Time, Tree, a_moment_ago, changed_at};
+
+/// Watches one directory. It walks the tree only after its filesystem has lost enough free space to matter.
+pub struct DiskWatch {
+    tree: Tree,
+    since: Time,
+    free_at_start: u64,
+    free_at_walk: u64,
+    written: u64,
+}
+
+impl DiskWatch {
+    pub fn start(top: &Path) -> io::Result<Self> {
+        let free = free_bytes(top)?;
+        Ok(Self {
+            tree: Tree::open(top)?,
+            since: a_moment_ago(),
+            free_at_start: free,
+            free_at_walk: free,
+            written: 0,
+        })
+    }
+
+    /// Whether the files written since the start, and the space that the filesystem has lost, both pass `limit`.
+    pub fn exceeds(&mut self, limit: u64) -> bool {
+        let Ok(free) = free_bytes(&self.tree.top) else { return false };
+        // Space that others free must not become the sandbox's to fill.
+        self.free_at_start = self.free_at_start.max(free);
+        self.free_at_walk = self.free_at_walk.max(free);
+        if self.free_at_start - free <= limit || self.written + (self.free_at_walk - free) <= limit {
+            return false;
+        }
+        let mut written = 0u64;
+        self.tree.walk(Path::new(""), |_, _, stat| {
+            if changed_at(stat) >= self.since {
+                written = written.saturating_add(stat.st_blocks.unsigned_abs().saturating_mul(512));
+            }
+        });
+        (self.written, self.free_at_walk) = (written.min(limit + 1), free);
+        written > limit
+    }
+}
+
+fn free_bytes(path: &Path) -> io::Result<u64> {
+    let space = rustix::fs::statvfs(path)?;
+    Ok(space.f_bfree.saturating_mul(space.f_frsize))
+}
