@@ -4,10 +4,10 @@ use std::fs;
 use std::os::fd::OwnedFd;
 
 use cofferdam_sys::process::fork;
+use cofferdam_wire::{Failure, Result, Step};
 use rustix::process::{Gid, Pid, Uid, WaitOptions, getegid, geteuid, getpid};
 use rustix::thread::UnshareFlags;
 
-use crate::error::{JailError, Result, Step};
 use crate::plan::JailPlan;
 
 /// Root's jails run as this id plus the keeper's pid, so no two live ones share a user. The range lies above
@@ -15,7 +15,7 @@ use crate::plan::JailPlan;
 const FIRST_HOST_ID: u32 = 0x7000_0000;
 
 /// Whether the caller is the machine's root, and not an ordinary user's root in a user namespace.
-pub fn caller_is_root() -> bool {
+fn caller_is_root() -> bool {
     use std::os::unix::fs::MetadataExt;
     // The kernel's own files belong to the machine's root, which any other namespace shows as someone else.
     geteuid().is_root()
@@ -97,7 +97,7 @@ fn write_maps(pid: Pid, uids: &str, gids: &str) -> Result<()> {
     [("uid_map", uids), ("setgroups", "deny"), ("gid_map", gids)].into_iter().try_for_each(
         |(file, content)| {
             fs::write(format!("/proc/{}/{file}", pid.as_raw_pid()), content)
-                .map_err(|cause| JailError::new(format_args!("write the user namespace's {file}"), cause))
+                .map_err(|cause| Failure::new(format_args!("write the user namespace's {file}"), cause))
         },
     )
 }

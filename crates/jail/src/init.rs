@@ -2,14 +2,13 @@
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
-use cofferdam_wire::{Channel, Message};
+use cofferdam_wire::{Channel, Failure, Message, Result, Step};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Cgroups, Controller};
-use crate::error::{JailError, Result, Step};
 use crate::identity::{Identity, namespace_remedy};
 use crate::plan::{Access, JailPlan, Kind, Network};
 use crate::report::{Enforcement, Layers};
@@ -64,7 +63,7 @@ impl Init<'_> {
         let plan = self.plan;
         self.cgroups.join()?;
         self.keeper.receive().step("wait for the id maps")?;
-        let restricted = |error: JailError| error.remedy(namespace_remedy());
+        let restricted = |error: Failure| error.remedy(namespace_remedy());
         self.enter_namespaces().map_err(restricted)?;
         let root = rootfs::build(plan, std::mem::take(&mut self.trees)).map_err(restricted)?;
         self.limit_resources()?;

@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use cofferdam_sys::process::{Forked, close_inherited, fork};
 use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_sys::wait::readable;
-use cofferdam_wire::Channel;
+use cofferdam_wire::{Channel, Failure, Result, Step};
 use rustix::process::{WaitOptions, pidfd_send_signal, waitpid};
 use rustix::thread::UnshareFlags;
 
 use crate::cgroup::Cgroups;
-use crate::error::{JailError, Result, Step};
 use crate::identity::{Identity, namespace_remedy};
 use crate::init::{Init, Mapped, Outcome};
 use crate::mounts;
@@ -127,7 +126,7 @@ fn await_layers(
     let _ = channel.send(&Mapped);
     match channel.receive_with() {
         Ok((Outcome(result), mut fds)) => Ok((result?, fds.pop())),
-        Err(_) => Err(JailError::new("build the jail", format!("its first process {}", first.end()?))
+        Err(_) => Err(Failure::new("build the jail", format!("its first process {}", first.end()?))
             .remedy("if the memory limit is only a few MiB, raise it")),
     }
 }

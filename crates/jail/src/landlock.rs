@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
+use cofferdam_wire::{Failure, Result, Step};
 use landlock::{
     ABI, Access as _, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
     RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 use rustix::fs::{CWD, FileType, ResolveFlags};
 
-use crate::error::{JailError, Result, Step};
 use crate::mounts::locate;
 use crate::plan::{Access, Entry, Kind, Network};
 
@@ -24,7 +24,7 @@ pub(crate) fn enforce(entries: &[Entry], network: Network) -> Result<i32> {
         cofferdam_sys::confine::landlock_abi().step("use Landlock").map_err(|error| error.remedy(remedy))?;
     if version < OLDEST_ABI {
         return Err(
-            JailError::new("use Landlock", format_args!("this kernel has ABI {version}")).remedy(remedy)
+            Failure::new("use Landlock", format_args!("this kernel has ABI {version}")).remedy(remedy)
         );
     }
     let abi = ABI::from(version.min(NEWEST_ABI));
@@ -52,7 +52,7 @@ pub(crate) fn enforce(entries: &[Entry], network: Network) -> Result<i32> {
     match ruleset.restrict_self().step("enforce Landlock")?.ruleset {
         RulesetStatus::FullyEnforced => Ok(version),
         status => {
-            Err(JailError::new("enforce Landlock", format_args!("the ruleset is {status:?}")).remedy(remedy))
+            Err(Failure::new("enforce Landlock", format_args!("the ruleset is {status:?}")).remedy(remedy))
         }
     }
 }

@@ -6,10 +6,9 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use cofferdam_wire::{Channel, ChannelError};
+use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
 
 use crate::cgroup;
-use crate::error::{JailError, Result, Step};
 use crate::keeper::KEEPER_ARGUMENT;
 use crate::plan::{JailPlan, Resources};
 use crate::report::{Ending, Layers, Order, Report, Resource};
@@ -97,8 +96,8 @@ impl Launcher {
         match answer {
             Ok(Report::Started(layers)) => Ok(Jail { keeper, layers }),
             Ok(Report::Failed(error)) => Err(error),
-            Ok(_) => Err(JailError::new("start the jail", "its keeper answered out of turn")),
-            Err(error) => Err(JailError::new("start the jail", keeper.last_words(&error))),
+            Ok(_) => Err(Failure::new("start the jail", "its keeper answered out of turn")),
+            Err(error) => Err(Failure::new("start the jail", keeper.last_words(&error))),
         }
     }
 }

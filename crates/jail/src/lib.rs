@@ -6,7 +6,6 @@
 //! then removes the cgroups.
 
 mod cgroup;
-mod error;
 mod identity;
 mod init;
 mod keeper;
@@ -18,8 +17,6 @@ mod report;
 mod rootfs;
 mod seccomp;
 
-pub use error::JailError;
-pub use identity::caller_is_root;
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
 pub use launcher::{Jail, Launcher, Notice};
 pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources};

@@ -7,13 +7,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use cofferdam_sys::mount::{Depth, restrict};
+use cofferdam_wire::{Failure, Result, Step};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, fstat, openat2};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
     fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
 };
 
-use crate::error::{JailError, Result, Step};
 use crate::identity::Identity;
 use crate::plan::{Access, Entry, Kind};
 
@@ -81,7 +81,7 @@ pub(crate) fn open_as_owners(entries: &[Entry], identity: &Identity) -> Result<V
         // A mount that stays unmapped only grants less, which does for submounts and for reading.
         let map = |depth| restrict(tree.as_fd(), depth, MountAttrFlags::empty(), Some(namespace.as_fd()));
         match map(Depth::Recursive).or_else(|_| map(Depth::Top)) {
-            Err(cause) if *access == Access::Write => Err(JailError::new(
+            Err(cause) if *access == Access::Write => Err(Failure::new(
                 format_args!("make an id-mapped mount of {source:?}"),
                 cause,
             )

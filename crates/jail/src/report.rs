@@ -1,9 +1,8 @@
 //! What a keeper is told, and what it reports.
 
-use cofferdam_wire::Message;
+use cofferdam_wire::{Failure, Message};
 use serde::{Deserialize, Serialize};
 
-use crate::error::JailError;
 use crate::plan::JailPlan;
 
 #[derive(Serialize, Deserialize)]
@@ -20,7 +19,7 @@ impl Message for Order {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Report {
     Started(Layers),
-    Failed(JailError),
+    Failed(Failure),
     LimitHit(Resource),
     /// Every process of the jail is gone, and so are its cgroups.
     Ended(Ending),

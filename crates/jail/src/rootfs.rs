@@ -6,11 +6,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use cofferdam_sys::mount::{Depth, restrict};
+use cofferdam_wire::{Result, Step};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, mknodat, openat, symlinkat};
 use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, UnmountFlags};
 
-use crate::error::{Result, Step};
 use crate::mounts::{attach, copy, copy_from_host, flags, locate, new_filesystem};
 use crate::plan::{Access, Entry, JailPlan, Kind, Network};
 

@@ -4,6 +4,8 @@
 
 pub mod agent;
 mod channel;
+mod failure;
 pub mod path_bytes;
 
 pub use channel::{Channel, ChannelError, Message};
+pub use failure::{Failure, Result, Step};

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
+use cofferdam_wire::{Failure, Result, Step};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
@@ -15,7 +16,6 @@ use delegation::Vacated;
 pub(crate) use delegation::scope_command;
 use layout::Layout;
 
-use crate::error::{JailError, Result, Step};
 use crate::plan::{Enforce, Resources};
 use crate::report::{Enforcement, Resource};
 
@@ -46,7 +46,7 @@ pub(crate) struct Cgroups {
     limits: Vec<(Controller, Enforcement, PathBuf)>,
     directories: Vec<PathBuf>,
     unified: Option<File>,
-    fallback: Option<JailError>,
+    fallback: Option<Failure>,
     vacated: Option<Vacated>,
 }
 
@@ -123,7 +123,7 @@ impl Cgroups {
             .map_or(Enforcement::None, |(_, how, _)| *how)
     }
 
-    pub fn fallback(&self) -> Option<&JailError> {
+    pub fn fallback(&self) -> Option<&Failure> {
         self.fallback.as_ref()
     }
 

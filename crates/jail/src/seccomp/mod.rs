@@ -5,7 +5,8 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
-use crate::error::{Result, Step};
+use cofferdam_wire::{Result, Step};
+
 use crate::plan::Filter;
 
 fn sources(filter: Filter, refuse_set_id: bool) -> [&'static str; 2] {

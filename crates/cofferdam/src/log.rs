@@ -1,0 +1,110 @@
+//! `cofferdam log`.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+
+use clap::Subcommand;
+use cofferdam_policy::printable;
+use cofferdam_runtime::audit::{self, Store, Verdict};
+use cofferdam_runtime::{Failure, Result, Step};
+use serde_json::{Map, Value, json};
+
+use crate::{Status, print};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print a sandbox's audit log
+    Show {
+        /// An id, a name, or the path of a log [default: the newest sandbox]
+        sandbox: Option<String>,
+        /// Print the records as they are stored, one JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Check a log's hash chain; exits with 1 if it is broken or incomplete
+    Verify {
+        /// The path of a log, or a sandbox's id or name
+        file: String,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub fn run(command: Command) -> Status {
+    match command {
+        Command::Show { sandbox, json } => {
+            let is_file =
+                |wanted: &&str| wanted.contains('/') || wanted.contains('.') && Path::new(wanted).is_file();
+            let log = sandbox
+                .as_deref()
+                .filter(is_file)
+                .map_or_else(|| Store::open()?.find(sandbox.as_deref()), open)?;
+            show(log, json)
+        }
+        Command::Verify { file, json } => {
+            let log = if file.contains('/') || Path::new(&file).is_file() {
+                open(&file)
+            } else {
+                Store::open()?.find(Some(&file))
+            };
+            verify(log?, json)
+        }
+    }
+}
+
+fn open(path: &str) -> Result<File> {
+    File::open(path).step(format_args!("open the log {path}"))
+}
+
+fn show(log: File, json: bool) -> Status {
+    for (index, line) in audit::records(BufReader::new(log)).enumerate() {
+        let line = line.step("read the log")?;
+        let record: Map<String, Value> = serde_json::from_slice(&line).map_err(|_| {
+            Failure::new(format_args!("read line {} of the log", index + 1), "it is not a record")
+                .remedy("run `cofferdam log verify` on it")
+        })?;
+        let text = if json { line.trim_ascii_end().to_vec() } else { describe(&record).into_bytes() };
+        print::line(printable(&text, usize::MAX))?;
+    }
+    Ok(0)
+}
+
+fn describe(record: &Map<String, Value>) -> String {
+    let text = |key| record.get(key).and_then(Value::as_str).unwrap_or("?");
+    let is_start = text("kind") == "sandbox.start";
+    let is_shown = |key: &str| match key {
+        "version" | "seq" | "time" | "kind" | "hash" | "policy" | "layers" => false,
+        key => is_start || key != "sandbox",
+    };
+    let details = record.iter().filter(|(key, value)| is_shown(key) && !value.is_null()).map(
+        |(key, value)| match value {
+            Value::String(word) if !word.is_empty() && !word.contains([' ', '"']) => format!(" {key}={word}"),
+            other => format!(" {key}={other}"),
+        },
+    );
+    format!("{} {:<13}{}", text("time"), text("kind"), details.collect::<String>())
+}
+
+fn verify(log: File, json: bool) -> Status {
+    let verdict = audit::verify(BufReader::new(log)).step("read the log")?;
+    let (report, text) = match &verdict {
+        Verdict::Intact { records, hash } => (
+            json!({ "status": "intact", "records": records, "hash": hash }),
+            format!("intact: {records} records, ending in {hash}"),
+        ),
+        Verdict::Incomplete { records } => (
+            json!({ "status": "incomplete", "records": records }),
+            format!(
+                "incomplete: {records} records hold, but sandbox.exit is missing; the sandbox is still running, was killed, or the log was cut"
+            ),
+        ),
+        Verdict::Broken { line, problem } => (
+            json!({ "status": "broken", "line": line, "problem": problem }),
+            format!("broken at line {line}: {problem}"),
+        ),
+    };
+    print::line(if json { report.to_string() } else { text })?;
+    Ok(u8::from(!matches!(verdict, Verdict::Intact { .. })))
+}

@@ -1,0 +1,55 @@
+//! The `cofferdam` command.
+
+mod log;
+mod options;
+mod policy;
+mod print;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use cofferdam_runtime::status;
+
+/// A sandbox for code that AI agents run
+#[derive(Parser)]
+#[command(name = "cofferdam", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one command in a sandbox, then destroy the sandbox
+    Run(run::Arguments),
+    /// Write, check and explain policies
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Read and verify audit logs
+    #[command(subcommand)]
+    Log(log::Command),
+}
+
+/// A command's exit status, or the reason that it could not do its job.
+type Status = Result<u8, Box<dyn std::error::Error>>;
+
+fn main() -> ExitCode {
+    if let Some(status) = cofferdam_runtime::play_internal_role() {
+        return status.into();
+    }
+    let result = match Arguments::try_parse().map(|arguments| arguments.command) {
+        Ok(Command::Run(arguments)) => run::run(arguments),
+        Ok(Command::Policy(command)) => policy::run(command),
+        Ok(Command::Log(command)) => log::run(command),
+        Err(usage) => {
+            let _ = usage.print();
+            Ok(if usage.use_stderr() { status::NEVER_STARTED } else { 0 })
+        }
+    };
+    let status = result.unwrap_or_else(|error| {
+        print::note(error);
+        status::NEVER_STARTED
+    });
+    status.into()
+}

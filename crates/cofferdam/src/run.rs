@@ -1,0 +1,65 @@
+//! `cofferdam run`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Args;
+use cofferdam_runtime::{Sandbox, Spec};
+
+use crate::options::{PolicyOptions, absolute};
+use crate::{Status, print};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The command and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+    /// A name by which to find the sandbox's log
+    #[arg(long, value_parser = parse_name)]
+    name: Option<String>,
+    /// Write a copy of the audit log here
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// Print no summary
+    #[arg(long, short)]
+    quiet: bool,
+    /// The task's directory, at the same path inside [default: the current directory]
+    #[arg(long, value_name = "DIR", help_heading = "Files")]
+    workspace: Option<PathBuf>,
+    #[command(flatten)]
+    options: PolicyOptions,
+}
+
+fn parse_name(text: &str) -> Result<String, &'static str> {
+    let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if plain && text.len() <= 64 && text.starts_with(|first: char| first.is_ascii_alphanumeric()) {
+        Ok(text.into())
+    } else {
+        Err("a name is up to 64 letters, digits, `.`, `_` and `-`, and starts with a letter or digit")
+    }
+}
+
+pub fn run(arguments: Arguments) -> Status {
+    let Arguments { command, name, log, quiet, workspace, options } = arguments;
+    // A policy may name what only some checkouts have, but in a flag it is likely a slip.
+    for path in options.hide.iter().filter(|path| !path.starts_with("~") && path.symlink_metadata().is_err())
+    {
+        print::note(format_args!("--hide {} hides nothing: no such path", path.display()));
+    }
+    let anchored = |path: &Option<PathBuf>| path.as_deref().map(absolute).transpose();
+    let sandbox = Sandbox::start(Spec {
+        policy_file: anchored(&options.policy)?,
+        policy: options.resolve()?,
+        workspace: anchored(&workspace)?,
+        command,
+        name,
+        log_copy: anchored(&log)?,
+    })?;
+    let notice = (!quiet).then(|| sandbox.first_notice()).flatten();
+    let outcome = sandbox.run();
+    outcome.errors.iter().for_each(print::note);
+    if !quiet {
+        outcome.summary.iter().chain(&notice).for_each(print::note);
+    }
+    Ok(outcome.status)
+}

@@ -1,0 +1,59 @@
+//! The command's environment.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use cofferdam_policy::Variable;
+use cofferdam_wire::agent::PROXY_PORT;
+
+use crate::view::{USER_NAME, View};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Named one by one, because `LC_` is a common prefix for smuggling other variables through SSH.
+const INHERITED: &[&str] = &[
+    "PATH",
+    "TERM",
+    "TZ",
+    "LANG",
+    "LANGUAGE",
+    "LC_ALL",
+    "LC_ADDRESS",
+    "LC_COLLATE",
+    "LC_CTYPE",
+    "LC_IDENTIFICATION",
+    "LC_MEASUREMENT",
+    "LC_MESSAGES",
+    "LC_MONETARY",
+    "LC_NAME",
+    "LC_NUMERIC",
+    "LC_PAPER",
+    "LC_TELEPHONE",
+    "LC_TIME",
+];
+
+pub(crate) fn build(id: &str, view: &View, asked: &[Variable]) -> Vec<(OsString, OsString)> {
+    let mut variables = BTreeMap::<OsString, OsString>::new();
+    let mut set = |name: &str, value: OsString| variables.insert(name.into(), value);
+    set("PATH", DEFAULT_PATH.into());
+    set("HOME", view.home.clone().into());
+    set("USER", USER_NAME.into());
+    set("LOGNAME", USER_NAME.into());
+    set("COFFERDAM_SANDBOX", id.into());
+    // Set even when nothing is allowed, so that a refusal can explain itself.
+    for name in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
+        set(name, format!("http://127.0.0.1:{PROXY_PORT}").into());
+    }
+    for name in ["no_proxy", "NO_PROXY"] {
+        set(name, "localhost,127.0.0.1,::1".into());
+    }
+    let inherited = INHERITED.iter().map(|name| (*name, None));
+    for (name, value) in
+        inherited.chain(asked.iter().map(|variable| (variable.name.as_str(), variable.value.clone())))
+    {
+        if let Some(value) = value.or_else(|| std::env::var_os(name)) {
+            set(name, value);
+        }
+    }
+    variables.into_iter().collect()
+}

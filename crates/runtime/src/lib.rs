@@ -1,0 +1,40 @@
+//! The supervisor: it turns a policy into a running sandbox, watches it, and writes its audit log.
+
+pub mod audit;
+mod backend;
+mod egress;
+mod environment;
+mod hints;
+mod outcome;
+mod sandbox;
+mod spec;
+mod state;
+mod stdio;
+mod supervise;
+mod view;
+
+use cofferdam_jail::{KEEPER_ARGUMENT, Role};
+pub use cofferdam_wire::{Failure, Result, Step};
+pub use outcome::{Outcome, status};
+pub use sandbox::Sandbox;
+pub use spec::{Spec, caller_home};
+
+/// If this process was started to play an internal role, plays it and returns its exit status.
+///
+/// Call it first in `main`: a keeper forks, so it must have no threads and no secrets.
+pub fn play_internal_role() -> Option<u8> {
+    let roles: [(&str, Role); 2] =
+        [(cofferdam_agent::ROLE, cofferdam_agent::main), (cofferdam_proxy::ROLE, cofferdam_proxy::main)];
+    let result = match std::env::args_os().nth(1)?.to_str()? {
+        KEEPER_ARGUMENT => cofferdam_jail::keep(&roles),
+        stdio::GUARD_ARGUMENT => stdio::guard_terminal(),
+        _ => return None,
+    };
+    Some(result.map_or(status::NEVER_STARTED, |()| 0))
+}
+
+/// A path as it may be shown on a terminal, and pasted into a shell.
+fn quoted(path: &std::path::Path) -> String {
+    let text = cofferdam_policy::printable(path.as_os_str().as_encoded_bytes(), 300);
+    shlex::try_quote(&text).map_or_else(|_| text.clone(), Into::into)
+}

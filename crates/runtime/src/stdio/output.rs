@@ -1,0 +1,44 @@
+//! Copies one of the command's outputs to the caller.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::buffer::spare_capacity;
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+
+use super::{Done, write_all};
+
+const TAIL_BYTES: usize = 4 << 10;
+
+/// Returns the last bytes that passed. Once the caller has stopped reading, the command gets SIGPIPE.
+pub(super) fn copy(from: &OwnedFd, to: BorrowedFd<'_>, done: &Done) -> io::Result<Vec<u8>> {
+    let (mut buffer, mut tail) = (Vec::with_capacity(64 << 10), Vec::new());
+    let mut running = true;
+    loop {
+        buffer.clear();
+        match rustix::io::read(from, spare_capacity(&mut buffer)) {
+            Err(Errno::AGAIN) if running => running = done.wait(from, PollFlags::IN),
+            // A terminal's end of file is EIO.
+            Ok(0) | Err(Errno::AGAIN | Errno::IO) => return Ok(tail),
+            Err(errno) => return Err(errno.into()),
+            Ok(count) => {
+                tail.extend_from_slice(&buffer[count.saturating_sub(TAIL_BYTES)..]);
+                tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+                match write_all(to, &buffer) {
+                    Err(error) if has_hung_up(&error, to) => return Ok(tail),
+                    result => result?,
+                }
+            }
+        }
+    }
+}
+
+fn has_hung_up(error: &io::Error, to: BorrowedFd<'_>) -> bool {
+    match Errno::from_io_error(error) {
+        Some(Errno::PIPE | Errno::CONNRESET) => true,
+        // A terminal that has gone, or that is open only for reading.
+        Some(Errno::IO | Errno::BADF) => super::file_type(to).is_char_device(),
+        _ => false,
+    }
+}

@@ -1,0 +1,178 @@
+//! The loop that attends a running sandbox.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use cofferdam_jail::Notice;
+use cofferdam_sys::signal::{self, Signal, Signals};
+use cofferdam_sys::wait::readable;
+use cofferdam_wire::agent::{Event, Request};
+use cofferdam_wire::{ChannelError, Failure, Result, Step};
+use cofferdam_workspace::DiskWatch;
+use rustix::process::{getpid, kill_current_process_group, kill_process};
+
+use crate::backend::Guest;
+use crate::egress::Egress;
+use crate::outcome::{Hit, Journal};
+use crate::stdio::Relays;
+
+const TICK: Duration = Duration::from_millis(250);
+const FORWARDED: [Signal; 7] =
+    [Signal::INT, Signal::TERM, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM, Signal::HUP];
+
+pub(crate) fn watch_signals() -> std::io::Result<Signals> {
+    // Reading or setting the terminal from the background then fails or proceeds, and does not stop us.
+    signal::block(&[Signal::TTIN, Signal::TTOU])?;
+    let forwarded =
+        FORWARDED.into_iter().filter(|signal| *signal != Signal::HUP || !signal::is_ignored(*signal));
+    Signals::watch(&forwarded.chain([Signal::WINCH, Signal::TSTP]).collect::<Vec<_>>())
+}
+
+pub(crate) struct Supervisor {
+    pub guest: Guest,
+    pub signals: Signals,
+    pub relays: Relays,
+    pub egress: Egress,
+    pub disks: Vec<DiskWatch>,
+    pub journal: Journal,
+}
+
+impl Supervisor {
+    /// Starts the command and returns once nothing of the sandbox is left, with the end of its error output.
+    /// `meanwhile` is for chores that should not delay the start.
+    pub fn run(mut self, meanwhile: impl FnOnce()) -> (Journal, Vec<u8>) {
+        self.tell(&Request::Go);
+        meanwhile();
+        if let Err(failure) = self.attend() {
+            self.journal.fail(failure);
+        }
+        let Self { guest, relays, egress, mut journal, .. } = self;
+        drop(guest);
+        for event in egress.finish() {
+            journal.egress(event);
+        }
+        // Delivering the rest of the output waits for the caller's reader, and a signal should end that wait.
+        let _ = signal::unblock(&FORWARDED);
+        let errors = relays.finish().step("pass on the command's output").unwrap_or_else(|failure| {
+            journal.fail(failure);
+            Vec::new()
+        });
+        (journal, errors)
+    }
+
+    fn attend(&mut self) -> Result<()> {
+        let mut agent_speaks = true;
+        let mut next_tick = Instant::now() + TICK;
+        while !self.journal.has_failed() {
+            let agent = agent_speaks.then(|| self.guest.agent.as_fd());
+            let sources =
+                [Some(self.signals.as_fd()), agent, Some(self.guest.jail.as_fd()), Some(self.egress.as_fd())];
+            let timeout = next_tick.saturating_duration_since(Instant::now());
+            let [signalled, agent, jail, egress] =
+                readable(sources, Some(timeout)).step("watch the sandbox")?;
+            if signalled {
+                self.on_signals()?;
+            }
+            if agent {
+                agent_speaks = self.on_agent()?;
+            }
+            if jail {
+                match self.guest.jail.next_notice()? {
+                    Notice::LimitHit(resource) => self.journal.hit(resource.into()),
+                    Notice::Ended(ending) => {
+                        // The agent is dead, so what it said last is all there to read.
+                        while agent_speaks && self.on_agent()? {}
+                        self.journal.jail_ended(ending);
+                        break;
+                    }
+                }
+            }
+            if let Some(event) = egress.then(|| self.egress.advance()).transpose()?.flatten() {
+                self.journal.egress(event);
+            }
+            if Instant::now() >= next_tick {
+                self.on_tick()?;
+                next_tick = Instant::now() + TICK;
+            }
+        }
+        Ok(())
+    }
+
+    /// A request fails only when the agent has died or hangs. Either way the sandbox ends, and the loop sees why.
+    fn tell(&self, request: &Request) {
+        if self.guest.agent.send(request).is_err() {
+            self.guest.jail.stop();
+        }
+    }
+
+    /// Returns whether the agent may say more.
+    fn on_agent(&mut self) -> Result<bool> {
+        let step = "hear from the agent";
+        match self.guest.agent.receive() {
+            Ok(Event::Suspended) => {
+                if self.relays.terminal.as_ref().is_some_and(|terminal| terminal.suspend_typed()) {
+                    self.suspend(|| kill_current_process_group(Signal::TSTP))?;
+                }
+                return Ok(true);
+            }
+            Ok(Event::Ended(ending)) => self.journal.command_ended(ending),
+            Ok(Event::Failed(cause)) => {
+                return Err(Failure::new(
+                    "run the command",
+                    cofferdam_policy::printable(cause.as_bytes(), 300),
+                ));
+            }
+            Ok(Event::Ready) => return Err(Failure::new(step, "it spoke out of turn")),
+            Err(ChannelError::Closed) => {}
+            Err(error) => return Err(Failure::new(step, error)),
+        }
+        self.guest.jail.stop();
+        Ok(false)
+    }
+
+    fn on_signals(&mut self) -> Result<()> {
+        while let Some(signal) = self.signals.take() {
+            match signal {
+                Signal::WINCH => self.resize(),
+                Signal::TSTP => {
+                    self.tell(&Request::Signal(signal.as_raw()));
+                    self.suspend(|| kill_process(getpid(), Signal::TSTP))?;
+                }
+                _ => self.tell(&Request::Signal(signal.as_raw())),
+            }
+        }
+        Ok(())
+    }
+
+    fn resize(&self) {
+        if let Some(terminal) = &self.relays.terminal {
+            self.tell(&Request::Resize(terminal.size()));
+        }
+    }
+
+    /// Stops this process by `raise`, and resumes the command when the shell resumes us.
+    fn suspend(&mut self, raise: impl FnOnce() -> rustix::io::Result<()>) -> Result<()> {
+        self.relays.terminal.iter_mut().for_each(|terminal| terminal.release());
+        let stopped = raise().map_err(Into::into).and_then(|()| signal::unblock(&[Signal::TSTP]));
+        stopped.and_then(|()| signal::block(&[Signal::TSTP])).step("suspend")?;
+        self.take_terminal()?;
+        self.resize();
+        self.tell(&Request::Signal(Signal::CONT.as_raw()));
+        Ok(())
+    }
+
+    fn take_terminal(&mut self) -> Result<()> {
+        self.relays.terminal.as_mut().map_or(Ok(()), |terminal| terminal.take()).step("set up the terminal")
+    }
+
+    fn on_tick(&mut self) -> Result<()> {
+        let limit = self.journal.disk_limit();
+        if self.disks.iter_mut().any(|disk| disk.exceeds(limit)) {
+            self.disks.clear();
+            self.journal.hit(Hit::SharedDisk);
+            self.guest.jail.stop();
+        }
+        // A shell sends no signal when it brings a running job to the foreground.
+        self.take_terminal()
+    }
+}

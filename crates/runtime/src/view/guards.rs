@@ -1,0 +1,83 @@
+//! The protected paths in a sandbox's writable shares.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use cofferdam_policy::WorkspacePath;
+use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_workspace::{Finding, IN_HOME, Protection, Survey, resolve};
+
+use super::View;
+use crate::state::State;
+use crate::{Spec, quoted};
+
+/// Each costs a mount or three.
+const MAX_GUARDS: usize = 10_000;
+
+pub(crate) struct Guards {
+    surveys: Vec<Survey>,
+    /// Read-only.
+    pub locks: BTreeSet<PathBuf>,
+    /// Not to be renamed or removed.
+    pub pins: BTreeSet<PathBuf>,
+}
+
+impl Guards {
+    pub fn survey(spec: &Spec, view: &View, state: &State) -> Result<Self> {
+        let in_workspace = |paths: &[WorkspacePath]| -> Vec<_> {
+            paths.iter().filter_map(|path| Some(view.workspace.as_ref()?.join(&path.0))).collect()
+        };
+        let asked = &spec.policy.workspace;
+        let mut protection =
+            Protection { add: in_workspace(&asked.protect), release: in_workspace(&asked.unprotect) };
+        protection
+            .add
+            .extend(view.caller_home.iter().flat_map(|home| IN_HOME.iter().map(|name| home.join(name))));
+
+        let mut guards = Self { surveys: Vec::new(), locks: BTreeSet::new(), pins: BTreeSet::new() };
+        let writable: Vec<_> =
+            view.shares.iter().filter(|(_, writable)| **writable).map(|(path, _)| path).collect();
+        for top in writable.iter().filter(|top| top.is_dir()) {
+            let survey =
+                Survey::take(top, protection.clone()).step(format_args!("look through {}", quoted(top)))?;
+            guards.locks.extend(survey.locks());
+            guards.pins.extend(survey.pins());
+            guards.surveys.push(survey);
+        }
+
+        // What the next launch depends on. No policy releases these.
+        let is_writable = |path: &Path| writable.iter().any(|top| path.starts_with(top));
+        let mut fixed = Vec::new();
+        let program = std::env::current_exe().ok();
+        for path in [&spec.policy_file, &spec.log_copy, &program].into_iter().flatten() {
+            let found = resolve(path).step(format_args!("protect {}", quoted(path)))?;
+            fixed.extend(found.links.into_iter().chain([found.path]));
+        }
+        for path in spec.policy.files.hide.iter().map(|path| &path.0).chain([&state.path]) {
+            fixed.extend(resolve(path).step(format_args!("protect {}", quoted(path)))?.links);
+        }
+        fixed.retain(|path| is_writable(path));
+        let hidden = view.hidden.iter().filter(|path| path.exists());
+        for path in fixed.iter().chain(hidden).chain(view.shares.keys()) {
+            guards
+                .pins
+                .extend(path.ancestors().skip(1).filter(|above| is_writable(above)).map(PathBuf::from));
+        }
+        guards.locks.extend(fixed);
+        // A share is a mount point already.
+        guards.pins.retain(|pin| !view.shares.contains_key(pin));
+
+        let count = guards.locks.len() + guards.pins.len();
+        if count > MAX_GUARDS {
+            let cause = format!("that takes {count} mounts, and the limit is {MAX_GUARDS}");
+            return Err(Failure::new("protect the workspace", cause)
+                .remedy("share less, or release a tree with `unprotect` in a policy"));
+        }
+        Ok(guards)
+    }
+
+    /// Call it once the sandbox is gone.
+    pub fn review(self) -> Vec<Finding> {
+        self.surveys.into_iter().flat_map(Survey::review).collect()
+    }
+}

@@ -1,0 +1,196 @@
+//! Which of the host's paths a sandbox sees, whatever its tier.
+
+mod guards;
+mod system;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use cofferdam_policy::WorkspaceMode;
+use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_workspace::{Resolved, resolve, shared_repository};
+pub(crate) use guards::Guards;
+use system::is_system_path;
+pub(crate) use system::{Account, USER_NAME, host_entries, is_program_path};
+
+use crate::state::State;
+use crate::{Spec, caller_home, quoted};
+
+/// Every path here is free of symbolic links, and is the same inside as outside.
+pub(crate) struct View {
+    pub workspace: Option<PathBuf>,
+    /// Each shared path, and whether it is writable.
+    pub shares: BTreeMap<PathBuf, bool>,
+    /// The symbolic links through which shares were named, and where they lead.
+    pub links: BTreeMap<PathBuf, PathBuf>,
+    pub hidden: Vec<PathBuf>,
+    /// The sandbox's private home, and the caller's.
+    pub home: PathBuf,
+    pub caller_home: Option<PathBuf>,
+    /// Where the command starts.
+    pub directory: PathBuf,
+}
+
+impl View {
+    pub fn resolve(spec: &Spec, state: &State) -> Result<Self> {
+        let current = std::env::current_dir();
+        let mut view = Self {
+            workspace: None,
+            shares: BTreeMap::new(),
+            links: BTreeMap::new(),
+            hidden: Vec::new(),
+            home: PathBuf::new(),
+            caller_home: caller_home().and_then(|home| home.canonicalize().ok()),
+            directory: PathBuf::new(),
+        };
+        let mode = spec.policy.workspace.mode;
+        if mode != WorkspaceMode::None {
+            let workspace = match &spec.workspace {
+                Some(named) => named,
+                None => view.check_unnamed(current.as_ref().step("find the current directory")?)?,
+            };
+            view.share_workspace(workspace, mode == WorkspaceMode::Write)?;
+        }
+
+        let files = &spec.policy.files;
+        let mut asked = Vec::new();
+        for (paths, writable) in [(&files.write, true), (&files.read, false)] {
+            for path in paths {
+                asked.push((&path.0, existing(&path.0)?, writable));
+            }
+        }
+        let written = asked.iter().filter(|(.., writable)| *writable).map(|(_, found, _)| found.path.clone());
+        let untrusted: Vec<_> = written.chain(view.shares.keys().cloned()).collect();
+        for (path, found, writable) in asked {
+            check_links(path, &found, &untrusted)?;
+            view.share(found, writable)?;
+        }
+        view.drop_redundant_shares();
+
+        for path in &files.hide {
+            view.hide(&path.0)?;
+        }
+        // The logs must be out of reach, and so should the rest, unless something shared lies among it.
+        view.hide(&state.path).or_else(|_| view.hide(&state.path.join("logs")))?;
+
+        // Not at the caller's home: Landlock's rights are inherited, so what is shown there would be writable.
+        let homes = ["/home/sandbox", "/sandbox", "/sandbox-home"].map(Path::new);
+        view.home = homes
+            .into_iter()
+            .find(|home| !view.shows(home))
+            .ok_or("all its places are shared")
+            .step("make a private home")?
+            .into();
+        let current = current.ok().filter(|current| view.starts_in(current));
+        view.directory = current.or_else(|| view.workspace.clone()).unwrap_or_else(|| view.home.clone());
+        Ok(view)
+    }
+
+    /// Whether `path` is in a share and not hidden.
+    pub fn shows(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| self.shares.contains_key(above)) && !self.hides(path)
+    }
+
+    pub fn hides(&self, path: &Path) -> bool {
+        self.hidden.iter().any(|hidden| path.starts_with(hidden))
+    }
+
+    fn starts_in(&self, current: &Path) -> bool {
+        self.shows(current) && self.workspace.as_ref().is_none_or(|workspace| current.starts_with(workspace))
+    }
+
+    fn check_unnamed<'a>(&self, current: &'a PathBuf) -> Result<&'a PathBuf> {
+        let cause = if self.caller_home.as_ref().is_some_and(|home| home.starts_with(current))
+            && current.parent().is_some()
+        {
+            "that would share your whole home directory"
+        } else if is_system_path(current) && current.components().count() <= 2 {
+            "that would share the system's own files"
+        } else {
+            return Ok(current);
+        };
+        let remedy = format!(
+            "change to a project's directory, pass `--workspace-mode none`, or insist with `--workspace {}`",
+            quoted(current)
+        );
+        Err(Failure::new(format_args!("use {} as the workspace", quoted(current)), cause).remedy(remedy))
+    }
+
+    fn share_workspace(&mut self, named: &Path, writable: bool) -> Result<()> {
+        let found = existing(named)?;
+        if !found.path.is_dir() {
+            let step = format_args!("use {} as the workspace", quoted(named));
+            return Err(
+                Failure::new(step, "it is not a directory").remedy("share a file with --read or --write")
+            );
+        }
+        if let Some(path) = shared_repository(&found.path) {
+            self.share(Resolved { path, links: Vec::new() }, writable)?;
+        }
+        self.workspace = Some(found.path.clone());
+        self.share(found, writable)
+    }
+
+    fn share(&mut self, found: Resolved, writable: bool) -> Result<()> {
+        let path = found.path;
+        let step = format_args!("share {}", quoted(&path));
+        if path.parent().is_none() {
+            for entry in std::fs::read_dir("/").step(step)? {
+                let entry = resolve(&entry.step(step)?.path()).step(step)?;
+                let is_own = ["/proc", "/sys", "/dev", "/tmp"].iter().any(|own| entry.path.starts_with(own));
+                if !is_own && entry.path.exists() && entry.path.parent().is_some() {
+                    self.share(entry, writable)?;
+                }
+            }
+            return Ok(());
+        }
+        let in_devices = path.starts_with("/dev") && !path.starts_with("/dev/shm");
+        if path.starts_with("/proc") || in_devices || writable && path.starts_with("/sys") {
+            return Err(Failure::new(step, "it controls the host's kernel").remedy("leave it out"));
+        }
+        for link in found.links {
+            let target = resolve(&link).step(step)?.path;
+            self.links.insert(link, target);
+        }
+        self.shares.insert(path, writable);
+        Ok(())
+    }
+
+    /// A writable share inside another would only add a boundary that `rename` cannot cross.
+    fn drop_redundant_shares(&mut self) {
+        let all = self.shares.clone();
+        self.shares.retain(|path, writable| {
+            !(*writable && path.ancestors().skip(1).find_map(|above| all.get(above)) == Some(&true))
+        });
+    }
+
+    fn hide(&mut self, path: &Path) -> Result<()> {
+        let step = format_args!("hide {}", quoted(path));
+        let path = resolve(path).step(step)?.path;
+        if let Some(share) = self.shares.keys().chain(&self.workspace).find(|share| share.starts_with(&path))
+        {
+            return Err(Failure::new(step, format_args!("it holds {}, which is shared", quoted(share)))
+                .remedy("drop one of the two"));
+        }
+        self.hidden.push(path);
+        Ok(())
+    }
+}
+
+fn existing(path: &Path) -> Result<Resolved> {
+    let found =
+        std::fs::metadata(path).and_then(|_| resolve(path)).step(format_args!("share {}", quoted(path)));
+    found.map_err(|error| error.remedy("check the path, or make it first"))
+}
+
+/// An earlier sandbox could have left a link where a later one is to be given a path.
+fn check_links(path: &Path, found: &Resolved, untrusted: &[PathBuf]) -> Result<()> {
+    let leaves =
+        |link: &&PathBuf| untrusted.iter().any(|top| link.starts_with(top) && !found.path.starts_with(top));
+    found.links.iter().find(leaves).map_or(Ok(()), |link| {
+        let cause =
+            format!("{} is a symbolic link that leads out of a directory that sandboxes write", quoted(link));
+        Err(Failure::new(format_args!("share {}", quoted(path)), cause)
+            .remedy(format!("if you mean {}, name that", quoted(&found.path))))
+    })
+}
