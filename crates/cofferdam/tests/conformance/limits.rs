@@ -1,0 +1,132 @@
+//! Limits. Every load here has a cap of its own, far below what the machine has.
+
+use std::io::Write;
+
+use crate::support::{Case, Finish};
+
+crate::cases![
+    memory [Cgroups],
+    memory_in_private_files_counts [Cgroups],
+    processes [Cgroups],
+    cpu [Cgroups],
+    private_disk,
+    one_large_file,
+    many_files_in_the_workspace,
+    time,
+    time_runs_out_while_the_supervisor_is_stopped,
+    without_cgroups_an_asked_limit_stops_the_launch [UserCaller],
+    without_cgroups_the_defaults_are_rlimits [Container, UserCaller],
+    alone_in_a_delegated_cgroup [Systemd],
+];
+
+fn limits_hit(case: &Case) -> Vec<String> {
+    case.records("limit.hit").iter().map(|record| record["limit"].as_str().unwrap().into()).collect()
+}
+
+const ALLOCATE: &str = "data = b'x' * (160 << 20)";
+
+fn memory(case: &Case) {
+    case.python("--memory 96M", ALLOCATE).exits(137).says("the memory limit is 96MiB");
+    assert_eq!(limits_hit(case), ["memory"]);
+    case.python("--memory 400M", ALLOCATE).succeeds().never_says("memory");
+}
+
+fn memory_in_private_files_counts(case: &Case) {
+    let script = "head -c 150000000 /dev/zero > /tmp/file";
+    let ran = case.sh("--memory 96M", script).says("the memory limit is 96MiB");
+    assert!(matches!(ran.status, 1 | 137), "{ran:?}");
+    case.sh("--memory 400M", script).succeeds();
+}
+
+fn processes(case: &Case) {
+    let script = "import os, time\nfor made in range(40):\n try:\n  if not os.fork(): time.sleep(60); os._exit(0)\n except OSError: break\nprint(made)";
+    case.python("--pids 10", script).prints("9").says("the pids limit is 10");
+    assert_eq!(limits_hit(case), ["pids"]);
+    case.python("--pids 100", script).prints("39").never_says("pids");
+}
+
+fn cpu(case: &Case) {
+    // A quota bounds CPU time from above, so a busy machine cannot fail this.
+    let script = "import time as t\nwall, cpu = t.time(), t.process_time()\nwhile t.time() < wall + 1.5: pass\nprint((t.process_time() - cpu) / (t.time() - wall) < 0.35)";
+    case.python("--cpus 0.2", script).prints("True").says("the cpus limit is 0.2");
+    assert_eq!(limits_hit(case), ["cpus"]);
+    case.python("", script).succeeds().never_says("cpus");
+}
+
+fn private_disk(case: &Case) {
+    let script = "for d in /tmp /dev/shm ~; do head -c 12000000 /dev/zero > $d/file; done";
+    case.sh("--disk 32M", script).fails().says("No space left").says("the disk limit is 32MiB");
+    assert_eq!(limits_hit(case), ["disk"]);
+    case.sh("--disk 64M", script).succeeds().never_says("disk");
+}
+
+fn one_large_file(case: &Case) {
+    let script = "head -c 40000000 /dev/zero > file";
+    assert_ne!(case.sh("--disk 32M", script).says("the disk limit is 32MiB").status, 0);
+    assert!(case.workspace.join("file").metadata().unwrap().len() <= 32 << 20);
+    case.sh("--disk 64M", script).succeeds();
+}
+
+fn many_files_in_the_workspace(case: &Case) {
+    let script = "for n in 1 2 3 4 5 6 7 8 9; do head -c 12000000 /dev/zero > file$n; done";
+    case.sh("--disk 256M", &format!("{script}; sleep 1; rm file*")).succeeds();
+    case.sh("--disk 32M", &format!("{script}; sleep 60")).exits(137).says("the disk limit is 32MiB");
+}
+
+fn time(case: &Case) {
+    case.sh("--timeout 500ms", "trap '' TERM; sleep 600 & sleep 600")
+        .exits(124)
+        .says("the timeout limit is 500ms");
+    assert_eq!(limits_hit(case), ["timeout"]);
+    case.sh("--timeout 5m", "sleep 0.6").succeeds();
+}
+
+fn time_runs_out_while_the_supervisor_is_stopped(case: &Case) {
+    use rustix::process::Signal;
+
+    use crate::support::{eventually, kill};
+    let mut child =
+        case.start("--timeout 5s", &format!("echo ready; read line; sleep 600; : {}", case.top.display()));
+    child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    kill(child.id(), Signal::STOP);
+    eventually("the sandbox to end", || (case.processes() == [child.id()]).then_some(()));
+    kill(child.id(), Signal::CONT);
+    child.finish().exits(124);
+}
+
+/// With no user manager to ask, an ordinary user has no cgroup.
+fn without_cgroups(case: &Case, flags: &str, script: &str) -> crate::support::Ran {
+    case.sandbox(flags, &["bash", "-c", script]).env("XDG_RUNTIME_DIR", &case.home).finish()
+}
+
+fn without_cgroups_an_asked_limit_stops_the_launch(case: &Case) {
+    for flags in ["--memory 1G", "--pids 100", "--cpus 1"] {
+        without_cgroups(case, flags, "touch ran").exits(125).says("needs a cgroup");
+    }
+    assert!(!case.has("ran"));
+}
+
+fn without_cgroups_the_defaults_are_rlimits(case: &Case) {
+    let script = "ulimit -Hd; ulimit -Hu";
+    without_cgroups(case, "", script).prints("8388608\n4097").says("the default limits are rlimits");
+    assert_eq!(case.records("sandbox.start")[0]["layers"]["memory"], "rlimit");
+    assert_eq!(without_cgroups(case, "", script).err, "");
+
+    // A user manager that does not answer is the same as none.
+    case.write("../home/systemd/private", "");
+    without_cgroups(case, "", script).prints("8388608\n4097");
+}
+
+fn alone_in_a_delegated_cgroup(case: &Case) {
+    let manager = if case.uid == 0 { "" } else { "--user" };
+    let scope = format!(
+        "XDG_RUNTIME_DIR=/run/user/{} systemd-run {manager} --scope --quiet -p Delegate=yes",
+        case.uid
+    );
+    let script =
+        format!("{scope} -p MemoryMax=96M -p OOMPolicy=continue $RUN --memory 1G python3 -c \"{ALLOCATE}\"");
+    // The sandbox stays beneath its caller's cgroup, so the outer limit is the one that it meets.
+    case.host(&script).exits(137);
+    case.host(&script.replace("96M", "400M")).succeeds();
+    assert_eq!(case.records("sandbox.start")[0]["layers"]["memory"], "cgroup-v2");
+}

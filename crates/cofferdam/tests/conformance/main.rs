@@ -1,0 +1,77 @@
+//! The conformance suite: real sandboxes, on every tier, started by root and by an ordinary user.
+//!
+//! A trial is named `TIER::CALLER::GROUP::CASE`. `docs/testing.md` says how to run it.
+
+mod cpython;
+mod egress;
+mod files;
+mod jobs;
+mod layers;
+mod lifecycle;
+mod limits;
+mod log;
+mod policy;
+mod process;
+mod protected;
+mod support;
+mod syscalls;
+mod terminal;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use support::{Caller, Case, Need, Suite, Tier};
+
+type Definition = (&'static str, &'static [Need], fn(&Case));
+
+const GROUPS: &[(&str, &[Definition])] = &[
+    ("cpython", cpython::CASES),
+    ("jobs", jobs::CASES),
+    ("egress", egress::CASES),
+    ("files", files::CASES),
+    ("layers", layers::CASES),
+    ("lifecycle", lifecycle::CASES),
+    ("limits", limits::CASES),
+    ("log", log::CASES),
+    ("policy", policy::CASES),
+    ("process", process::CASES),
+    ("protected", protected::CASES),
+    ("syscalls", syscalls::CASES),
+    ("terminal", terminal::CASES),
+];
+
+/// In CI, a skip is a failure unless this page gives its reason.
+const LISTED_SKIPS: &str = include_str!("../../../../docs/testing.md");
+
+fn main() -> ExitCode {
+    let arguments = Arguments::from_args();
+    let suite = Suite::prepare(arguments.list);
+    let mut trials = Vec::new();
+    for (group, &(name, needs, body)) in
+        GROUPS.iter().flat_map(|(group, cases)| cases.iter().map(move |case| (group, case)))
+    {
+        for (tier, caller) in Tier::ALL.into_iter().flat_map(|tier| Caller::ALL.map(|caller| (tier, caller)))
+        {
+            if !needs.iter().all(|need| need.applies_to(tier, caller)) {
+                continue;
+            }
+            let suite = suite.clone();
+            trials.push(Trial::ignorable_test(format!("{tier}::{caller}::{group}::{name}"), move || {
+                match suite.reason_to_skip(caller, needs) {
+                    Some(reason) if std::env::var_os("CI").is_some() && !LISTED_SKIPS.contains(reason) => {
+                        Err(format!("skipped for a reason that docs/testing.md does not list: {reason}")
+                            .into())
+                    }
+                    Some(reason) => Ok(Completion::ignored_with(reason)),
+                    None => {
+                        let case = Case::new(&suite, tier, caller);
+                        body(&case);
+                        case.assert_nothing_left();
+                        Ok(Completion::Completed)
+                    }
+                }
+            }));
+        }
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

@@ -1,0 +1,109 @@
+//! A real terminal, with job control inside and outside.
+
+use rustix::process::Signal;
+
+use crate::support::{Case, Finish, Pty, eventually, kill};
+
+crate::cases![
+    a_shell_inside_has_job_control,
+    the_size_follows_the_callers,
+    the_callers_terminal_is_restored_on_any_exit,
+    ctrl_z_returns_to_the_callers_shell,
+    a_redirected_stream_stays_binary,
+    in_a_pipeline_ctrl_c_and_ctrl_d_still_work,
+    a_workload_cannot_stop_its_supervisor,
+];
+
+const BASH: &[&str] = &["env", "PS1=prompt>", "bash", "--norc", "--noediting", "-i"];
+/// Says when it has started and resumed, so that no key is pressed too early.
+const JOB: &str = "python3 -c \"import signal as s, time, os; s.signal(s.SIGINT, s.SIG_DFL); \
+    s.signal(s.SIGCONT, lambda *_: os.write(1, b'%d\\n' % (7 * 11))); print(6 * 7); time.sleep(600)\"";
+
+fn suspend_resume_and_interrupt(pty: &Pty, job: &str) {
+    pty.expect("prompt>");
+    pty.press(&format!("{job}\r"));
+    pty.expect("42\r\n");
+    pty.press("\x1a");
+    pty.expect("Stopped");
+    pty.expect("prompt>");
+    pty.press("fg\r");
+    pty.expect("77\r\n");
+    pty.press("\x03");
+    pty.expect("prompt>");
+    pty.press("echo status=$?; exit 9\r");
+    pty.expect("status=130");
+}
+
+fn a_shell_inside_has_job_control(case: &Case) {
+    let pty = Pty::open();
+    let child = pty.spawn(&mut case.wrapped(Pty::SESSION, "", BASH));
+    suspend_resume_and_interrupt(&pty, JOB);
+    child.finish().exits(9);
+}
+
+fn ctrl_z_returns_to_the_callers_shell(case: &Case) {
+    let pty = Pty::open();
+    let child = pty.spawn(case.command(Pty::SESSION, BASH[0]).args(&BASH[1..]));
+    suspend_resume_and_interrupt(&pty, &format!("$RUN {JOB}"));
+    child.finish().exits(9);
+}
+
+fn the_size_follows_the_callers(case: &Case) {
+    let pty = Pty::open();
+    let script = "trap 'stty size; exit' WINCH; stty size; while :; do sleep 0.1; done";
+    let child = pty.spawn(&mut case.wrapped(Pty::SESSION, "", &["sh", "-c", script]));
+    pty.expect("24 80");
+    pty.resize(40, 100);
+    pty.expect("40 100");
+    child.finish().succeeds();
+}
+
+fn the_callers_terminal_is_restored_on_any_exit(case: &Case) {
+    for signal in [None, Some(Signal::TERM), Some(Signal::KILL)] {
+        let pty = Pty::open();
+        let before = pty.modes();
+        let child = pty.spawn(&mut case.wrapped(
+            Pty::SESSION,
+            "",
+            &["sh", "-c", "stty -echo; echo ready; read line"],
+        ));
+        pty.expect("ready");
+        assert_ne!(pty.modes(), before);
+        match signal {
+            Some(signal) => kill(child.id(), signal),
+            None => pty.press("\r"),
+        }
+        child.finish();
+        eventually("the terminal's modes", || (pty.modes() == before).then_some(()));
+    }
+}
+
+fn a_redirected_stream_stays_binary(case: &Case) {
+    let pty = Pty::open();
+    let script = r"$RUN sh -ec 'test -t 0; test ! -t 1; test -t 2; printf a\\nb; echo seen >&2' > ../file";
+    let child = pty.spawn(case.command(Pty::SESSION, "sh").args(["-c", script]));
+    pty.expect("seen\r\n");
+    child.finish().succeeds();
+    assert_eq!(case.read("../file"), "a\nb");
+}
+
+fn in_a_pipeline_ctrl_c_and_ctrl_d_still_work(case: &Case) {
+    for (keys, status) in [("\x04", 0), ("\x03", 130)] {
+        let pty = Pty::open();
+        let script = "trap : INT; $RUN cat | { trap '' INT; while read line; do echo got-$line; done; }";
+        let child = pty.spawn(case.command(Pty::SESSION, "sh").args(["-c", script]));
+        pty.press("typed\r");
+        pty.expect("got-typed");
+        pty.press(keys);
+        child.finish();
+        assert_eq!(case.records("sandbox.exit")[0]["status"], status);
+    }
+}
+
+fn a_workload_cannot_stop_its_supervisor(case: &Case) {
+    let pty = Pty::open();
+    let script = "set -m; $RUN sh -c '(sleep 0.5; kill -CONT $$) & kill -STOP $$; exit 5'";
+    pty.spawn(case.command(Pty::SESSION, "bash").args(["-c", &format!("{script}; exit $?")]))
+        .finish()
+        .exits(5);
+}

@@ -1,0 +1,110 @@
+#!/usr/bin/env python3
+"""Measures start-up and idle memory beside bubblewrap, interleaved, and prints a Markdown table.
+
+As root, it measures both root and an ordinary user.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+ORDINARY_UID = 54321
+
+
+def contenders(binary: Path, workspace: Path) -> dict[str, list[str]]:
+    """Each sees the system read-only, its own /proc, /dev and /tmp, and a writable workspace."""
+    bwrap = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--ro-bind", "/", "/"]
+    bwrap += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--bind", str(workspace), str(workspace)]
+    return {"cofferdam": [str(binary), "run", "--quiet", "--allow", "example.com", "--"], "bwrap": bwrap}
+
+
+def start_up_ms(command: list[str], environment: dict[str, str]) -> float:
+    # Lets the kernel finish tearing down the last run's namespaces, which would be charged to this one.
+    time.sleep(0.03)
+    null = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+    started = time.perf_counter()
+    _, status = os.waitpid(os.posix_spawn(command[0], [*command, "/bin/true"], environment, file_actions=null), 0)
+    elapsed = time.perf_counter() - started
+    if status != 0:
+        raise SystemExit(f"{command[0]} failed")
+    return elapsed * 1000
+
+
+def family(pid: int) -> Iterator[int]:
+    yield pid
+    for status in Path("/proc").glob("[0-9]*/status"):
+        try:
+            is_child = f"\nPPid:\t{pid}\n" in status.read_text()
+        except OSError:
+            continue
+        if is_child:
+            yield from family(int(status.parent.name))
+
+
+def idle_mib(command: list[str], environment: dict[str, str], uid: int) -> float:
+    """The PSS of one sandbox's processes, less the workload's. Reading the agent's needs root."""
+    with subprocess.Popen([*command, "cat"], stdin=subprocess.PIPE, env=environment, user=uid, group=uid) as sandbox:
+        time.sleep(1)
+        own = [pid for pid in family(sandbox.pid) if Path(f"/proc/{pid}/comm").read_text() != "cat\n"]
+        lines = [line for pid in own for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()]
+        return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+
+
+def row(measure: str, caller: str, figures: dict[str, float]) -> None:
+    ours, theirs = figures["cofferdam"], figures["bwrap"]
+    print(f"| {measure} | {caller} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |", flush=True)
+
+
+def measure(binary: Path, uid: int, runs: int, files: int) -> None:
+    caller = "root" if uid == 0 else "ordinary user"
+    with tempfile.TemporaryDirectory() as name:
+        top = Path(name)
+        workspace = top / "project"
+        subprocess.run(["git", "init", "-q", workspace], check=True)
+        for index in range(files):
+            directory = workspace / f"{index // 1000}/{index // 10}"
+            directory.mkdir(parents=True, exist_ok=True)
+            (directory / str(index)).touch()
+        shutil.copy(binary, top / "cofferdam")
+        if uid != os.getuid():
+            subprocess.run(["chown", "-R", f"{uid}:{uid}", top], check=True)
+        os.chdir(workspace)
+        commands = contenders(top / "cofferdam", workspace)
+        environment = {"PATH": os.defpath, "HOME": str(top / "home")}
+        time.sleep(2)
+
+        if (child := os.fork()) == 0:
+            if uid != os.getuid():
+                os.setgroups([])
+                os.setgid(uid)
+                os.setuid(uid)
+            rounds = [{key: start_up_ms(words, environment) for key, words in commands.items()} for _ in range(runs)]
+            row("Start-up, ms", caller, {key: statistics.median(each[key] for each in rounds) for key in commands})
+            os._exit(0)
+        if os.waitpid(child, 0)[1] != 0:
+            raise SystemExit(1)
+        if os.getuid() == 0:
+            row("Idle PSS, MiB", caller, {key: idle_mib(words, environment, uid) for key, words in commands.items()})
+        os.chdir("/")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path, help="a release build of cofferdam")
+    parser.add_argument("--runs", type=int, default=300)
+    parser.add_argument("--files", type=int, default=0, help="files in the workspace, ten to a directory")
+    arguments = parser.parse_args()
+    binary = arguments.binary.resolve()
+    print("| Measure | Caller | Cofferdam | bubblewrap | Ratio |\n|---|---|---|---|---|", flush=True)
+    for uid in [ORDINARY_UID, 0] if os.getuid() == 0 else [os.getuid()]:
+        measure(binary, uid, arguments.runs, arguments.files)
+
+
+if __name__ == "__main__":
+    main()
