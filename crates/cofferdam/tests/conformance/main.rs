@@ -73,5 +73,9 @@ fn main() -> ExitCode {
             }));
         }
     }
+    // The command line takes one filter. This takes several.
+    if let Ok(wanted) = std::env::var("COFFERDAM_TEST_ONLY") {
+        trials.retain(|trial| wanted.split(' ').any(|part| trial.name().contains(part)));
+    }
     libtest_mimic::run(&arguments, trials).exit_code()
 }
