@@ -24,8 +24,8 @@ pub enum Command {
     },
     /// Check a log's hash chain; exits with 1 if it is broken or incomplete
     Verify {
-        /// The path of a log, or a sandbox's id or name
-        file: String,
+        /// The path of a log, or a sandbox's id or name [default: the newest sandbox]
+        file: Option<String>,
         /// Report as JSON
         #[arg(long)]
         json: bool,
@@ -34,28 +34,17 @@ pub enum Command {
 
 pub fn run(command: Command) -> Status {
     match command {
-        Command::Show { sandbox, json } => {
-            let is_file =
-                |wanted: &&str| wanted.contains('/') || wanted.contains('.') && Path::new(wanted).is_file();
-            let log = sandbox
-                .as_deref()
-                .filter(is_file)
-                .map_or_else(|| Store::open()?.find(sandbox.as_deref()), open)?;
-            show(log, json)
-        }
-        Command::Verify { file, json } => {
-            let log = if file.contains('/') || Path::new(&file).is_file() {
-                open(&file)
-            } else {
-                Store::open()?.find(Some(&file))
-            };
-            verify(log?, json)
-        }
+        Command::Show { sandbox, json } => show(open(sandbox.as_deref())?, json),
+        Command::Verify { file, json } => verify(open(file.as_deref())?, json),
     }
 }
 
-fn open(path: &str) -> Result<File> {
-    File::open(path).step(format_args!("open the log {path}"))
+/// A file of that name comes before a sandbox of that name.
+fn open(wanted: Option<&str>) -> Result<File> {
+    match wanted.filter(|wanted| wanted.contains('/') || Path::new(wanted).is_file()) {
+        Some(path) => File::open(path).step(format_args!("open the log {path}")),
+        None => Store::open()?.find(wanted),
+    }
 }
 
 fn show(log: File, json: bool) -> Status {

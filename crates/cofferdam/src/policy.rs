@@ -106,8 +106,17 @@ fn check(path: &Path, json: bool) -> Status {
 }
 
 fn show(mut policy: Policy, json: bool) -> Status {
+    let asked: std::collections::HashSet<_> = policy.to_toml()?.lines().map(String::from).collect();
     policy.limits = policy.limits.or_defaults();
-    let text = if json { serde_json::to_string_pretty(&policy)? } else { policy.to_toml()? };
+    // Written out, a default limit would become one that the host must enforce.
+    let line = |line: &str| {
+        if asked.contains(line) { format!("{line}\n") } else { format!("# {line} (the default)\n") }
+    };
+    let text = if json {
+        serde_json::to_string_pretty(&policy)?
+    } else {
+        policy.to_toml()?.lines().map(line).collect()
+    };
     print::line(text.trim_end())?;
     Ok(0)
 }

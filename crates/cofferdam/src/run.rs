@@ -61,5 +61,6 @@ pub fn run(arguments: Arguments) -> Status {
     if !quiet {
         outcome.summary.iter().chain(&notice).for_each(print::note);
     }
+    outcome.pass_on_interrupt();
     Ok(outcome.status)
 }

@@ -105,7 +105,7 @@ impl Init<'_> {
 
     fn limit_resources(&self) -> Result<()> {
         let resources = &self.plan.resources;
-        // A core dump would hand the workload's memory to a handler that runs on the host.
+        // A crash leaves no core file in the workspace.
         lower(Resource::Core, 0)?;
         lower(Resource::Fsize, resources.file_bytes)?;
         let fallbacks = [

@@ -71,7 +71,10 @@ impl<I: Internet> Gate<I> {
         let permit = self.egress.decide(destination).map_err(Closed::Denied)?;
         let addresses = match &permit.route {
             Route::Fixed(address) => vec![*address],
-            Route::LookUp(name) => self.public_addresses(name).await?,
+            Route::LookUp(name) => {
+                self.record(Event::LookingUp(destination.host.clone()));
+                self.public_addresses(name).await?
+            }
         };
         let mut failure = io::Error::other("the name has no address");
         for (index, &address) in addresses.iter().enumerate() {

@@ -15,7 +15,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_policy::{Destination, Egress, Network, Refusal, Rule};
+use cofferdam_policy::{Destination, Egress, Host, Network, Refusal, Rule};
 use cofferdam_wire::{Channel, Message};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
@@ -40,6 +40,8 @@ impl Message for Configuration {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
+    /// The proxy is about to look up this allowed name.
+    LookingUp(Host),
     /// The proxy is about to dial this address.
     Allowed {
         destination: Destination,

@@ -175,7 +175,10 @@ fn a_name_that_does_not_resolve_is_a_bad_gateway() {
     let proxy = Proxy::start(&["a.test"], &[]);
     let reply = proxy.ask(&connect("a.test:443"));
     assert!(reply.starts_with("HTTP/1.1 502") && reply.contains("no such name"), "{reply}");
-    assert!(matches!(proxy.events.try_recv(), Ok(Event::Unreachable { .. })));
+    assert!(matches!(
+        proxy.events.try_iter().collect::<Vec<_>>()[..],
+        [Event::LookingUp(_), Event::Unreachable { .. }]
+    ));
 }
 
 #[test]

@@ -44,6 +44,8 @@ pub(crate) fn build(id: &str, view: &View, asked: &[Variable]) -> Vec<(OsString,
     for name in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
         set(name, format!("http://127.0.0.1:{PROXY_PORT}").into());
     }
+    // Recent versions of Node follow those variables only when asked to.
+    set("NODE_USE_ENV_PROXY", "1".into());
     for name in ["no_proxy", "NO_PROXY"] {
         set(name, "localhost,127.0.0.1,::1".into());
     }

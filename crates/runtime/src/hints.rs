@@ -24,7 +24,9 @@ pub(crate) fn explain(
 ) -> Vec<String> {
     let errors = String::from_utf8_lossy(errors);
     let mut programs: BTreeSet<&Path> = errors.lines().filter_map(missing_command).map(Path::new).collect();
-    if let (Some(Ending::NotStarted(_)), Some(program)) = (ending, spec.command.first()) {
+    // A command that ran and failed may have been another of the same name, further along PATH.
+    if let (Some(Ending::NotStarted(_) | Ending::Exited(1..)), Some(program)) = (ending, spec.command.first())
+    {
         programs.insert(program.as_ref());
     }
     let missing = programs.into_iter().filter_map(|program| {
@@ -39,7 +41,7 @@ pub(crate) fn explain(
     let locked = guards.locks.iter().filter_map(|lock| {
         let short = lock.strip_prefix(view.workspace.as_ref()?).unwrap_or(lock);
         let name = if short.is_absolute() { short.file_name()? } else { short.as_os_str() }.to_str()?;
-        refusals.iter().any(|line| line.contains(name)).then(|| {
+        refusals.iter().any(|line| names(line, name, short.is_absolute())).then(|| {
             format!(
                 "{} is read-only in the sandbox, because tools on the host act on it; change it outside, or list \
                  it under `[workspace] unprotect` in a policy",
@@ -47,7 +49,24 @@ pub(crate) fn explain(
             )
         })
     });
-    missing.take(MAX_HINTS).chain(locked.take(MAX_HINTS)).collect()
+    let top = view
+        .workspace
+        .iter()
+        .flat_map(|workspace| workspace.ancestors().skip(1))
+        .find(|above| above.join(".git").exists());
+    let repository = top.filter(|top| errors.contains("not a git repository") && !view.shows(top));
+    let repository = repository.map(|top| {
+        format!("the repository starts above the workspace; to show it, add --workspace {}", quoted(top))
+    });
+    missing.take(MAX_HINTS).chain(locked.take(MAX_HINTS)).chain(repository).collect()
+}
+
+/// Whether `line` holds `name`, and not only as the end of a longer relative path.
+fn names(line: &str, name: &str, anywhere: bool) -> bool {
+    let path_before = |start: usize| line[..start].rsplit([' ', '\'', '‘']).next().unwrap_or_default();
+    line.match_indices(name).any(|(start, _)| {
+        anywhere || matches!(path_before(start), "" | "./") || path_before(start).starts_with('/')
+    })
 }
 
 /// The name in a complaint from a shell, `env` or `make`. Only a bare name counts, so a workload cannot have

@@ -25,10 +25,12 @@ pub use spec::{Spec, caller_home};
 pub fn play_internal_role() -> Option<u8> {
     let roles: [(&str, Role); 2] =
         [(cofferdam_agent::ROLE, cofferdam_agent::main), (cofferdam_proxy::ROLE, cofferdam_proxy::main)];
-    let argument = std::env::args_os().nth(1).filter(|word| word == KEEPER_ARGUMENT || word == stdio::GUARD_ARGUMENT)?;
+    let argument =
+        std::env::args_os().nth(1).filter(|word| word == KEEPER_ARGUMENT || word == stdio::GUARD_ARGUMENT)?;
     // Started through /proc/self/exe, it would be listed as "exe".
     let _ = rustix::thread::set_name(c"cofferdam");
-    let result = if argument == KEEPER_ARGUMENT { cofferdam_jail::keep(&roles) } else { stdio::guard_terminal() };
+    let result =
+        if argument == KEEPER_ARGUMENT { cofferdam_jail::keep(&roles) } else { stdio::guard_terminal() };
     Some(result.map_or(status::NEVER_STARTED, |()| 0))
 }
 

@@ -38,6 +38,17 @@ pub struct Outcome {
     pub errors: Vec<String>,
     /// What was refused and what to check, with remedies.
     pub summary: Vec<String>,
+    interrupted: bool,
+}
+
+impl Outcome {
+    /// If Ctrl-C ended the command, passes it to this process's group and so ends this process. The caller's
+    /// terminal was raw and sent no signal, and a shell stops its loop or script only for one.
+    pub fn pass_on_interrupt(&self) {
+        if self.interrupted && rustix::process::getsid(None) != Ok(rustix::process::getpid()) {
+            let _ = rustix::process::kill_current_process_group(Signal::INT);
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -100,6 +111,7 @@ pub(crate) struct Journal {
     command: Option<Ending>,
     jail: Option<cofferdam_jail::Ending>,
     failure: Option<Failure>,
+    pub interrupt_typed: bool,
 }
 
 impl Journal {
@@ -114,6 +126,7 @@ impl Journal {
             command: None,
             jail: None,
             failure: None,
+            interrupt_typed: false,
         }
     }
 
@@ -188,6 +201,7 @@ impl Journal {
     pub fn egress(&mut self, event: Event) {
         let about = |destination: &cofferdam_policy::Destination, reason: &str| json!({ "host": destination.host, "port": destination.port, "reason": reason });
         match event {
+            Event::LookingUp(host) => self.record("egress.lookup", json!({ "host": host })),
             Event::Allowed { destination, rule, address } => {
                 let mut fields = about(&destination, "allowed-by-rule");
                 (fields["rule"], fields["address"]) = (json!(rule), json!(address));
@@ -218,7 +232,9 @@ impl Journal {
                 Change::Changed => {
                     ("changed", "changed while the sandbox ran, and tools on the host may run what it holds")
                 }
-                Change::Unreadable => ("unreadable", "cannot be listed, so it may hide hooks or settings"),
+                Change::Unreadable => {
+                    ("unreadable", "could not be inspected, so it may hide hooks or settings")
+                }
             };
             self.record("workspace.protected", json!({ "path": path.to_string_lossy(), "change": code }));
             let short = workspace
@@ -273,6 +289,8 @@ impl Journal {
                 .into_summary("connections")
                 .chain(self.protected.into_summary("protected paths")),
         );
-        Outcome { status, errors, summary }
+        let interrupted =
+            self.interrupt_typed && reason == "signalled" && i32::from(status) == 128 + Signal::INT.as_raw();
+        Outcome { status, errors, summary, interrupted }
     }
 }

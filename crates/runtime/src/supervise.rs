@@ -48,6 +48,7 @@ impl Supervisor {
         }
         let Self { guest, relays, egress, mut journal, .. } = self;
         drop(guest);
+        journal.interrupt_typed = relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());
         for event in egress.finish() {
             journal.egress(event);
         }
@@ -162,7 +163,7 @@ impl Supervisor {
     }
 
     fn take_terminal(&mut self) -> Result<()> {
-        self.relays.terminal.as_mut().map_or(Ok(()), |terminal| terminal.take()).step("set up the terminal")
+        self.relays.attend_terminal().step("set up the terminal")
     }
 
     fn on_tick(&mut self) -> Result<()> {
@@ -172,7 +173,6 @@ impl Supervisor {
             self.journal.hit(Hit::SharedDisk);
             self.guest.jail.stop();
         }
-        // A shell sends no signal when it brings a running job to the foreground.
         self.take_terminal()
     }
 }

@@ -1,5 +1,6 @@
 //! The few facts that are read from a repository. Git itself is never run on a tree that a sandbox wrote.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -34,27 +35,53 @@ fn pointed_at(link: &Path) -> Option<PathBuf> {
     Some(link.parent()?.join(OsStr::from_bytes(content.strip_prefix(b"gitdir: ")?.trim_ascii_end())))
 }
 
-/// The hook directories and further configuration files that the file `config` names.
-pub(crate) fn referenced_paths(config: &Path, worktree: &Path) -> Vec<PathBuf> {
-    const MAX_PATHS: usize = 64;
-    let mut paths = Vec::new();
-    let mut pending = vec![config.to_owned()];
-    while let Some(file) = pending.pop() {
-        for (key, value) in settings(&read_small(&file).unwrap_or_default()) {
-            let path = match key.as_str() {
-                _ if paths.len() == MAX_PATHS => return paths,
-                "core.hookspath" | "core.attributesfile" => worktree.join(value),
-                "core.fsmonitor" if value.components().count() > 1 => worktree.join(value),
-                "include.path" | "includeif.path" => {
-                    pending.push(file.parent().unwrap_or(&file).join(value));
-                    pending[pending.len() - 1].clone()
+/// Whether a rebase plan has an `exec` step.
+pub(crate) fn runs_commands(plan: &Path) -> bool {
+    let is_exec =
+        |line: &[u8]| matches!(line.trim_ascii().split(u8::is_ascii_whitespace).next(), Some(b"exec" | b"x"));
+    read_small(plan).is_some_and(|plan| plan.split(|byte| *byte == b'\n').any(is_exec))
+}
+
+/// Reads the configuration files of one tree, up to a total that only a hostile one reaches.
+#[derive(Default)]
+pub(crate) struct ConfigReader {
+    bytes_read: usize,
+}
+
+impl ConfigReader {
+    const MAX_BYTES: usize = 16 << 20;
+    const MAX_PATHS: usize = 256;
+
+    /// The hook directories and further files that the configuration of a git directory or `.git` file names.
+    /// `None` if there is too much to read.
+    pub fn referenced_paths(&mut self, repository: &Path) -> Option<BTreeSet<PathBuf>> {
+        let worktree = repository.parent().filter(|_| repository.ends_with(".git")).unwrap_or(repository);
+        let own = pointed_at(repository).unwrap_or_else(|| repository.into());
+        let common = read_small(&own.join("commondir"))
+            .map_or(own.clone(), |path| own.join(OsStr::from_bytes(path.trim_ascii_end())));
+        let mut pending = vec![common.join("config"), own.join("config.worktree")];
+        let mut paths = BTreeSet::new();
+        while let Some(file) = pending.pop() {
+            let content =
+                (self.bytes_read < Self::MAX_BYTES).then(|| read_small(&file).unwrap_or_default())?;
+            self.bytes_read += content.len();
+            for (key, value) in settings(&content) {
+                let in_home = value.strip_prefix("~").ok().zip(std::env::var_os("HOME"));
+                let value = in_home.map(|(rest, home)| Path::new(&home).join(rest)).unwrap_or(value);
+                let (base, is_config) = match key.as_str() {
+                    "core.hookspath" | "core.attributesfile" => (worktree, false),
+                    "core.fsmonitor" if value.components().count() > 1 => (worktree, false),
+                    "include.path" | "includeif.path" => (file.parent()?, true),
+                    _ => continue,
+                };
+                if paths.insert(base.join(&value)) && is_config {
+                    pending.push(base.join(value));
                 }
-                _ => continue,
-            };
-            paths.push(path);
+                (paths.len() <= Self::MAX_PATHS).then_some(())?;
+            }
         }
+        Some(paths)
     }
-    paths
 }
 
 /// `section.name` in lower case, and the value, for each plain line of a git configuration file.
@@ -74,7 +101,7 @@ fn settings(content: &[u8]) -> Vec<(String, PathBuf)> {
             [b'"', quoted @ ..] => quoted.split(|byte| *byte == b'"').next(),
             bare => bare.split(|byte| b"#;".contains(byte)).next().map(<[u8]>::trim_ascii),
         };
-        if let Some(value) = value.filter(|value| !value.is_empty()) {
+        if let Some(value) = value.filter(|value| (1..4096).contains(&value.len())) {
             found.push((format!("{section}.{}", lower(&line[..equals])), OsStr::from_bytes(value).into()));
         }
     }
@@ -96,7 +123,12 @@ mod tests {
         .unwrap();
         std::fs::write(top.join("a b"), "[Core] hooksPath = tools/hooks ; c\r\n[include]\npath = config\n")
             .unwrap();
-        let paths = referenced_paths(&top.join("config"), Path::new("/w"));
-        assert_eq!(paths[..3], [top.join("a b"), "/w/tools/hooks".into(), top.join("config")]);
+        let mut reader = ConfigReader::default();
+        assert_eq!(
+            reader.referenced_paths(top),
+            Some(["a b", "tools/hooks", "config"].map(|name| top.join(name)).into())
+        );
+        reader.bytes_read = ConfigReader::MAX_BYTES;
+        assert_eq!(reader.referenced_paths(top), None);
     }
 }

@@ -10,7 +10,8 @@ mod tree;
 mod usage;
 
 pub use git::shared_repository;
-pub use names::IN_HOME;
+pub use names::{IN_HOME, is_setting};
 pub use resolve::{Resolved, resolve};
 pub use survey::{Change, Finding, Protection, Survey};
+pub use tree::{Time, last_change};
 pub use usage::DiskWatch;

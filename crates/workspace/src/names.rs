@@ -35,6 +35,8 @@ const SETTINGS: &[&str] = &[
     "opencode.json",
     ".aider.conf.yml",
     ".mcp.json",
+    // What `cofferdam policy init` writes.
+    "cofferdam.toml",
     // Shells.
     ".envrc",
     ".direnv",
@@ -55,10 +57,13 @@ const SETTINGS: &[&str] = &[
 pub(crate) const IN_GIT_DIRECTORY: &[&str] =
     &["hooks", "config", "config.worktree", "commondir", "gitdir", "info/attributes"];
 
+/// In a git directory, the steps that `git rebase --continue` will take.
+pub(crate) const REBASE_PLAN: &str = "rebase-merge/git-rebase-todo";
+
 /// Protected when the shared directory holds the caller's home.
 pub const IN_HOME: &[&str] = &[".ssh", ".config", ".local/bin", ".claude.json"];
 
 /// Case is ignored because some filesystems ignore it.
-pub(crate) fn is_setting(name: &[u8]) -> bool {
-    SETTINGS.iter().any(|setting| setting.as_bytes().eq_ignore_ascii_case(name))
+pub fn is_setting(name: &std::ffi::OsStr) -> bool {
+    SETTINGS.iter().any(|setting| name.eq_ignore_ascii_case(setting))
 }

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
+
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Stat};
 use rustix::io::Errno;
 
-use crate::names::{IN_GIT_DIRECTORY, is_setting};
+use crate::names::{IN_GIT_DIRECTORY, REBASE_PLAN, is_setting};
 use crate::tree::{Time, Tree, a_moment_ago, changed_at};
 use crate::{git, resolve};
 
@@ -24,7 +24,7 @@ pub struct Protection {
 pub enum Change {
     Created,
     Changed,
-    /// A directory that may hold anything, since it cannot be listed.
+    /// A directory that may hold anything, since it could not be inspected.
     Unreadable,
 }
 
@@ -40,6 +40,8 @@ enum Role {
     Sealed,
     /// A git directory, which git writes to but which must stay the same directory.
     Repository,
+    /// Git writes it in ordinary work, so it is only reported.
+    Watched,
     Unreadable,
 }
 
@@ -65,15 +67,32 @@ pub struct Survey {
     protection: Protection,
     directories: HashMap<OsString, Directory>,
     marks: BTreeMap<PathBuf, Mark>,
+    elsewhere: BTreeSet<PathBuf>,
 }
 
 impl Survey {
     /// `top` must be free of symbolic links.
     pub fn take(top: &Path, protection: Protection) -> io::Result<Self> {
-        let mut survey =
-            Self { tree: Tree::open(top)?, protection, directories: HashMap::new(), marks: BTreeMap::new() };
+        let mut survey = Self {
+            tree: Tree::open(top)?,
+            protection,
+            directories: HashMap::new(),
+            marks: BTreeMap::new(),
+            elsewhere: BTreeSet::new(),
+        };
         survey.scan();
         Ok(survey)
+    }
+
+    /// Where protected paths lead outside this tree.
+    pub fn elsewhere(&self) -> impl Iterator<Item = &PathBuf> {
+        self.elsewhere.iter()
+    }
+
+    pub fn protect(&mut self, paths: &[PathBuf]) {
+        let inside: Vec<_> = paths.iter().filter(|path| path.starts_with(&self.tree.top)).cloned().collect();
+        self.protection.add.extend(inside.clone());
+        self.seal(inside);
     }
 
     /// The paths to make read-only. Package managers replace what is in `node_modules`, so that stays writable.
@@ -93,7 +112,7 @@ impl Survey {
     }
 
     fn guarded(&self) -> impl Iterator<Item = (&PathBuf, &Mark)> {
-        self.marks.iter().filter(|(path, _)| {
+        self.marks.iter().filter(|(_, mark)| mark.role != Role::Watched).filter(|(path, _)| {
             !in_packages(path) || self.protection.add.iter().any(|added| *added == self.tree.top.join(path))
         })
     }
@@ -115,7 +134,8 @@ impl Survey {
                     .get(above)
                     .is_some_and(|mark| mark.role == Role::Repository && before.get(above) != Some(mark))
             };
-            if !path.ancestors().skip(1).any(is_new_repository) {
+            let is_part_of = |above: &Path| IN_GIT_DIRECTORY.iter().any(|name| above.join(name) == *path);
+            if !path.ancestors().any(|above| is_part_of(above) && is_new_repository(above)) {
                 findings.push(Finding { path: self.tree.top.join(path), change });
             }
         }
@@ -126,6 +146,7 @@ impl Survey {
         let mut known = std::mem::take(&mut self.directories);
         let settled = a_moment_ago();
         let mut sealed = self.protection.add.clone();
+        let mut configs = git::ConfigReader::default();
         let mut pending = vec![PathBuf::new()];
         while let Some(path) = pending.pop() {
             let unchanged =
@@ -139,11 +160,26 @@ impl Survey {
                         continue;
                     }
                 };
+            let place = self.tree.top.join(&path);
             if directory.is_git {
                 self.mark(&path, Role::Repository);
-                sealed.extend(repository_paths(&self.tree.top.join(&path)));
+                sealed.extend(IN_GIT_DIRECTORY.iter().map(|name| place.join(name)));
+                if git::runs_commands(&place.join(REBASE_PLAN)) {
+                    self.mark(&path.join(REBASE_PLAN), Role::Watched);
+                }
             }
-            sealed.extend(directory.protected.iter().map(|name| self.tree.top.join(&path).join(name)));
+            let git_file = directory
+                .protected
+                .iter()
+                .find(|name| name.eq_ignore_ascii_case(".git"))
+                .map(|name| path.join(name));
+            if let Some(repository) = git_file.or_else(|| directory.is_git.then(|| path.clone())) {
+                match configs.referenced_paths(&self.tree.top.join(&repository)) {
+                    Some(paths) => sealed.extend(paths),
+                    None => drop(self.mark(&path, Role::Unreadable)),
+                }
+            }
+            sealed.extend(directory.protected.iter().map(|name| place.join(name)));
             pending.extend(directory.children.iter().map(|name| path.join(name)));
             // A directory that changed just now could change again without its time moving on.
             if directory.identity.2 < settled {
@@ -165,7 +201,7 @@ impl Survey {
 
         let (mut children, mut protected) = (Vec::new(), Vec::new());
         for (name, kind) in listing.entries {
-            if has_settings && is_setting(name.as_bytes()) || is_dot_git(&name) && !kind.is_dir() {
+            if has_settings && is_setting(&name) || is_dot_git(&name) && !kind.is_dir() {
                 protected.push(name.clone());
             }
             if kind.is_dir() && (!is_private || name == "modules" || name == "worktrees") {
@@ -186,11 +222,11 @@ impl Survey {
             let places =
                 resolve(&path).map_or_else(|_| vec![path], |found| [found.links, vec![found.path]].concat());
             for place in places {
-                // A hook directory that is the whole tree cannot be sealed without sealing the work.
-                if let Some(inside) =
-                    place.strip_prefix(&self.tree.top).ok().filter(|path| !path.as_os_str().is_empty())
-                {
-                    pending.extend(self.mark(inside, Role::Sealed));
+                match place.strip_prefix(&self.tree.top) {
+                    // A hook directory that is the whole tree cannot be sealed without sealing the work.
+                    Ok(inside) if inside.as_os_str().is_empty() => {}
+                    Ok(inside) => pending.extend(self.mark(inside, Role::Sealed)),
+                    Err(_) => drop(self.elsewhere.insert(place)),
                 }
             }
         }
@@ -247,15 +283,6 @@ fn identity(stat: &Stat) -> (u64, u64, Time) {
 
 fn in_packages(path: &Path) -> bool {
     path.iter().any(|name| name == "node_modules")
-}
-
-fn repository_paths(directory: &Path) -> Vec<PathBuf> {
-    let worktree = directory.parent().filter(|_| directory.ends_with(".git")).unwrap_or(directory);
-    let mut paths: Vec<_> = IN_GIT_DIRECTORY.iter().map(|name| directory.join(name)).collect();
-    for config in ["config", "config.worktree"] {
-        paths.extend(git::referenced_paths(&directory.join(config), worktree));
-    }
-    paths
 }
 
 #[cfg(test)]
@@ -324,6 +351,17 @@ mod tests {
         symlink(".zed", project.1.join(".zed")).unwrap();
         let locks = [".envrc", ".git/config", ".git/hooks", ".zed", "scripts/check", "tools/hooks"];
         assert_eq!(project.names(project.survey().locks()), locks);
+    }
+
+    #[test]
+    fn a_decoy_repository_hides_nothing_and_a_rebase_plan_counts_if_it_runs_commands() {
+        let project = Project::with(&["a/.git/config", "b/.git/config"]);
+        let survey = project.survey();
+        ["d/HEAD", "d/objects/x", "d/refs/x", "d/.envrc"].iter().for_each(|file| project.write(file, ""));
+        project.write("a/.git/rebase-merge/git-rebase-todo", "pick 1234 one\n");
+        project.write("b/.git/rebase-merge/git-rebase-todo", "pick 1234 one\n x true\n");
+        let found = project.names(survey.review().into_iter().map(|finding| finding.path));
+        assert_eq!(found, ["b/.git/rebase-merge/git-rebase-todo", "d", "d/.envrc"]);
     }
 
     #[test]

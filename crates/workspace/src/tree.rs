@@ -10,10 +10,19 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat, fstat, openat2, statat};
 
 /// A change time, as seconds and nanoseconds. No unprivileged process can set one.
-pub(crate) type Time = (i64, u64);
+pub type Time = (i64, u64);
 
 pub(crate) fn changed_at(stat: &Stat) -> Time {
     (stat.st_ctime, stat.st_ctime_nsec)
+}
+
+/// When a file, or anything in a directory, last changed.
+pub fn last_change(path: &Path) -> Option<Time> {
+    let mut newest = changed_at(&rustix::fs::lstat(path).ok()?);
+    if let Ok(tree) = Tree::open(path) {
+        tree.walk(Path::new(""), |_, _, stat| newest = newest.max(changed_at(stat)));
+    }
+    Some(newest)
 }
 
 /// A moment no later than the change time of anything that changes from now on, even on a filesystem that

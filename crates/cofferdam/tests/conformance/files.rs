@@ -135,9 +135,16 @@ fn a_link_in_the_workspace_leads_nowhere(case: &Case) {
 }
 
 fn a_planted_link_cannot_widen_a_share(case: &Case) {
-    case.sh("", "ln -s ../outside cache; ln -s ../outside audit.jsonl; mkdir real; ln -s real inner")
+    case.sh("", "ln -s ../outside cache; ln -s ../outside audit.jsonl; ln -s ../home up; mkdir real; ln -s real inner")
         .succeeds();
-    for flags in ["--write cache", "--read cache", "--log audit.jsonl"] {
+    for flags in [
+        "--write cache",
+        "--read cache",
+        "--log audit.jsonl",
+        "--workspace up",
+        "--workspace-mode none --read cache",
+        "--workspace-mode read-only --write inner",
+    ] {
         case.sh(flags, "touch ran").exits(125).says("symbolic link");
     }
     assert!(!case.has("ran"));

@@ -27,8 +27,7 @@ fn clone_install_and_build(case: &Case) {
     BufReader::new(server.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
 
     let ca = format!("{}/ca.pem", site.display());
-    let trust =
-        ["GIT_SSL_CAINFO", "PIP_CERT", "npm_config_cafile"].map(|name| format!("--env {name}={ca}"));
+    let trust = ["GIT_SSL_CAINFO", "PIP_CERT", "npm_config_cafile"].map(|name| format!("--env {name}={ca}"));
     let hosts = ["git.test", "pypi.test", "npm.test"];
     let pins = hosts.map(|host| format!("--resolve {host}={address}"));
     let flags = format!("--read {ca} {} {}", trust.join(" "), pins.join(" "));

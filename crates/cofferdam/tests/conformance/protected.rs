@@ -7,6 +7,7 @@ crate::cases![
     git_works_in_a_linked_worktree,
     git_works_in_a_submodule,
     a_forged_git_file_shares_nothing,
+    hooks_kept_elsewhere_are_read_only,
     existing_paths_are_read_only,
     the_git_directory_cannot_be_swapped,
     a_refused_git_command_is_explained,
@@ -75,6 +76,16 @@ fn a_forged_git_file_shares_nothing(case: &Case) {
     case.host("cd ../other; $RUN test -e ../victim/.git/HEAD").succeeds();
 }
 
+fn hooks_kept_elsewhere_are_read_only(case: &Case) {
+    let main = format!("git init -q ../main; cd ../main; {COMMIT}; git config core.hooksPath tools");
+    case.host(&format!("{main}; git worktree add -q ../project")).succeeds();
+    case.host("mkdir tools ../cache; touch ../cache/script; ln -s ../cache/script .envrc").succeeds();
+    for change in ["touch tools/pre-commit", "echo x >> .envrc"] {
+        case.sh("--write ../cache", change).fails().says("Read-only file system");
+    }
+    case.sh("--write ../cache", "touch plain ../cache/plain").succeeds();
+}
+
 fn existing_paths_are_read_only(case: &Case) {
     case.host("git init -q; git init -q nested; mkdir -p .git/hooks; ln -s ../../check .git/hooks/pre-push")
         .succeeds();
@@ -116,6 +127,7 @@ fn a_refused_git_command_is_explained(case: &Case) {
         .fails()
         .says(".git/config is read-only in the sandbox");
     case.host("git remote").prints("");
+    case.host("mkdir src; cd src; $RUN git status").exits(128).says("add --workspace");
 }
 
 fn new_paths_are_reported(case: &Case) {
@@ -173,6 +185,8 @@ fn a_shared_home_keeps_its_start_up_files(case: &Case) {
     for change in ["echo x >> .bashrc", "touch .ssh/authorized_keys"] {
         case.sh("--workspace ../home", change).fails().says("Read-only file system");
     }
+    case.sh("--write ~/.ssh", "true").succeeds().never_says("review");
+    case.sh("--write ~/.ssh", "touch ~/.ssh/config").succeeds().says(".ssh: it changed");
     case.sh("--workspace ../home", "touch notes; ls -A .local/state/cofferdam").prints("");
 }
 

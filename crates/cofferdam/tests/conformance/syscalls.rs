@@ -44,5 +44,8 @@ fn the_agent_is_out_of_reach(case: &Case) {
         case.sh("", &format!("exec 3< /dev/null; : < /proc/$$/{path}")).succeeds();
         case.sh("", &format!(": < /proc/1/{path}")).fails();
     }
+    case.sh("", "prlimit --pid $$ --nofile=9; prlimit --pid 1 --nofile=0")
+        .fails()
+        .says("Operation not permitted");
     case.sh("", "for signal in TERM STOP KILL; do kill -$signal 1 || :; done; sleep 0.1; exit 3").exits(3);
 }

@@ -9,6 +9,8 @@ crate::cases![
     the_size_follows_the_callers,
     the_callers_terminal_is_restored_on_any_exit,
     ctrl_z_returns_to_the_callers_shell,
+    ctrl_c_stops_the_callers_loop,
+    a_pager_gets_keys,
     a_redirected_stream_stays_binary,
     in_a_pipeline_ctrl_c_and_ctrl_d_still_work,
     a_workload_cannot_stop_its_supervisor,
@@ -76,6 +78,29 @@ fn the_callers_terminal_is_restored_on_any_exit(case: &Case) {
         child.finish();
         eventually("the terminal's modes", || (pty.modes() == before).then_some(()));
     }
+}
+
+fn ctrl_c_stops_the_callers_loop(case: &Case) {
+    let pty = Pty::open();
+    let script = "for n in 1 2; do touch ran$n; $RUN sh -c 'echo ready; exec sleep 600'; done";
+    let child = pty.spawn(case.command(Pty::SESSION, "bash").args(["-c", script]));
+    pty.expect("ready");
+    pty.press("\x03");
+    child.finish().exits(-2);
+    assert!(case.has("ran1") && !case.has("ran2"));
+}
+
+fn a_pager_gets_keys(case: &Case) {
+    let pty = Pty::open();
+    let script =
+        "echo text | $RUN sh -c 'cat; stty -icanon < /dev/tty; echo ready; echo got-$(head -c 1 /dev/tty)'";
+    let before = pty.modes();
+    let child = pty.spawn(case.command(Pty::SESSION, "sh").args(["-c", script]));
+    pty.expect("text\r\nready");
+    eventually("the terminal to be raw", || (pty.modes() != before).then_some(()));
+    pty.press("q");
+    pty.expect("got-q\r\n");
+    child.finish().succeeds();
 }
 
 fn a_redirected_stream_stays_binary(case: &Case) {

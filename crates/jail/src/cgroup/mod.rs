@@ -179,6 +179,7 @@ fn set_limit(directory: &Path, version: Enforcement, controller: Controller, val
             write(directory, "memory.limit_in_bytes", &value)?;
             // Inherited; where the killer is off, a process at the limit would hang.
             write(directory, "memory.oom_control", "0")?;
+            write(directory, "memory.swappiness", "0")?;
             if_present(write(directory, "memory.memsw.limit_in_bytes", &value))
         }
         (Controller::Memory, _) => {

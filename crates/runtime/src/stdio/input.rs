@@ -1,6 +1,6 @@
 //! Copies the caller's input to the command.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use super::terminal::Keys;
 use super::{Done, file_type, write_all};
 
 const CHUNK_BYTES: usize = 64 << 10;
+const INTERRUPT_KEY: u8 = 3;
 const END_OF_FILE_KEY: u8 = 4;
 const SUSPEND_KEY: u8 = 26;
 
@@ -100,11 +101,11 @@ pub(super) fn copy_all(pipe: &OwnedFd, done: &Done) {
     }
 }
 
-pub(super) fn copy_keys(terminal: &OwnedFd, done: &Done, keys: &Keys) {
+pub(super) fn copy_keys(keyboard: BorrowedFd<'_>, terminal: &OwnedFd, done: &Done, keys: &Keys) {
     let mut buffer = [0; 4096];
-    while done.wait(stdin(), PollFlags::IN) {
-        let typed = match read(stdin(), &mut buffer) {
-            Ok(0) if rustix::termios::isatty(stdin()) => &[END_OF_FILE_KEY][..],
+    while done.wait(keyboard, PollFlags::IN) {
+        let typed = match read(keyboard, &mut buffer) {
+            Ok(0) if rustix::termios::isatty(keyboard) => &[END_OF_FILE_KEY][..],
             Ok(0) => return,
             Ok(count) => &buffer[..count],
             // EIO while Cofferdam is in the background.
@@ -114,6 +115,7 @@ pub(super) fn copy_keys(terminal: &OwnedFd, done: &Done, keys: &Keys) {
             }
         };
         keys.suspend_typed.fetch_or(typed.contains(&SUSPEND_KEY), Ordering::SeqCst);
+        keys.interrupt_typed.fetch_or(typed.contains(&INTERRUPT_KEY), Ordering::SeqCst);
         if write_all(terminal, typed).is_err() {
             return;
         }

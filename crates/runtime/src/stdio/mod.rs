@@ -18,7 +18,7 @@ use rustix::event::PollFlags;
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::isatty;
+use rustix::termios::{LocalModes, isatty, tcgetattr};
 pub(crate) use terminal::{CallerTerminal, GUARD_ARGUMENT, guard_terminal};
 
 /// Mirrors the caller's streams: a terminal for each that is one, and a pipe for each that is not.
@@ -42,6 +42,10 @@ pub(crate) fn plan() -> Streams {
 /// Where what is written to the sandbox's terminal goes.
 fn screen() -> Option<BorrowedFd<'static>> {
     [stdout(), stderr(), stdin()].into_iter().find(|fd| isatty(fd))
+}
+
+fn keyboard() -> Option<BorrowedFd<'static>> {
+    [stdin(), stdout()].into_iter().find(|fd| isatty(fd))
 }
 
 fn file_type(fd: BorrowedFd<'_>) -> FileType {
@@ -78,6 +82,8 @@ pub(crate) struct Relays {
     /// The last one carries the command's errors.
     outputs: Vec<JoinHandle<io::Result<Vec<u8>>>>,
     pub terminal: Option<CallerTerminal>,
+    /// The sandbox's terminal, while no keys are copied to it.
+    without_keys: Option<(OwnedFd, Done)>,
 }
 
 impl Relays {
@@ -90,16 +96,16 @@ impl Relays {
         };
         let (reader, writer) = io::pipe()?;
         let done = Done(Arc::new(reader));
-        let mut relays = Self { done: writer, input: None, outputs: Vec::new(), terminal: None };
+        let mut relays =
+            Self { done: writer, input: None, outputs: Vec::new(), terminal: None, without_keys: None };
         let mut outputs = Vec::new();
 
         if let (Some(wanted), Some(screen)) = (streams.terminal, screen()) {
             let (inner, caller) = (next()?, CallerTerminal::new(screen, wanted)?);
+            (relays.terminal, relays.without_keys) = (Some(caller), Some((inner.try_clone()?, done.clone())));
             if streams.input == Stream::Terminal {
-                let (inner, done, keys) = (inner.try_clone()?, done.clone(), caller.keys());
-                spawn(move || input::copy_keys(&inner, &done, &keys))?;
+                relays.copy_keys()?;
             }
-            relays.terminal = Some(caller);
             outputs.push((inner, screen));
         }
         if streams.input == Stream::Pipe {
@@ -124,6 +130,27 @@ impl Relays {
             relays.outputs.push(spawn(move || output::copy(&from, to, &done))?);
         }
         Ok(relays)
+    }
+
+    fn copy_keys(&mut self) -> io::Result<()> {
+        if let (Some((inner, done)), Some(keyboard), Some(caller)) =
+            (self.without_keys.take(), keyboard(), &mut self.terminal)
+        {
+            let keys = caller.keys();
+            caller.interactive |= !isatty(stdin());
+            spawn(move || input::copy_keys(keyboard, &inner, &done, &keys))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the caller's terminal raw if it has come to need it: Cofferdam has been brought to the foreground,
+    /// or a program with other input, such as a pager, has started to wait for single keys.
+    pub fn attend_terminal(&mut self) -> io::Result<()> {
+        let modes = self.without_keys.as_ref().and_then(|(inner, _)| tcgetattr(inner).ok());
+        if modes.is_some_and(|modes| !modes.local_modes.contains(LocalModes::ICANON)) {
+            self.copy_keys()?;
+        }
+        self.terminal.as_mut().map_or(Ok(()), CallerTerminal::take)
     }
 
     /// Once the sandbox is gone, delivers the rest of its output, and returns the end of its errors.

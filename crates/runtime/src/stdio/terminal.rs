@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cofferdam_sys::signal::{self, Signal};
 use cofferdam_wire::agent::{Terminal, WindowSize};
-use rustix::stdio::{stderr, stdin};
+use rustix::stdio::stderr;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr};
 
 /// The first argument of the process that runs [`guard_terminal`].
@@ -18,11 +18,15 @@ pub(crate) const GUARD_ARGUMENT: &str = "__terminal-guard";
 #[derive(Default)]
 pub(super) struct Keys {
     pub suspend_typed: AtomicBool,
+    pub interrupt_typed: AtomicBool,
 }
 
 pub(crate) struct CallerTerminal {
     screen: BorrowedFd<'static>,
-    interactive: bool,
+    /// Whether it should be raw.
+    pub(super) interactive: bool,
+    /// The sandbox's terminal leaves output processing to this one.
+    processes_output: bool,
     keys: Arc<Keys>,
     /// While the terminal is raw, the process that will restore it.
     guard: Option<Child>,
@@ -35,8 +39,13 @@ pub(super) fn size_of(screen: BorrowedFd<'_>) -> WindowSize {
 
 impl CallerTerminal {
     pub(super) fn new(screen: BorrowedFd<'static>, wanted: Terminal) -> io::Result<Self> {
-        let mut terminal =
-            Self { screen, interactive: wanted.interactive, keys: Arc::default(), guard: None };
+        let mut terminal = Self {
+            screen,
+            interactive: wanted.interactive,
+            processes_output: !wanted.interactive,
+            keys: Arc::default(),
+            guard: None,
+        };
         terminal.take()?;
         Ok(terminal)
     }
@@ -54,15 +63,25 @@ impl CallerTerminal {
         self.keys.suspend_typed.swap(false, Ordering::SeqCst)
     }
 
+    pub fn interrupt_typed(&self) -> bool {
+        self.keys.interrupt_typed.load(Ordering::SeqCst)
+    }
+
     /// Makes the terminal raw, if it should be and Cofferdam is in the foreground.
     pub fn take(&mut self) -> io::Result<()> {
-        let in_background = || tcgetpgrp(stdin()).is_ok_and(|group| group != rustix::process::getpgrp());
-        if !self.interactive || self.guard.is_some() || in_background() || !rustix::termios::isatty(stdin()) {
+        let Some(keyboard) = super::keyboard() else { return Ok(()) };
+        let in_background = || tcgetpgrp(keyboard).is_ok_and(|group| group != rustix::process::getpgrp());
+        if !self.interactive || self.guard.is_some() || in_background() {
             return Ok(());
         }
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("cofferdam").arg(GUARD_ARGUMENT).env_clear().process_group(0);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stdin().try_clone_to_owned()?);
+        command
+            .arg0("cofferdam")
+            .arg(GUARD_ARGUMENT)
+            .args(self.processes_output.then_some("keep-output-modes"))
+            .env_clear()
+            .process_group(0);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(keyboard.try_clone_to_owned()?);
         let guard = self.guard.insert(command.spawn()?);
         guard.stdout.as_mut().map_or(Ok(()), |raw| raw.read_exact(&mut [0]))
     }
@@ -86,6 +105,9 @@ pub(crate) fn guard_terminal() -> io::Result<()> {
     let saved = tcgetattr(stderr())?;
     let mut raw = saved.clone();
     raw.make_raw();
+    if std::env::args_os().len() > 2 {
+        raw.output_modes = saved.output_modes;
+    }
     tcsetattr(stderr(), OptionalActions::Drain, &raw)?;
     let _ = rustix::io::write(rustix::stdio::stdout(), b"r");
     let _ = io::stdin().read(&mut [0]);

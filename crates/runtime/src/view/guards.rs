@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 use cofferdam_policy::WorkspacePath;
 use cofferdam_wire::{Failure, Result, Step};
-use cofferdam_workspace::{Finding, IN_HOME, Protection, Survey, resolve};
+use cofferdam_workspace::{
+    Change, Finding, IN_HOME, Protection, Survey, Time, is_setting, last_change, resolve,
+};
 
 use super::View;
 use crate::state::State;
@@ -16,6 +18,8 @@ const MAX_GUARDS: usize = 10_000;
 
 pub(crate) struct Guards {
     surveys: Vec<Survey>,
+    /// Protected paths that the caller shared writable by name, and when each last changed.
+    opened: Vec<(PathBuf, Option<Time>)>,
     /// Read-only.
     pub locks: BTreeSet<PathBuf>,
     /// Not to be renamed or removed.
@@ -34,16 +38,31 @@ impl Guards {
             .add
             .extend(view.caller_home.iter().flat_map(|home| IN_HOME.iter().map(|name| home.join(name))));
 
-        let mut guards = Self { surveys: Vec::new(), locks: BTreeSet::new(), pins: BTreeSet::new() };
+        let mut guards =
+            Self { surveys: Vec::new(), opened: Vec::new(), locks: BTreeSet::new(), pins: BTreeSet::new() };
         let writable: Vec<_> =
             view.shares.iter().filter(|(_, writable)| **writable).map(|(path, _)| path).collect();
         for top in writable.iter().filter(|top| top.is_dir()) {
             let survey =
                 Survey::take(top, protection.clone()).step(format_args!("look through {}", quoted(top)))?;
-            guards.locks.extend(survey.locks());
-            guards.pins.extend(survey.pins());
             guards.surveys.push(survey);
         }
+        let by_name =
+            writable.iter().filter(|top| !view.workspace.iter().any(|workspace| workspace.starts_with(top)));
+        let opened = by_name.filter(|top| {
+            top.iter().any(is_setting) || protection.add.iter().any(|added| top.starts_with(added))
+        });
+        guards.opened = opened.map(|top| (top.to_path_buf(), last_change(top))).collect();
+        // A hook in one share may lead into another.
+        let elsewhere: Vec<_> = guards.surveys.iter().flat_map(Survey::elsewhere).cloned().collect();
+        for survey in &mut guards.surveys {
+            survey.protect(&elsewhere);
+            guards.locks.extend(survey.locks());
+            guards.pins.extend(survey.pins());
+        }
+        guards.locks.extend(
+            elsewhere.into_iter().filter(|path| writable.contains(&path) && !protection.add.contains(path)),
+        );
 
         // What the next launch depends on. No policy releases these.
         let is_writable = |path: &Path| writable.iter().any(|top| path.starts_with(top));
@@ -78,6 +97,8 @@ impl Guards {
 
     /// Call it once the sandbox is gone.
     pub fn review(self) -> Vec<Finding> {
-        self.surveys.into_iter().flat_map(Survey::review).collect()
+        let changed = self.opened.into_iter().filter(|(path, before)| last_change(path) != *before);
+        let changed = changed.map(|(path, _)| Finding { path, change: Change::Changed });
+        self.surveys.into_iter().flat_map(Survey::review).chain(changed).collect()
     }
 }

@@ -43,27 +43,25 @@ impl View {
             caller_home: caller_home().and_then(|home| home.canonicalize().ok()),
             directory: PathBuf::new(),
         };
-        let mode = spec.policy.workspace.mode;
-        if mode != WorkspaceMode::None {
-            let workspace = match &spec.workspace {
-                Some(named) => named,
-                None => view.check_unnamed(current.as_ref().step("find the current directory")?)?,
-            };
-            view.share_workspace(workspace, mode == WorkspaceMode::Write)?;
-        }
+        let (mode, files) = (spec.policy.workspace.mode, &spec.policy.files);
+        let workspace = match &spec.workspace {
+            _ if mode == WorkspaceMode::None => None,
+            Some(named) => Some(named),
+            None => Some(view.check_unnamed(current.as_ref().step("find the current directory")?)?),
+        };
+        // Where an earlier sandbox is likely to have written.
+        let project = current.iter().filter(|current| view.check_unnamed(current).is_ok());
+        let written = project.chain(workspace).chain(files.write.iter().map(|path| &path.0));
+        let untrusted: Vec<_> = written.flat_map(|path| path.canonicalize()).collect();
 
-        let files = &spec.policy.files;
-        let mut asked = Vec::new();
+        if let Some(workspace) = workspace {
+            let writable = mode == WorkspaceMode::Write;
+            view.share_workspace(find_share(workspace, writable, &untrusted)?, writable)?;
+        }
         for (paths, writable) in [(&files.write, true), (&files.read, false)] {
             for path in paths {
-                asked.push((&path.0, existing(&path.0)?, writable));
+                view.share(find_share(&path.0, writable, &untrusted)?, writable)?;
             }
-        }
-        let written = asked.iter().filter(|(.., writable)| *writable).map(|(_, found, _)| found.path.clone());
-        let untrusted: Vec<_> = written.chain(view.shares.keys().cloned()).collect();
-        for (path, found, writable) in asked {
-            check_links(path, &found, &untrusted)?;
-            view.share(found, writable)?;
         }
         view.drop_redundant_shares();
 
@@ -116,10 +114,9 @@ impl View {
         Err(Failure::new(format_args!("use {} as the workspace", quoted(current)), cause).remedy(remedy))
     }
 
-    fn share_workspace(&mut self, named: &Path, writable: bool) -> Result<()> {
-        let found = existing(named)?;
+    fn share_workspace(&mut self, found: Resolved, writable: bool) -> Result<()> {
         if !found.path.is_dir() {
-            let step = format_args!("use {} as the workspace", quoted(named));
+            let step = format_args!("use {} as the workspace", quoted(&found.path));
             return Err(
                 Failure::new(step, "it is not a directory").remedy("share a file with --read or --write")
             );
@@ -177,20 +174,20 @@ impl View {
     }
 }
 
-fn existing(path: &Path) -> Result<Resolved> {
-    let found =
-        std::fs::metadata(path).and_then(|_| resolve(path)).step(format_args!("share {}", quoted(path)));
-    found.map_err(|error| error.remedy("check the path, or make it first"))
-}
-
-/// An earlier sandbox could have left a link where a later one is to be given a path.
-fn check_links(path: &Path, found: &Resolved, untrusted: &[PathBuf]) -> Result<()> {
-    let leaves =
-        |link: &&PathBuf| untrusted.iter().any(|top| link.starts_with(top) && !found.path.starts_with(top));
-    found.links.iter().find(leaves).map_or(Ok(()), |link| {
-        let cause =
-            format!("{} is a symbolic link that leads out of a directory that sandboxes write", quoted(link));
-        Err(Failure::new(format_args!("share {}", quoted(path)), cause)
-            .remedy(format!("if you mean {}, name that", quoted(&found.path))))
-    })
+/// An earlier sandbox could have left a link where a later one is to be given a path. Inside an `untrusted`
+/// directory, a link may only lead to reading more of that directory.
+fn find_share(path: &Path, writable: bool, untrusted: &[PathBuf]) -> Result<Resolved> {
+    let step = format_args!("share {}", quoted(path));
+    let found = std::fs::metadata(path).and_then(|_| resolve(path)).step(step);
+    let found = found.map_err(|error| error.remedy("check the path, or make it first"))?;
+    let widens = |link: &&PathBuf| {
+        untrusted.iter().any(|top| link.starts_with(top) && (writable || !found.path.starts_with(top)))
+    };
+    match found.links.iter().find(widens) {
+        None => Ok(found),
+        Some(link) => {
+            let cause = format!("{} is a symbolic link in a directory that sandboxes write", quoted(link));
+            Err(Failure::new(step, cause).remedy(format!("if you mean {}, name that", quoted(&found.path))))
+        }
+    }
 }

@@ -41,6 +41,8 @@ const ETC: &[&str] = &[
     "terminfo",
     "fonts",
     "inputrc",
+    "manpath.config",
+    "groff",
     // Runtimes whose packages keep part of themselves here.
     "python3*",
     "perl",
