@@ -18,6 +18,7 @@ pub use cofferdam_wire::{Failure, Result, Step};
 pub use outcome::{Outcome, status};
 pub use sandbox::Sandbox;
 pub use spec::{Spec, caller_home};
+pub use state::state_directory;
 
 /// If this process was started to play an internal role, plays it and returns its exit status.
 ///

@@ -47,6 +47,13 @@ impl State {
     }
 }
 
+/// A directory of this name in the state directory, made if need be, and private to the caller.
+pub fn state_directory(name: &str) -> Result<PathBuf> {
+    let state = State::locate()?;
+    state.directory(name)?;
+    state.path.join(name).canonicalize().step("find the state directory")
+}
+
 fn open_private(path: &Path) -> std::io::Result<OwnedFd> {
     let open = || {
         rustix::fs::open(
