@@ -1,5 +1,6 @@
 //! The `cofferdam` command.
 
+mod kernel;
 mod log;
 mod options;
 mod policy;
@@ -26,6 +27,9 @@ enum Command {
     /// Write, check and explain policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Add, list and remove the kernels that microVMs boot
+    #[command(subcommand)]
+    Kernel(kernel::Command),
     /// Read and verify audit logs
     #[command(subcommand)]
     Log(log::Command),
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
     let result = match Arguments::try_parse().map(|arguments| arguments.command) {
         Ok(Command::Run(arguments)) => run::run(arguments),
         Ok(Command::Policy(command)) => policy::run(command),
+        Ok(Command::Kernel(command)) => kernel::run(command),
         Ok(Command::Log(command)) => log::run(command),
         Err(usage) => {
             let _ = usage.print();
