@@ -6,6 +6,7 @@ mod cpython;
 mod egress;
 mod files;
 mod jobs;
+mod kernels;
 mod layers;
 mod lifecycle;
 mod limits;
@@ -29,6 +30,7 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("jobs", jobs::CASES),
     ("egress", egress::CASES),
     ("files", files::CASES),
+    ("kernels", kernels::CASES),
     ("layers", layers::CASES),
     ("lifecycle", lifecycle::CASES),
     ("limits", limits::CASES),
