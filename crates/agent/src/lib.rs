@@ -7,6 +7,7 @@ use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
+use std::time::Duration;
 
 use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_sys::wait::readable;
@@ -50,8 +51,13 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
         Ok(job) => job,
         Err(error) => return Ok(Ending::NotStarted(error.raw_os_error().ok_or(error)?)),
     };
+    let mut until_idle = Some(Duration::from_millis(250));
     loop {
-        let [child_changed, asked] = readable([Some(children.as_fd()), Some(host.as_fd())], None)?;
+        let [child_changed, asked] = readable([Some(children.as_fd()), Some(host.as_fd())], until_idle)?;
+        if !child_changed && !asked {
+            until_idle = None;
+            cofferdam_sys::process::release_code();
+        }
         if child_changed {
             children.take();
             if let Some(ending) = reap(host, job)? {

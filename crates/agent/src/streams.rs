@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use cofferdam_wire::agent::{Stream, Streams, Terminal, WindowSize};
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use rustix::termios::{InputModes, LocalModes, OptionalActions, OutputModes, Winsize, tcgetattr, tcsetattr};
 
 pub(crate) struct Opened {
@@ -39,7 +39,8 @@ fn open_terminal(wanted: Terminal) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let outer = openpt(flags)?;
     unlockpt(&outer)?;
-    let inner = ioctl_tiocgptpeer(&outer, flags)?;
+    // By name, since gVisor has no TIOCGPTPEER. Nothing else runs in the sandbox yet.
+    let inner = rustix::fs::open(ptsname(&outer, Vec::new())?, flags.into(), rustix::fs::Mode::empty())?;
     let mut modes = tcgetattr(&inner)?;
     modes.input_modes |= InputModes::IUTF8;
     if !wanted.interactive {

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use cofferdam_sys::process::{Forked, close_inherited, fork};
+use cofferdam_sys::process::{Forked, close_inherited, fork, release_code};
 use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::{Channel, Failure, Result, Step};
@@ -97,6 +97,7 @@ fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]
     cgroups.sweep();
 
     let deadline = plan.resources.lifetime.map(|lifetime| Instant::now() + lifetime);
+    let idle = std::sync::Once::new();
     let mut hits = Hits { owner, cgroups: &cgroups, scratch, reported: Vec::new() };
     loop {
         let left = deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(Instant::now()));
@@ -109,6 +110,7 @@ fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]
             break;
         }
         hits.check();
+        idle.call_once(release_code);
     }
     let ending = first.end()?;
     hits.check();

@@ -62,7 +62,7 @@ impl Supervisor {
     }
 
     fn attend(&mut self) -> Result<()> {
-        let mut agent_speaks = true;
+        let (mut agent_speaks, idle) = (true, std::sync::Once::new());
         let mut next_tick = Instant::now() + TICK;
         while !self.journal.has_failed() {
             let agent = agent_speaks.then(|| self.guest.agent.as_fd());
@@ -93,6 +93,7 @@ impl Supervisor {
             }
             if Instant::now() >= next_tick {
                 self.on_tick()?;
+                idle.call_once(cofferdam_sys::process::release_code);
                 next_tick = Instant::now() + TICK;
             }
         }

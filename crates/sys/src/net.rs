@@ -23,3 +23,16 @@ pub fn raise_loopback() -> io::Result<()> {
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request) })?;
     Ok(())
 }
+
+/// From inside a virtual machine, connects to a vsock port of its host.
+pub fn connect_to_host(port: u32) -> io::Result<std::os::fd::OwnedFd> {
+    let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    // SAFETY: `sockaddr_vm` holds only integers, for which all-zero bytes are valid.
+    let mut address: libc::sockaddr_vm = unsafe { std::mem::zeroed() };
+    address.svm_family = AddressFamily::VSOCK.as_raw();
+    (address.svm_cid, address.svm_port) = (libc::VMADDR_CID_HOST, port);
+    let size = u32::try_from(size_of_val(&address)).map_err(io::Error::other)?;
+    // SAFETY: `address` outlives the call and has the size passed; the kernel only reads it.
+    check(unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), size) })?;
+    Ok(socket)
+}

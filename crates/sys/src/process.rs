@@ -110,3 +110,17 @@ pub fn unshare_cgroup() -> io::Result<()> {
     // SAFETY: only CLONE_FILES can make `unshare` invalidate what this process owns, and it is not passed.
     Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }?)
 }
+
+/// Unmaps the program's code, most of which only start-up needed. What is used again comes back from the page
+/// cache, and the kernel can reclaim the rest first.
+pub fn release_code() {
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let (start, end) = (&raw const __executable_start, &raw const etext);
+    let whole_pages = (end.addr() - start.addr()) & !0xffff;
+    // SAFETY: the linker puts only read-only, unrelocated parts of the file between these symbols, so a page
+    // that is dropped reads the same when it is next touched.
+    unsafe { libc::madvise(start.cast_mut().cast(), whole_pages, libc::MADV_DONTNEED) };
+}
