@@ -44,6 +44,7 @@ impl JailPlan {
 pub enum Filter {
     Workload,
     Proxy,
+    Unpacker,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ fn sources(filter: Filter, refuse_set_id: bool) -> [&'static str; 2] {
     let own = match filter {
         Filter::Workload => include_str!("../../seccomp/workload.rules"),
         Filter::Proxy => include_str!("../../seccomp/proxy.rules"),
+        Filter::Unpacker => include_str!("../../seccomp/unpacker.rules"),
     };
     [if refuse_set_id { include_str!("../../seccomp/no-set-id.rules") } else { "" }, own]
 }

@@ -13,8 +13,13 @@ use super::rules::{Action, Rule, Rules};
 use super::sources;
 use crate::plan::Filter;
 
-const ALL: [(Filter, bool); 3] =
-    [(Filter::Workload, false), (Filter::Workload, true), (Filter::Proxy, false)];
+const ALL: [(Filter, bool); 5] = [
+    (Filter::Workload, false),
+    (Filter::Workload, true),
+    (Filter::Proxy, false),
+    (Filter::Unpacker, false),
+    (Filter::Unpacker, true),
+];
 
 fn interpret(program: &[Instruction], architecture: u32, number: u32, arguments: [u64; 6]) -> u32 {
     let mut data = [number.to_le_bytes(), architecture.to_le_bytes(), [0; 4], [0; 4]].concat();
