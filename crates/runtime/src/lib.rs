@@ -24,8 +24,11 @@ pub use state::state_directory;
 ///
 /// Call it first in `main`: a keeper forks, so it must have no threads and no secrets.
 pub fn play_internal_role() -> Option<u8> {
-    let roles: [(&str, Role); 2] =
-        [(cofferdam_agent::ROLE, cofferdam_agent::main), (cofferdam_proxy::ROLE, cofferdam_proxy::main)];
+    let roles: [(&str, Role); 3] = [
+        (cofferdam_agent::ROLE, cofferdam_agent::main),
+        (cofferdam_proxy::ROLE, cofferdam_proxy::main),
+        (cofferdam_image::ROLE, cofferdam_image::main),
+    ];
     let argument =
         std::env::args_os().nth(1).filter(|word| word == KEEPER_ARGUMENT || word == stdio::GUARD_ARGUMENT)?;
     // Started through /proc/self/exe, it would be listed as "exe".
