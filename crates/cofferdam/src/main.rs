@@ -1,6 +1,7 @@
 //! The `cofferdam` command.
 
 mod kernel;
+mod image;
 mod log;
 mod options;
 mod policy;
@@ -24,6 +25,9 @@ struct Arguments {
 enum Command {
     /// Run one command in a sandbox, then destroy the sandbox
     Run(run::Arguments),
+    /// Import, pull, list and remove root filesystems
+    #[command(subcommand)]
+    Image(image::Command),
     /// Write, check and explain policies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -44,6 +48,7 @@ fn main() -> ExitCode {
     }
     let result = match Arguments::try_parse().map(|arguments| arguments.command) {
         Ok(Command::Run(arguments)) => run::run(arguments),
+        Ok(Command::Image(command)) => image::run(command),
         Ok(Command::Policy(command)) => policy::run(command),
         Ok(Command::Kernel(command)) => kernel::run(command),
         Ok(Command::Log(command)) => log::run(command),

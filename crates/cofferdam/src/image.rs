@@ -1,0 +1,143 @@
+//! `cofferdam image`.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use cofferdam_image::{Limits, Options, Platform, Progress, Store, Summary};
+use cofferdam_policy::Size;
+use cofferdam_runtime::{Result, state_directory};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::{Value, json};
+
+use crate::{Status, print};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Store a directory, a tar archive, an OCI layout or the output of `docker save` as an image
+    Import {
+        /// What to call it; an image of this name is replaced
+        name: String,
+        /// A directory or an archive, which may be compressed with gzip or zstd
+        path: PathBuf,
+        #[command(flatten)]
+        intake: Intake,
+    },
+    /// Download an image from a registry
+    Pull {
+        /// The image, as REGISTRY/REPOSITORY:TAG or with @DIGEST; the registry and the tag are optional
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// What to call it [default: REF]
+        #[arg(long)]
+        name: Option<String>,
+        #[command(flatten)]
+        intake: Intake,
+    },
+    /// List the images
+    Ls {
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove images; sandboxes that are using them carry on
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+}
+
+#[derive(Args)]
+pub struct Intake {
+    /// The platform to choose [default: this machine's]
+    #[arg(long, value_name = "OS/ARCH")]
+    platform: Option<Platform>,
+    /// The most that the layers may hold, decompressed [default: 32GiB]
+    #[arg(long, value_name = "SIZE")]
+    max_size: Option<Size>,
+    /// The most files, directories and links that the layers may hold
+    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.files)]
+    max_files: u64,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(command: Command) -> Status {
+    let store = Store::open(&state_directory("images")?)?;
+    match command {
+        Command::Import { name, path, intake } => {
+            intake.run(|options| store.import(&name, &path, options))?
+        }
+        Command::Pull { reference, name, intake } => {
+            intake.run(|options| store.pull(name.as_ref().unwrap_or(&reference), &reference, options))?;
+        }
+        Command::Ls { json: true } => print::line(store.list()?.iter().map(report).collect::<Value>())?,
+        Command::Ls { json: false } => table(&store.list()?)?,
+        Command::Rm { names } => names.iter().try_for_each(|name| store.remove(name))?,
+    }
+    Ok(0)
+}
+
+impl Intake {
+    fn run(self, add: impl FnOnce(Options<'_>) -> Result<Summary>) -> Result<()> {
+        let limits =
+            Limits { bytes: self.max_size.map_or(Limits::DEFAULT.bytes, Size::bytes), files: self.max_files };
+        let platform = self.platform.unwrap_or_else(Platform::host);
+        let bar = Bar(ProgressBar::no_length().with_finish(ProgressFinish::AndClear));
+        let image = add(Options { platform: &platform, limits, progress: &bar })?;
+        drop(bar);
+        print::line(if self.json {
+            report(&image).to_string()
+        } else {
+            format!("{} {}", image.name, image.digest)
+        })
+    }
+}
+
+/// Drawn on standard error, and only if that is a terminal.
+struct Bar(ProgressBar);
+
+impl Progress for Bar {
+    fn begin(&self, label: &str, bytes: Option<u64>) {
+        let template = match bytes {
+            Some(_) => "{msg} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec}",
+            None => "{msg} {bytes} {bytes_per_sec}",
+        };
+        if let Ok(style) = ProgressStyle::with_template(template) {
+            self.0.set_style(style.progress_chars("=> "));
+        }
+        self.0.update(|state| {
+            state.set_pos(0);
+            state.set_len(bytes.unwrap_or(u64::MAX));
+        });
+        self.0.set_message(label.to_owned());
+        self.0.reset();
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.0.inc(bytes);
+    }
+}
+
+fn report(image: &Summary) -> Value {
+    json!({
+        "name": image.name,
+        "digest": image.digest,
+        "manifest": image.manifest,
+        "bytes": image.bytes,
+        "added": humantime::format_rfc3339_seconds(image.added).to_string(),
+        "config": image.config,
+    })
+}
+
+fn table(images: &[Summary]) -> Result<()> {
+    let width = images.iter().map(|image| image.name.len()).fold("NAME".len(), usize::max);
+    let row = |name: &str, digest: &str, size: &str, added: &str| {
+        print::line(format_args!("{name:width$}  {digest:19.19}  {size:>11}  {added}"))
+    };
+    row("NAME", "DIGEST", "SIZE", "ADDED")?;
+    images.iter().try_for_each(|image| {
+        let added = humantime::format_rfc3339_seconds(image.added).to_string();
+        row(&image.name, &image.digest, &HumanBytes(image.bytes).to_string(), &added)
+    })
+}
