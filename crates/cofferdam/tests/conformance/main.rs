@@ -5,6 +5,7 @@
 mod cpython;
 mod egress;
 mod files;
+mod images;
 mod jobs;
 mod kernels;
 mod layers;
@@ -31,6 +32,7 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("egress", egress::CASES),
     ("files", files::CASES),
     ("kernels", kernels::CASES),
+    ("images", images::CASES),
     ("layers", layers::CASES),
     ("lifecycle", lifecycle::CASES),
     ("limits", limits::CASES),
