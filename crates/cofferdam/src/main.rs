@@ -1,7 +1,7 @@
 //! The `cofferdam` command.
 
-mod kernel;
 mod image;
+mod kernel;
 mod log;
 mod options;
 mod policy;

@@ -9,7 +9,7 @@ use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use cofferdam_policy::{
     Cpus, Files, Isolation, Limits, MAX_FILE_BYTES, ParseError, Pids, Pin, Policy, PolicyPath, Rule, Size,
-    Timeout, Variable, WorkspaceMode,
+    Timeout, Variable, Vmm, WorkspaceMode,
 };
 use cofferdam_runtime::{Step, caller_home};
 
@@ -18,9 +18,18 @@ pub struct PolicyOptions {
     /// A TOML policy, which the other flags add to or override
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
-    /// The tier [default: container]
+    /// The tier: container, gvisor or microvm [default: container]
     #[arg(long, value_name = "TIER")]
     isolation: Option<Isolation>,
+    /// The microVM's monitor: firecracker or qemu [default: firecracker if it is installed]
+    #[arg(long)]
+    vmm: Option<Vmm>,
+    /// The root filesystem; a microVM needs one [default: the host's system directories]
+    #[arg(long, value_name = "NAME")]
+    image: Option<String>,
+    /// The user inside, such as root [default: the image's, else an unprivileged one]
+    #[arg(long, value_name = "USER[:GROUP]", help_heading = "Environment")]
+    user: Option<String>,
 
     /// How the sandbox sees the workspace: write, read-only or none [default: write]
     #[arg(long, value_name = "MODE", help_heading = "Files")]
@@ -73,6 +82,9 @@ impl PolicyOptions {
         };
         policy.isolation = self.isolation.unwrap_or(policy.isolation);
         policy.workspace.mode = self.workspace_mode.unwrap_or(policy.workspace.mode);
+        policy.vmm = self.vmm.or(policy.vmm);
+        policy.image = self.image.or(policy.image);
+        policy.user = self.user.or(policy.user);
         policy.env.set.extend(self.env);
         policy.network.allow.extend(self.allow);
         policy.network.resolve.extend(self.resolve);

@@ -107,7 +107,7 @@ fn check(path: &Path, json: bool) -> Status {
 
 fn show(mut policy: Policy, json: bool) -> Status {
     let asked: std::collections::HashSet<_> = policy.to_toml()?.lines().map(String::from).collect();
-    policy.limits = policy.limits.or_defaults();
+    policy.limits = policy.effective_limits();
     // Written out, a default limit would become one that the host must enforce.
     let line = |line: &str| {
         if asked.contains(line) { format!("{line}\n") } else { format!("# {line} (the default)\n") }

@@ -23,6 +23,9 @@ pub struct Arguments {
     /// Print no summary
     #[arg(long, short)]
     quiet: bool,
+    /// Run a microVM without KVM, which is slow and no security boundary
+    #[arg(long)]
+    emulate: bool,
     /// The task's directory, at the same path inside [default: the current directory]
     #[arg(long, value_name = "DIR", help_heading = "Files")]
     workspace: Option<PathBuf>,
@@ -40,7 +43,7 @@ fn parse_name(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(arguments: Arguments) -> Status {
-    let Arguments { command, name, log, quiet, workspace, options } = arguments;
+    let Arguments { command, name, log, quiet, emulate, workspace, options } = arguments;
     // A policy may name what only some checkouts have, but in a flag it is likely a slip.
     for path in options.hide.iter().filter(|path| !path.starts_with("~") && path.symlink_metadata().is_err())
     {
@@ -53,8 +56,12 @@ pub fn run(arguments: Arguments) -> Status {
         workspace: anchored(&workspace)?,
         command,
         name,
+        emulate,
         log_copy: anchored(&log)?,
     })?;
+    if emulate {
+        print::note("--emulate: an emulated machine is no security boundary; only the jail around it is");
+    }
     let notice = (!quiet).then(|| sandbox.first_notice()).flatten();
     let outcome = sandbox.run();
     outcome.errors.iter().for_each(print::note);

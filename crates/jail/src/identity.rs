@@ -8,6 +8,7 @@ use cofferdam_wire::{Failure, Result, Step};
 use rustix::process::{Gid, Pid, Uid, WaitOptions, getegid, geteuid, getpid};
 use rustix::thread::UnshareFlags;
 
+use crate::id_range::IdRange;
 use crate::plan::JailPlan;
 
 /// Root's jails run as this id plus the keeper's pid, so no two live ones share a user. The range lies above
@@ -36,13 +37,15 @@ pub(crate) struct Identity {
     pub host_uid: u32,
     host_gid: u32,
     pub from_root: bool,
+    /// For the users other than root, in a jail that manages packages.
+    others: Option<IdRange>,
 }
 
 impl Identity {
     pub fn choose(plan: &JailPlan) -> Result<Self> {
         let from_root = caller_is_root();
         let (host_uid, host_gid) = if from_root {
-            rustix::thread::set_thread_groups(&[])
+            rustix::thread::set_thread_groups(plan.host_group.map(Gid::from_raw).as_slice())
                 .step("drop root's groups")
                 .map_err(|error| error.remedy(ROOT_REMEDY))?;
             let id = FIRST_HOST_ID + getpid().as_raw_pid().unsigned_abs();
@@ -50,11 +53,19 @@ impl Identity {
         } else {
             (geteuid().as_raw(), getegid().as_raw())
         };
-        Ok(Self { uid: plan.uid, gid: plan.gid, host_uid, host_gid, from_root })
+        let others = match (plan.manages_packages, from_root) {
+            (false, _) => None,
+            (true, true) => Some(IdRange::claim().step("claim a range of user ids")?),
+            (true, false) => IdRange::subordinate(),
+        };
+        Ok(Self { uid: plan.uid, gid: plan.gid, host_uid, host_gid, from_root, others })
     }
 
     /// Writes the id maps of the jail's first process, from outside.
     pub fn map(&self, pid: Pid) -> Result<()> {
+        if let Some(others) = &self.others {
+            return others.map(pid, self.host_uid, self.host_gid);
+        }
         let uids = format!("{} {} 1", self.uid, self.host_uid);
         write_maps(pid, &uids, &format!("{} {} 1", self.gid, self.host_gid))
             .map_err(|error| error.remedy(if self.from_root { ROOT_REMEDY } else { namespace_remedy() }))

@@ -68,8 +68,8 @@ impl Init<'_> {
         let root = rootfs::build(plan, std::mem::take(&mut self.trees)).map_err(restricted)?;
         self.limit_resources()?;
 
-        drop_privileges()?;
-        let landlock_abi = landlock::enforce(&plan.entries, plan.network)?;
+        drop_privileges(plan.manages_packages)?;
+        let landlock_abi = (!plan.nests).then(|| landlock::enforce(plan)).transpose()?;
         let writes_as_owner =
             |kind: &Kind| matches!(kind, Kind::Host { access: Access::Write, as_owner: true, .. });
         let set_id_refused =
@@ -128,20 +128,21 @@ fn lower(resource: Resource, value: u64) -> Result<()> {
         .step(format_args!("set the rlimit {resource:?}"))
 }
 
-fn drop_privileges() -> Result<()> {
+/// Drops every capability, or all but those that package managers need, for good.
+pub fn drop_privileges(manages_packages: bool) -> Result<()> {
     let step = "drop capabilities";
-    for bit in 0..64 {
+    let files =
+        CapabilitySet::CHOWN | CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER | CapabilitySet::FSETID;
+    let users = CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::KILL;
+    let kept = if manages_packages { files | users } else { CapabilitySet::empty() };
+    for bit in (0..64).filter(|bit| kept.bits() >> bit & 1 == 0) {
         match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
-            Err(Errno::INVAL) if bit > 0 => break, // past the last one that this kernel has
+            Err(Errno::INVAL) if bit > 32 => break, // past the last one that this kernel has
             result => result.step(step)?,
         }
     }
-    let none = CapabilitySet::empty();
-    rustix::thread::set_capabilities(
-        None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )
-    .step(step)?;
+    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+    rustix::thread::set_capabilities(None, sets).step(step)?;
     rustix::thread::set_no_new_privs(true).step("set no_new_privs")?;
     // Keeps this process's memory and descriptors from its children, which run as the same user.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).step("shield the first process")

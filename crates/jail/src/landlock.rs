@@ -10,7 +10,7 @@ use landlock::{
 use rustix::fs::{CWD, FileType, ResolveFlags};
 
 use crate::mounts::locate;
-use crate::plan::{Access, Entry, Kind, Network};
+use crate::plan::{Access, JailPlan, Kind, Network};
 
 /// Under ABI 1 no file can move between directories, which breaks ordinary tools.
 const OLDEST_ABI: i32 = 2;
@@ -18,7 +18,7 @@ const OLDEST_ABI: i32 = 2;
 const NEWEST_ABI: i32 = 9;
 
 /// Confines the calling thread, which is inside the finished root. Returns the kernel's ABI version.
-pub(crate) fn enforce(entries: &[Entry], network: Network) -> Result<i32> {
+pub(crate) fn enforce(plan: &JailPlan) -> Result<i32> {
     let remedy = "Cofferdam needs Linux 5.19 or later, with `landlock` in the `lsm=` boot parameter";
     let version =
         cofferdam_sys::confine::landlock_abi().step("use Landlock").map_err(|error| error.remedy(remedy))?;
@@ -32,7 +32,7 @@ pub(crate) fn enforce(entries: &[Entry], network: Network) -> Result<i32> {
     let step = "make the Landlock ruleset";
     let mut ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
     ruleset = ruleset.handle_access(AccessFs::from_all(abi)).step(step)?;
-    if abi >= ABI::V4 && network == Network::Host {
+    if abi >= ABI::V4 && plan.network == Network::Host {
         ruleset = ruleset.handle_access(AccessNet::BindTcp).step(step)?;
     }
     if abi >= ABI::V6 {
@@ -41,8 +41,16 @@ pub(crate) fn enforce(entries: &[Entry], network: Network) -> Result<i32> {
     let mut ruleset = ruleset.create().step(step)?;
 
     let listing = (Path::new("/"), AccessFs::ReadDir.into());
-    let granted = entries.iter().filter_map(|entry| Some((entry.path.as_path(), rights(&entry.kind, abi)?)));
+    let granted =
+        plan.entries.iter().filter_map(|entry| Some((entry.path.as_path(), rights(&entry.kind, abi)?)));
     for (path, mut rights) in granted.chain([listing]) {
+        if plan
+            .programs
+            .as_ref()
+            .is_some_and(|programs| !programs.iter().any(|program| path == program.as_str()))
+        {
+            rights &= !AccessFs::Execute;
+        }
         let step = format_args!("add {path:?} to the Landlock ruleset");
         let place = locate(CWD, path, ResolveFlags::empty()).step(step)?;
         let is_directory = FileType::from_raw_mode(rustix::fs::fstat(&place).step(step)?.st_mode).is_dir();
@@ -63,7 +71,7 @@ fn rights(kind: &Kind, abi: ABI) -> Option<BitFlags<AccessFs>> {
     let contents = AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::WriteFile | AccessFs::Truncate;
     match kind {
         Kind::Host { access: Access::Read, .. } | Kind::File(_) => Some(AccessFs::from_read(abi)),
-        Kind::Host { access: Access::Write, .. } | Kind::Scratch { .. } => {
+        Kind::Host { access: Access::Write, .. } | Kind::Scratch { .. } | Kind::Image(_) => {
             Some(AccessFs::from_all(abi) & !never)
         }
         Kind::Host { access: Access::Device, .. } | Kind::Terminals => Some(contents | AccessFs::IoctlDev),

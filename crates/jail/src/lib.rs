@@ -6,6 +6,7 @@
 //! then removes the cgroups.
 
 mod cgroup;
+mod id_range;
 mod identity;
 mod init;
 mod keeper;
@@ -17,7 +18,9 @@ mod report;
 mod rootfs;
 mod seccomp;
 
+pub use init::drop_privileges;
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
 pub use launcher::{Jail, Launcher, Notice};
 pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources};
 pub use report::{Ending, Enforcement, Layers, Resource};
+pub use seccomp::enforce as enforce_filter;

@@ -15,7 +15,7 @@ use rustix::mount::{
 };
 
 use crate::identity::Identity;
-use crate::plan::{Access, Entry, Kind};
+use crate::plan::{Access, Entry};
 
 pub(crate) fn flags(access: Access) -> MountAttrFlags {
     MountAttrFlags::MOUNT_ATTR_NOSUID
@@ -53,7 +53,10 @@ pub(crate) fn new_filesystem(
 ) -> io::Result<OwnedFd> {
     let context = fsopen(name, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in [("source", name)].iter().chain(options) {
-        fsconfig_set_string(&context, *key, *value)?;
+        match *value {
+            "" => rustix::mount::fsconfig_set_flag(&context, *key)?,
+            value => fsconfig_set_string(&context, *key, value)?,
+        }
     }
     fsconfig_create(&context)?;
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
@@ -69,10 +72,10 @@ pub(crate) fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
 pub(crate) fn open_as_owners(entries: &[Entry], identity: &Identity) -> Result<Vec<Option<OwnedFd>>> {
     let mut namespaces = HashMap::new();
     let open = |entry: &Entry| {
-        let (true, Kind::Host { source, access, as_owner: true }) = (identity.from_root, &entry.kind) else {
+        let (true, Some((source, access, true))) = (identity.from_root, entry.kind.source()) else {
             return Ok(None);
         };
-        let tree = copy_from_host(source, *access)?;
+        let tree = copy_from_host(source, access)?;
         let owner = fstat(&tree).step(format_args!("find the owner of {source:?}"))?;
         let namespace = match namespaces.entry((owner.st_uid, owner.st_gid)) {
             Slot::Occupied(slot) => slot.into_mut(),
@@ -81,7 +84,7 @@ pub(crate) fn open_as_owners(entries: &[Entry], identity: &Identity) -> Result<V
         // A mount that stays unmapped only grants less, which does for submounts and for reading.
         let map = |depth| restrict(tree.as_fd(), depth, MountAttrFlags::empty(), Some(namespace.as_fd()));
         match map(Depth::Recursive).or_else(|_| map(Depth::Top)) {
-            Err(cause) if *access == Access::Write => Err(Failure::new(
+            Err(cause) if access == Access::Write => Err(Failure::new(
                 format_args!("make an id-mapped mount of {source:?}"),
                 cause,
             )

@@ -7,7 +7,7 @@ use cofferdam_wire::path_bytes;
 use serde::{Deserialize, Serialize};
 
 /// Everything about one jail. Some layers have no field because no plan can loosen them: the user, mount, pid,
-/// ipc, uts and cgroup namespaces, an unprivileged host user, no capabilities, `no_new_privs` and Landlock.
+/// ipc, uts and cgroup namespaces, an unprivileged host user, and `no_new_privs`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JailPlan {
     /// The role that the jail's first process enters.
@@ -17,6 +17,14 @@ pub struct JailPlan {
     /// The user and group inside.
     pub uid: u32,
     pub gid: u32,
+    /// The user is root inside, with the few capabilities and the further ids that package managers need.
+    pub manages_packages: bool,
+    /// A group of the host's for a jail that root starts, to open a device with.
+    pub host_group: Option<u32>,
+    /// The role builds a sandbox of its own, so it may make namespaces. It has no Landlock, which forbids mounts.
+    pub nests: bool,
+    /// If given, the only files that can be executed.
+    pub programs: Option<Vec<String>>,
     pub network: Network,
     /// The filesystem, built in this order on an empty, read-only root. A parent comes before its children.
     pub entries: Vec<Entry>,
@@ -32,6 +40,10 @@ impl JailPlan {
             hostname: "cofferdam".into(),
             uid: 1000,
             gid: 1000,
+            manages_packages: false,
+            host_group: None,
+            nests: false,
+            programs: None,
             network: Network::Loopback,
             entries: Vec::new(),
             resources: Resources::default(),
@@ -45,6 +57,11 @@ pub enum Filter {
     Workload,
     Proxy,
     Unpacker,
+    Shim,
+    Qemu,
+    Firecracker,
+    Runsc,
+    Mke2fs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +80,17 @@ pub struct Entry {
     pub kind: Kind,
 }
 
+impl Kind {
+    /// What this takes from the host: its path, the access to it, and whether as its owner.
+    pub(crate) fn source(&self) -> Option<(&std::path::Path, Access, bool)> {
+        match self {
+            Self::Host { source, access, as_owner } => Some((source, *access, *as_owner)),
+            Self::Image(source) => Some((source, Access::Read, true)),
+            _ => None,
+        }
+    }
+}
+
 impl Entry {
     pub fn new(path: impl Into<PathBuf>, kind: Kind) -> Self {
         Self { path: path.into(), kind }
@@ -79,6 +107,8 @@ pub enum Kind {
         /// When root starts the jail, its user stands in for the owner of `source`.
         as_owner: bool,
     },
+    /// A tree of the host's under a private, writable layer, which counts as scratch space.
+    Image(#[serde(with = "path_bytes")] PathBuf),
     /// A private, writable directory in memory. All of them share [`Resources::scratch_bytes`].
     Scratch {
         mode: u32,

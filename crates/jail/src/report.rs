@@ -33,7 +33,8 @@ impl Message for Report {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Layers {
     pub host_uid: u32,
-    pub landlock_abi: i32,
+    /// `None` in a jail that nests another sandbox.
+    pub landlock_abi: Option<i32>,
     /// The setuid and setgid bits are refused, because a writable mount is id-mapped.
     pub set_id_refused: bool,
     pub memory: Enforcement,

@@ -7,7 +7,9 @@ use std::path::Path;
 
 use cofferdam_sys::mount::{Depth, restrict};
 use cofferdam_wire::{Result, Step};
-use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, mknodat, openat, symlinkat};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, mknodat, openat, symlinkat, unlinkat,
+};
 use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, UnmountFlags};
 
@@ -21,7 +23,9 @@ const PINS: &str = "/.pins";
 
 pub(crate) struct Root {
     top: OwnedFd,
-    device: u64,
+    /// The filesystems that are the jail's own, in which paths may be made.
+    own: Vec<u64>,
+    read_only: bool,
     /// Holds the scratch directories and the empty stand-ins. Its own top is never visible in the jail.
     pub scratch: OwnedFd,
 }
@@ -31,17 +35,16 @@ pub(crate) fn build(plan: &JailPlan, mut trees: Vec<Option<OwnedFd>>) -> Result<
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
     rustix::mount::mount_change("/", private).step("make the mount namespace private")?;
     for (entry, tree) in plan.entries.iter().zip(&mut trees) {
-        if let (Kind::Host { source, access, .. }, None) = (&entry.kind, &tree) {
-            *tree = Some(copy_from_host(source, *access)?);
+        if let (Some((source, access, _)), None) = (entry.kind.source(), &tree) {
+            *tree = Some(copy_from_host(source, access)?);
         }
     }
 
     let umask = rustix::process::umask(Mode::empty());
-    let root = Root::new(plan.resources.scratch_bytes).step("make the jail's root")?;
+    let mut root = Root::new(plan.resources.scratch_bytes).step("make the jail's root")?;
     for (index, (entry, tree)) in plan.entries.iter().zip(trees).enumerate() {
-        let added = root
-            .add(entry, index, tree, plan.network)
-            .step(format_args!("set up {:?} in the jail", entry.path));
+        let added =
+            root.add(entry, index, tree, plan).step(format_args!("set up {:?} in the jail", entry.path));
         added.map_err(|error| match entry.kind {
             Kind::Proc => error.remedy(
                 "the kernel allows a new /proc only where the old one is fully visible; in Docker, pass \
@@ -68,14 +71,23 @@ impl Root {
         attach(&top, &scratch)?;
         create(&scratch, Path::new("directory"), true)?;
         create(&scratch, Path::new("file"), false)?;
-        Ok(Self { device: fstat(&top)?.st_dev, top, scratch })
+        Ok(Self { own: vec![fstat(&top)?.st_dev, fstat(&scratch)?.st_dev], read_only: true, top, scratch })
     }
 
-    fn add(&self, entry: &Entry, index: usize, tree: Option<OwnedFd>, network: Network) -> io::Result<()> {
+    fn add(&mut self, entry: &Entry, index: usize, tree: Option<OwnedFd>, plan: &JailPlan) -> io::Result<()> {
         let path = entry.path.as_path();
         let no_exec = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NOEXEC;
         match &entry.kind {
             Kind::Host { .. } => self.mount(&tree.ok_or(Errno::BADF)?, path),
+            Kind::Image(_) => {
+                let overlay = self.overlay(&tree.ok_or(Errno::BADF)?)?;
+                self.mount(&overlay, path)?;
+                self.own.push(fstat(&overlay)?.st_dev);
+                if path.parent().is_none() {
+                    (self.top, self.read_only) = (overlay, false);
+                }
+                Ok(())
+            }
             Kind::Scratch { mode } => {
                 let name = index.to_string();
                 mkdirat(&self.scratch, &name, Mode::from_raw_mode(*mode))?;
@@ -84,19 +96,19 @@ impl Root {
             Kind::Proc => {
                 let proc = new_filesystem("proc", &[], no_exec | MountAttrFlags::MOUNT_ATTR_NODEV)?;
                 self.mount(&proc, path)?;
-                configure_namespaces(&proc, network)
+                configure_namespaces(&proc, plan)
             }
             Kind::Terminals => {
                 let options = [("ptmxmode", "666"), ("mode", "620"), ("max", "256")];
                 self.mount(&new_filesystem("devpts", &options, no_exec)?, path)
             }
             Kind::File(content) => {
-                let (parent, name) = self.own_parent(path)?;
+                let (parent, name) = self.cleared(path)?;
                 let how = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 File::from(openat(parent, name, how, Mode::from_raw_mode(0o644))?).write_all(content)
             }
             Kind::Symlink(target) => {
-                let (parent, name) = self.own_parent(path)?;
+                let (parent, name) = self.cleared(path)?;
                 Ok(symlinkat(target, parent, name)?)
             }
             Kind::Pin => self.if_present(path, |_| self.pin(path)),
@@ -132,11 +144,29 @@ impl Root {
     fn own_parent<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a Path)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
         let parent = self.ensure(parent, true)?;
-        let device = fstat(&parent)?.st_dev;
-        if device != self.device && device != fstat(&self.scratch)?.st_dev {
+        if !self.own.contains(&fstat(&parent)?.st_dev) {
             return Err(Errno::NOENT.into());
         }
         Ok((parent, Path::new(name)))
+    }
+
+    /// As `own_parent`, after removing what an image has at `path`.
+    fn cleared<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a Path)> {
+        let (parent, name) = self.own_parent(path)?;
+        match unlinkat(&parent, name, AtFlags::empty()) {
+            Ok(()) | Err(Errno::NOENT) => Ok((parent, name)),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn overlay(&self, lower: &OwnedFd) -> io::Result<OwnedFd> {
+        for name in ["lower", "upper", "work"] {
+            create(&self.scratch, Path::new(name), true)?;
+        }
+        attach(lower, locate(&self.scratch, Path::new("lower"), ResolveFlags::BENEATH)?)?;
+        rustix::process::fchdir(&self.scratch)?;
+        let options = [("lowerdir", "lower"), ("upperdir", "upper"), ("workdir", "work"), ("userxattr", "")];
+        new_filesystem("overlay", &options, flags(Access::Write))
     }
 
     fn mount(&self, tree: &OwnedFd, path: &Path) -> io::Result<()> {
@@ -163,7 +193,12 @@ impl Root {
     }
 
     fn enter(&self) -> io::Result<()> {
-        restrict(self.top.as_fd(), Depth::Top, flags(Access::Read), None)?;
+        restrict(
+            self.top.as_fd(),
+            Depth::Top,
+            flags(if self.read_only { Access::Read } else { Access::Write }),
+            None,
+        )?;
         rustix::process::fchdir(&self.top)?;
         // Stacks the old root on the new one, from where it is detached.
         rustix::process::pivot_root(".", ".")?;
@@ -185,10 +220,11 @@ fn create(parent: &OwnedFd, name: &Path, directory: bool) -> rustix::io::Result<
 }
 
 /// Sets the sysctls that belong to the jail's own namespaces.
-fn configure_namespaces(proc: &OwnedFd, network: Network) -> io::Result<()> {
+fn configure_namespaces(proc: &OwnedFd, plan: &JailPlan) -> io::Result<()> {
     // The first is a second guard behind seccomp. The second lets a server inside listen on port 80.
-    let own_network = (network == Network::Loopback).then_some("sys/net/ipv4/ip_unprivileged_port_start");
-    for setting in ["sys/user/max_user_namespaces"].into_iter().chain(own_network) {
+    let own_network =
+        (plan.network == Network::Loopback).then_some("sys/net/ipv4/ip_unprivileged_port_start");
+    for setting in (!plan.nests).then_some("sys/user/max_user_namespaces").into_iter().chain(own_network) {
         File::from(openat(proc, setting, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?)
             .write_all(b"0")?;
     }

@@ -279,7 +279,7 @@ mod tests {
     fn a_printed_policy_parses_back() {
         let text = format!("{CLEAN}cpus = 0.5\n[env]\nset = ['A', 'B=1=2']\n[files]\nread = ['123']");
         let mut policy = Policy::parse(text.as_bytes()).unwrap();
-        policy.limits = policy.limits.or_defaults();
+        policy.limits = policy.effective_limits();
         assert_eq!(Policy::parse(policy.to_toml().unwrap().as_bytes()), Ok(policy));
     }
 

@@ -20,6 +20,7 @@ pub mod defaults {
     use crate::units::{Pids, Size, Timeout};
 
     pub const MEMORY: Size = Size(8 << 30);
+    pub const MICROVM_MEMORY: Size = Size(2 << 30);
     pub const PIDS: Pids = Pids(4096);
     pub const DISK: Size = Size(32 << 30);
     pub const TIMEOUT: Timeout = Timeout(Duration::from_hours(24));
@@ -35,6 +36,15 @@ pub struct Policy {
     /// The tier.
     #[serde(default)]
     pub isolation: Isolation,
+    /// The microVM's monitor. By default, Firecracker if it is installed.
+    #[serde(default)]
+    pub vmm: Option<Vmm>,
+    /// The image to use as the root filesystem, in place of the host's system directories.
+    #[serde(default)]
+    pub image: Option<String>,
+    /// The user inside: a name or a number, with an optional `:GROUP`.
+    #[serde(default)]
+    pub user: Option<String>,
     #[serde(default)]
     pub workspace: Workspace,
     #[serde(default)]
@@ -105,25 +115,14 @@ pub struct Limits {
     pub timeout: Option<Timeout>,
 }
 
-impl Limits {
-    /// These limits, with the defaults where none is set.
-    #[must_use]
-    pub fn or_defaults(self) -> Self {
-        Self {
-            memory: self.memory.or(Some(defaults::MEMORY)),
-            cpus: self.cpus,
-            pids: self.pids.or(Some(defaults::PIDS)),
-            disk: self.disk.or(Some(defaults::DISK)),
-            timeout: self.timeout.or(Some(defaults::TIMEOUT)),
-        }
-    }
-}
-
 impl Default for Policy {
     fn default() -> Self {
         Self {
             version: Self::VERSION,
             isolation: Isolation::default(),
+            vmm: None,
+            image: None,
+            user: None,
             workspace: Workspace::default(),
             files: Files::default(),
             env: Environment::default(),
@@ -136,6 +135,20 @@ impl Default for Policy {
 impl Policy {
     /// The newest version of the format.
     pub const VERSION: u32 = 1;
+
+    /// The limits, with the defaults where none is set.
+    pub fn effective_limits(&self) -> Limits {
+        let Limits { memory, cpus, pids, disk, timeout } = self.limits;
+        let usual_memory =
+            if self.isolation == Isolation::Microvm { defaults::MICROVM_MEMORY } else { defaults::MEMORY };
+        Limits {
+            memory: memory.or(Some(usual_memory)),
+            cpus,
+            pids: pids.or(Some(defaults::PIDS)),
+            disk: disk.or(Some(defaults::DISK)),
+            timeout: timeout.or(Some(defaults::TIMEOUT)),
+        }
+    }
 
     pub fn schema() -> schemars::Schema {
         schemars::schema_for!(Self)
@@ -203,6 +216,11 @@ keywords!(
 keywords!(
     /// How the sandbox sees the workspace.
     WorkspaceMode, "a workspace mode", { Write = "write", ReadOnly = "read-only", None = "none" }
+);
+
+keywords!(
+    /// The program that runs a microVM.
+    Vmm, "a VMM", { Firecracker = "firecracker", Qemu = "qemu" }
 );
 
 /// A path on the host.

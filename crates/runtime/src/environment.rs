@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use cofferdam_policy::Variable;
 use cofferdam_wire::agent::PROXY_PORT;
 
-use crate::view::{USER_NAME, View};
+use crate::blueprint::Blueprint;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -32,13 +31,20 @@ const INHERITED: &[&str] = &[
     "LC_TIME",
 ];
 
-pub(crate) fn build(id: &str, view: &View, asked: &[Variable]) -> Vec<(OsString, OsString)> {
+pub(crate) fn build(
+    Blueprint { id, spec, image, account, view, .. }: &Blueprint,
+) -> Vec<(OsString, OsString)> {
     let mut variables = BTreeMap::<OsString, OsString>::new();
     let mut set = |name: &str, value: OsString| variables.insert(name.into(), value);
     set("PATH", DEFAULT_PATH.into());
     set("HOME", view.home.clone().into());
-    set("USER", USER_NAME.into());
-    set("LOGNAME", USER_NAME.into());
+    set("USER", account.name.clone().into());
+    set("LOGNAME", account.name.clone().into());
+    for (name, value) in
+        image.iter().flat_map(|image| &image.config.env).filter_map(|variable| variable.split_once('='))
+    {
+        set(name, value.into());
+    }
     set("COFFERDAM_SANDBOX", id.into());
     // Set even when nothing is allowed, so that a refusal can explain itself.
     for name in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
@@ -49,7 +55,10 @@ pub(crate) fn build(id: &str, view: &View, asked: &[Variable]) -> Vec<(OsString,
     for name in ["no_proxy", "NO_PROXY"] {
         set(name, "localhost,127.0.0.1,::1".into());
     }
-    let inherited = INHERITED.iter().map(|name| (*name, None));
+    // The caller's PATH and locale name files of the host's.
+    let is_wanted = |name: &&&str| image.is_none() || matches!(**name, "TERM" | "TZ");
+    let asked = &spec.policy.env.set;
+    let inherited = INHERITED.iter().filter(is_wanted).map(|name| (*name, None));
     for (name, value) in
         inherited.chain(asked.iter().map(|variable| (variable.name.as_str(), variable.value.clone())))
     {

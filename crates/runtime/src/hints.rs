@@ -29,7 +29,7 @@ pub(crate) fn explain(
     {
         programs.insert(program.as_ref());
     }
-    let missing = programs.into_iter().filter_map(|program| {
+    let missing = programs.into_iter().filter(|_| spec.policy.image.is_none()).filter_map(|program| {
         let (unseen, flags) = to_show(program, view)?;
         Some(format!("{} is on the host but not in the sandbox; to show it, add {flags}", quoted(&unseen)))
     });

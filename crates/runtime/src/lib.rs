@@ -1,7 +1,9 @@
 //! The supervisor: it turns a policy into a running sandbox, watches it, and writes its audit log.
 
+mod account;
 pub mod audit;
 mod backend;
+mod blueprint;
 mod egress;
 mod environment;
 mod hints;
@@ -24,11 +26,18 @@ pub use state::state_directory;
 ///
 /// Call it first in `main`: a keeper forks, so it must have no threads and no secrets.
 pub fn play_internal_role() -> Option<u8> {
-    let roles: [(&str, Role); 3] = [
+    let roles: [(&str, Role); 5] = [
+        (cofferdam_link::shim::ROLE, cofferdam_link::shim::main),
+        (backend::program::ROLE, backend::program::main),
         (cofferdam_agent::ROLE, cofferdam_agent::main),
         (cofferdam_proxy::ROLE, cofferdam_proxy::main),
         (cofferdam_image::ROLE, cofferdam_image::main),
     ];
+    if std::env::args_os().nth(1)? == cofferdam_guest::ARGUMENT {
+        let _ = cofferdam_guest::main(std::env::args_os().nth(2))
+            .inspect_err(|failure| eprintln!("cofferdam: {failure}"));
+        return Some(status::NEVER_STARTED);
+    }
     let argument =
         std::env::args_os().nth(1).filter(|word| word == KEEPER_ARGUMENT || word == stdio::GUARD_ARGUMENT)?;
     // Started through /proc/self/exe, it would be listed as "exe".

@@ -7,7 +7,8 @@ use cofferdam_jail::Resource;
 use cofferdam_policy::{Limits, defaults};
 use cofferdam_proxy::Event;
 use cofferdam_wire::Failure;
-use cofferdam_wire::agent::Ending;
+use cofferdam_wire::agent::{Ending, Limit};
+use cofferdam_workspace::changes::{Held, Report};
 use cofferdam_workspace::{Change, Finding};
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -45,7 +46,7 @@ impl Outcome {
     /// If Ctrl-C ended the command, passes it to this process's group and so ends this process. The caller's
     /// terminal was raw and sent no signal, and a shell stops its loop or script only for one.
     pub fn pass_on_interrupt(&self) {
-        if self.interrupted && rustix::process::getsid(None) != Ok(rustix::process::getpid()) {
+        if self.interrupted && !cofferdam_sys::process::leads_session() {
             let _ = rustix::process::kill_current_process_group(Signal::INT);
         }
     }
@@ -61,6 +62,7 @@ pub(crate) enum Hit {
     Scratch,
     FileSize,
     SharedDisk,
+    GuestDisk,
 }
 
 impl From<Resource> for Hit {
@@ -73,6 +75,22 @@ impl From<Resource> for Hit {
             Resource::Time => Self::Time,
         }
     }
+}
+
+impl From<Limit> for Hit {
+    fn from(limit: Limit) -> Self {
+        match limit {
+            Limit::Memory => Self::Memory,
+            Limit::Pids => Self::Pids,
+            Limit::Disk => Self::GuestDisk,
+        }
+    }
+}
+
+fn shortened(path: &Path, workspace: Option<&Path>) -> String {
+    let short =
+        workspace.and_then(|top| path.strip_prefix(top).ok()).filter(|short| short.file_name().is_some());
+    quoted(short.unwrap_or(path))
 }
 
 /// The first few different lines of one sort, each with how often it came.
@@ -109,7 +127,8 @@ pub(crate) struct Journal {
     connections: Lines,
     protected: Lines,
     command: Option<Ending>,
-    jail: Option<cofferdam_jail::Ending>,
+    /// Lines that are printed even without the summary.
+    warnings: Vec<String>,
     failure: Option<Failure>,
     pub interrupt_typed: bool,
 }
@@ -119,12 +138,12 @@ impl Journal {
         let (connections, protected) = Default::default();
         Self {
             log,
-            limits: limits.or_defaults(),
+            limits,
             hits: Vec::new(),
             connections,
             protected,
             command: None,
-            jail: None,
+            warnings: Vec::new(),
             failure: None,
             interrupt_typed: false,
         }
@@ -164,8 +183,38 @@ impl Journal {
         }
     }
 
-    pub fn jail_ended(&mut self, ending: cofferdam_jail::Ending) {
-        self.jail = Some(ending);
+    /// Whether the command has ended, or a limit has been hit that ends the whole sandbox.
+    pub fn is_explained(&self) -> bool {
+        self.command.is_some()
+            || self.hits.iter().any(|hit| matches!(hit, Hit::Time | Hit::SharedDisk | Hit::Memory))
+    }
+
+    pub fn changes_lost(&mut self) {
+        self.warnings
+            .push("the guest ended before it sent its changes, so the host's files are as they were".into());
+    }
+
+    /// Records a microVM's changes that were not applied. Any that is not for a protected path is a failure.
+    pub fn held_back(&mut self, report: Report, kept: &Path, workspace: Option<&Path>) {
+        for (path, held) in &report.held {
+            let (reason, story) = match held {
+                Held::Protected => ("protected", "it is protected or hidden".into()),
+                Held::Conflict => ("conflict", "it changed on the host too".into()),
+                Held::Failed(cause) => ("failed", cofferdam_policy::printable(cause.as_bytes(), 200)),
+            };
+            self.record("workspace.held", json!({ "path": path.to_string_lossy(), "reason": reason }));
+            self.protected.add(format!("held back {}: {story}", shortened(path, workspace)));
+        }
+        if report.kept_any {
+            self.warnings
+                .push(format!("the guest's versions of the files held back are in {}", quoted(kept)));
+        }
+        if report.has_failures {
+            self.fail(Failure::new(
+                "copy every change back",
+                format_args!("{} were held back", report.held_count),
+            ));
+        }
     }
 
     pub fn hit(&mut self, hit: Hit) {
@@ -191,6 +240,7 @@ impl Journal {
                 ("memory", text(memory), "the private directories, which are in memory, filled up")
             }
             Hit::Scratch => ("disk", text(disk), "the private directories filled up"),
+            Hit::GuestDisk => ("disk", text(disk), "the guest's disk filled up"),
             Hit::FileSize => ("disk", text(disk), "a file grew too large"),
             Hit::SharedDisk => {
                 ("disk", text(disk), "the command wrote too much to the host's disk, and was killed")
@@ -237,10 +287,8 @@ impl Journal {
                 }
             };
             self.record("workspace.protected", json!({ "path": path.to_string_lossy(), "change": code }));
-            let short = workspace
-                .and_then(|top| path.strip_prefix(top).ok())
-                .filter(|short| short.file_name().is_some());
-            self.protected.add(format!("review {}: it {story}", quoted(short.unwrap_or(&path))));
+
+            self.protected.add(format!("review {}: it {story}", shortened(&path, workspace)));
         }
     }
 
@@ -254,6 +302,9 @@ impl Journal {
             (slowed.iter().map(line).collect(), stopped.iter().map(line).collect());
 
         let (mut status, mut reason) = match self.command {
+            None | Some(Ending::Signalled(_)) if self.hits.contains(&Hit::Time) => {
+                (status::TIMED_OUT, "timeout")
+            }
             Some(Ending::Exited(code)) => (code, "exited"),
             Some(Ending::Signalled(signal)) => (signal.saturating_add(128), "signalled"),
             Some(Ending::NotStarted(errno)) => {
@@ -265,14 +316,10 @@ impl Journal {
                 errors.push(format!("cannot run {program}: {cause}"));
                 (status, "not-started")
             }
-            None if self.hits.contains(&Hit::Time) => (status::TIMED_OUT, "timeout"),
+
             None if self.hits.contains(&Hit::SharedDisk) => (status::KILLED, "disk"),
             None if self.hits.contains(&Hit::Memory) => (status::KILLED, "memory"),
-            None => {
-                let cause = self.jail.map_or("it has gone".into(), |ending| format!("it {ending}"));
-                self.fail(Failure::new("keep the sandbox's agent running", cause));
-                (status::FAILED_AFTER_START, "failed")
-            }
+            None => (status::FAILED_AFTER_START, "failed"),
         };
         if self.failure.is_some() {
             (status, reason) = (status::FAILED_AFTER_START, "failed");
@@ -283,6 +330,7 @@ impl Journal {
             status = status::FAILED_AFTER_START;
         }
         errors.extend(self.failure.map(|failure| failure.to_string()));
+        errors.append(&mut self.warnings);
         summary.extend(hints);
         summary.extend(
             self.connections

@@ -15,6 +15,8 @@ pub struct Spec {
     pub workspace: Option<PathBuf>,
     pub command: Vec<OsString>,
     pub name: Option<String>,
+    /// A microVM runs without KVM.
+    pub emulate: bool,
     /// Where to write a copy of the audit log.
     pub log_copy: Option<PathBuf>,
 }

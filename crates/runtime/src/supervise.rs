@@ -39,12 +39,13 @@ pub(crate) struct Supervisor {
 
 impl Supervisor {
     /// Starts the command and returns once nothing of the sandbox is left, with the end of its error output.
+    /// At `deadline` the command is killed, but not its guest.
     /// `meanwhile` is for chores that should not delay the start.
-    pub fn run(mut self, meanwhile: impl FnOnce()) -> (Journal, Vec<u8>) {
+    pub fn run(mut self, deadline: Option<Instant>, meanwhile: impl FnOnce()) -> (Journal, Vec<u8>) {
         self.tell(&Request::Go);
         meanwhile();
-        if let Err(failure) = self.attend() {
-            self.journal.fail(failure);
+        if let Err(failure) = self.attend(deadline) {
+            self.journal.fail(self.guest.explain(failure));
         }
         let Self { guest, relays, egress, mut journal, .. } = self;
         drop(guest);
@@ -61,7 +62,7 @@ impl Supervisor {
         (journal, errors)
     }
 
-    fn attend(&mut self) -> Result<()> {
+    fn attend(&mut self, mut deadline: Option<Instant>) -> Result<()> {
         let (mut agent_speaks, idle) = (true, std::sync::Once::new());
         let mut next_tick = Instant::now() + TICK;
         while !self.journal.has_failed() {
@@ -83,13 +84,22 @@ impl Supervisor {
                     Notice::Ended(ending) => {
                         // The agent is dead, so what it said last is all there to read.
                         while agent_speaks && self.on_agent()? {}
-                        self.journal.jail_ended(ending);
+                        if !self.journal.is_explained() {
+                            return Err(Failure::new(
+                                "keep the sandbox and its agent running",
+                                format_args!("it {ending}"),
+                            ));
+                        }
                         break;
                     }
                 }
             }
             if let Some(event) = egress.then(|| self.egress.advance()).transpose()?.flatten() {
                 self.journal.egress(event);
+            }
+            if deadline.take_if(|deadline| Instant::now() >= *deadline).is_some() {
+                self.journal.hit(Hit::Time);
+                self.tell(&Request::Signal(Signal::KILL.as_raw()));
             }
             if Instant::now() >= next_tick {
                 self.on_tick()?;
@@ -117,6 +127,10 @@ impl Supervisor {
                 }
                 return Ok(true);
             }
+            Ok(Event::LimitHit(limit)) => {
+                self.journal.hit(limit.into());
+                return Ok(true);
+            }
             Ok(Event::Ended(ending)) => self.journal.command_ended(ending),
             Ok(Event::Failed(cause)) => {
                 return Err(Failure::new(
@@ -125,6 +139,10 @@ impl Supervisor {
                 ));
             }
             Ok(Event::Ready) => return Err(Failure::new(step, "it spoke out of turn")),
+            // A guest's kernel or VMM has ended, or will now, and the jail's keeper says how.
+            Err(ChannelError::Closed) if self.guest.behind.is_some() => {
+                drop(readable([Some(self.guest.jail.as_fd())], Some(20 * TICK)))
+            }
             Err(ChannelError::Closed) => {}
             Err(error) => return Err(Failure::new(step, error)),
         }

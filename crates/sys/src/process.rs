@@ -124,3 +124,31 @@ pub fn release_code() {
     // that is dropped reads the same when it is next touched.
     unsafe { libc::madvise(start.cast_mut().cast(), whole_pages, libc::MADV_DONTNEED) };
 }
+
+/// Moves the caller, which must have one thread, into a new user namespace.
+pub fn unshare_user() -> io::Result<()> {
+    // SAFETY: as in `unshare_cgroup`, CLONE_FILES is not passed.
+    Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER) }?)
+}
+
+/// Kills every other process of the pid namespace. Only its process 1 may call this.
+pub fn kill_all_others() -> io::Result<()> {
+    if !rustix::process::getpid().is_init() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    // SAFETY: `kill` touches no memory.
+    check(unsafe { libc::kill(-1, libc::SIGKILL) }).map(drop)
+}
+
+/// Unlike `rustix`'s calls, these two allow for a leader that is outside the pid namespace, and so has pid 0.
+pub fn leads_session() -> bool {
+    // SAFETY: `getsid` touches no memory.
+    unsafe { libc::getsid(0) == rustix::process::getpid().as_raw_pid() }
+}
+
+/// Whether `terminal` controls this process, and has another process group in the foreground.
+pub fn in_background(terminal: BorrowedFd<'_>) -> bool {
+    // SAFETY: neither call touches memory.
+    let (foreground, own) = unsafe { (libc::tcgetpgrp(terminal.as_raw_fd()), libc::getpgrp()) };
+    foreground != -1 && foreground != own
+}

@@ -47,7 +47,7 @@ fn reset_number(number: libc::c_int) {
 }
 
 /// Gives every signal its default action, and unblocks it.
-pub(crate) fn reset_all() -> io::Result<()> {
+pub fn reset_all() -> io::Result<()> {
     (1..=64).for_each(reset_number);
     change_mask(libc::SIG_SETMASK, &[])
 }

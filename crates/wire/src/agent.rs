@@ -71,9 +71,18 @@ pub enum Event {
     Ready,
     /// The command was suspended from its terminal.
     Suspended,
+    LimitHit(Limit),
     Ended(Ending),
     /// The agent could not do what was asked.
     Failed(String),
+}
+
+/// A limit that a guest's own kernel enforces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Limit {
+    Memory,
+    Pids,
+    Disk,
 }
 
 impl Message for Event {

@@ -67,6 +67,11 @@ impl<Out: Message, In: Message> Channel<Out, In> {
         Ok((Self::new(ours.into()), theirs.into()))
     }
 
+    /// The same connection, for the messages of its next phase.
+    pub fn retype<NewOut, NewIn>(self) -> Channel<NewOut, NewIn> {
+        Channel { socket: self.socket, patience: self.patience, types: PhantomData }
+    }
+
     /// Limits how long any one message may take to send or to arrive.
     #[must_use]
     pub fn with_patience(self, patience: Duration) -> Self {

@@ -10,11 +10,19 @@ pub struct Failure {
     step: String,
     cause: String,
     remedy: Option<String>,
+    detail: String,
 }
 
 impl Failure {
     pub fn new(step: impl fmt::Display, cause: impl fmt::Display) -> Self {
-        Self { step: step.to_string(), cause: cause.to_string(), remedy: None }
+        Self { step: step.to_string(), cause: cause.to_string(), remedy: None, detail: String::new() }
+    }
+
+    /// Adds lines to show beneath the message, each with its leading newline.
+    #[must_use]
+    pub fn detail(mut self, lines: &str) -> Self {
+        self.detail.push_str(lines);
+        self
     }
 
     /// Adds a remedy, unless a more specific one is there already.
@@ -28,7 +36,8 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "cannot {}: {}", self.step, self.cause)?;
-        self.remedy.as_ref().map_or(Ok(()), |remedy| write!(formatter, "; {remedy}"))
+        self.remedy.as_ref().map_or(Ok(()), |remedy| write!(formatter, "; {remedy}"))?;
+        formatter.write_str(&self.detail)
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Everything here reads trees that a sandbox has written, so no walk follows a symbolic link.
 
+pub mod changes;
 mod git;
 mod names;
 mod resolve;

@@ -11,7 +11,7 @@ crate::cases![
     an_empty_allowlist_reaches_nothing,
     nothing_passes_around_the_proxy,
     the_suggested_flag_permits_the_connection,
-    names_have_one_form,
+    names_have_one_form[Live],
     another_port_of_an_allowed_host_is_refused,
     a_tunnel_carries_tls_only_for_its_host,
     the_hosts_loopback_has_a_name,

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use crate::support::{Case, Finish, Suite, unused_address};
 
-crate::cases![clone_install_and_build];
+crate::cases![clone_install_and_build[HostDirectories]];
 
 /// Each step needs the network, and prints one line.
 const STEPS: [&str; 3] = [

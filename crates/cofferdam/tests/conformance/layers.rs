@@ -5,13 +5,13 @@ use std::fs;
 use crate::support::{Caller, Case, Finish, children, status_field};
 
 crate::cases![
-    the_sandbox_and_the_proxy_are_jailed [Privilege],
+    the_sandbox_and_the_proxy_are_jailed[Privilege, HostKernel],
     roots_sandboxes_never_share_a_user [RootCaller],
     landlock_holds_without_the_read_only_mount [Container, Privilege],
     a_masked_proc_is_refused [Container, Privilege],
-    a_host_without_user_namespaces_is_refused [UserCaller],
-    root_in_a_user_namespace_is_an_ordinary_user [UserCaller],
-    root_that_cannot_become_another_user_is_refused [RootCaller],
+    a_host_without_user_namespaces_is_refused[UserCaller, Container],
+    root_in_a_user_namespace_is_an_ordinary_user[UserCaller, Container],
+    root_that_cannot_become_another_user_is_refused[RootCaller, Container],
     a_read_only_proc_is_refused [Container, Privilege],
 ];
 
@@ -31,25 +31,26 @@ fn host_uid(pid: u32) -> u32 {
     ids[0]
 }
 
+/// The first process of each of a supervisor's jails, oldest first.
+pub fn jails(supervisor: u32) -> Vec<u32> {
+    children(supervisor).into_iter().map(|keeper| children(keeper)[0]).collect()
+}
+
+pub fn assert_jailed(case: &Case, pid: u32, shared: &[&str], without_capabilities: bool) {
+    let field = |name| status_field(pid, name).unwrap();
+    for set in ["CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"].into_iter().filter(|_| without_capabilities) {
+        assert_eq!(field(set), "0000000000000000", "{set}");
+    }
+    assert_eq!([field("NoNewPrivs"), field("Seccomp"), field("Groups")], ["1", "2", ""]);
+    assert!(if case.caller == Caller::Root { host_uid(pid) > 1 << 30 } else { host_uid(pid) == case.uid });
+    assert_eq!(shared_namespaces(pid), shared);
+}
+
 fn the_sandbox_and_the_proxy_are_jailed(case: &Case) {
     let child = case.start("", "curl -s http://a.test > /dev/null; echo ready; read line");
-    let [sandbox, proxy] =
-        children(child.id()).into_iter().map(|keeper| children(keeper)[0]).collect::<Vec<_>>()[..]
-    else {
-        panic!("expected two jails");
-    };
+    let [sandbox, proxy] = jails(child.id())[..] else { panic!("expected two jails") };
     for pid in [sandbox, proxy].into_iter().chain(children(sandbox)) {
-        let field = |name| status_field(pid, name).unwrap();
-        for set in ["CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"] {
-            assert_eq!(field(set), "0000000000000000", "{set}");
-        }
-        assert_eq!([field("NoNewPrivs"), field("Seccomp"), field("Groups")], ["1", "2", ""]);
-        assert!(if case.caller == Caller::Root {
-            host_uid(pid) > 1 << 30
-        } else {
-            host_uid(pid) == case.uid
-        });
-        assert_eq!(shared_namespaces(pid), if pid == proxy { &["net"][..] } else { &[] });
+        assert_jailed(case, pid, if pid == proxy { &["net"] } else { &[] }, true);
     }
     let files = std::process::Command::new("sh")
         .args(["-c", &format!("cd /proc/{proxy}/root; find . -type f | sort")])

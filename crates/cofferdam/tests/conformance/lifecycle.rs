@@ -8,11 +8,11 @@ use rustix::process::Signal;
 use crate::support::{Case, Finish, children, eventually, kill};
 
 crate::cases![
-    descendants_end_with_the_command,
+    descendants_end_with_the_command[Shell],
     a_descriptor_in_flight_cannot_hold_the_exit,
     an_early_kill_leaves_nothing,
-    cgroups_go_on_every_exit[Cgroups],
-    a_killed_helper_is_a_failure_and_ends_the_sandbox,
+    cgroups_go_on_every_exit[Cgroups, Live],
+    a_killed_helper_is_a_failure_and_ends_the_sandbox[HostKernel],
     each_failed_step_stops_the_launch[Container],
 ];
 

@@ -6,17 +6,17 @@ use crate::support::{Case, Finish};
 
 crate::cases![
     memory [Cgroups],
-    memory_in_private_files_counts [Cgroups],
+    memory_in_private_files_counts[Cgroups, Live],
     processes [Cgroups],
     cpu [Cgroups],
     private_disk,
     one_large_file,
-    many_files_in_the_workspace,
-    time,
-    time_runs_out_while_the_supervisor_is_stopped,
-    without_cgroups_an_asked_limit_stops_the_launch [UserCaller],
+    many_files_in_the_workspace[Live],
+    time[Shell],
+    time_runs_out_while_the_supervisor_is_stopped[Live],
+    without_cgroups_an_asked_limit_stops_the_launch[UserCaller, Live],
     without_cgroups_the_defaults_are_rlimits [Container, UserCaller],
-    alone_in_a_delegated_cgroup [Systemd],
+    alone_in_a_delegated_cgroup[Systemd, Container],
 ];
 
 fn limits_hit(case: &Case) -> Vec<String> {

@@ -7,13 +7,13 @@ use crate::support::{Case, Finish, kill};
 
 crate::cases![
     a_run_leaves_a_log_that_verifies,
-    logs_are_found_by_id_and_name,
+    logs_are_found_by_id_and_name[Container],
     a_killed_run_verifies_as_incomplete,
-    values_of_variables_are_not_logged,
-    the_copy_never_replaces_another_file,
-    the_state_directory_is_out_of_reach,
-    a_link_in_the_state_directory_is_refused,
-    a_log_that_cannot_be_written_stops_the_sandbox[Privilege],
+    values_of_variables_are_not_logged[Container],
+    the_copy_never_replaces_another_file[Container],
+    the_state_directory_is_out_of_reach[Container],
+    a_link_in_the_state_directory_is_refused[Container],
+    a_log_that_cannot_be_written_stops_the_sandbox[Privilege, Container],
 ];
 
 fn a_run_leaves_a_log_that_verifies(case: &Case) {

@@ -6,7 +6,9 @@ mod cpython;
 mod egress;
 mod files;
 mod images;
+mod guests;
 mod jobs;
+mod rootfs;
 mod kernels;
 mod layers;
 mod lifecycle;
@@ -33,7 +35,9 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("files", files::CASES),
     ("kernels", kernels::CASES),
     ("images", images::CASES),
-    ("layers", layers::CASES),
+    ("guests", guests::CASES),
+("rootfs", rootfs::CASES),
+("layers", layers::CASES),
     ("lifecycle", lifecycle::CASES),
     ("limits", limits::CASES),
     ("log", log::CASES),
@@ -51,17 +55,14 @@ fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     let suite = Suite::prepare(arguments.list);
     let mut trials = Vec::new();
-    for (group, &(name, needs, body)) in
-        GROUPS.iter().flat_map(|(group, cases)| cases.iter().map(move |case| (group, case)))
-    {
-        for (tier, caller) in Tier::ALL.into_iter().flat_map(|tier| Caller::ALL.map(|caller| (tier, caller)))
-        {
-            if !needs.iter().all(|need| need.applies_to(tier, caller)) {
-                continue;
-            }
+    let cases: Vec<_> = GROUPS.iter().flat_map(|(group, cases)| cases.iter().map(move |case| (group, case))).collect();
+    for tier in Tier::all() {
+        let chosen = cases.iter().enumerate().filter(|(_, (_, (_, needs, _)))| tier.runs(needs));
+        let chosen = chosen.flat_map(|(index, &(group, case))| Caller::for_case(tier, index, case.1).into_iter().map(move |caller| (group, case, caller)));
+        for (group, &(name, needs, body), caller) in chosen {
             let suite = suite.clone();
             trials.push(Trial::ignorable_test(format!("{tier}::{caller}::{group}::{name}"), move || {
-                match suite.reason_to_skip(caller, needs) {
+                match suite.reason_to_skip(tier, caller, needs) {
                     Some(reason) if std::env::var_os("CI").is_some() && !LISTED_SKIPS.contains(reason) => {
                         Err(format!("skipped for a reason that docs/testing.md does not list: {reason}")
                             .into())

@@ -6,8 +6,8 @@ use crate::support::{Case, Finish, Mock, unused_address};
 
 crate::cases![
     a_policy_takes_effect_and_flags_add_to_it,
-    a_faulty_policy_runs_nothing,
-    a_policy_is_never_picked_up_unasked,
+    a_faulty_policy_runs_nothing[Container],
+    a_policy_is_never_picked_up_unasked[Container],
     init_check_show_and_why [Container],
     the_schema_agrees_with_the_parser [Container, UserCaller],
 ];

@@ -9,13 +9,13 @@ use rustix::process::Signal;
 use crate::support::{Case, Finish, kill};
 
 crate::cases![
-    exit_status_is_the_commands_own,
+    exit_status_is_the_commands_own[Shell],
     a_command_that_cannot_run_is_126_or_127,
-    signals_are_forwarded,
+    signals_are_forwarded[Shell],
     a_handled_signal_leaves_the_status_to_the_command,
     ignored_signals_are_not_inherited,
-    binary_data_passes_unchanged,
-    a_closed_pipe_ends_the_command,
+    binary_data_passes_unchanged[Shell],
+    a_closed_pipe_ends_the_command[Shell],
     streams_stay_apart_or_in_order,
     unread_input_is_left_for_the_caller[Container],
     a_socket_as_input_is_only_a_pipe_inside,
@@ -23,7 +23,7 @@ crate::cases![
     arguments_pass_unchanged,
     only_chosen_variables_come_in,
     no_descriptor_is_inherited,
-    the_user_has_a_name_and_a_home,
+    the_user_has_a_name_and_a_home[Shell],
     multiprocessing_works,
     servers_inside_need_no_rule,
 ];

@@ -6,11 +6,11 @@ use crate::support::{Case, Finish, Pty, eventually, kill};
 
 crate::cases![
     a_shell_inside_has_job_control,
-    the_size_follows_the_callers,
+    the_size_follows_the_callers[Shell],
     the_callers_terminal_is_restored_on_any_exit,
     ctrl_z_returns_to_the_callers_shell,
     ctrl_c_stops_the_callers_loop,
-    a_pager_gets_keys,
+    a_pager_gets_keys[HostKernel],
     a_redirected_stream_stays_binary,
     in_a_pipeline_ctrl_c_and_ctrl_d_still_work,
     a_workload_cannot_stop_its_supervisor,

@@ -13,12 +13,16 @@ use super::rules::{Action, Rule, Rules};
 use super::sources;
 use crate::plan::Filter;
 
-const ALL: [(Filter, bool); 5] = [
+const ALL: [(Filter, bool); 9] = [
     (Filter::Workload, false),
     (Filter::Workload, true),
     (Filter::Proxy, false),
-    (Filter::Unpacker, false),
     (Filter::Unpacker, true),
+    (Filter::Shim, false),
+    (Filter::Qemu, true),
+    (Filter::Firecracker, true),
+    (Filter::Runsc, true),
+    (Filter::Mke2fs, true),
 ];
 
 fn interpret(program: &[Instruction], architecture: u32, number: u32, arguments: [u64; 6]) -> u32 {

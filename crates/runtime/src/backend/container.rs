@@ -2,53 +2,39 @@
 
 use std::os::fd::AsFd;
 
-use cofferdam_jail::{Enforce, Filter, JailPlan, Launcher, Limit, Resources};
-use cofferdam_policy::{Limits, defaults};
+use cofferdam_jail::{Entry, Filter, JailPlan, Kind, Launcher};
 use cofferdam_wire::{Channel, Result, Step};
 
-use super::{Backend, Guest, PATIENCE};
+use super::{Backend, Guest, PATIENCE, resources};
 use crate::Spec;
-use crate::view::{Account, Guards, View, host_entries};
+use crate::blueprint::Blueprint;
+use crate::view::{Guards, entries};
 
-pub(super) struct Container {
-    launcher: Launcher,
-    resources: Resources,
-}
+pub(super) struct Container(Launcher);
 
 impl Container {
     pub fn new(spec: &Spec) -> Result<Self> {
-        let resources = resources(&spec.policy.limits);
-        Ok(Self { launcher: Launcher::new(&resources)?, resources })
+        Launcher::new(&resources(spec)).map(Self)
     }
 }
 
 impl Backend for Container {
-    fn boot(self: Box<Self>, _: &Spec, view: &View, guards: &Guards) -> Result<Guest> {
-        let account = Account::of_caller();
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest> {
         let mut plan = JailPlan::closed(cofferdam_agent::ROLE, Filter::Workload);
-        (plan.uid, plan.gid) = (account.uid, account.gid);
-        plan.entries = host_entries(view, guards, account, &plan.hostname);
-        plan.resources = self.resources;
+        (plan.uid, plan.gid) = (blueprint.account.uid, blueprint.account.gid);
+        plan.manages_packages = plan.uid == 0;
+        plan.entries = entries(blueprint);
+        plan.entries.extend(guards.entries(&blueprint.view));
+        plan.entries.extend(["/proc/keys", "/proc/cmdline"].map(|path| Entry::new(path, Kind::Hide)));
+        plan.resources = resources(&blueprint.spec);
         let (agent, socket) = Channel::pair().step("make the agent's channel")?;
-        let jail = self.launcher.launch(plan, &[socket.as_fd()])?;
-        Ok(Guest { agent: agent.with_patience(PATIENCE), jail })
-    }
-}
-
-fn resources(limits: &Limits) -> Resources {
-    let limit = |value, asked| {
-        Some(Limit { value, enforce: if asked { Enforce::Cgroup } else { Enforce::CgroupOrRlimit } })
-    };
-    let memory = limits.memory.unwrap_or(defaults::MEMORY).bytes();
-    let disk = limits.disk.unwrap_or(defaults::DISK).bytes();
-    Resources {
-        memory_bytes: limit(memory, limits.memory.is_some()),
-        // One more for the agent.
-        pids: limit(limits.pids.unwrap_or(defaults::PIDS).count() + 1, limits.pids.is_some()),
-        cpu_thousandths: limits.cpus.and_then(|cpus| limit(cpus.thousandths(), true)),
-        // Scratch files are memory, and an rlimit does not count them.
-        scratch_bytes: disk.min(memory),
-        file_bytes: disk,
-        lifetime: Some(limits.timeout.unwrap_or(defaults::TIMEOUT).duration()),
+        let jail = self.0.launch(plan, &[socket.as_fd()])?;
+        Ok(Guest {
+            agent: agent.with_patience(PATIENCE),
+            jail,
+            behind: None,
+            boot_time: PATIENCE,
+            copy_back: None,
+        })
     }
 }

@@ -1,39 +1,102 @@
 //! The interface between the supervisor and a tier.
 
 mod container;
+mod gvisor;
+mod microvm;
+pub(crate) mod program;
+mod shim;
 
 use std::time::Duration;
 
-use cofferdam_jail::Jail;
-use cofferdam_policy::Isolation;
+use cofferdam_jail::{Enforce, Jail, Limit, Resources};
+use cofferdam_policy::{Isolation, defaults};
 use cofferdam_wire::agent::{Event, Request};
 use cofferdam_wire::{Channel, Failure, Result};
+pub(crate) use microvm::CopyBack;
 
+use self::program::Console;
 use crate::Spec;
-use crate::view::{Guards, View};
+use crate::blueprint::Blueprint;
+use crate::view::Guards;
 
 /// How long the agent may take over any one message.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// A tier: it turns a spec into a jail, and a channel that speaks for the agent inside.
+/// A tier: it turns a blueprint into a jail, and a channel that speaks for the agent inside.
 pub(crate) trait Backend {
-    fn boot(self: Box<Self>, spec: &Spec, view: &View, guards: &Guards) -> Result<Guest>;
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest>;
 }
 
-/// A sandbox whose agent waits for its command. Dropping it destroys it.
+/// A sandbox that is starting. Dropping it destroys it.
 pub(crate) struct Guest {
     pub agent: Channel<Request, Event>,
     pub jail: Jail,
+    /// The shim's jail, and what the VMM or runsc prints, where the guest has a kernel of its own.
+    pub behind: Option<(Jail, Console)>,
+    /// How long the agent may take to be ready.
+    pub boot_time: Duration,
+    /// Where the guest works on a copy of the host's files.
+    pub copy_back: Option<CopyBack>,
+}
+
+impl Guest {
+    /// Ends the guest, and adds its last words to the failure that ended it.
+    pub fn explain(&self, failure: Failure) -> Failure {
+        self.jail.stop();
+        self.behind.iter().fold(failure, |failure, (_, console)| failure.detail(&console.tail()))
+    }
 }
 
 /// Picks the tier, which may start its slow work at once. No tier ever stands in for another.
 pub(crate) fn choose(spec: &Spec) -> Result<Box<dyn Backend>> {
-    match spec.policy.isolation {
-        Isolation::Container => Ok(Box::new(container::Container::new(spec)?)),
-        tier @ (Isolation::Gvisor | Isolation::Microvm) => Err(Failure::new(
-            format_args!("use the {tier} tier"),
-            "this version of Cofferdam does not have it",
-        )
-        .remedy("pass `--isolation container` if the host's kernel is boundary enough")),
+    let isolation = spec.policy.isolation;
+    if spec.emulate && isolation != Isolation::Microvm {
+        return Err(
+            Failure::new("emulate", "only a microVM can be emulated").remedy("add `--isolation microvm`")
+        );
+    }
+    Ok(match isolation {
+        Isolation::Container => Box::new(container::Container::new(spec)?),
+        Isolation::Gvisor => Box::new(gvisor::Gvisor::new(spec)?),
+        Isolation::Microvm => Box::new(microvm::Microvm::new(spec)?),
+    })
+}
+
+/// The limits as numbers.
+#[derive(Clone, Copy)]
+struct Amounts {
+    memory: u64,
+    /// With one more for the agent.
+    pids: u64,
+    disk: u64,
+    time: Duration,
+}
+
+impl Amounts {
+    fn of(spec: &Spec) -> Self {
+        let limits = spec.policy.effective_limits();
+        Self {
+            memory: limits.memory.unwrap_or(defaults::MEMORY).bytes(),
+            pids: limits.pids.unwrap_or(defaults::PIDS).count() + 1,
+            disk: limits.disk.unwrap_or(defaults::DISK).bytes(),
+            time: limits.timeout.unwrap_or(defaults::TIMEOUT).duration(),
+        }
+    }
+}
+
+/// The resources of a jail in which the workload's own processes and memory count.
+fn resources(spec: &Spec) -> Resources {
+    let (asked, Amounts { memory, pids, disk, time }) = (spec.policy.limits, Amounts::of(spec));
+    let limit = |value, asked| {
+        Some(Limit { value, enforce: if asked { Enforce::Cgroup } else { Enforce::CgroupOrRlimit } })
+    };
+    Resources {
+        memory_bytes: limit(memory, asked.memory.is_some()),
+        pids: limit(pids, asked.pids.is_some()),
+        cpu_thousandths: asked.cpus.and_then(|cpus| limit(cpus.thousandths(), true)),
+        // Scratch files are memory, and an rlimit does not count them.
+        scratch_bytes: disk.min(memory),
+        file_bytes: disk,
+        lifetime: Some(time),
     }
 }

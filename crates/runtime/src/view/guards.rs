@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use cofferdam_jail::{Entry, Kind};
 use cofferdam_policy::WorkspacePath;
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::{
@@ -93,6 +94,14 @@ impl Guards {
                 .remedy("share less, or release a tree with `unprotect` in a policy"));
         }
         Ok(guards)
+    }
+
+    /// The mounts that guard the shares, where the sandbox has the host's own files.
+    pub fn entries(&self, view: &View) -> impl Iterator<Item = Entry> {
+        let hidden = view.hidden.iter().filter(|path| path.exists());
+        (self.pins.iter().map(|path| Entry::new(path, Kind::Pin)))
+            .chain(self.locks.iter().map(|path| Entry::new(path, Kind::Lock)))
+            .chain(hidden.map(|path| Entry::new(path, Kind::Hide)))
     }
 
     /// Call it once the sandbox is gone.

@@ -11,7 +11,7 @@ use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::{Resolved, resolve, shared_repository};
 pub(crate) use guards::Guards;
 use system::is_system_path;
-pub(crate) use system::{Account, USER_NAME, host_entries, is_program_path};
+pub(crate) use system::{entries, is_program_path};
 
 use crate::state::State;
 use crate::{Spec, caller_home, quoted};
@@ -32,7 +32,8 @@ pub(crate) struct View {
 }
 
 impl View {
-    pub fn resolve(spec: &Spec, state: &State) -> Result<Self> {
+    /// The last two are the home and the working directory that an image gives.
+    pub fn resolve(spec: &Spec, state: &State, home: Option<&Path>, directory: Option<&str>) -> Result<Self> {
         let current = std::env::current_dir();
         let mut view = Self {
             workspace: None,
@@ -73,20 +74,27 @@ impl View {
 
         // Not at the caller's home: Landlock's rights are inherited, so what is shown there would be writable.
         let homes = ["/home/sandbox", "/sandbox", "/sandbox-home"].map(Path::new);
-        view.home = homes
-            .into_iter()
-            .find(|home| !view.shows(home))
+        view.home = home
+            .or_else(|| homes.into_iter().find(|home| !view.shows(home)))
             .ok_or("all its places are shared")
             .step("make a private home")?
             .into();
         let current = current.ok().filter(|current| view.starts_in(current));
-        view.directory = current.or_else(|| view.workspace.clone()).unwrap_or_else(|| view.home.clone());
+        view.directory = current
+            .or_else(|| view.workspace.clone())
+            .or(directory.map(PathBuf::from))
+            .unwrap_or_else(|| view.home.clone());
         Ok(view)
     }
 
     /// Whether `path` is in a share and not hidden.
     pub fn shows(&self, path: &Path) -> bool {
         path.ancestors().any(|above| self.shares.contains_key(above)) && !self.hides(path)
+    }
+
+    /// Whether the innermost share that holds `path` is writable.
+    pub fn is_writable(&self, path: &Path) -> bool {
+        path.ancestors().find_map(|above| self.shares.get(above)) == Some(&true)
     }
 
     pub fn hides(&self, path: &Path) -> bool {

@@ -1,14 +1,14 @@
-//! A root filesystem made of the host's system directories, and what a view shares.
+//! A root filesystem made of an image or the host's system directories, and what a view shares.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cofferdam_jail::{Access, Entry, Kind};
-use rustix::process::{getegid, geteuid};
+use rustix::fs::OFlags;
 
-use super::{Guards, View};
-
-pub(crate) const USER_NAME: &str = "sandbox";
+use super::View;
+use crate::account::open_in;
+use crate::blueprint::{Blueprint, HOSTNAME};
 
 const PROGRAMS: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
 
@@ -69,26 +69,14 @@ pub(super) fn is_system_path(path: &Path) -> bool {
         || !is_personal && others.iter().any(|top| path.starts_with(top))
 }
 
-/// The user inside: the caller's own numbers, or an ordinary user's in place of root's.
-#[derive(Clone, Copy)]
-pub(crate) struct Account {
-    pub uid: u32,
-    pub gid: u32,
-}
-
-impl Account {
-    pub fn of_caller() -> Self {
-        if geteuid().is_root() {
-            return Self { uid: 1000, gid: 1000 };
-        }
-        Self { uid: geteuid().as_raw(), gid: getegid().as_raw() }
-    }
-}
-
-/// The whole filesystem, in the order that a jail builds it.
-pub(crate) fn host_entries(view: &View, guards: &Guards, account: Account, hostname: &str) -> Vec<Entry> {
-    let mut tree: BTreeMap<_, _> =
-        system().chain(identity(view, account, hostname)).chain(private(view)).collect();
+/// The sandbox's filesystem, in the order that it is built, before any path in it is guarded.
+pub(crate) fn entries(blueprint: &Blueprint) -> Vec<Entry> {
+    let view = &blueprint.view;
+    let mut tree: BTreeMap<_, _> = match &blueprint.image {
+        Some(image) => [("/".into(), Kind::Image(image.root.clone()))].into(),
+        None => system().collect(),
+    };
+    tree.extend(identity(blueprint).chain(private(blueprint)));
     tree.retain(|path, _| !view.hides(path) && !view.shows(path));
     for (path, &writable) in &view.shares {
         // Root's sandbox reads the system's files as any user would, which keeps `--read /etc` from its secrets.
@@ -100,18 +88,13 @@ pub(crate) fn host_entries(view: &View, guards: &Guards, account: Account, hostn
         view.links.iter().map(|(link, target)| (link.clone(), target)).chain(home_links(view))
     {
         let above = link.ancestors().find_map(|above| tree.get(above));
-        let is_free = matches!(above, None | Some(Kind::Scratch { .. }));
+        let is_free = matches!(above, None | Some(Kind::Scratch { .. } | Kind::Image(_)));
         if is_free && !tree.keys().any(|path| path.starts_with(&link)) {
             tree.insert(link, Kind::Symlink(target.clone()));
         }
     }
 
-    let covered = ["/proc/keys", "/proc/cmdline"].map(PathBuf::from);
-    let hidden = view.hidden.iter().filter(|path| path.exists()).chain(&covered);
-    let guarded = (guards.pins.iter().map(|path| Entry::new(path, Kind::Pin)))
-        .chain(guards.locks.iter().map(|path| Entry::new(path, Kind::Lock)))
-        .chain(hidden.map(|path| Entry::new(path, Kind::Hide)));
-    tree.into_iter().map(|(path, kind)| Entry { path, kind }).chain(guarded).collect()
+    tree.into_iter().map(|(path, kind)| Entry { path, kind }).collect()
 }
 
 /// So that `~/.pyenv` inside is the caller's, once that is shared.
@@ -142,34 +125,33 @@ fn system() -> impl Iterator<Item = (PathBuf, Kind)> {
     })
 }
 
-fn identity(
-    view: &View,
-    Account { uid, gid }: Account,
-    hostname: &str,
-) -> impl Iterator<Item = (PathBuf, Kind)> {
-    let home = view.home.display();
-    let files = [
+fn identity(Blueprint { account, image, view, .. }: &Blueprint) -> impl Iterator<Item = (PathBuf, Kind)> {
+    let [users, groups] = account.tables(&view.home);
+    let always = [
+        ("/etc/passwd", users),
+        ("/etc/group", groups),
+        ("/etc/hostname", format!("{HOSTNAME}\n")),
         (
-            "passwd",
-            format!(
-                "root:x:0:0:root:/root:/bin/sh\n{USER_NAME}:x:{uid}:{gid}:Cofferdam sandbox:{home}:/bin/sh\n\
-                 nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
-            ),
-        ),
-        ("group", format!("{USER_NAME}:x:{gid}:\nroot:x:0:\nnogroup:x:65534:\n")),
-        ("hostname", format!("{hostname}\n")),
-        ("hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {hostname}.invalid {hostname}\n")),
-        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".into()),
-        // So that a commit works where neither the repository nor a shared ~/.gitconfig names an author.
-        (
-            "gitconfig",
-            format!("[user]\n\tname = Cofferdam sandbox\n\temail = {USER_NAME}@{hostname}.invalid\n"),
+            "/etc/hosts",
+            format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}.invalid {HOSTNAME}\n"),
         ),
     ];
-    files.into_iter().map(|(name, content)| (Path::new("/etc").join(name), Kind::File(content.into_bytes())))
+    let unless_in_image = [
+        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".into()),
+        // So that a commit works where neither the repository nor a shared ~/.gitconfig names an author.
+        (
+            "/etc/gitconfig",
+            format!("[user]\n\tname = Cofferdam sandbox\n\temail = sandbox@{HOSTNAME}.invalid\n"),
+        ),
+    ];
+    let is_missing = |(path, _): &(&str, String)| {
+        image.as_ref().is_none_or(|image| open_in(image, path.as_ref(), OFlags::PATH).is_none())
+    };
+    let files = always.into_iter().chain(unless_in_image.into_iter().filter(is_missing));
+    files.map(|(path, content)| (path.into(), Kind::File(content.into_bytes())))
 }
 
-fn private(view: &View) -> impl Iterator<Item = (PathBuf, Kind)> {
+fn private(Blueprint { account, view, .. }: &Blueprint) -> impl Iterator<Item = (PathBuf, Kind)> {
     let links = [
         ("/dev/fd", "/proc/self/fd"),
         ("/dev/stdin", "/proc/self/fd/0"),
@@ -186,5 +168,5 @@ fn private(view: &View) -> impl Iterator<Item = (PathBuf, Kind)> {
         .chain(["/tmp", "/var/tmp", "/dev/shm"].map(|path| (path, Kind::Scratch { mode: 0o1777 })))
         .chain([("/proc", Kind::Proc), ("/dev/pts", Kind::Terminals)])
         .map(|(path, kind)| (PathBuf::from(path), kind))
-        .chain([(view.home.clone(), Kind::Scratch { mode: 0o700 })])
+        .chain(account.image_home.is_none().then(|| (view.home.clone(), Kind::Scratch { mode: 0o700 })))
 }

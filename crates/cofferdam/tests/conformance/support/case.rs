@@ -51,7 +51,16 @@ impl Case {
             _directory: directory,
         };
         case.host("echo canary > ../outside").succeeds();
+        if tier.image.is_some() {
+            case.give_store();
+        }
         case
+    }
+
+    /// Links the images and the kernel into this trial's state directory.
+    pub fn give_store(&self) {
+        let store = self.suite.store(self.uid);
+        self.host(&format!("mkdir -p ~/.local/state; cp -al {} ~/.local/state/cofferdam", store.display())).succeeds();
     }
 
     /// The words that turn the suite's user into the caller.
@@ -66,7 +75,7 @@ impl Case {
         let mut words = wrapper.iter().copied().chain(switch.iter().map(String::as_str)).chain([program]);
         let mut command = Command::new(words.next().unwrap());
         command.args(words).current_dir(&self.workspace).env_clear();
-        command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("HOME", &self.home).env("LANG", "C.UTF-8");
+        command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", self.suite.programs(self.tier).display())).env("HOME", &self.home).env("LANG", "C.UTF-8");
         command.env("RUN", format!("{} run {}", self.binary, self.tier.flags().join(" ")));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command

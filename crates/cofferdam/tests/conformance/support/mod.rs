@@ -5,6 +5,7 @@ mod mock;
 mod pty;
 mod ran;
 mod suite;
+mod tier;
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,8 @@ pub use case::Case;
 pub use mock::{Mock, unused_address};
 pub use pty::Pty;
 pub use ran::{Finish, Ran};
-pub use suite::{Caller, Need, Suite, Tier};
+pub use suite::{Caller, Need, Suite};
+pub use tier::{Engine, Tier};
 
 /// Lists cases: each is a function's name, with what it needs in brackets.
 #[macro_export]

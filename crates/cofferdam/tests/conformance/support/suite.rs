@@ -9,26 +9,7 @@ use std::{env, fmt};
 use rustix::process::geteuid;
 use tempfile::TempDir;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Tier {
-    Container,
-}
-
-impl Tier {
-    pub const ALL: [Self; 1] = [Self::Container];
-
-    pub fn flags(self) -> Vec<String> {
-        vec!["--isolation".into(), self.to_string()]
-    }
-}
-
-impl fmt::Display for Tier {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Container => "container",
-        })
-    }
-}
+use super::{Engine, Finish, Tier};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Caller {
@@ -37,7 +18,16 @@ pub enum Caller {
 }
 
 impl Caller {
-    pub const ALL: [Self; 2] = [Self::Root, Self::User];
+    /// Both, unless the case is about one. Where sandboxes are slow to start, the cases take turns.
+    pub fn for_case(tier: Tier, index: usize, needs: &[Need]) -> Vec<Self> {
+        match () {
+            () if needs.contains(&Need::RootCaller) => vec![Self::Root],
+            () if needs.contains(&Need::UserCaller) => vec![Self::User],
+            () if tier.engine == Engine::Container || !geteuid().is_root() => vec![Self::Root, Self::User],
+            () if needs.contains(&Need::Cgroups) => vec![Self::Root],
+            () => vec![[Self::Root, Self::User][(index + usize::from(tier.image == Some("debian"))) % 2]],
+        }
+    }
 }
 
 impl fmt::Display for Caller {
@@ -48,8 +38,21 @@ impl fmt::Display for Caller {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
-    /// The case is about the container tier alone.
+    /// The case is about the container tier on the host's directories, or about no tier at all.
     Container,
+    /// The workload runs on the host's kernel, or on any Linux and not on gVisor's.
+    HostKernel,
+    Linux,
+    HostDirectories,
+    Image,
+    /// Shared paths are the host's own files, and not a copy.
+    Live,
+    Microvm,
+    Gvisor,
+    /// Either of those.
+    Guest,
+    /// The case needs no more than busybox has, and so also runs with that image.
+    Shell,
     /// The case is about one caller alone.
     RootCaller,
     UserCaller,
@@ -61,17 +64,6 @@ pub enum Need {
     SocketLandlock,
     /// The host must run systemd on cgroup v2.
     Systemd,
-}
-
-impl Need {
-    pub fn applies_to(self, tier: Tier, caller: Caller) -> bool {
-        match self {
-            Self::Container => tier == Tier::Container,
-            Self::RootCaller => caller == Caller::Root,
-            Self::UserCaller => caller == Caller::User,
-            _ => true,
-        }
-    }
 }
 
 #[derive(Clone)]
@@ -94,6 +86,13 @@ impl Suite {
         let built =
             env::var_os("COFFERDAM_TEST_BINARY").unwrap_or_else(|| env!("CARGO_BIN_EXE_cofferdam").into());
         fs::copy(built, directory.path().join("cofferdam")).unwrap();
+        let firecracker = env::split_paths(&env::var_os("PATH").unwrap()).map(|path| path.join("firecracker")).find(|path| path.exists());
+        let runsc = env::var_os("COFFERDAM_TEST_FIXTURES").map(|path| Path::new(&path).join("runsc/runsc")).filter(|path| path.exists());
+        for (place, program) in [("vmm/firecracker", firecracker), ("runsc/runsc", runsc)] {
+            let place = directory.path().join(place);
+            fs::create_dir(place.parent().unwrap()).unwrap();
+            program.map(|program| fs::copy(program, place).unwrap());
+        }
         let chosen = env::var("COFFERDAM_TEST_UID").map_or(54321, |uid| uid.parse().unwrap());
         Self {
             directory: Arc::new(directory),
@@ -106,14 +105,41 @@ impl Suite {
         env::var_os("COFFERDAM_TEST_FIXTURES").expect("run the tests through scripts/test").into()
     }
 
-    pub fn reason_to_skip(&self, caller: Caller, needs: &[Need]) -> Option<&'static str> {
+    /// This user's copy of the images and the kernel that `scripts/make-store` made.
+    pub fn store(&self, uid: u32) -> PathBuf {
+        static COPYING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let (_turn, store) = (COPYING.lock(), self.directory.path().join(format!("store-{uid}")));
+        if !store.exists() {
+            let script = format!(r#"cp -a "$0" "$1"; test {uid} = $(id -u) || chown -R {uid}:{uid} "$1""#);
+            let mut copy = std::process::Command::new("sh");
+            copy.args(["-ec", &script]).arg(Self::fixtures().join("store")).arg(&store).finish().succeeds();
+        }
+        store
+    }
+
+    /// A directory for PATH that holds the program this tier needs, if the system's own will not do.
+    pub fn programs(&self, tier: Tier) -> PathBuf {
+        self.directory.path().join(if tier.engine == Engine::Gvisor { "runsc" } else { "vmm" })
+    }
+
+    pub fn reason_to_skip(&self, tier: Tier, caller: Caller, needs: &[Need]) -> Option<&'static str> {
+        let flags = fs::read_to_string("/proc/cpuinfo").unwrap();
+        if tier.needs_kvm() && !flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm") {
+            return Some("this machine has no KVM");
+        }
+        if tier.engine == Engine::Firecracker && !self.programs(tier).join("firecracker").exists() {
+            return Some("no firecracker is on PATH");
+        }
+        if tier.image == Some("debian") && !Self::fixtures().join("rig/image/debian.tar").exists() {
+            return Some("the suite is not running as root");
+        }
         let unified = Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
         let has_manager = unified && Path::new(&format!("/run/user/{}/systemd/private", self.uid)).exists();
         if !geteuid().is_root() && (caller == Caller::Root || needs.contains(&Need::Privilege)) {
             return Some("the suite is not running as root");
         }
         needs.iter().find_map(|need| match need {
-            Need::Cgroups if caller == Caller::User && !has_manager => {
+            Need::Cgroups if caller == Caller::User && !has_manager && !tier.is_microvm() => {
                 Some("no systemd delegates cgroups to this user")
             }
             Need::Systemd if !has_manager => Some("no systemd delegates cgroups to this user"),

@@ -1,0 +1,140 @@
+//! gVisor and microVMs: the jail around the VMM, and a microVM's copy of the workspace.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::layers::{assert_jailed, jails};
+use crate::support::{Case, Engine, Finish, all_processes, kill, status_field};
+
+crate::cases![
+    the_vmm_and_the_shim_are_jailed[Guest, Shell, Privilege],
+    the_guest_has_only_the_listed_devices[Microvm, Shell],
+    changes_come_back[Microvm, Shell],
+    protected_paths_are_held_back[Microvm],
+    a_host_edit_wins_and_the_guests_is_kept[Microvm, Shell],
+    changes_survive_a_timeout[Microvm],
+    a_dead_guest_is_a_failure[Guest, Shell],
+    a_hung_guest_is_a_failure[Microvm],
+    a_guest_that_panics_shows_its_console[Microvm],
+    without_kvm_a_microvm_is_refused[Container, Privilege],
+];
+
+fn files_of(pid: u32) -> Vec<String> {
+    let mounts = fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap();
+    mounts.lines().map(|line| line.split(' ').nth(4).unwrap().to_owned()).collect()
+}
+
+fn the_vmm_and_the_shim_are_jailed(case: &Case) {
+    let child = case.start("--env SECRET=hunter2", "echo ready; read line");
+    let [vmm, shim] = jails(child.id())[..] else { panic!("expected two jails") };
+    for pid in [vmm, shim] {
+        // runsc executes itself again in a user namespace of its own, beneath the jail's.
+        assert_jailed(case, pid, &[], pid == shim || case.tier.is_microvm());
+        let interfaces = fs::read_to_string(format!("/proc/{pid}/net/dev")).unwrap();
+        let names = interfaces.lines().skip(2).map(|line| line.split(':').next().unwrap().trim());
+        assert_eq!(names.filter(|name| !["sit0", "tunl0"].contains(name)).collect::<Vec<_>>(), ["lo"]);
+        for file in ["environ", "cmdline"] {
+            assert!(!String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap()).contains("hunter2"));
+        }
+    }
+    assert_eq!(files_of(shim), ["/"]);
+    let links = case.host("ip -details link").succeeds().out;
+    assert!(["tun ", "veth", "bridge"].iter().all(|kind| !links.contains(kind)), "{links}");
+
+    if case.tier.is_microvm() {
+        let own = ["/bin/", "/lib", "/usr/lib", "/firmware/", "/modules/", "/guest/", "/dev/kvm", "/run"];
+        for path in files_of(vmm) {
+            assert!(path == "/" || own.iter().any(|prefix| path.starts_with(prefix)), "{path}");
+        }
+        for fd in fs::read_dir(format!("/proc/{vmm}/fd")).unwrap() {
+            let target = fs::read_link(fd.unwrap().path()).unwrap().display().to_string();
+            assert!(!target.contains("/dev/net") && !target.contains("vhost") && !target.contains("/project"), "{target}");
+        }
+        let layers = &case.records("sandbox.start")[0]["layers"];
+        assert!(layers["landlock_abi"].as_u64().unwrap() >= 2);
+        let memberships = fs::read_to_string(format!("/proc/{vmm}/cgroup")).unwrap();
+        assert!(memberships.contains("/cofferdam-") || case.uid != 0, "{memberships}");
+        assert!(all_processes().all(|pid| status_field(pid, "PPid") != Some(vmm.to_string())));
+    }
+    child.finish();
+}
+
+fn the_guest_has_only_the_listed_devices(case: &Case) {
+    let script = "grep -o 'virtio[0-9]*$' /proc/interrupts | wc -l; grep -c vd /proc/partitions; tail -n +3 /proc/net/dev | cut -d: -f1
+        grep -E '^(Seccomp|NoNewPrivs|CapEff):' /proc/self/status | cut -f2";
+    case.sh("", script).prints("4\n2\n    lo\n0000000000000000\n1\n2");
+}
+
+fn changes_come_back(case: &Case) {
+    let content = "mkdir -p a/b gone/deep same; seq 9 > a/b/f; echo 1 > gone/deep/f; echo 2 > edit; echo 3 > same/f; echo 4 > mode";
+    let edits = r#"mv a z; rm -r gone; echo more >> edit; chmod 700 mode; ln -s z link; mkdir -m 711 dark
+        seq 200000 > dark/big; printf '\0\377' > "$(printf 'odd \377')""#;
+    case.host(&format!("{content}; cp -a . ../direct; cd ../direct; {edits}")).succeeds();
+    let untouched = case.host("stat -c %i:%z same/f").out;
+    case.sh("", &format!("{edits}; cp /bin/busybox setuid; chmod 4755 setuid; mkfifo pipe")).succeeds();
+    case.host("stat -c %a setuid; rm setuid").prints("755");
+    let listing = r"find . -printf '%p %y %m %u %l\n' -type f -exec cksum {} \; | sort";
+    assert_eq!(case.host(listing).out, case.host(&format!("cd ../direct; {listing}")).out);
+    assert_eq!(case.host("stat -c %i:%z same/f").out, untouched);
+}
+
+fn protected_paths_are_held_back(case: &Case) {
+    case.host("git init -q; git init -q swapped; echo secret > .env").succeeds();
+    let listing = "cat .env .git/config swapped/.git/config; ls .git/hooks";
+    let before = case.host(listing).out;
+    let script = "test ! -s .env; echo x > .env; git remote add origin https://example.com/r; echo x > .git/hooks/pre-commit
+        rm -r swapped/.git; ln -s .. swapped/.git; git init -q fresh; touch plain";
+    let ran = case.sandbox("--hide .env", &["sh", "-ec", script]).finish();
+    assert_eq!(case.host(listing).out, before);
+    assert!(case.has("plain") && case.has("fresh/.git/config"));
+    ran.says("held back .git/config: it is protected").says("held back .git/hooks/pre-commit");
+    assert_eq!(case.records("workspace.protected").len(), 1);
+}
+
+fn a_host_edit_wins_and_the_guests_is_kept(case: &Case) {
+    case.write("both", "old");
+    let child = case.start("", "echo ready; cat; echo guest | tee both > other");
+    case.write("both", "host");
+    let ran = child.finish().exits(122).says("held back both: it changed on the host too");
+    let kept = ran.err.lines().find_map(|line| line.split_once(" are in ")).unwrap().1;
+    case.host(&format!("cat both other {kept}$PWD/both")).prints("hostguest\nguest");
+}
+
+fn changes_survive_a_timeout(case: &Case) {
+    case.sh("--timeout 5s", "echo saved > file; sleep 600").exits(124);
+    assert_eq!(case.read("file"), "saved\n");
+}
+
+fn a_dead_guest_is_a_failure(case: &Case) {
+    for jail in [0, 1] {
+        let child = case.start("", "echo ready; sleep 600");
+        kill(jails(child.id())[jail], Signal::KILL);
+        child.finish().exits(122);
+        case.assert_nothing_left();
+    }
+}
+
+fn a_hung_guest_is_a_failure(case: &Case) {
+    let child = case.start("", "touch made; echo ready; sleep 600");
+    kill(jails(child.id())[0], Signal::STOP);
+    child.finish().exits(122).says("the guest has been silent").says("the host's files are as they were");
+    assert!(!case.has("made"));
+}
+
+fn a_guest_that_panics_shows_its_console(case: &Case) {
+    assert!(case.tier.engine == Engine::Emulated);
+    // Without its modules the guest finds no device, its first process exits, and the kernel panics.
+    case.host("cd ~/.local/state/cofferdam/kernels; for f in $(find . -name 'initramfs*'); do rm $f; touch $f; done").succeeds();
+    case.sh("", "touch ran").exits(125).says("  | cofferdam: cannot find the serial port").says("Kernel panic");
+}
+
+fn without_kvm_a_microvm_is_refused(case: &Case) {
+    case.write("../cpuinfo", "flags : fpu\n");
+    let wrapper = ["unshare", "--mount", "sh", "-ec", r#"mount --bind ../cpuinfo /proc/cpuinfo; exec "$@""#, "sh"];
+    let words = ["run", "--isolation", "microvm", "--image", "busybox", "true"];
+    case.give_store();
+    case.command(&wrapper, &case.binary).args(words).finish().exits(125).says("cannot use KVM").says("--emulate");
+    case.cofferdam(&[&words[..5], &["--emulate", "true"]].concat()).succeeds();
+    assert_eq!(case.records("sandbox.start")[0]["emulated"], true);
+}

@@ -1,0 +1,50 @@
+//! A gVisor guest. runsc has built its filesystem, and the link is standard input.
+
+use std::os::fd::OwnedFd;
+
+use cofferdam_link::relay::{Machine, Relay};
+use cofferdam_sys::signal::{self, Signal};
+use cofferdam_wire::agent::{Event, Limit};
+use cofferdam_wire::{Channel, Result, Step};
+use rustix::process::{Resource, Rlimit};
+
+use crate::Setup;
+
+pub(crate) fn link() -> Result<OwnedFd> {
+    rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3).step("take the link")
+}
+
+/// The agent is a thread here: as part of process 1, it is out of reach of the workload's signals.
+pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
+    // To runsc the jail's user is root, and so the owner of its files. This makes them the sandbox user's.
+    if setup.uid != 0 {
+        cofferdam_sys::process::unshare_user().step("make the guest's user namespace")?;
+        for (file, id) in [("uid_map", setup.uid), ("gid_map", setup.gid)] {
+            std::fs::write(format!("/proc/self/{file}"), format!("{id} 0 1\n"))
+                .step(format_args!("write {file}"))?;
+        }
+    }
+    let pids = Some(setup.pids);
+    rustix::process::setrlimit(Resource::Nproc, Rlimit { current: pids, maximum: pids })
+        .step("limit processes")?;
+    crate::confine(setup)?;
+    signal::block(&[Signal::CHILD]).step("block SIGCHLD")?;
+
+    let (agent, socket) = Channel::pair().step("make the agent's channel")?;
+    std::thread::Builder::new().spawn(move || crate::agent(socket)).step("start the agent")?;
+    relay.serve(&agent, &mut Gvisor).step("relay for the agent")
+}
+
+struct Gvisor;
+
+impl Machine for Gvisor {
+    fn limits_hit(&mut self) -> Vec<Limit> {
+        Vec::new()
+    }
+
+    fn finish(&mut self) -> std::io::Result<Option<OwnedFd>> {
+        // It fails when there is nobody left to kill.
+        let _ = cofferdam_sys::process::kill_all_others();
+        Ok(None)
+    }
+}

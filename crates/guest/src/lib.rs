@@ -1,0 +1,81 @@
+//! The first process of a gVisor or microVM guest. It sets the guest up, starts the agent, and relays for it.
+
+mod gvisor;
+mod microvm;
+mod root;
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use cofferdam_jail::{Entry, Filter, drop_privileges, enforce_filter};
+use cofferdam_link::relay::Relay;
+use cofferdam_wire::agent::Event;
+use cofferdam_wire::{Result, Step};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+
+/// The first argument with which the binary must call [`main`]. One of the next three follows it.
+pub const ARGUMENT: &str = "__guest";
+pub const ON_GVISOR: &str = "gvisor";
+pub const ON_SERIAL: &str = "serial";
+pub const ON_VSOCK: &str = "vsock";
+
+pub const VSOCK_PORT: u32 = 1;
+/// The label of a microVM's writable disk. The other holds the image.
+pub const WORK_LABEL: &str = "work";
+
+/// Where the writable disk holds a share, by its place among the [`Setup::entries`].
+pub fn share_path(index: usize) -> String {
+    format!("shares/{index}/top")
+}
+
+/// What the host tells a guest first.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    pub uid: u32,
+    pub gid: u32,
+    pub hostname: String,
+    /// For a microVM, what to put over its image.
+    pub entries: Vec<Entry>,
+    pub memory_bytes: u64,
+    pub pids: u64,
+    pub file_bytes: u64,
+    /// Since 1970.
+    pub time: Duration,
+}
+
+impl Setup {
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        postcard::to_stdvec(self).step("describe the guest")
+    }
+}
+
+/// Returns only on failure, which the caller prints to the guest's console.
+pub fn main(kind: Option<OsString>) -> Result<()> {
+    let on_gvisor = kind.as_ref().is_some_and(|kind| kind == ON_GVISOR);
+    let link =
+        if on_gvisor { gvisor::link() } else { microvm::boot(kind.is_some_and(|kind| kind == ON_VSOCK)) }?;
+    let (mut relay, setup) = Relay::connect(link).step("hear from the host")?;
+    let setup = postcard::from_bytes(&setup).step("read the guest's description")?;
+    let served =
+        if on_gvisor { gvisor::serve(&mut relay, &setup) } else { microvm::serve(&mut relay, &setup) };
+    Err(relay.close(served.unwrap_or_else(|failure| Event::Failed(failure.to_string()))))
+        .step("talk to the host")
+}
+
+/// The workload's limits, and the same walls as in the container tier. The caller still has its capabilities.
+fn confine(setup: &Setup) -> Result<()> {
+    for (resource, value) in [(Resource::Core, 0), (Resource::Fsize, setup.file_bytes)] {
+        setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) }).step("set rlimits")?;
+    }
+    if !cofferdam_sys::process::leads_session() {
+        rustix::process::setsid().step("start a session")?;
+    }
+    drop_privileges(setup.uid == 0)?;
+    enforce_filter(Filter::Workload, false)
+}
+
+fn agent(socket: OwnedFd) -> i32 {
+    cofferdam_agent::main(vec![socket])
+}

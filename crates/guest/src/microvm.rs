@@ -1,0 +1,152 @@
+//! A microVM's init: it loads the drivers, finds the link, and runs the agent in a pid namespace.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use cofferdam_link::relay::{Machine, Relay};
+use cofferdam_sys::process::{Forked, fork};
+use cofferdam_wire::agent::{Event, Limit, Request};
+use cofferdam_wire::{Channel, Result, Step};
+use cofferdam_workspace::changes;
+use rustix::process::{Gid, Signal, Uid, WaitOptions};
+use rustix::thread::UnshareFlags;
+use rustix::time::{ClockId, Timespec};
+
+use crate::root::{self, Layered, WORK, mount};
+use crate::{Setup, VSOCK_PORT};
+
+const CGROUP: &str = "/cgroup/workload";
+
+/// Devices appear a moment after their drivers load.
+pub(crate) fn await_device<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> Result<T> {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while Instant::now() < deadline {
+        if let Some(found) = look() {
+            return Ok(found);
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Err("it did not appear").step(format_args!("find {what}"))
+}
+
+pub(crate) fn boot(over_vsock: bool) -> Result<OwnedFd> {
+    mount("devtmpfs", "devtmpfs", "/dev", "")?;
+    mount("proc", "proc", "/proc", "")?;
+    let mut modules: Vec<_> =
+        fs::read_dir("/modules").into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    modules.retain(|module| over_vsock || !module.to_string_lossy().contains("vsock"));
+    modules.sort();
+    for module in modules {
+        let step = format_args!("load {}", module.display());
+        rustix::system::finit_module(File::open(&module).step(step)?, c"", 0).step(step)?;
+    }
+    if over_vsock {
+        return await_device("the vsock device", || cofferdam_sys::net::connect_to_host(VSOCK_PORT).ok());
+    }
+    await_device("the serial port", || {
+        let port = fs::read_dir("/dev")
+            .ok()?
+            .flatten()
+            .find(|entry| entry.file_name().as_encoded_bytes().starts_with(b"vport"))?;
+        let port = File::options().read(true).write(true).open(port.path()).ok()?;
+        // Until the host's side is connected, the port only reads as closed.
+        let hung_up = cofferdam_sys::wait::ready(
+            [Some((std::os::fd::AsFd::as_fd(&port), rustix::event::PollFlags::empty()))],
+            Some(Duration::ZERO),
+        );
+        (hung_up.ok()? == [false]).then(|| port.into())
+    })
+}
+
+pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
+    let time = Timespec::try_from(setup.time).step("read the time")?;
+    // The host's time is as old as the boot.
+    rustix::time::clock_settime(ClockId::Realtime, time + rustix::time::clock_gettime(ClockId::Boottime))
+        .step("set the clock")?;
+    rustix::system::sethostname(setup.hostname.as_bytes()).step("set the host name")?;
+    cofferdam_sys::net::raise_loopback().step("bring up the loopback interface")?;
+    mount("cgroup2", "cgroup2", "/cgroup", "")?;
+    let settings = [
+        ("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0".into()),
+        ("/proc/sys/user/max_user_namespaces", "0".into()),
+        ("/cgroup/cgroup.subtree_control", "+pids +memory".into()),
+        ("/cgroup/workload/memory.max", setup.memory_bytes.to_string()),
+        ("/cgroup/workload/pids.max", setup.pids.to_string()),
+    ];
+    fs::create_dir(CGROUP).step("make the workload's cgroup")?;
+    settings
+        .iter()
+        .try_for_each(|(file, value)| fs::write(file, value).step(format_args!("write {file}")))?;
+    let shares = root::mount_disks(setup)?;
+
+    let (agent, socket) = Channel::<Request, Event>::pair().step("make the agent's channel")?;
+    let cgroup = File::open(CGROUP).step("open the workload's cgroup")?;
+    let kept = [socket.as_raw_fd()];
+    let enter = || match root::enter(setup).and_then(|()| become_user(setup)) {
+        Ok(()) => crate::agent(socket),
+        Err(failure) => i32::from(
+            Channel::<Event, Request>::new(socket).send(&Event::Failed(failure.to_string())).is_err(),
+        ),
+    };
+    let namespaces = UnshareFlags::NEWPID | UnshareFlags::NEWNS;
+    let process =
+        fork(namespaces, Some(std::os::fd::AsFd::as_fd(&cgroup)), &kept, enter).step("start the agent")?;
+    // A busy workload must not make the guest look dead.
+    let _ = rustix::process::nice(-20);
+    relay.serve(&agent, &mut Microvm { process, shares }).step("relay for the agent")
+}
+
+fn become_user(setup: &Setup) -> Result<()> {
+    let (uid, gid, step) = (Uid::from_raw(setup.uid), Gid::from_raw(setup.gid), "become the sandbox's user");
+    // The capabilities are dropped after the change of user, which would otherwise clear the one needed to.
+    rustix::thread::set_keep_capabilities(true).step(step)?;
+    rustix::thread::set_thread_res_gid(gid, gid, gid).step(step)?;
+    rustix::thread::set_thread_res_uid(uid, uid, uid).step(step)?;
+    let mut sets = rustix::thread::capabilities(None).step(step)?;
+    sets.effective = sets.permitted;
+    rustix::thread::set_capabilities(None, sets).step(step)?;
+    crate::confine(setup)
+}
+
+struct Microvm {
+    process: Forked,
+    shares: Vec<(PathBuf, Layered)>,
+}
+
+impl Machine for Microvm {
+    fn limits_hit(&mut self) -> Vec<Limit> {
+        let counted = |file: &Path, counter| {
+            let text = fs::read_to_string(file).unwrap_or_default();
+            text.lines().find_map(|line| line.strip_prefix(counter)).is_some_and(|count| count != "0")
+        };
+        // ext4 refuses a write while a little is still free.
+        let full = rustix::fs::statvfs(WORK).is_ok_and(|space| space.f_bavail < 256 || space.f_favail == 0);
+        let hits = [
+            (Limit::Memory, counted(Path::new("/proc/vmstat"), "oom_kill ")),
+            (Limit::Pids, counted(&Path::new(CGROUP).join("pids.events"), "max ")),
+            (Limit::Disk, full),
+        ];
+        hits.into_iter().filter_map(|(limit, hit)| hit.then_some(limit)).collect()
+    }
+
+    fn finish(&mut self) -> io::Result<Option<OwnedFd>> {
+        let _ = rustix::process::pidfd_send_signal(&self.process.pidfd, Signal::KILL);
+        rustix::process::waitpid(Some(self.process.pid), WaitOptions::empty())?;
+        let (reader, writer) = io::pipe()?;
+        let shares = std::mem::take(&mut self.shares);
+        std::thread::Builder::new().spawn(move || {
+            let mut out = changes::Writer::new(BufWriter::new(writer));
+            let collect = |(path, layers): &(PathBuf, Layered)| {
+                out.compare(path, &layers.lower, &layers.merged, Some(&layers.upper))
+            };
+            // Without its end mark, the host knows the stream to be incomplete.
+            if let Err(error) = shares.iter().try_for_each(collect).and_then(|()| out.finish()) {
+                eprintln!("cannot collect the changes: {error}");
+            }
+        })?;
+        Ok(Some(reader.into()))
+    }
+}

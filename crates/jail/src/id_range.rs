@@ -1,0 +1,82 @@
+//! Host ids for the users other than root in a jail, such as the one that `apt` downloads as.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::process::Command;
+
+use cofferdam_wire::{Failure, Result, Step};
+use rustix::process::{Pid, geteuid};
+
+const COUNT: u32 = 65_535;
+/// Root's ranges follow the ids of its jails' first users, and end below 2^31.
+const FIRST_CLAIMED: u32 = 0x7040_0000;
+const RANGES: u32 = 4000;
+const CLAIMS: &str = "/run/cofferdam-ids";
+const HELPERS: [&str; 2] = ["/usr/bin/newuidmap", "/usr/bin/newgidmap"];
+
+pub(crate) struct IdRange {
+    first_uid: u32,
+    first_gid: u32,
+    /// Root's lock on its range. An ordinary user's range is the one that the system gave it.
+    claim: Option<File>,
+}
+
+impl IdRange {
+    /// A range that no other live jail has.
+    pub fn claim() -> io::Result<Self> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(CLAIMS)?;
+        for index in 0..RANGES {
+            let claim = File::create(format!("{CLAIMS}/{index}"))?;
+            if claim.try_lock().is_ok() {
+                let first = FIRST_CLAIMED + index * (COUNT + 1);
+                return Ok(Self { first_uid: first, first_gid: first, claim: Some(claim) });
+            }
+        }
+        Err(io::Error::other("all are in use"))
+    }
+
+    /// The caller's subordinate ids, if it has enough and the programs that map them are installed.
+    pub fn subordinate() -> Option<Self> {
+        let uid = geteuid().as_raw().to_string();
+        let accounts = fs::read_to_string("/etc/passwd").unwrap_or_default();
+        let name = accounts
+            .lines()
+            .find(|line| line.split(':').nth(2) == Some(&uid))
+            .and_then(|line| line.split(':').next());
+        let first = |file| {
+            fs::read_to_string(file).ok()?.lines().find_map(|line| {
+                match line.split(':').collect::<Vec<_>>()[..] {
+                    [owner, first, count]
+                        if (owner == uid || Some(owner) == name) && count.parse::<u32>().ok()? >= COUNT =>
+                    {
+                        first.parse().ok()
+                    }
+                    _ => None,
+                }
+            })
+        };
+        HELPERS.iter().all(|helper| fs::metadata(helper).is_ok_and(|file| file.uid() == 0)).then_some(())?;
+        Some(Self { first_uid: first("/etc/subuid")?, first_gid: first("/etc/subgid")?, claim: None })
+    }
+
+    /// Maps root to `uid` and `gid`, and everyone else to this range.
+    pub fn map(&self, pid: Pid, uid: u32, gid: u32) -> Result<()> {
+        let pid = pid.as_raw_pid().to_string();
+        let maps = [("uid_map", uid, self.first_uid), ("gid_map", gid, self.first_gid)];
+        for ((file, root, first), helper) in maps.into_iter().zip(HELPERS) {
+            let (step, map) =
+                (format_args!("write the user namespace's {file}"), format!("0 {root} 1\n1 {first} {COUNT}"));
+            if self.claim.is_some() {
+                fs::write(format!("/proc/{pid}/{file}"), map).step(step)?;
+                continue;
+            }
+            let ran = Command::new(helper).arg(&pid).args(map.split_whitespace()).output().step(step)?;
+            if !ran.status.success() {
+                return Err(Failure::new(step, String::from_utf8_lossy(&ran.stderr).trim())
+                    .remedy("check /etc/subuid and /etc/subgid"));
+            }
+        }
+        Ok(())
+    }
+}

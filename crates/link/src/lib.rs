@@ -1,0 +1,61 @@
+//! Carries the agent's messages and descriptors over one byte stream, the *link*, into a guest.
+//!
+//! The [`relay`] in the guest turns the agent's descriptors into streams. The [`shim`] on the host, in a jail of
+//! its own, turns them back. So the supervisor sees the same channel in every tier, and never decodes the link.
+
+mod mux;
+pub mod relay;
+pub mod shim;
+
+use cofferdam_wire::Message;
+use cofferdam_wire::agent::{Event, Request, Stream, Streams};
+pub use mux::Mux;
+use serde::{Deserialize, Serialize};
+
+/// The stream of a microVM's changes to its shares. The standard streams count up from 0.
+const CHANGES: u32 = 8;
+const FIRST_CONNECTION: u32 = 16;
+const MAX_CONNECTIONS: usize = 512;
+
+#[derive(Serialize, Deserialize)]
+pub enum ToGuest {
+    /// First, and opaque to the shim.
+    Setup(Vec<u8>),
+    Request(Request),
+}
+
+impl Message for ToGuest {
+    const MAX_BYTES: usize = Request::MAX_BYTES;
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum FromGuest {
+    Event(Event),
+    /// The workload has connected to the proxy's port, and this new stream is that connection.
+    Connect(u32),
+    Alive,
+}
+
+impl Message for FromGuest {
+    const MAX_BYTES: usize = Event::MAX_BYTES;
+}
+
+/// Which way a stream's bytes go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Flow {
+    In,
+    Out,
+    Both,
+}
+
+/// The standard streams, in the order of `Event::Ready`.
+fn flows(streams: &Streams) -> impl Iterator<Item = (u32, Flow)> + use<> {
+    let piped = |stream, flow| (stream == Some(Stream::Pipe)).then_some(flow);
+    let all = [
+        streams.terminal.map(|_| Flow::Both),
+        piped(Some(streams.input), Flow::In),
+        piped(Some(streams.output), Flow::Out),
+        piped(streams.error, Flow::Out),
+    ];
+    (0..).zip(all.into_iter().flatten())
+}

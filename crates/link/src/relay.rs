@@ -1,0 +1,132 @@
+//! The guest's end of the link. To the agent it is the host.
+
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use cofferdam_wire::agent::{Event, Limit, Request};
+use cofferdam_wire::{Channel, ChannelError};
+
+use crate::{CHANGES, FIRST_CONNECTION, Flow, FromGuest, MAX_CONNECTIONS, Mux, ToGuest, flows};
+
+const TICK: Duration = Duration::from_millis(500);
+
+type Result<T> = std::result::Result<T, ChannelError>;
+
+/// What the relay needs from the kind of guest that it runs in.
+pub trait Machine {
+    fn limits_hit(&mut self) -> Vec<Limit>;
+    /// Ends the workload. Returns a stream of its changes to the host's files, if the host has yet to see them.
+    fn finish(&mut self) -> std::io::Result<Option<OwnedFd>>;
+}
+
+pub struct Relay {
+    mux: Mux<FromGuest, ToGuest>,
+    reported: Vec<Limit>,
+    last_word: Instant,
+}
+
+impl Relay {
+    /// Waits for the host's first message, and returns it.
+    pub fn connect(link: OwnedFd) -> Result<(Self, Vec<u8>)> {
+        let mut mux = Mux::new(link)?;
+        loop {
+            match mux.next_message()? {
+                Some(ToGuest::Setup(setup)) => {
+                    return Ok((Self { mux, reported: Vec::new(), last_word: Instant::now() }, setup));
+                }
+                Some(ToGuest::Request(_)) => return Err(ChannelError::Malformed),
+                None => drop(mux.turn([], true, TICK)?),
+            }
+        }
+    }
+
+    /// Serves the agent to its end, and returns the event to send last.
+    pub fn serve(&mut self, agent: &Channel<Request, Event>, machine: &mut impl Machine) -> Result<Event> {
+        let (mut streams, mut egress, mut next_id) = (None, None::<TcpListener>, FIRST_CONNECTION);
+        let last = loop {
+            while let Some(ToGuest::Request(request)) = self.mux.next_message()? {
+                if let Request::Start(command) = &request {
+                    streams = Some(command.streams);
+                }
+                // An agent that has gone says why below.
+                let _ = agent.send(&request);
+            }
+            self.keep_alive(machine)?;
+            let listener =
+                egress.as_ref().filter(|_| self.mux.stream_count() < MAX_CONNECTIONS).map(AsFd::as_fd);
+            let [spoke, connected] = self.mux.turn([Some(agent.as_fd()), listener], true, TICK)?;
+            if let Some(Ok((connection, _))) = egress.as_ref().filter(|_| connected).map(TcpListener::accept)
+            {
+                let _ = connection.set_nodelay(true);
+                self.mux.send(&FromGuest::Connect(next_id))?;
+                self.mux.add(next_id, connection.into(), true, true)?;
+                next_id = next_id.checked_add(1).unwrap_or(FIRST_CONNECTION);
+            }
+            match spoke.then(|| agent.receive_with()) {
+                None => {}
+                Some(Ok((Event::Ready, fds))) => {
+                    let mut fds = fds.into_iter();
+                    egress = fds.next().map(TcpListener::from);
+                    egress.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
+                    for ((id, flow), fd) in flows(&streams.ok_or(ChannelError::Malformed)?).zip(fds) {
+                        self.mux.add(id, fd, flow != Flow::In, flow != Flow::Out)?;
+                    }
+                    self.mux.send(&FromGuest::Event(Event::Ready))?;
+                }
+                Some(Ok((last @ (Event::Ended(_) | Event::Failed(_)), _))) => break last,
+                Some(Ok((event, _))) => self.mux.send(&FromGuest::Event(event))?,
+                Some(Err(_)) if machine.limits_hit().contains(&Limit::Memory) => {
+                    break Event::Ended(cofferdam_wire::agent::Ending::Signalled(9));
+                }
+                Some(Err(error)) => break Event::Failed(format!("the agent ended: {error}")),
+            }
+        };
+
+        self.report_limits(machine)?;
+        let changes = machine.finish()?;
+        self.mux.drain_below(CHANGES);
+        changes.map_or(Ok(()), |changes| self.mux.add(CHANGES, changes, true, false))?;
+        while !self.mux.is_quiet_below(FIRST_CONNECTION, true) {
+            self.keep_alive(machine)?;
+            self.idle()?;
+        }
+        Ok(last)
+    }
+
+    /// Sends the last event, and waits for the host to end the guest.
+    pub fn close(mut self, last: Event) -> ChannelError {
+        let mut result = self.mux.send(&FromGuest::Event(last));
+        loop {
+            match result {
+                Ok(()) => result = self.idle(),
+                Err(error) => return error,
+            }
+        }
+    }
+
+    fn idle(&mut self) -> Result<()> {
+        self.mux.turn([], true, TICK)?;
+        while self.mux.next_message()?.is_some() {}
+        Ok(())
+    }
+
+    fn keep_alive(&mut self, machine: &mut impl Machine) -> Result<()> {
+        if self.last_word.elapsed() >= TICK {
+            self.last_word = Instant::now();
+            self.mux.send(&FromGuest::Alive)?;
+            self.report_limits(machine)?;
+        }
+        Ok(())
+    }
+
+    fn report_limits(&mut self, machine: &mut impl Machine) -> Result<()> {
+        for limit in machine.limits_hit() {
+            if !self.reported.contains(&limit) {
+                self.reported.push(limit);
+                self.mux.send(&FromGuest::Event(Event::LimitHit(limit)))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! The gVisor tier: runsc, in a jail that holds the container tier's filesystem and no network.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use cofferdam_jail::{Access, Entry, Filter, Kind, Launcher, Resources};
+use cofferdam_wire::{Failure, Result, Step};
+use serde_json::{Value, json};
+
+use super::program::{Invocation, Program, Running, guest_program, host_file, launch};
+use super::{Backend, Guest, PATIENCE, shim};
+use crate::blueprint::{Blueprint, HOSTNAME};
+use crate::view::{Guards, entries};
+use crate::{Spec, quoted};
+
+const ROOT: &str = "/rootfs";
+/// What runsc itself needs, on top of the workload's limits.
+const OWN_MEMORY_BYTES: u64 = 64 << 20;
+const OWN_THREADS: u64 = 256;
+
+pub(super) struct Gvisor(Launcher);
+
+fn resources(spec: &Spec) -> Resources {
+    let mut resources = super::resources(spec);
+    resources.memory_bytes.iter_mut().for_each(|limit| limit.value += OWN_MEMORY_BYTES);
+    // A guest's thread may take a traced process and a thread of runsc's.
+    resources.pids.iter_mut().for_each(|limit| limit.value = 2 * limit.value + OWN_THREADS);
+    // The guest's memory is one large file. The guest limits the workload's.
+    resources.file_bytes = u64::MAX >> 1;
+    resources
+}
+
+impl Gvisor {
+    pub fn new(spec: &Spec) -> Result<Self> {
+        Launcher::new(&resources(spec)).map(Self)
+    }
+}
+
+fn beneath_root(path: &Path) -> PathBuf {
+    Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path)).components().collect()
+}
+
+impl Backend for Gvisor {
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest> {
+        let runsc = Program::find("runsc", &blueprint.view).ok_or_else(|| {
+            Failure::new("use the gvisor tier", "runsc is not on PATH")
+                .remedy("install it, as with `apt install runsc`")
+        })?;
+        let (files, command) = guest_program(cofferdam_guest::ON_GVISOR)?;
+        let mut inside = entries(blueprint);
+        // gVisor has its own.
+        inside.retain(|entry| !entry.path.starts_with("/proc") && !entry.path.starts_with("/dev"));
+        let specification = specification(blueprint, &inside, &command)?;
+        inside.extend(
+            ["/proc", "/dev", "/sys"]
+                .into_iter()
+                .filter(|path| !blueprint.view.shows(path.as_ref()))
+                .map(|path| Entry::new(path, Kind::Scratch { mode: 0o555 })),
+        );
+        for (place, source) in files {
+            inside.push(host_file(place, &source, Access::Read)?);
+        }
+        inside.extend(guards.entries(&blueprint.view));
+
+        let mut plan = runsc.plan("runsc", Filter::Runsc)?;
+        plan.nests = true;
+        plan.resources = resources(&blueprint.spec);
+        plan.entries.extend([
+            Entry::new("/proc", Kind::Proc),
+            Entry::new("/tmp", Kind::Scratch { mode: 0o700 }),
+            Entry::new("/state", Kind::Scratch { mode: 0o700 }),
+            Entry::new("/bundle/config.json", Kind::File(specification.to_string().into_bytes())),
+            host_file("/dev/null", "/dev/null".as_ref(), Access::Device)?,
+        ]);
+        plan.entries
+            .extend(inside.into_iter().map(|entry| Entry::new(beneath_root(&entry.path), entry.kind)));
+
+        let mut words =
+            vec!["/bin/runsc", "--rootless", "--network=none", "--ignore-cgroups", "--root=/state"];
+        // Only in gVisor's own memory can root give a file to another user.
+        words.push(if owns_root(blueprint) { "--overlay2=root:memory" } else { "--overlay2=none" });
+        words.extend(["run", "--bundle=/bundle", "sandbox"]);
+        let invocation =
+            Invocation { arguments: words.into_iter().map(Into::into).collect(), ..Invocation::default() };
+        let (link, theirs) = UnixStream::pair().step("make the guest's channel")?;
+        let Running { jail, console, .. } = launch(self.0, plan, &invocation, Some(theirs.as_fd()))?;
+        let (agent, shim) = shim::start(blueprint, Vec::new(), false, &[link.as_fd()], 0)?;
+        Ok(Guest { agent, jail, behind: Some((shim, console)), boot_time: PATIENCE, copy_back: None })
+    }
+}
+
+fn owns_root(blueprint: &Blueprint) -> bool {
+    blueprint.image.is_some() && blueprint.account.uid == 0
+}
+
+/// The OCI specification. Each share is a mount of its own, so that gVisor sees the host's edits to it.
+fn specification(blueprint: &Blueprint, inside: &[Entry], command: &[String]) -> Result<Value> {
+    let mut mounts = vec![
+        json!({ "destination": "/dev/shm", "type": "tmpfs", "source": "tmpfs", "options": ["mode=1777"] }),
+    ];
+    for Entry { path, kind } in inside {
+        let mode = match kind {
+            Kind::Host { access: Access::Write, .. } | Kind::Scratch { .. } => "rw",
+            Kind::Host { .. } if blueprint.view.shares.contains_key(path) => "ro",
+            _ => continue,
+        };
+        let destination = path.to_str().ok_or_else(|| {
+            Failure::new(format_args!("share {}", quoted(path)), "runsc takes only paths that are UTF-8")
+                .remedy("rename it")
+        })?;
+        let options = ["rbind", "nosuid", "nodev", mode];
+        mounts.push(json!({ "destination": destination, "type": "bind", "source": beneath_root(path), "options": options }));
+    }
+    // The guest's first process drops these before it starts the agent.
+    let capabilities = [
+        "CHOWN",
+        "DAC_OVERRIDE",
+        "FOWNER",
+        "FSETID",
+        "SETUID",
+        "SETGID",
+        "KILL",
+        "SETPCAP",
+        "SETFCAP",
+        "SYS_RESOURCE",
+    ];
+    let capabilities = capabilities.map(|name| format!("CAP_{name}"));
+    let namespaces = ["pid", "mount", "ipc", "uts", "network"].map(|kind| json!({ "type": kind }));
+    Ok(json!({
+        "ociVersion": "1.0.2",
+        "hostname": HOSTNAME,
+        // The jail's own mounts decide what is read-only, and runsc may not change them.
+        "root": { "path": ROOT, "readonly": false },
+        "mounts": mounts,
+        "process": {
+            "cwd": "/",
+            "args": command,
+            "env": ["HOME=/"],
+            "user": { "uid": 0, "gid": 0 },
+            "capabilities": { "bounding": capabilities, "effective": capabilities, "permitted": capabilities },
+        },
+        "linux": { "namespaces": namespaces },
+    }))
+}

@@ -1,0 +1,40 @@
+//! A spec, resolved against the host: all that a tier needs to build a sandbox.
+
+use cofferdam_image::Image;
+use cofferdam_wire::{Result, Step};
+
+use crate::account::Account;
+use crate::state::State;
+use crate::view::View;
+use crate::{Spec, state_directory};
+
+pub(crate) const HOSTNAME: &str = "cofferdam";
+
+pub(crate) struct Blueprint {
+    pub id: String,
+    pub spec: Spec,
+    pub state: State,
+    /// Its tree stays in the store while this lives.
+    pub image: Option<Image>,
+    pub account: Account,
+    pub view: View,
+}
+
+impl Blueprint {
+    pub fn resolve(spec: Spec, state: State) -> Result<Self> {
+        let open = |name: &str| cofferdam_image::Store::open(&state_directory("images")?)?.get(name);
+        let image = spec.policy.image.as_deref().map(open).transpose()?;
+        let account = Account::resolve(spec.policy.user.as_deref(), image.as_ref())?;
+        let image_directory = image.as_ref().and_then(|image| image.config.working_directory.as_deref());
+        let view = View::resolve(
+            &spec,
+            &state,
+            account.image_home.as_deref(),
+            image_directory.filter(|path| path.starts_with('/')),
+        )?;
+        let mut id = [0; 8];
+        rustix::rand::getrandom(&mut id[..6], rustix::rand::GetRandomFlags::empty())
+            .step("make the sandbox's id")?;
+        Ok(Self { id: format!("{:012x}", u64::from_le_bytes(id)), spec, state, image, account, view })
+    }
+}

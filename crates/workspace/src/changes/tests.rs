@@ -1,0 +1,123 @@
+//! Streams from honest and hostile guests, applied to real directories.
+
+use std::io::Cursor;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::{Baseline, Held, Operation, Record, Report, Verdict, Writer};
+
+struct Scene {
+    top: PathBuf,
+    baseline: Baseline,
+    _directory: tempfile::TempDir,
+}
+
+fn sh(directory: &Path, script: &str) -> String {
+    let ran = Command::new("sh").current_dir(directory).args(["-ec", script]).output().unwrap();
+    assert!(ran.status.success(), "{ran:?}");
+    String::from_utf8_lossy(&ran.stdout).trim_end().into()
+}
+
+impl Scene {
+    /// `host` is the share, and `canary` lies beside it.
+    fn new(content: &str) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path().canonicalize().unwrap();
+        sh(&top, &format!("echo canary > canary; mkdir host; cd host; {content}"));
+        let mut baseline = Baseline::default();
+        baseline.add(&top.join("host"), true).unwrap();
+        Self { top, baseline, _directory: directory }
+    }
+
+    /// Every file of the edited copy counts as changed, since none is the same inode.
+    fn edited(&self, edits: &str) -> Vec<u8> {
+        sh(&self.top, &format!("cp -a host old; cp -a host new; cd new; {edits}"));
+        let mut stream = Vec::new();
+        let mut writer = Writer::new(&mut stream);
+        writer.compare(&self.top.join("host"), &self.top.join("old"), &self.top.join("new"), None).unwrap();
+        writer.finish().unwrap();
+        stream
+    }
+
+    fn forged(&self, changes: Vec<(&str, Operation)>) -> Vec<u8> {
+        let mut stream = Vec::new();
+        let mut writer = Writer::new(&mut stream);
+        for (path, operation) in changes {
+            writer.record(&Record::Change(self.top.join(path).into(), operation)).unwrap();
+        }
+        writer.finish().unwrap();
+        stream
+    }
+
+    fn apply(&mut self, stream: Vec<u8>) -> std::io::Result<Report> {
+        let host = self.top.join("host");
+        let judge = |path: &Path| if path.starts_with(&host) { Verdict::Free } else { Verdict::Foreign };
+        let report =
+            std::mem::take(&mut self.baseline).apply(Cursor::new(stream), judge, &self.top.join("kept"));
+        assert_eq!(sh(&self.top, "cat canary; stat -c %a canary"), "canary\n644");
+        report
+    }
+}
+
+fn empty_file(mode: u32) -> Operation {
+    Operation::File { mode, modified: (0, 0), size: 0 }
+}
+
+#[test]
+fn applying_equals_editing_directly() {
+    let mut scene =
+        Scene::new("mkdir -p a/b d; echo 1 > a/b/f; echo 2 > g; ln g h; echo 3 > d/x; ln -s g l; echo 4 > t");
+    let edits = r#"mv a z; rm -r d; echo file > d; rm t l; mkdir t; ln -s z l; chmod 700 z; printf '\0\377' > "$(printf '\377')"; chmod 755 g"#;
+    let stream = scene.edited(edits);
+    assert_eq!(scene.apply(stream).unwrap().held, []);
+    let listing = r"find . -printf '%p %y %m %l\n' -type f -exec cksum {} \; | sort";
+    assert_eq!(sh(&scene.top.join("host"), listing), sh(&scene.top.join("new"), listing));
+}
+
+#[test]
+fn an_edit_on_the_host_is_never_overwritten() {
+    let mut scene = Scene::new("mkdir d; echo old | tee both gone free > d/f");
+    let stream = scene.edited("echo guest | tee both made free > /dev/null; rm -r gone d");
+    sh(&scene.top, "cd host; echo host-edit | tee both made gone d/new");
+    let report = scene.apply(stream).unwrap();
+    assert_eq!(
+        report.held,
+        ["both", "d", "gone", "made"].map(|name| (scene.top.join("host").join(name), Held::Conflict))
+    );
+    assert_eq!(
+        sh(&scene.top, "cd host; cat both made gone d/new | uniq; cat free ../kept$PWD/both"),
+        "host-edit\nguest\nguest"
+    );
+}
+
+#[test]
+fn nothing_is_written_through_a_link() {
+    let mut scene = Scene::new("ln -s .. old; ln -s ../canary file; ln ../canary hard");
+    let stream = scene.forged(vec![
+        ("host/new", Operation::Symlink("..".into())),
+        ("host/new/canary", empty_file(0o777)),
+        ("host/old/canary", Operation::Remove),
+        ("host/file", Operation::Directory { mode: 0o777 }),
+        ("host/file", empty_file(0o6755)),
+        ("host/hard", empty_file(0o777)),
+    ]);
+    assert_eq!(scene.apply(stream).unwrap().held_count, 3);
+    assert_eq!(sh(&scene.top, "stat -c %a host/file"), "755");
+}
+
+#[test]
+fn a_bad_stream_changes_nothing() {
+    let huge = Operation::File { mode: 0, modified: (0, 0), size: u64::MAX };
+    for (path, operation) in
+        [("canary", Operation::Remove), ("host/../canary", Operation::Remove), ("host/huge", huge)]
+    {
+        let mut scene = Scene::new("");
+        let stream = scene.forged(vec![("host/first", empty_file(0o644)), (path, operation)]);
+        assert!(scene.apply(stream).is_err());
+        assert_eq!(sh(&scene.top, "ls host"), "");
+    }
+    let mut scene = Scene::new("");
+    let whole = scene.edited("echo content > file");
+    (0..whole.len()).for_each(|cut| assert!(scene.apply(whole[..cut].to_vec()).is_err()));
+    assert_eq!(sh(&scene.top, "ls host"), "");
+}
