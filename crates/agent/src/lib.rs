@@ -69,7 +69,12 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
                 (Request::Signal(number), _) => {
                     signal(job, Signal::from_named_raw(number).ok_or(ChannelError::Malformed)?)
                 }
-                (Request::Resize(size), Some(terminal)) => drop(streams::resize(terminal, size)),
+                (Request::Resize(size), Some(terminal)) => {
+                    let _ = streams::resize(terminal, size);
+                    // Linux has sent this already, but gVisor has not.
+                    let _ = rustix::termios::tcgetpgrp(terminal)
+                        .and_then(|group| kill_process_group(group, Signal::WINCH));
+                }
                 _ => return Err(ChannelError::Malformed),
             }
         }

@@ -24,7 +24,8 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
                 .step(format_args!("write {file}"))?;
         }
     }
-    let pids = Some(setup.pids);
+    // One more for the relay.
+    let pids = Some(setup.pids + 1);
     rustix::process::setrlimit(Resource::Nproc, Rlimit { current: pids, maximum: pids })
         .step("limit processes")?;
     crate::confine(setup)?;

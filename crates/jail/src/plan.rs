@@ -28,6 +28,8 @@ pub struct JailPlan {
     pub network: Network,
     /// The filesystem, built in this order on an empty, read-only root. A parent comes before its children.
     pub entries: Vec<Entry>,
+    /// Where the mounts that pin paths are stacked, under an empty directory.
+    pub pins: String,
     pub resources: Resources,
 }
 
@@ -46,6 +48,7 @@ impl JailPlan {
             programs: None,
             network: Network::Loopback,
             entries: Vec::new(),
+            pins: "/.pins".into(),
             resources: Resources::default(),
         }
     }

@@ -18,8 +18,6 @@ use crate::plan::{Access, Entry, JailPlan, Kind, Network};
 
 /// A directory of the host's to build on. It is covered only in the jail's namespace.
 const SITE: &str = "/dev";
-/// Where the mounts that pin paths are stacked, under an empty directory.
-const PINS: &str = "/.pins";
 
 pub(crate) struct Root {
     top: OwnedFd,
@@ -111,7 +109,7 @@ impl Root {
                 let (parent, name) = self.cleared(path)?;
                 Ok(symlinkat(target, parent, name)?)
             }
-            Kind::Pin => self.if_present(path, |_| self.pin(path)),
+            Kind::Pin => self.if_present(path, |_| self.pin(path, plan.pins.as_ref())),
             Kind::Lock => self.if_present(path, |place| attach(copy(&place, Access::Read)?, place)),
             Kind::Hide => self.if_present(path, |place| self.cover(&place)),
         }
@@ -184,10 +182,10 @@ impl Root {
 
     /// The kernel will not rename or remove what is a mount point anywhere in the namespace. Mounting on `path`
     /// through a second, covered view gets that without a boundary across which `rename` and `link` would fail.
-    fn pin(&self, path: &Path) -> io::Result<()> {
+    fn pin(&self, path: &Path, stack: &Path) -> io::Result<()> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
         let view = copy(self.find(parent)?, Access::Read)?;
-        self.mount(&view, Path::new(PINS))?;
+        self.mount(&view, stack)?;
         self.cover(&locate(&view, Path::new(name), ResolveFlags::BENEATH)?)?;
         self.cover(&view)
     }

@@ -55,8 +55,8 @@ pub(crate) fn build(
     for name in ["no_proxy", "NO_PROXY"] {
         set(name, "localhost,127.0.0.1,::1".into());
     }
-    // The caller's PATH and locale name files of the host's.
-    let is_wanted = |name: &&&str| image.is_none() || matches!(**name, "TERM" | "TZ");
+    // The caller's PATH names directories of the host's.
+    let is_wanted = |name: &&&str| image.is_none() || **name != "PATH";
     let asked = &spec.policy.env.set;
     let inherited = INHERITED.iter().filter(is_wanted).map(|name| (*name, None));
     for (name, value) in

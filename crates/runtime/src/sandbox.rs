@@ -17,7 +17,7 @@ use crate::audit::{Copy, Log, Store};
 use crate::backend::{self, Guest};
 use crate::blueprint::Blueprint;
 use crate::egress::Egress;
-use crate::outcome::{Journal, Outcome};
+use crate::outcome::{Hit, Journal, Outcome};
 use crate::state::State;
 use crate::stdio::{self, Relays};
 use crate::supervise::{self, Supervisor};
@@ -62,19 +62,25 @@ impl Sandbox {
             directory: view.directory.clone().into(),
             streams,
         };
-        let mut fds = prepare(&guest, command).map_err(|failure| guest.explain(failure))?.into_iter();
+        let mut slowed = false;
+        let mut fds =
+            prepare(&guest, command, &mut slowed).map_err(|failure| guest.explain(failure))?.into_iter();
         let listener = fds.next().ok_or("it sent no listener").step("start the agent")?;
 
         let signals = supervise::watch_signals().step("watch signals")?;
         let relays = Relays::start(&streams, fds).step("connect the standard streams")?;
         let log = Log::start(&store, id, copy, start_record(&blueprint, guest.jail.layers()))?;
+        let mut journal = Journal::new(log, spec.policy.effective_limits());
+        if slowed {
+            journal.hit(Hit::Cpu);
+        }
         let supervisor = Supervisor {
             guest,
             signals,
             relays,
             egress: Egress::Waiting { listener, network: spec.policy.network.clone() },
             disks,
-            journal: Journal::new(log, spec.policy.effective_limits()),
+            journal,
         };
         Ok(Self { supervisor, blueprint, guards, store })
     }
@@ -115,7 +121,8 @@ impl Sandbox {
 }
 
 /// Gives the agent its command, and returns the descriptors that come with `Ready`.
-fn prepare(guest: &Guest, command: Command) -> Result<Vec<OwnedFd>> {
+/// `slowed` is set if the CPU limit was hit meanwhile.
+fn prepare(guest: &Guest, command: Command, slowed: &mut bool) -> Result<Vec<OwnedFd>> {
     let step = "start the sandbox";
     // If the agent has failed already, its reason is waiting to be read.
     let sent = guest.agent.send(&Request::Start(command));
@@ -137,7 +144,10 @@ fn prepare(guest: &Guest, command: Command) -> Result<Vec<OwnedFd>> {
             },
             [_, true] => match guest.jail.next_notice()? {
                 Notice::Ended(ending) => format!("it {ending} before it was ready"),
-                Notice::LimitHit(cofferdam_jail::Resource::Cpu) => continue,
+                Notice::LimitHit(cofferdam_jail::Resource::Cpu) => {
+                    *slowed = true;
+                    continue;
+                }
                 Notice::LimitHit(resource) => format!("it hit a limit ({resource:?}) before it was ready"),
             },
             _ => format!("it was not ready after {} s", guest.boot_time.as_secs()),

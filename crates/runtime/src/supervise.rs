@@ -20,6 +20,11 @@ const TICK: Duration = Duration::from_millis(250);
 const FORWARDED: [Signal; 7] =
     [Signal::INT, Signal::TERM, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM, Signal::HUP];
 
+/// Keeps the signals that the supervisor watches from the calling thread.
+pub(crate) fn leave_signals() -> std::io::Result<()> {
+    signal::block(&[&FORWARDED[..], &[Signal::WINCH, Signal::TSTP]].concat())
+}
+
 pub(crate) fn watch_signals() -> std::io::Result<Signals> {
     // Reading or setting the terminal from the background then fails or proceeds, and does not stop us.
     signal::block(&[Signal::TTIN, Signal::TTOU])?;

@@ -9,6 +9,7 @@ use crate::support::{Case, Engine, Finish, all_processes, kill, status_field};
 
 crate::cases![
     the_vmm_and_the_shim_are_jailed[Guest, Shell, Privilege],
+    the_vmms_jail_is_an_empty_room[Microvm],
     the_guest_has_only_the_listed_devices[Microvm, Shell],
     changes_come_back[Microvm, Shell],
     protected_paths_are_held_back[Microvm],
@@ -35,7 +36,10 @@ fn the_vmm_and_the_shim_are_jailed(case: &Case) {
         let names = interfaces.lines().skip(2).map(|line| line.split(':').next().unwrap().trim());
         assert_eq!(names.filter(|name| !["sit0", "tunl0"].contains(name)).collect::<Vec<_>>(), ["lo"]);
         for file in ["environ", "cmdline"] {
-            assert!(!String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap()).contains("hunter2"));
+            assert!(
+                !String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap())
+                    .contains("hunter2")
+            );
         }
     }
     assert_eq!(files_of(shim), ["/"]);
@@ -49,7 +53,10 @@ fn the_vmm_and_the_shim_are_jailed(case: &Case) {
         }
         for fd in fs::read_dir(format!("/proc/{vmm}/fd")).unwrap() {
             let target = fs::read_link(fd.unwrap().path()).unwrap().display().to_string();
-            assert!(!target.contains("/dev/net") && !target.contains("vhost") && !target.contains("/project"), "{target}");
+            assert!(
+                !target.contains("/dev/net") && !target.contains("vhost") && !target.contains("/project"),
+                "{target}"
+            );
         }
         let layers = &case.records("sandbox.start")[0]["layers"];
         assert!(layers["landlock_abi"].as_u64().unwrap() >= 2);
@@ -58,6 +65,33 @@ fn the_vmm_and_the_shim_are_jailed(case: &Case) {
         assert!(all_processes().all(|pid| status_field(pid, "PPid") != Some(vmm.to_string())));
     }
     child.finish();
+}
+
+/// A program of the test's own stands in for the VMM. What it prints comes back as the console's tail.
+fn the_vmms_jail_is_an_empty_room(case: &Case) {
+    let (canary, forbidden) =
+        (format!("{}/outside", case.top.display()), "a system call that its filter forbids");
+    let calls = [
+        (r#"open("/guest/work", O_RDWR)"#.into(), "result: ok"),
+        (r#"open("/guest/image", O_RDWR)"#.into(), "result: Read-only file system"),
+        (format!(r#"open("{canary}", O_RDONLY)"#), "result: No such file"),
+        (r#"open("/proc/self/status", O_RDONLY)"#.into(), "result: No such file"),
+        (r#"execl("/lib/x86_64-linux-gnu/libc.so.6", "libc", NULL)"#.into(), "result: Permission denied"),
+        ("fork()".into(), forbidden),
+        ("socket(AF_INET, SOCK_STREAM, 0)".into(), forbidden),
+        ("ptrace(PTRACE_PEEKDATA, 0, 0, 0)".into(), forbidden),
+        ("mount(0, 0, 0, 0, 0)".into(), forbidden),
+    ];
+    case.write("../stand-in.c", include_str!("programs/stand-in.c"));
+    for (call, expected) in calls {
+        let build = r#"mkdir -p ../bin; cd ../bin; cc -w -DCALL="$0" -o firecracker ../stand-in.c; cp firecracker qemu-system-x86_64; ./firecracker"#;
+        let control = case.command(&[], "sh").args(["-ec", build, &call]).finish().succeeds().out;
+        assert!(
+            expected == "result: ok" || call.contains("/guest/") || !control.contains(expected),
+            "{call}: {control}"
+        );
+        case.host("PATH=$PWD/../bin:$PATH $RUN true").exits(125).says(expected);
+    }
 }
 
 fn the_guest_has_only_the_listed_devices(case: &Case) {
@@ -126,15 +160,24 @@ fn a_guest_that_panics_shows_its_console(case: &Case) {
     assert!(case.tier.engine == Engine::Emulated);
     // Without its modules the guest finds no device, its first process exits, and the kernel panics.
     case.host("cd ~/.local/state/cofferdam/kernels; for f in $(find . -name 'initramfs*'); do rm $f; touch $f; done").succeeds();
-    case.sh("", "touch ran").exits(125).says("  | cofferdam: cannot find the serial port").says("Kernel panic");
+    case.sh("", "touch ran")
+        .exits(125)
+        .says("  | cofferdam: cannot find the serial port")
+        .says("Kernel panic");
 }
 
 fn without_kvm_a_microvm_is_refused(case: &Case) {
     case.write("../cpuinfo", "flags : fpu\n");
-    let wrapper = ["unshare", "--mount", "sh", "-ec", r#"mount --bind ../cpuinfo /proc/cpuinfo; exec "$@""#, "sh"];
+    let wrapper =
+        ["unshare", "--mount", "sh", "-ec", r#"mount --bind ../cpuinfo /proc/cpuinfo; exec "$@""#, "sh"];
     let words = ["run", "--isolation", "microvm", "--image", "busybox", "true"];
     case.give_store();
-    case.command(&wrapper, &case.binary).args(words).finish().exits(125).says("cannot use KVM").says("--emulate");
+    case.command(&wrapper, &case.binary)
+        .args(words)
+        .finish()
+        .exits(125)
+        .says("cannot use KVM")
+        .says("--emulate");
     case.cofferdam(&[&words[..5], &["--emulate", "true"]].concat()).succeeds();
     assert_eq!(case.records("sandbox.start")[0]["emulated"], true);
 }

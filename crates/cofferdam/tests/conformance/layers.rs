@@ -38,7 +38,8 @@ pub fn jails(supervisor: u32) -> Vec<u32> {
 
 pub fn assert_jailed(case: &Case, pid: u32, shared: &[&str], without_capabilities: bool) {
     let field = |name| status_field(pid, name).unwrap();
-    for set in ["CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"].into_iter().filter(|_| without_capabilities) {
+    for set in ["CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"].into_iter().filter(|_| without_capabilities)
+    {
         assert_eq!(field(set), "0000000000000000", "{set}");
     }
     assert_eq!([field("NoNewPrivs"), field("Seccomp"), field("Groups")], ["1", "2", ""]);

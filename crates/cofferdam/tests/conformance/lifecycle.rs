@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::support::{Case, Finish, children, eventually, kill};
+use crate::support::{Case, Engine, Finish, children, eventually, kill};
 
 crate::cases![
     descendants_end_with_the_command[Shell],
@@ -30,10 +30,11 @@ fn a_descriptor_in_flight_cannot_hold_the_exit(case: &Case) {
 
 fn an_early_kill_leaves_nothing(case: &Case) {
     let script = format!("sleep 300; : {}", case.top.display());
-    // Every 250 microseconds of the first 30 milliseconds, which spans a launch.
-    for step in 0..120 {
+    // Every 250 microseconds of the first 30 milliseconds, which spans a container's launch. A guest's is longer.
+    let (steps, stride) = if case.tier.engine == Engine::Container { (120, 250) } else { (25, 12_000) };
+    for step in 0..steps {
         let mut child = case.sandbox("", &["sh", "-c", &script]).spawn().unwrap();
-        std::thread::sleep(Duration::from_micros(250 * step));
+        std::thread::sleep(Duration::from_micros(stride * step));
         child.kill().unwrap();
         child.finish().exits(-9);
     }

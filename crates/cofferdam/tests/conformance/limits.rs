@@ -2,13 +2,13 @@
 
 use std::io::Write;
 
-use crate::support::{Case, Finish};
+use crate::support::{Case, Engine, Finish};
 
 crate::cases![
     memory [Cgroups],
     memory_in_private_files_counts[Cgroups, Live],
     processes [Cgroups],
-    cpu [Cgroups],
+    cpu[Cgroups, Live],
     private_disk,
     one_large_file,
     many_files_in_the_workspace[Live],
@@ -40,21 +40,29 @@ fn memory_in_private_files_counts(case: &Case) {
 
 fn processes(case: &Case) {
     let script = "import os, time\nfor made in range(40):\n try:\n  if not os.fork(): time.sleep(60); os._exit(0)\n except OSError: break\nprint(made)";
-    case.python("--pids 10", script).prints("9").says("the pids limit is 10");
-    assert_eq!(limits_hit(case), ["pids"]);
+    let ran = case.python("--pids 10", script).prints("9");
+    // gVisor does not say when it refuses a process.
+    if !case.tier.is_gvisor() {
+        ran.says("the pids limit is 10");
+        assert_eq!(limits_hit(case), ["pids"]);
+    }
     case.python("--pids 100", script).prints("39").never_says("pids");
 }
 
 fn cpu(case: &Case) {
     // A quota bounds CPU time from above, so a busy machine cannot fail this.
     let script = "import time as t\nwall, cpu = t.time(), t.process_time()\nwhile t.time() < wall + 1.5: pass\nprint((t.process_time() - cpu) / (t.time() - wall) < 0.35)";
-    case.python("--cpus 0.2", script).prints("True").says("the cpus limit is 0.2");
+    let ran = case.python("--cpus 0.2", script).says("the cpus limit is 0.2");
+    // A guest's own count of CPU time includes the time that it was held back.
+    if case.tier.engine == Engine::Container {
+        ran.prints("True");
+    }
     assert_eq!(limits_hit(case), ["cpus"]);
     case.python("", script).succeeds().never_says("cpus");
 }
 
 fn private_disk(case: &Case) {
-    let script = "for d in /tmp /dev/shm ~; do head -c 12000000 /dev/zero > $d/file; done";
+    let script = "for d in /tmp /var/tmp ~; do head -c 12000000 /dev/zero > $d/file; done";
     case.sh("--disk 32M", script).fails().says("No space left").says("the disk limit is 32MiB");
     assert_eq!(limits_hit(case), ["disk"]);
     case.sh("--disk 64M", script).succeeds().never_says("disk");

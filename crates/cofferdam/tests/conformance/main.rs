@@ -5,10 +5,9 @@
 mod cpython;
 mod egress;
 mod files;
-mod images;
 mod guests;
+mod images;
 mod jobs;
-mod rootfs;
 mod kernels;
 mod layers;
 mod lifecycle;
@@ -17,6 +16,7 @@ mod log;
 mod policy;
 mod process;
 mod protected;
+mod rootfs;
 mod support;
 mod syscalls;
 mod terminal;
@@ -36,8 +36,8 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("kernels", kernels::CASES),
     ("images", images::CASES),
     ("guests", guests::CASES),
-("rootfs", rootfs::CASES),
-("layers", layers::CASES),
+    ("rootfs", rootfs::CASES),
+    ("layers", layers::CASES),
     ("lifecycle", lifecycle::CASES),
     ("limits", limits::CASES),
     ("log", log::CASES),
@@ -55,10 +55,13 @@ fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     let suite = Suite::prepare(arguments.list);
     let mut trials = Vec::new();
-    let cases: Vec<_> = GROUPS.iter().flat_map(|(group, cases)| cases.iter().map(move |case| (group, case))).collect();
+    let cases: Vec<_> =
+        GROUPS.iter().flat_map(|(group, cases)| cases.iter().map(move |case| (group, case))).collect();
     for tier in Tier::all() {
         let chosen = cases.iter().enumerate().filter(|(_, (_, (_, needs, _)))| tier.runs(needs));
-        let chosen = chosen.flat_map(|(index, &(group, case))| Caller::for_case(tier, index, case.1).into_iter().map(move |caller| (group, case, caller)));
+        let chosen = chosen.flat_map(|(index, &(group, case))| {
+            Caller::for_case(tier, index, case.1).into_iter().map(move |caller| (group, case, caller))
+        });
         for (group, &(name, needs, body), caller) in chosen {
             let suite = suite.clone();
             trials.push(Trial::ignorable_test(format!("{tier}::{caller}::{group}::{name}"), move || {
@@ -80,7 +83,7 @@ fn main() -> ExitCode {
     }
     // The command line takes one filter. This takes several.
     if let Ok(wanted) = std::env::var("COFFERDAM_TEST_ONLY") {
-        trials.retain(|trial| wanted.split(' ').any(|part| trial.name().contains(part)));
+        trials.retain(|trial| wanted.split_whitespace().any(|part| trial.name().contains(part)));
     }
     libtest_mimic::run(&arguments, trials).exit_code()
 }

@@ -104,7 +104,9 @@ fn existing_paths_are_read_only(case: &Case) {
     let attempts = r#"for f; do echo x >> $f && echo wrote $f; chmod 777 $f && echo chmod $f; ln $f alias && echo linked $f
         mv $f moved && echo moved $f; rm -f $f && echo removed $f; done; :"#;
     let run = |files: &[&str]| case.sandbox("", &["sh", "-c", attempts, "sh"]).args(files).finish();
-    run(&[&files[..], &[".git/config", "nested/.git/config"]].concat()).prints("");
+    let done = run(&[&files[..], &[".git/config", "nested/.git/config"]].concat()).succeeds().out;
+    // gVisor does not pass on the host's refusal of a chmod. The listing shows that there was one.
+    assert!(done.lines().all(|line| case.tier.is_gvisor() && line.starts_with("chmod")), "{done}");
     case.host("rm -f moved").succeeds();
     assert_eq!(case.host(listing).out, before);
     run(&["plain"]).prints("wrote plain\nchmod plain\nlinked plain\nmoved plain\nremoved plain");

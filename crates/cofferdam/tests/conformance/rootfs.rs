@@ -52,13 +52,18 @@ fn apt_installs_a_package(case: &Case) {
     let address = unused_address();
     case.host(include_str!("programs/repository.sh")).succeeds();
     let mut server = Command::new("python3");
-    server.args(["-um", "http.server", "-b", &address.to_string(), "80"]).current_dir(case.top.join("repository"));
+    server
+        .args(["-um", "http.server", "-b", &address.to_string(), "80"])
+        .current_dir(case.top.join("repository"));
     let mut server = server.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     BufReader::new(server.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
 
     let script = "echo 'deb [trusted=yes] http://apt.test/ ./' > /etc/apt/sources.list; apt-get -qq update
         apt-get -qq install hello > /dev/null; hello; stat -c %U /var/lib/apt/lists/partial";
-    let ran = case.sh(&format!("--user root --workspace-mode none --allow apt.test --resolve apt.test={address}"), script);
+    let ran = case.sh(
+        &format!("--user root --workspace-mode none --allow apt.test --resolve apt.test={address}"),
+        script,
+    );
     server.kill().unwrap();
     server.finish();
     ran.prints("installed\n_apt").never_says("unsandboxed");
@@ -68,6 +73,8 @@ fn a_missing_image_or_user_runs_nothing(case: &Case) {
     case.sh("--image absent", "touch ran").exits(125).says("cofferdam image");
     case.sh("--user absent", "touch ran").exits(125).says("no such user");
     case.sh("--emulate", "touch ran").exits(125).says("only a microVM");
-    case.host(&format!("{} run --isolation microvm touch ran", case.binary)).exits(125).says("cofferdam image pull");
+    case.host(&format!("{} run --isolation microvm touch ran", case.binary))
+        .exits(125)
+        .says("cofferdam image pull");
     assert!(!case.has("ran"));
 }

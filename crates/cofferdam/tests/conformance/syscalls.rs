@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::support::{Case, Finish, Ran};
 
-crate::cases![dangerous_calls_are_refused, other_abis_are_fatal[Container], the_agent_is_out_of_reach];
+crate::cases![dangerous_calls_are_refused, other_abis_are_fatal[Container], the_agent_is_out_of_reach[Linux]];
 
 fn results(ran: Ran) -> BTreeMap<String, String> {
     serde_json::from_str(&ran.succeeds().out).unwrap()

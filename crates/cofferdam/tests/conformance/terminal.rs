@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use crate::support::{Case, Finish, Pty, eventually, kill};
 
 crate::cases![
-    a_shell_inside_has_job_control,
+    a_shell_inside_has_job_control[Linux],
     the_size_follows_the_callers[Shell],
     the_callers_terminal_is_restored_on_any_exit,
     ctrl_z_returns_to_the_callers_shell,

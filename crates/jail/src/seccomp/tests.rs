@@ -141,3 +141,19 @@ fn a_misspelt_rule_is_an_error() {
         assert!(Rules::parse(&[line]).is_err(), "{line}");
     }
 }
+
+#[test]
+fn no_vmm_may_trace_mount_fork_or_open_an_ip_socket() {
+    let inet = [libc::AF_INET.unsigned_abs().into(), 1, 0, 0, 0, 0];
+    for filter in [Filter::Qemu, Filter::Firecracker] {
+        let program = compile(&Rules::parse(&sources(filter, true)).unwrap()).unwrap();
+        let run =
+            |call: Sysno, arguments| interpret(&program, ARCHITECTURE, call.id().unsigned_abs(), arguments);
+        assert_eq!(run(Sysno::ioctl, inet), verdict(Action::Allow));
+        for call in
+            [Sysno::ptrace, Sysno::mount, Sysno::clone, Sysno::execveat, Sysno::unshare, Sysno::socket]
+        {
+            assert_eq!(run(call, inet), verdict(Action::Kill), "{call}");
+        }
+    }
+}

@@ -47,6 +47,21 @@ impl Backend for Gvisor {
             Failure::new("use the gvisor tier", "runsc is not on PATH")
                 .remedy("install it, as with `apt install runsc`")
         })?;
+        let flags = std::process::Command::new(&runsc.path)
+            .arg("flags")
+            .env_clear()
+            .output()
+            .step("ask runsc for its flags")?;
+        let flags = String::from_utf8_lossy(&[flags.stdout, flags.stderr].concat()).into_owned();
+        if !flags.contains("-overlay2") {
+            return Err(Failure::new("use the gvisor tier", "this runsc is older than December 2022")
+                .remedy("upgrade it"));
+        }
+        let is_recent = flags.contains("-directfs");
+        if !is_recent && blueprint.spec.policy.limits.pids.is_some() {
+            return Err(Failure::new("limit pids", "this runsc is too old to")
+                .remedy("upgrade it, or leave the limit out"));
+        }
         let (files, command) = guest_program(cofferdam_guest::ON_GVISOR)?;
         let mut inside = entries(blueprint);
         // gVisor has its own.
@@ -65,6 +80,8 @@ impl Backend for Gvisor {
 
         let mut plan = runsc.plan("runsc", Filter::Runsc)?;
         plan.nests = true;
+        // A mount guards its path only against processes that have it in their namespace, as the gofer has these.
+        plan.pins = format!("{ROOT}/.pins");
         plan.resources = resources(&blueprint.spec);
         plan.entries.extend([
             Entry::new("/proc", Kind::Proc),
@@ -80,6 +97,8 @@ impl Backend for Gvisor {
             vec!["/bin/runsc", "--rootless", "--network=none", "--ignore-cgroups", "--root=/state"];
         // Only in gVisor's own memory can root give a file to another user.
         words.push(if owns_root(blueprint) { "--overlay2=root:memory" } else { "--overlay2=none" });
+        // With direct access, gVisor's kernel would rename files from a namespace without the guarding mounts.
+        words.extend(is_recent.then_some("--directfs=false"));
         words.extend(["run", "--bundle=/bundle", "sandbox"]);
         let invocation =
             Invocation { arguments: words.into_iter().map(Into::into).collect(), ..Invocation::default() };
@@ -97,7 +116,7 @@ fn owns_root(blueprint: &Blueprint) -> bool {
 /// The OCI specification. Each share is a mount of its own, so that gVisor sees the host's edits to it.
 fn specification(blueprint: &Blueprint, inside: &[Entry], command: &[String]) -> Result<Value> {
     let mut mounts = vec![
-        json!({ "destination": "/dev/shm", "type": "tmpfs", "source": "tmpfs", "options": ["mode=1777"] }),
+        json!({ "destination": "/dev/shm", "type": "tmpfs", "source": "tmpfs", "options": ["mode=1777", format!("size={}", resources(&blueprint.spec).scratch_bytes)] }),
     ];
     for Entry { path, kind } in inside {
         let mode = match kind {

@@ -146,6 +146,8 @@ impl Console {
     fn open() -> io::Result<(Self, OwnedFd)> {
         let ((mut ours, theirs), (sender, receiver)) = (UnixStream::pair()?, mpsc::channel());
         std::thread::Builder::new().spawn(move || {
+            // This thread starts before the supervisor takes over its signals, and must not receive them.
+            let _ = crate::supervise::leave_signals();
             let (mut tail, mut buffer) = (Vec::new(), [0; 4096]);
             while let Ok(count @ 1..) = ours.read(&mut buffer) {
                 tail.extend_from_slice(&buffer[..count]);

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cofferdam_sys::signal::{self, Signal};
 use cofferdam_wire::agent::{Terminal, WindowSize};
 use rustix::stdio::stderr;
-use rustix::termios::{OptionalActions, Termios, tcgetattr,  tcgetwinsize, tcsetattr};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
 /// The first argument of the process that runs [`guard_terminal`].
 pub(crate) const GUARD_ARGUMENT: &str = "__terminal-guard";
@@ -70,7 +70,7 @@ impl CallerTerminal {
     /// Makes the terminal raw, if it should be and Cofferdam is in the foreground.
     pub fn take(&mut self) -> io::Result<()> {
         let Some(keyboard) = super::keyboard() else { return Ok(()) };
-        
+
         if !self.interactive || self.guard.is_some() || cofferdam_sys::process::in_background(keyboard) {
             return Ok(());
         }

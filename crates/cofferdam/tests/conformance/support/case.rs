@@ -60,7 +60,8 @@ impl Case {
     /// Links the images and the kernel into this trial's state directory.
     pub fn give_store(&self) {
         let store = self.suite.store(self.uid);
-        self.host(&format!("mkdir -p ~/.local/state; cp -al {} ~/.local/state/cofferdam", store.display())).succeeds();
+        self.host(&format!("mkdir -p ~/.local/state; cp -al {} ~/.local/state/cofferdam", store.display()))
+            .succeeds();
     }
 
     /// The words that turn the suite's user into the caller.
@@ -75,7 +76,13 @@ impl Case {
         let mut words = wrapper.iter().copied().chain(switch.iter().map(String::as_str)).chain([program]);
         let mut command = Command::new(words.next().unwrap());
         command.args(words).current_dir(&self.workspace).env_clear();
-        command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", self.suite.programs(self.tier).display())).env("HOME", &self.home).env("LANG", "C.UTF-8");
+        command
+            .env(
+                "PATH",
+                format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", self.suite.programs(self.tier).display()),
+            )
+            .env("HOME", &self.home)
+            .env("LANG", "C.UTF-8");
         command.env("RUN", format!("{} run {}", self.binary, self.tier.flags().join(" ")));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command

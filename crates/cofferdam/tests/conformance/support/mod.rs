@@ -26,7 +26,7 @@ macro_rules! cases {
 }
 
 /// Long enough for an emulated machine. It bounds a hang, and measures nothing.
-pub const PATIENCE: Duration = Duration::from_mins(5);
+pub const PATIENCE: Duration = Duration::from_mins(2);
 
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {

@@ -31,7 +31,14 @@ impl Finish for Child {
         };
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         let status = output.status.code().unwrap_or_else(|| -output.status.signal().unwrap());
-        Ran { status, out: text(&output.stdout), err: text(&output.stderr).split_inclusive('\n').filter(|line| !line.contains("--emulate: ")).collect() }
+        Ran {
+            status,
+            out: text(&output.stdout),
+            err: text(&output.stderr)
+                .split_inclusive('\n')
+                .filter(|line| !line.contains("--emulate: "))
+                .collect(),
+        }
     }
 }
 

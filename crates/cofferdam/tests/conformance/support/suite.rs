@@ -48,8 +48,7 @@ pub enum Need {
     /// Shared paths are the host's own files, and not a copy.
     Live,
     Microvm,
-    Gvisor,
-    /// Either of those.
+    /// A microVM or gVisor.
     Guest,
     /// The case needs no more than busybox has, and so also runs with that image.
     Shell,
@@ -86,8 +85,12 @@ impl Suite {
         let built =
             env::var_os("COFFERDAM_TEST_BINARY").unwrap_or_else(|| env!("CARGO_BIN_EXE_cofferdam").into());
         fs::copy(built, directory.path().join("cofferdam")).unwrap();
-        let firecracker = env::split_paths(&env::var_os("PATH").unwrap()).map(|path| path.join("firecracker")).find(|path| path.exists());
-        let runsc = env::var_os("COFFERDAM_TEST_FIXTURES").map(|path| Path::new(&path).join("runsc/runsc")).filter(|path| path.exists());
+        let firecracker = env::split_paths(&env::var_os("PATH").unwrap())
+            .map(|path| path.join("firecracker"))
+            .find(|path| path.exists());
+        let runsc = env::var_os("COFFERDAM_TEST_FIXTURES")
+            .map(|path| Path::new(&path).join("runsc/runsc"))
+            .filter(|path| path.exists());
         for (place, program) in [("vmm/firecracker", firecracker), ("runsc/runsc", runsc)] {
             let place = directory.path().join(place);
             fs::create_dir(place.parent().unwrap()).unwrap();

@@ -29,7 +29,8 @@ impl Tier {
             (None, &[Container, Gvisor]),
             (Some("busybox"), &[Emulated, Container, Gvisor, OldGvisor, Qemu, Firecracker]),
         ];
-        rows.into_iter().flat_map(|(image, engines)| engines.iter().map(move |&engine| Self { engine, image }))
+        rows.into_iter()
+            .flat_map(|(image, engines)| engines.iter().map(move |&engine| Self { engine, image }))
     }
 
     pub fn is_microvm(self) -> bool {
@@ -54,7 +55,7 @@ impl Tier {
             Need::Image => self.image.is_some(),
             Need::Live => !self.is_microvm(),
             Need::Microvm => self.is_microvm(),
-            Need::Gvisor => self.is_gvisor(),
+
             Need::Guest => self.engine != Engine::Container,
             _ => true,
         };
