@@ -5,6 +5,7 @@ As root, it measures both root and an ordinary user.
 """
 
 import argparse
+import json
 import os
 import shutil
 import statistics
@@ -21,7 +22,7 @@ def contenders(binary: Path, workspace: Path) -> dict[str, list[str]]:
     """Each sees the system read-only, its own /proc, /dev and /tmp, and a writable workspace."""
     bwrap = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--ro-bind", "/", "/"]
     bwrap += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--bind", str(workspace), str(workspace)]
-    return {"cofferdam": [str(binary), "run", "--quiet", "--allow", "example.com", "--"], "bwrap": bwrap}
+    return {"cofferdam": [str(binary), "run", "--quiet", "--allow", "example.com", "--"], "peer": bwrap}
 
 
 def start_up_ms(command: list[str], environment: dict[str, str]) -> float:
@@ -29,11 +30,16 @@ def start_up_ms(command: list[str], environment: dict[str, str]) -> float:
     time.sleep(0.03)
     null = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
     started = time.perf_counter()
-    _, status = os.waitpid(os.posix_spawn(command[0], [*command, "/bin/true"], environment, file_actions=null), 0)
+    _, status = os.waitpid(os.posix_spawn(command[0], command, environment, file_actions=null), 0)
     elapsed = time.perf_counter() - started
     if status != 0:
         raise SystemExit(f"{command[0]} failed")
     return elapsed * 1000
+
+
+def medians(commands: dict[str, list[str]], environment: dict[str, str], runs: int) -> dict[str, float]:
+    rounds = [{key: start_up_ms(words, environment) for key, words in commands.items()} for _ in range(runs)]
+    return {key: statistics.median(each[key] for each in rounds) for key in commands}
 
 
 def family(pid: int) -> Iterator[int]:
@@ -57,7 +63,7 @@ def idle_mib(command: list[str], environment: dict[str, str], uid: int) -> float
 
 
 def row(measure: str, caller: str, figures: dict[str, float]) -> None:
-    ours, theirs = figures["cofferdam"], figures["bwrap"]
+    ours, theirs = figures["cofferdam"], figures["peer"]
     print(f"| {measure} | {caller} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |", flush=True)
 
 
@@ -84,8 +90,8 @@ def measure(binary: Path, uid: int, runs: int, files: int) -> None:
                 os.setgroups([])
                 os.setgid(uid)
                 os.setuid(uid)
-            rounds = [{key: start_up_ms(words, environment) for key, words in commands.items()} for _ in range(runs)]
-            row("Start-up, ms", caller, {key: statistics.median(each[key] for each in rounds) for key in commands})
+            trivial = {key: [*words, "/bin/true"] for key, words in commands.items()}
+            row("Start-up, ms", caller, medians(trivial, environment, runs))
             os._exit(0)
         if os.waitpid(child, 0)[1] != 0:
             raise SystemExit(1)
@@ -94,13 +100,51 @@ def measure(binary: Path, uid: int, runs: int, files: int) -> None:
         os.chdir("/")
 
 
+def guests(binary: Path, store: Path, runs: int) -> None:
+    """Cold starts of the other tiers, beside the bare runtime doing the least that it can."""
+    with tempfile.TemporaryDirectory() as name:
+        os.chdir(name)
+        environment = {"PATH": os.environ["PATH"], "COFFERDAM_HOME": str(store), "HOME": "/nonexistent"}
+        ours = [str(binary), "run", "--quiet", "--image", "busybox", "--isolation"]
+        Path("bin").mkdir()
+        shutil.copy("/bin/busybox", "bin/true")
+        runsc = [shutil.which("runsc") or "runsc", "--rootless", "--network=none", "--ignore-cgroups", "--root=state"]
+        process = {"cwd": "/", "args": ["/bin/true"]}
+        Path("config.json").write_text(json.dumps({"root": {"path": "."}, "process": process, "linux": {}}))
+
+        # The bare guest's first process exits at once, and the kernel's panic ends the machine.
+        subprocess.run("find bin | cpio --quiet -o -H newc > initramfs", shell=True, check=True)
+        cpu = Path("/proc/cpuinfo").read_text()
+        has_kvm = not {"vmx", "svm"}.isdisjoint(cpu.split())
+        khz = float(cpu.split("bogomips")[1].split()[1]) * 500
+        clocks = "" if has_kvm else f"tsc_early_khz={khz:.0f} tsc=reliable no_timer_check"
+        qemu = [shutil.which("qemu-system-x86_64") or "qemu", "-nodefaults", "-no-user-config", "-display", "none"]
+        qemu += ["-no-reboot", "-nic", "none", "-M", "microvm,rtc=on", "-m", "2208M", "-initrd", "initramfs"]
+        qemu += ["-accel", "kvm", "-cpu", "host"] if has_kvm else ["-accel", "tcg", "-cpu", "max"]
+        qemu += ["-kernel", str(next(store.glob("kernels/**/vmlinux"))), "-append"]
+        qemu += [f"quiet pci=off panic=-1 reboot=t cryptomgr.notests {clocks} rdinit=/bin/true"]
+        microvm = [*ours, "microvm", "--vmm", "qemu", *([] if has_kvm else ["--emulate"]), "true"]
+
+        print("| Cold start, ms | Caller | Cofferdam | Bare | Ratio |\n|---|---|---|---|---|", flush=True)
+        pairs = {"gVisor": ([*ours, "gvisor", "true"], [*runsc, "run", "bare"])}
+        pairs["QEMU with KVM" if has_kvm else "QEMU, emulated"] = (microvm, qemu)
+        for tier, (first, second) in pairs.items():
+            commands = {"cofferdam": first, "peer": second}
+            row(tier, "root" if os.getuid() == 0 else "ordinary user", medians(commands, environment, runs))
+        os.chdir("/")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path, help="a release build of cofferdam")
     parser.add_argument("--runs", type=int, default=300)
     parser.add_argument("--files", type=int, default=0, help="files in the workspace, ten to a directory")
+    parser.add_argument("--guests", type=Path, metavar="STORE", help="measure the other tiers; see scripts/make-store")
     arguments = parser.parse_args()
     binary = arguments.binary.resolve()
+    if arguments.guests:
+        guests(binary, arguments.guests.resolve(), arguments.runs)
+        return
     print("| Measure | Caller | Cofferdam | bubblewrap | Ratio |\n|---|---|---|---|---|", flush=True)
     for uid in [ORDINARY_UID, 0] if os.getuid() == 0 else [os.getuid()]:
         measure(binary, uid, arguments.runs, arguments.files)
