@@ -84,6 +84,7 @@ impl Relay {
         };
 
         self.report_limits(machine)?;
+        self.mux.send(&FromGuest::Event(Event::Finishing))?;
         let changes = machine.finish()?;
         self.mux.drain_below(CHANGES);
         changes.map_or(Ok(()), |changes| self.mux.add(CHANGES, changes, true, false))?;

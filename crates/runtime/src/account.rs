@@ -45,7 +45,7 @@ fn find<'a>(table: &'a str, wanted: &str) -> Option<Vec<&'a str>> {
     table
         .lines()
         .map(|line| line.split(':').collect::<Vec<_>>())
-        .find(|fields| fields[0] == wanted || fields.get(2) == Some(&wanted))
+        .find(|fields| fields.get(if wanted.parse::<u32>().is_ok() { 2 } else { 0 }) == Some(&wanted))
 }
 
 impl Account {
@@ -62,8 +62,11 @@ impl Account {
                 find(table, wanted).and_then(|fields| fields.get(field)?.parse().ok())
             };
             let id = |table, wanted: &str| {
-                number(table, wanted, 2)
-                    .or_else(|| wanted.parse().ok())
+                // A number is never a name, or an image could make it root's.
+                wanted
+                    .parse()
+                    .ok()
+                    .or_else(|| number(table, wanted, 2))
                     .filter(|id| *id != u32::MAX)
                     .ok_or_else(|| {
                         Failure::new(
@@ -76,8 +79,10 @@ impl Account {
             let (user, group) =
                 asked.split_once(':').map_or((asked, None), |(user, group)| (user, Some(group)));
             uid = id(&users, user)?;
-            gid = group
-                .map_or_else(|| Ok(number(&users, user, 3).unwrap_or(uid)), |group| id(&groups, group))?;
+            gid = group.map_or_else(
+                || Ok(number(&users, &uid.to_string(), 3).unwrap_or(uid)),
+                |group| id(&groups, group),
+            )?;
             if uid == 0 && gid != 0 {
                 return Err(Failure::new("run as root", "root's group can only be its own")
                     .remedy("leave the group out"));

@@ -302,9 +302,7 @@ impl Journal {
             (slowed.iter().map(line).collect(), stopped.iter().map(line).collect());
 
         let (mut status, mut reason) = match self.command {
-            None | Some(Ending::Signalled(_)) if self.hits.contains(&Hit::Time) => {
-                (status::TIMED_OUT, "timeout")
-            }
+            _ if self.hits.contains(&Hit::Time) => (status::TIMED_OUT, "timeout"),
             Some(Ending::Exited(code)) => (code, "exited"),
             Some(Ending::Signalled(signal)) => (signal.saturating_add(128), "signalled"),
             Some(Ending::NotStarted(errno)) => {

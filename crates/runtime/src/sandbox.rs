@@ -78,7 +78,8 @@ impl Sandbox {
             guest,
             signals,
             relays,
-            egress: Egress::Waiting { listener, network: spec.policy.network.clone() },
+            egress: Some(Egress::Waiting { listener, network: spec.policy.network.clone() }),
+            deadline: None,
             disks,
             journal,
         };
@@ -102,11 +103,11 @@ impl Sandbox {
 
     /// Runs the command to its end, and destroys the sandbox.
     pub fn run(self) -> Outcome {
-        let Self { mut supervisor, blueprint, guards, store } = self;
+        let Self { mut supervisor, blueprint, mut guards, store } = self;
         let Blueprint { spec, view, .. } = &blueprint;
         let copy_back = supervisor.guest.copy_back.take();
-        let deadline = copy_back.as_ref().map(|copy_back| Instant::now() + copy_back.timeout);
-        let (mut journal, errors) = supervisor.run(deadline, || store.prune());
+        supervisor.deadline = copy_back.as_ref().map(|copy_back| Instant::now() + copy_back.timeout);
+        let (mut journal, relays) = supervisor.run(|| store.prune());
         if let Some(copy_back) = copy_back {
             match journal.ending().map(|_| copy_back.apply(&blueprint, &guards)) {
                 Some(Ok((report, kept))) => journal.held_back(report, &kept, view.workspace.as_deref()),
@@ -114,8 +115,9 @@ impl Sandbox {
                 None => journal.changes_lost(),
             }
         }
-        let hints = hints::explain(spec, view, &guards, journal.ending(), &errors);
         journal.findings(guards.review(), view.workspace.as_deref());
+        let errors = supervise::deliver(relays).map_err(|failure| journal.fail(failure)).unwrap_or_default();
+        let hints = hints::explain(spec, view, &guards, journal.ending(), &errors);
         journal.close(&spec.command, hints)
     }
 }

@@ -33,47 +33,55 @@ pub(crate) fn watch_signals() -> std::io::Result<Signals> {
     Signals::watch(&forwarded.chain([Signal::WINCH, Signal::TSTP]).collect::<Vec<_>>())
 }
 
+/// Delivers the rest of the output, and returns the end of the errors. That waits for the caller's reader, so
+/// signals act again first.
+pub(crate) fn deliver(relays: Relays) -> Result<Vec<u8>> {
+    let _ = signal::unblock(&FORWARDED);
+    relays.finish().step("pass on the command's output")
+}
+
 pub(crate) struct Supervisor {
     pub guest: Guest,
     pub signals: Signals,
     pub relays: Relays,
-    pub egress: Egress,
+    pub egress: Option<Egress>,
+    /// When to kill the command but not its guest, which still has changes to send.
+    pub deadline: Option<Instant>,
     pub disks: Vec<DiskWatch>,
     pub journal: Journal,
 }
 
 impl Supervisor {
-    /// Starts the command and returns once nothing of the sandbox is left, with the end of its error output.
-    /// At `deadline` the command is killed, but not its guest.
+    /// Starts the command and returns once nothing of the sandbox is left. Signals are still held.
     /// `meanwhile` is for chores that should not delay the start.
-    pub fn run(mut self, deadline: Option<Instant>, meanwhile: impl FnOnce()) -> (Journal, Vec<u8>) {
+    pub fn run(mut self, meanwhile: impl FnOnce()) -> (Journal, Relays) {
         self.tell(&Request::Go);
         meanwhile();
-        if let Err(failure) = self.attend(deadline) {
+        if let Err(failure) = self.attend() {
             self.journal.fail(self.guest.explain(failure));
         }
-        let Self { guest, relays, egress, mut journal, .. } = self;
-        drop(guest);
-        journal.interrupt_typed = relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());
-        for event in egress.finish() {
-            journal.egress(event);
-        }
-        // Delivering the rest of the output waits for the caller's reader, and a signal should end that wait.
-        let _ = signal::unblock(&FORWARDED);
-        let errors = relays.finish().step("pass on the command's output").unwrap_or_else(|failure| {
-            journal.fail(failure);
-            Vec::new()
-        });
-        (journal, errors)
+        self.guest.jail.stop();
+        self.close_egress();
+        self.journal.interrupt_typed =
+            self.relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());
+        (self.journal, self.relays)
     }
 
-    fn attend(&mut self, mut deadline: Option<Instant>) -> Result<()> {
+    fn close_egress(&mut self) {
+        self.egress.take().into_iter().flat_map(Egress::finish).for_each(|event| self.journal.egress(event));
+    }
+
+    fn attend(&mut self) -> Result<()> {
         let (mut agent_speaks, idle) = (true, std::sync::Once::new());
         let mut next_tick = Instant::now() + TICK;
         while !self.journal.has_failed() {
             let agent = agent_speaks.then(|| self.guest.agent.as_fd());
-            let sources =
-                [Some(self.signals.as_fd()), agent, Some(self.guest.jail.as_fd()), Some(self.egress.as_fd())];
+            let sources = [
+                Some(self.signals.as_fd()),
+                agent,
+                Some(self.guest.jail.as_fd()),
+                self.egress.as_ref().map(AsFd::as_fd),
+            ];
             let timeout = next_tick.saturating_duration_since(Instant::now());
             let [signalled, agent, jail, egress] =
                 readable(sources, Some(timeout)).step("watch the sandbox")?;
@@ -99,11 +107,15 @@ impl Supervisor {
                     }
                 }
             }
-            if let Some(event) = egress.then(|| self.egress.advance()).transpose()?.flatten() {
+            if let Some(event) =
+                self.egress.as_mut().filter(|_| egress).map(Egress::advance).transpose()?.flatten()
+            {
                 self.journal.egress(event);
             }
-            if deadline.take_if(|deadline| Instant::now() >= *deadline).is_some() {
+            if self.deadline.take_if(|deadline| Instant::now() >= *deadline).is_some() {
                 self.journal.hit(Hit::Time);
+                // The kill is only a request, so a guest that ignores it at least loses its way out.
+                self.close_egress();
                 self.tell(&Request::Signal(Signal::KILL.as_raw()));
             }
             if Instant::now() >= next_tick {
@@ -130,6 +142,11 @@ impl Supervisor {
                 if self.relays.terminal.as_ref().is_some_and(|terminal| terminal.suspend_typed()) {
                     self.suspend(|| kill_current_process_group(Signal::TSTP))?;
                 }
+                return Ok(true);
+            }
+            Ok(Event::Finishing) => {
+                self.deadline = None;
+                self.close_egress();
                 return Ok(true);
             }
             Ok(Event::LimitHit(limit)) => {

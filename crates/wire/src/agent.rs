@@ -72,6 +72,8 @@ pub enum Event {
     /// The command was suspended from its terminal.
     Suspended,
     LimitHit(Limit),
+    /// In a guest: the command is over, and what remains is to send its output and changes.
+    Finishing,
     Ended(Ending),
     /// The agent could not do what was asked.
     Failed(String),

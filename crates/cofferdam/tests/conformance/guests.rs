@@ -14,6 +14,7 @@ crate::cases![
     changes_come_back[Microvm, Shell],
     protected_paths_are_held_back[Microvm],
     a_host_edit_wins_and_the_guests_is_kept[Microvm, Shell],
+    shares_keep_their_shape[Microvm],
     changes_survive_a_timeout[Microvm],
     a_dead_guest_is_a_failure[Guest, Shell],
     a_hung_guest_is_a_failure[Microvm],
@@ -133,6 +134,13 @@ fn a_host_edit_wins_and_the_guests_is_kept(case: &Case) {
     let ran = child.finish().exits(122).says("held back both: it changed on the host too");
     let kept = ran.err.lines().find_map(|line| line.split_once(" are in ")).unwrap().1;
     case.host(&format!("cat both other {kept}$PWD/both")).prints("hostguest\nguest");
+}
+
+fn shares_keep_their_shape(case: &Case) {
+    case.host("mkdir -p a/fixed; echo old | tee a/fixed/file > ../single").succeeds();
+    let script = "echo new > ../single; mv a b; touch plain";
+    case.sh("--read a/fixed --write ../single", script).says("held back a/fixed/file");
+    case.host("cat a/fixed/file ../single plain").prints("old\nnew");
 }
 
 fn changes_survive_a_timeout(case: &Case) {

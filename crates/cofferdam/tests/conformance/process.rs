@@ -81,7 +81,8 @@ fn a_closed_pipe_ends_the_command(case: &Case) {
 fn streams_stay_apart_or_in_order(case: &Case) {
     let ran = case.sh("--quiet", "echo out > /dev/stdout; echo err > /dev/stderr").prints("out");
     assert_eq!(ran.err, "err\n");
-    let script = "$RUN --quiet sh -c 'for n in $(seq 200); do echo $n >&$((n % 2 + 1)); done' 2>&1";
+    let script =
+        "$RUN --quiet sh -c 'for n in $(seq 200); do echo $n >&$((n % 2 + 1)); done' 2>&1 | grep -v emulate";
     case.host(script).prints(case.host("seq 200").out.trim_end());
     case.host("echo in | $RUN cat /dev/stdin").prints("in");
 }

@@ -64,14 +64,22 @@ impl Backend for Gvisor {
         }
         let (files, command) = guest_program(cofferdam_guest::ON_GVISOR)?;
         let mut inside = entries(blueprint);
+        if let Some(path) =
+            blueprint.view.shares.keys().find(|path| path.starts_with("/dev") || path.starts_with("/sys"))
+        {
+            return Err(Failure::new(format_args!("share {}", quoted(path)), "gVisor has its own")
+                .remedy("leave it out"));
+        }
         // gVisor has its own.
         inside.retain(|entry| !entry.path.starts_with("/proc") && !entry.path.starts_with("/dev"));
         let specification = specification(blueprint, &inside, &command)?;
         inside.extend(
-            ["/proc", "/dev", "/sys"]
-                .into_iter()
-                .filter(|path| !blueprint.view.shows(path.as_ref()))
-                .map(|path| Entry::new(path, Kind::Scratch { mode: 0o555 })),
+            ["/proc", "/dev", "/sys"].into_iter().map(|path| Entry::new(path, Kind::Scratch { mode: 0o555 })),
+        );
+        // The loader starts before the guest is confined, and must take no library from an image.
+        inside.push(Entry::new("/.cofferdam", Kind::Scratch { mode: 0o755 }));
+        inside.extend(
+            blueprint.image.as_ref().map(|_| Entry::new("/etc/ld.so.preload", Kind::File(Vec::new()))),
         );
         for (place, source) in files {
             inside.push(host_file(place, &source, Access::Read)?);

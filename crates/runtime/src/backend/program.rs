@@ -81,7 +81,11 @@ impl Program {
             std::env::split_paths(&path).chain(["/usr/bin", "/usr/sbin", "/sbin"].map(PathBuf::from));
         let found = directories.filter(|directory| directory.is_absolute()).filter_map(|directory| {
             let resolved = cofferdam_workspace::resolve(&directory.join(name)).ok()?;
-            let is_safe = resolved.links.iter().chain([&resolved.path]).all(|path| !view.is_writable(path));
+            let is_safe = resolved
+                .links
+                .iter()
+                .chain([&resolved.path])
+                .all(|path| !view.untrusted.iter().any(|top| path.starts_with(top)));
             is_safe.then_some(resolved.path)
         });
         found.into_iter().find(|path| path.is_file()).map(|path| Self { path })
@@ -120,8 +124,11 @@ impl Program {
     }
 }
 
+/// Paths in a guest, and the host's files that go there.
+pub(super) type GuestFiles = Vec<(String, PathBuf)>;
+
 /// The files of Cofferdam's own binary in a guest, all in `/.cofferdam`, and the command that starts it there.
-pub(super) fn guest_program(kind: &str) -> Result<(Vec<(String, PathBuf)>, Vec<String>)> {
+pub(super) fn guest_program(kind: &str) -> Result<(GuestFiles, Vec<String>)> {
     let own = Program::own()?;
     let place = |path: &Path| format!("/.cofferdam/{}", path.file_name().unwrap_or_default().display());
     let mut files: Vec<_> = own.libraries().into_iter().map(|path| (place(&path), path)).collect();

@@ -105,9 +105,9 @@ impl Guards {
     }
 
     /// Call it once the sandbox is gone.
-    pub fn review(self) -> Vec<Finding> {
-        let changed = self.opened.into_iter().filter(|(path, before)| last_change(path) != *before);
+    pub fn review(&mut self) -> Vec<Finding> {
+        let changed = self.opened.drain(..).filter(|(path, before)| last_change(path) != *before);
         let changed = changed.map(|(path, _)| Finding { path, change: Change::Changed });
-        self.surveys.into_iter().flat_map(Survey::review).chain(changed).collect()
+        self.surveys.drain(..).flat_map(Survey::review).chain(changed).collect()
     }
 }

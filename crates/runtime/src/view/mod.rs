@@ -24,6 +24,8 @@ pub(crate) struct View {
     /// The symbolic links through which shares were named, and where they lead.
     pub links: BTreeMap<PathBuf, PathBuf>,
     pub hidden: Vec<PathBuf>,
+    /// Where an earlier sandbox is likely to have written.
+    pub untrusted: Vec<PathBuf>,
     /// The sandbox's private home, and the caller's.
     pub home: PathBuf,
     pub caller_home: Option<PathBuf>,
@@ -40,6 +42,7 @@ impl View {
             shares: BTreeMap::new(),
             links: BTreeMap::new(),
             hidden: Vec::new(),
+            untrusted: Vec::new(),
             home: PathBuf::new(),
             caller_home: caller_home().and_then(|home| home.canonicalize().ok()),
             directory: PathBuf::new(),
@@ -50,7 +53,6 @@ impl View {
             Some(named) => Some(named),
             None => Some(view.check_unnamed(current.as_ref().step("find the current directory")?)?),
         };
-        // Where an earlier sandbox is likely to have written.
         let project = current.iter().filter(|current| view.check_unnamed(current).is_ok());
         let written = project.chain(workspace).chain(files.write.iter().map(|path| &path.0));
         let untrusted: Vec<_> = written.flat_map(|path| path.canonicalize()).collect();
@@ -64,6 +66,7 @@ impl View {
                 view.share(find_share(&path.0, writable, &untrusted)?, writable)?;
             }
         }
+        view.untrusted = untrusted;
         view.drop_redundant_shares();
 
         for path in &files.hide {

@@ -18,6 +18,9 @@ use crate::tree::{Time, Tree, changed_at};
 
 /// Each costs the host memory and perhaps an inode.
 const MAX_CHANGES: u64 = 2_000_000;
+const MAX_PATH_BYTES: usize = 256 << 20;
+/// A kept file may need a directory for each part of its path.
+const MAX_KEPT_PARTS: usize = 500_000;
 const MAX_LISTED: usize = 1000;
 
 /// Whether the host lets a guest change a path.
@@ -26,6 +29,8 @@ pub enum Verdict {
     Free,
     /// A directory that must stay, though what it holds may change.
     Pinned,
+    /// A file that must stay one, though its content may change.
+    FileOnly,
     Protected,
     /// No honest guest changes this.
     Foreign,
@@ -101,20 +106,28 @@ impl Baseline {
     }
 
     /// Applies what it may. The content of the other changes goes beneath `kept`, at its whole path.
-    /// A stream that is incomplete or malformed, or that names a foreign path, changes nothing.
+    /// A stream that is incomplete or malformed, or that names a foreign path, changes nothing,
+    /// and the files before the fault are kept.
     pub fn apply(
         mut self,
         mut stream: impl Read + Seek,
         judge: impl Fn(&Path) -> Verdict,
         kept: &Path,
     ) -> io::Result<Report> {
-        each_change(&mut stream, |path, _, _| {
+        let check = |path: &Path| {
             let is_plain = path.is_absolute()
                 && path.components().skip(1).all(|part| matches!(part, Component::Normal(_)));
             (is_plain && judge(path) != Verdict::Foreign)
                 .then_some(())
                 .ok_or_else(|| io::Error::other("the guest named a path outside its shares"))
-        })?;
+        };
+        let mut kept = Kept { top: kept, parts: 0 };
+        if let Err(fault) = each_change(&mut stream, |path, _, _| check(path)) {
+            let _ = each_change(&mut stream, |path, operation, stream| {
+                check(path).and_then(|()| kept.add(path, operation, stream)).map(drop)
+            });
+            return Err(fault);
+        }
         let mut report = Report::default();
         each_change(&mut stream, |path, operation, stream| {
             let start = stream.stream_position()?;
@@ -122,11 +135,14 @@ impl Baseline {
             let outcome = match judge(path) {
                 Verdict::Free => self.change(path, operation, stream),
                 Verdict::Pinned if is_directory => self.change(path, operation, stream),
+                Verdict::FileOnly if matches!(operation, Operation::File { .. }) => {
+                    self.change(path, operation, stream)
+                }
                 _ => Err(Held::Protected),
             };
             let Err(mut held) = outcome else { return Ok(()) };
             stream.seek(SeekFrom::Start(start))?;
-            match keep(kept, path, operation, stream) {
+            match kept.add(path, operation, stream) {
                 Ok(kept_content) => report.kept_any |= kept_content,
                 Err(error) => held = Held::Failed(format!("it could not be kept either: {error}")),
             }
@@ -190,6 +206,7 @@ fn each_change<S: Read + Seek>(
     let end = stream.seek(SeekFrom::End(0))?;
     let mut position = stream.seek(SeekFrom::Start(0))?;
     let incomplete = || io::Error::other("the guest's changes are incomplete or malformed");
+    let mut path_bytes = 0;
     for _ in 0..MAX_CHANGES {
         let mut length = [0; 4];
         stream.read_exact(&mut length).map_err(|_| incomplete())?;
@@ -203,10 +220,14 @@ fn each_change<S: Read + Seek>(
             .checked_add(size)
             .filter(|next| *next <= end)
             .ok_or_else(incomplete)?;
+        path_bytes += path.len();
+        if path_bytes > MAX_PATH_BYTES {
+            break;
+        }
         visit(Path::new(&path), &operation, stream)?;
         stream.seek(SeekFrom::Start(position))?;
     }
-    Err(io::Error::other(format!("the guest made over {MAX_CHANGES} changes")))
+    Err(io::Error::other("the guest made too many changes"))
 }
 
 fn open_directory(path: &Path) -> rustix::io::Result<OwnedFd> {
@@ -267,6 +288,10 @@ fn replace(
             Operation::Directory { .. } | Operation::Remove => return Err(io::ErrorKind::InvalidInput.into()),
         }
         give_away(parent, &temporary, old.unwrap_or(above))?;
+        let now = rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).ok();
+        if now.as_ref().map(Stamp::of) != old.map(Stamp::of) {
+            return Err(io::Error::other("it changed on the host during the copy"));
+        }
         let how = if old.is_some() { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
         Ok(rustix::fs::renameat_with(parent, &temporary, parent, name, how)?)
     };
@@ -275,11 +300,23 @@ fn replace(
     })
 }
 
-/// Only plain, unexecutable files are made here, so no path beneath `kept` can lead out of it.
-fn keep(kept: &Path, path: &Path, operation: &Operation, content: &mut impl Read) -> io::Result<bool> {
-    let Operation::File { size, .. } = operation else { return Ok(false) };
-    let place = kept.join(path.strip_prefix("/").unwrap_or(path));
-    std::fs::create_dir_all(place.parent().unwrap_or(kept))?;
-    io::copy(&mut content.take(*size), &mut File::create(place)?)?;
-    Ok(true)
+/// Only plain, unexecutable files are made here, so no path beneath `top` can lead out of it.
+struct Kept<'a> {
+    top: &'a Path,
+    parts: usize,
+}
+
+impl Kept<'_> {
+    /// Returns whether the change had content to keep.
+    fn add(&mut self, path: &Path, operation: &Operation, content: &mut impl Read) -> io::Result<bool> {
+        let Operation::File { size, .. } = operation else { return Ok(false) };
+        self.parts += path.components().count();
+        if self.parts > MAX_KEPT_PARTS {
+            return Err(io::Error::other("too many were held back"));
+        }
+        let place = self.top.join(path.strip_prefix("/").unwrap_or(path));
+        std::fs::create_dir_all(place.parent().unwrap_or(self.top))?;
+        io::copy(&mut content.take(*size), &mut File::create(place)?)?;
+        Ok(true)
+    }
 }

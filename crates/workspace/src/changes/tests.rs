@@ -114,7 +114,7 @@ fn a_bad_stream_changes_nothing() {
         let mut scene = Scene::new("");
         let stream = scene.forged(vec![("host/first", empty_file(0o644)), (path, operation)]);
         assert!(scene.apply(stream).is_err());
-        assert_eq!(sh(&scene.top, "ls host"), "");
+        assert_eq!(sh(&scene.top, "ls host; ls kept$PWD/host").trim(), "first");
     }
     let mut scene = Scene::new("");
     let whole = scene.edited("echo content > file");

@@ -33,13 +33,11 @@ impl CopyBack {
     pub fn apply(self, blueprint: &Blueprint, guards: &Guards) -> Result<(Report, PathBuf)> {
         let view = &blueprint.view;
         let judge = |path: &Path| match () {
-            () if !view.is_writable(path) => Verdict::Foreign,
-            () if view.hides(path) || path.ancestors().any(|above| guards.locks.contains(above)) => {
-                Verdict::Protected
-            }
-            () if guards.pins.contains(path) || view.shares.contains_key(path) && path.is_dir() => {
-                Verdict::Pinned
-            }
+            () if !view.shows(path) && !view.hides(path) => Verdict::Foreign,
+            () if !view.is_writable(path) || view.hides(path) => Verdict::Protected,
+            () if path.ancestors().any(|above| guards.locks.contains(above)) => Verdict::Protected,
+            () if view.shares.contains_key(path) && !path.is_dir() => Verdict::FileOnly,
+            () if view.shares.contains_key(path) || guards.pins.contains(path) => Verdict::Pinned,
             () => Verdict::Free,
         };
         let kept = state_directory("kept")?.join(&blueprint.id);
@@ -47,7 +45,12 @@ impl CopyBack {
             .baseline
             .apply(BufReader::new(self.stream), judge, &kept)
             .step("copy the guest's changes back");
-        Ok((applied.map_err(|error| error.remedy("the host's files are as they were"))?, kept))
+        let rest = if kept.exists() {
+            format!(", and the files that did arrive are in {}", crate::quoted(&kept))
+        } else {
+            String::new()
+        };
+        Ok((applied.map_err(|error| error.remedy(format!("the host's files are as they were{rest}")))?, kept))
     }
 }
 

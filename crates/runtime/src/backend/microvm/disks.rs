@@ -66,7 +66,8 @@ pub(super) fn image_disk(blueprint: &Blueprint) -> Result<PathBuf> {
             "/tree",
             Kind::Host { source: image.root.clone(), access: Access::Read, as_owner: true },
         );
-        format(blueprint, vec![tree], &partial, "image", &content, 0)?;
+        format(blueprint, vec![tree], &partial, "image", &content, 0)
+            .inspect_err(|_| drop(fs::remove_file(&partial)))?;
         File::open(&partial)
             .and_then(|file| file.sync_all())
             .and_then(|()| fs::rename(partial, &disk))
