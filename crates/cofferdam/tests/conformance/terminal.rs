@@ -19,7 +19,7 @@ crate::cases![
 const BASH: &[&str] = &["env", "PS1=prompt>", "bash", "--norc", "--noediting", "-i"];
 /// Says when it has started and resumed, so that no key is pressed too early.
 const JOB: &str = "python3 -c \"import signal as s, time, os; s.signal(s.SIGINT, s.SIG_DFL); \
-    s.signal(s.SIGCONT, lambda *_: os.write(1, b'%d\\n' % (7 * 11))); print(6 * 7); time.sleep(600)\"";
+    s.signal(s.SIGCONT, lambda *_: os.write(1, b'%d\\n' % (7 * 11))); print(6 * 7); [time.sleep(0.1) for _ in range(6000)]\"";
 
 fn suspend_resume_and_interrupt(pty: &Pty, job: &str) {
     pty.expect("prompt>");
