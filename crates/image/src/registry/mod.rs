@@ -4,13 +4,12 @@ mod auth;
 mod reference;
 
 use std::io::{self, Read};
-use std::sync::Arc;
 use std::time::Duration;
 
+use cofferdam_https::{agent, is_loopback};
 use cofferdam_wire::{Result, Step};
 use serde::Deserialize;
 use ureq::http::{Response, StatusCode, Uri};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use crate::digest::Digest;
@@ -18,7 +17,7 @@ use crate::manifest::{Chosen, Source, parse, read_document};
 use crate::store::Name;
 use crate::{Options, Store, Summary, invalid, shown};
 use auth::Challenge;
-use reference::{Reference, is_loopback};
+use reference::Reference;
 
 /// How long a registry may stay silent.
 const PATIENCE: Duration = Duration::from_mins(1);
@@ -69,7 +68,7 @@ impl Registry {
     fn connect(reference: &Reference, login: Option<String>) -> io::Result<Self> {
         let authority = reference.authority();
         let is_local = parse_url(&format!("https://{authority}/"))?.host().is_some_and(is_loopback);
-        let agent = agent(is_local);
+        let agent = agent(is_local, PATIENCE);
         // A server that expects TLS hangs up on plain HTTP, or answers 400.
         let is_plain = is_local
             && agent
@@ -169,31 +168,6 @@ impl Source for Registry {
     fn blob(&mut self, digest: &Digest) -> io::Result<Box<dyn Read>> {
         Ok(Box::new(self.get(&format!("blobs/{digest}"))?.into_body().into_reader()))
     }
-}
-
-fn agent(is_local: bool) -> Agent {
-    let roots = rustls_native_certs::load_native_certs().certs;
-    let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-    #[allow(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but is far smaller to build than aws-lc"
-    )]
-    let provider = rustls::crypto::ring::default_provider();
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(provider))
-        .root_certs(RootCerts::Specific(Arc::new(roots)));
-    Agent::config_builder()
-        .tls_config(tls.build())
-        .proxy(ureq::Proxy::try_from_env().filter(|_| !is_local))
-        .user_agent(concat!("cofferdam/", env!("CARGO_PKG_VERSION")))
-        .http_status_as_error(false)
-        .max_redirects(0)
-        .timeout_resolve(Some(PATIENCE))
-        .timeout_connect(Some(PATIENCE))
-        .timeout_per_read(Some(PATIENCE))
-        .timeout_per_write(Some(PATIENCE))
-        .build()
-        .into()
 }
 
 /// Plain HTTP is for a registry on loopback, and only while it stays there.

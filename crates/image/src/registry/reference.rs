@@ -1,7 +1,5 @@
 //! `[REGISTRY/]REPOSITORY[:TAG][@DIGEST]`.
 
-use std::net::IpAddr;
-
 use crate::digest::Digest;
 
 /// The registry of a reference that names none.
@@ -61,11 +59,6 @@ pub(super) fn canonical(name: &str) -> String {
         Some("index." | "registry-1.") => DEFAULT_REGISTRY.into(),
         _ => name,
     }
-}
-
-pub(super) fn is_loopback(host: &str) -> bool {
-    host == "localhost"
-        || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 #[cfg(test)]

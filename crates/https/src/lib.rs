@@ -1,0 +1,41 @@
+//! The HTTPS client that Cofferdam itself uses, for registries, advisory feeds and webhooks.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use ureq;
+use ureq::Agent;
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+
+/// A client that trusts the system's authorities and follows no redirect. It uses the caller's proxy unless the
+/// server `is_local`. `patience` is how long a server may stay silent.
+pub fn agent(is_local: bool, patience: Duration) -> Agent {
+    let roots = rustls_native_certs::load_native_certs().certs;
+    let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but is far smaller to build than aws-lc"
+    )]
+    let provider = rustls::crypto::ring::default_provider();
+    let tls = TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(Arc::new(provider))
+        .root_certs(RootCerts::Specific(Arc::new(roots)));
+    Agent::config_builder()
+        .tls_config(tls.build())
+        .proxy(ureq::Proxy::try_from_env().filter(|_| !is_local))
+        .user_agent(concat!("cofferdam/", env!("CARGO_PKG_VERSION")))
+        .http_status_as_error(false)
+        .max_redirects(0)
+        .timeout_resolve(Some(patience))
+        .timeout_connect(Some(patience))
+        .timeout_per_read(Some(patience))
+        .timeout_per_write(Some(patience))
+        .build()
+        .into()
+}
+
+pub fn is_loopback(host: &str) -> bool {
+    host == "localhost"
+        || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
