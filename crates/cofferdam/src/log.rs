@@ -64,7 +64,7 @@ fn describe(record: &Map<String, Value>) -> String {
     let text = |key| record.get(key).and_then(Value::as_str).unwrap_or("?");
     let is_start = text("kind") == "sandbox.start";
     let is_shown = |key: &str| match key {
-        "version" | "seq" | "time" | "kind" | "hash" | "policy" | "layers" => false,
+        "version" | "seq" | "time" | "kind" | "hash" | "policy" | "layers" | "sees" => false,
         key => is_start || key != "sandbox",
     };
     let details = record.iter().filter(|(key, value)| is_shown(key) && !value.is_null()).map(

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use cofferdam_policy::{
-    Cpus, Files, Isolation, Limits, MAX_FILE_BYTES, ParseError, Pids, Pin, Policy, PolicyPath, Rule, Size,
+    Action, Cpus, Files, Isolation, Limits, MAX_FILE_BYTES, ParseError, Pids, Pin, Policy, PolicyPath, Rule, Size,
     Timeout, Variable, Vmm, WorkspaceMode,
 };
 use cofferdam_runtime::{Step, caller_home};
@@ -71,6 +71,10 @@ pub struct PolicyOptions {
     /// Time, such as 90s or 10m [default: 24h]
     #[arg(long, value_name = "DURATION", help_heading = "Limits")]
     timeout: Option<Timeout>,
+
+    /// What a high-severity alert does: log, freeze or kill [default: log]
+    #[arg(long, value_name = "ACTION", help_heading = "Alerts")]
+    on_alert: Option<Action>,
 }
 
 impl PolicyOptions {
@@ -85,7 +89,8 @@ impl PolicyOptions {
         policy.vmm = self.vmm.or(policy.vmm);
         policy.image = self.image.or(policy.image);
         policy.user = self.user.or(policy.user);
-        policy.env.set.extend(self.env);
+        policy.watch.on_alert = self.on_alert.unwrap_or(policy.watch.on_alert);
+policy.env.set.extend(self.env);
         policy.network.allow.extend(self.allow);
         policy.network.resolve.extend(self.resolve);
         policy.limits = Limits {

@@ -62,11 +62,11 @@ pub fn run(arguments: Arguments) -> Status {
     if emulate {
         print::note("--emulate: an emulated machine is no security boundary; only the jail around it is");
     }
-    let notice = (!quiet).then(|| sandbox.first_notice()).flatten();
+    let notices = if quiet { Vec::new() } else { sandbox.notices() };
     let outcome = sandbox.run();
     outcome.errors.iter().for_each(print::note);
     if !quiet {
-        outcome.summary.iter().chain(&notice).for_each(print::note);
+        outcome.summary.iter().chain(&notices).for_each(print::note);
     }
     outcome.pass_on_interrupt();
     Ok(outcome.status)

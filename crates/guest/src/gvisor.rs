@@ -9,6 +9,7 @@ use cofferdam_wire::{Channel, Result, Step};
 use rustix::process::{Resource, Rlimit};
 
 use crate::Setup;
+use crate::watcher::{Sensors, watch_decoys};
 
 pub(crate) fn link() -> Result<OwnedFd> {
     rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3).step("take the link")
@@ -28,12 +29,15 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
     let pids = Some(setup.pids + 1);
     rustix::process::setrlimit(Resource::Nproc, Rlimit { current: pids, maximum: pids })
         .step("limit processes")?;
-    crate::confine(setup)?;
+    let decoys = watch_decoys(setup)?;
+    // A signal from the workload must not look like runsc breaking its filter.
+    signal::block(&[Signal::SYS]).step("block SIGSYS")?;
+    crate::confine(setup, false)?;
     signal::block(&[Signal::CHILD]).step("block SIGCHLD")?;
 
     let (agent, socket) = Channel::pair().step("make the agent's channel")?;
     std::thread::Builder::new().spawn(move || crate::agent(socket)).step("start the agent")?;
-    relay.serve(&agent, &mut Gvisor).step("relay for the agent")
+    relay.serve(&agent, &mut Gvisor, &mut Sensors::new(None, Some(decoys))).step("relay for the agent")
 }
 
 struct Gvisor;

@@ -3,12 +3,13 @@
 mod gvisor;
 mod microvm;
 mod root;
+mod watcher;
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use cofferdam_jail::{Entry, Filter, drop_privileges, enforce_filter};
+use cofferdam_jail::{Entry, Filter, Profile, drop_privileges, enforce_filter};
 use cofferdam_link::relay::Relay;
 use cofferdam_wire::agent::Event;
 use cofferdam_wire::{Result, Step};
@@ -38,6 +39,8 @@ pub struct Setup {
     pub hostname: String,
     /// For a microVM, what to put over its image.
     pub entries: Vec<Entry>,
+    /// Files to watch. An event names one by its index.
+    pub decoys: Vec<String>,
     pub memory_bytes: u64,
     pub pids: u64,
     pub file_bytes: u64,
@@ -46,6 +49,10 @@ pub struct Setup {
 }
 
 impl Setup {
+    fn profile(&self) -> Profile {
+        Profile { filter: Filter::Workload, refuse_set_id: false, refuse_root: self.uid != 0 }
+    }
+
     pub fn encode(&self) -> Result<Vec<u8>> {
         postcard::to_stdvec(self).step("describe the guest")
     }
@@ -65,7 +72,8 @@ pub fn main(kind: Option<OsString>) -> Result<()> {
 }
 
 /// The workload's limits, and the same walls as in the container tier. The caller still has its capabilities.
-fn confine(setup: &Setup) -> Result<()> {
+/// With `listen`, returns the filter's listener.
+fn confine(setup: &Setup, listen: bool) -> Result<Option<OwnedFd>> {
     for (resource, value) in [(Resource::Core, 0), (Resource::Fsize, setup.file_bytes)] {
         setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) }).step("set rlimits")?;
     }
@@ -73,7 +81,7 @@ fn confine(setup: &Setup) -> Result<()> {
         rustix::process::setsid().step("start a session")?;
     }
     drop_privileges(setup.uid == 0)?;
-    enforce_filter(Filter::Workload, false)
+    enforce_filter(setup.profile(), listen)
 }
 
 fn agent(socket: OwnedFd) -> i32 {

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use cofferdam_jail::Listener;
 use cofferdam_link::relay::{Machine, Relay};
 use cofferdam_sys::process::{Forked, fork};
 use cofferdam_wire::agent::{Event, Limit, Request};
@@ -16,6 +17,7 @@ use rustix::thread::UnshareFlags;
 use rustix::time::{ClockId, Timespec};
 
 use crate::root::{self, Layered, WORK, mount};
+use crate::watcher::{Sensors, watch_decoys};
 use crate::{Setup, VSOCK_PORT};
 
 const CGROUP: &str = "/cgroup/workload";
@@ -54,7 +56,7 @@ pub(crate) fn boot(over_vsock: bool) -> Result<OwnedFd> {
         let port = File::options().read(true).write(true).open(port.path()).ok()?;
         // Until the host's side is connected, the port only reads as closed.
         let hung_up = cofferdam_sys::wait::ready(
-            [Some((std::os::fd::AsFd::as_fd(&port), rustix::event::PollFlags::empty()))],
+            [Some((port.as_fd(), rustix::event::PollFlags::empty()))],
             Some(Duration::ZERO),
         );
         (hung_up.ok()? == [false]).then(|| port.into())
@@ -84,8 +86,9 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
 
     let (agent, socket) = Channel::<Request, Event>::pair().step("make the agent's channel")?;
     let cgroup = File::open(CGROUP).step("open the workload's cgroup")?;
-    let kept = [socket.as_raw_fd()];
-    let enter = || match root::enter(setup).and_then(|()| become_user(setup)) {
+    let (handover, theirs) = Channel::<Request, Event>::pair().step("make the sensors' channel")?;
+    let kept = [socket.as_raw_fd(), theirs.as_raw_fd()];
+    let enter = || match root::enter(setup).and_then(|()| become_user(setup, theirs)) {
         Ok(()) => crate::agent(socket),
         Err(failure) => i32::from(
             Channel::<Event, Request>::new(socket).send(&Event::Failed(failure.to_string())).is_err(),
@@ -93,13 +96,18 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
     };
     let namespaces = UnshareFlags::NEWPID | UnshareFlags::NEWNS;
     let process =
-        fork(namespaces, Some(std::os::fd::AsFd::as_fd(&cgroup)), &kept, enter).step("start the agent")?;
+        fork(namespaces, Some(cgroup.as_fd()), &kept, enter).step("start the agent")?;
     // A busy workload must not make the guest look dead.
     let _ = rustix::process::nice(-20);
-    relay.serve(&agent, &mut Microvm { process, shares }).step("relay for the agent")
+    // If none come, the agent is about to say why.
+    let mut fds = handover.receive_with().map(|(_, fds)| fds).unwrap_or_default().into_iter();
+    let mut sensors = Sensors::new(fds.next().map(|fd| Listener::new(fd, setup.profile())), fds.next());
+    relay.serve(&agent, &mut Microvm { process, shares }, &mut sensors).step("relay for the agent")
 }
 
-fn become_user(setup: &Setup) -> Result<()> {
+/// Sends the sensors over `handover`, to where the workload cannot reach them.
+fn become_user(setup: &Setup, handover: OwnedFd) -> Result<()> {
+    let decoys = watch_decoys(setup)?;
     let (uid, gid, step) = (Uid::from_raw(setup.uid), Gid::from_raw(setup.gid), "become the sandbox's user");
     // The capabilities are dropped after the change of user, which would otherwise clear the one needed to.
     rustix::thread::set_keep_capabilities(true).step(step)?;
@@ -108,7 +116,9 @@ fn become_user(setup: &Setup) -> Result<()> {
     let mut sets = rustix::thread::capabilities(None).step(step)?;
     sets.effective = sets.permitted;
     rustix::thread::set_capabilities(None, sets).step(step)?;
-    crate::confine(setup)
+    let step = "hand over the sensors";
+    let calls = crate::confine(setup, true)?.ok_or("the filter has no listener").step(step)?;
+    Channel::<Event, Request>::new(handover).send_with(&Event::Ready, &[calls.as_fd(), decoys.as_fd()]).step(step)
 }
 
 struct Microvm {

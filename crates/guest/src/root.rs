@@ -84,6 +84,7 @@ pub(crate) fn enter(setup: &Setup) -> Result<()> {
     };
     let trees = setup.entries.iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
     rustix::process::chroot(ROOT).and_then(|()| rustix::process::chdir("/")).step("enter the root")?;
+    mount("sysfs", "sysfs", "/sys", "ro")?;
     for (entry, tree) in setup.entries.iter().zip(trees) {
         add(entry, tree, setup).step(format_args!("set up {}", entry.path.display()))?;
     }

@@ -22,7 +22,7 @@ impl Message for Mapped {
     const MAX_BYTES: usize = 0;
 }
 
-/// To the keeper, with the scratch filesystem if all went well.
+/// To the keeper. If all went well, it carries the scratch filesystem and then the sensors.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Outcome(pub Result<Layers>);
 
@@ -51,7 +51,8 @@ impl Init<'_> {
     /// The report doubles as the check that the keeper outlived the setting of the parent-death signal.
     pub fn confine(mut self) -> bool {
         match self.build() {
-            Ok((layers, scratch)) => self.keeper.send_with(&Outcome(Ok(layers)), &[scratch.as_fd()]).is_ok(),
+            Ok((layers, fds)) => {
+ self.keeper.send_with(&Outcome(Ok(layers)), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()).is_ok() }
             Err(error) => {
                 let _ = self.keeper.send(&Outcome(Err(error)));
                 false
@@ -59,7 +60,7 @@ impl Init<'_> {
         }
     }
 
-    fn build(&mut self) -> Result<(Layers, OwnedFd)> {
+    fn build(&mut self) -> Result<(Layers, Vec<OwnedFd>)> {
         let plan = self.plan;
         self.cgroups.join()?;
         self.keeper.receive().step("wait for the id maps")?;
@@ -74,9 +75,11 @@ impl Init<'_> {
             |kind: &Kind| matches!(kind, Kind::Host { access: Access::Write, as_owner: true, .. });
         let set_id_refused =
             self.identity.from_root && plan.entries.iter().any(|entry| writes_as_owner(&entry.kind));
-        seccomp::enforce(plan.filter, set_id_refused)?;
+        // A host may have turned leases off.
+        let decoys = plan.decoys.iter().map(|path| lease(path)).collect::<std::io::Result<Vec<_>>>().unwrap_or_default();
+        let listener = seccomp::enforce(plan.profile(set_id_refused), plan.reports_calls)?;
 
-        let layers = Layers {
+        let layers = Layers { pid: 0, reports_calls: listener.is_some(), leases_decoys: !decoys.is_empty(),
             host_uid: self.identity.host_uid,
             landlock_abi,
             set_id_refused,
@@ -85,7 +88,7 @@ impl Init<'_> {
             cpu: self.cgroups.enforcement(Controller::Cpu),
             fallback: self.cgroups.fallback().map(ToString::to_string),
         };
-        Ok((layers, root.scratch))
+        Ok((layers, [root.scratch].into_iter().chain(listener).chain(decoys).collect()))
     }
 
     fn enter_namespaces(&self) -> Result<()> {
@@ -119,6 +122,11 @@ impl Init<'_> {
         }
         Ok(())
     }
+}
+
+fn lease(path: &str) -> std::io::Result<OwnedFd> {
+    let file = std::fs::File::open(path)?;
+    cofferdam_sys::lease::take(file.as_fd()).map(|()| file.into())
 }
 
 fn lower(resource: Resource, value: u64) -> Result<()> {

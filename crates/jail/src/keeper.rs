@@ -11,6 +11,7 @@ use rustix::process::{WaitOptions, pidfd_send_signal, waitpid};
 use rustix::thread::UnshareFlags;
 
 use crate::cgroup::Cgroups;
+use crate::freezer::Frozen;
 use crate::identity::{Identity, namespace_remedy};
 use crate::init::{Init, Mapped, Outcome};
 use crate::mounts;
@@ -90,20 +91,29 @@ fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]
     let exited = exited.step("watch the jail")?;
 
     identity.map(pid)?;
-    let (layers, scratch) = await_layers(&channel, &mut first)?;
+    let (layers, mut sensors) = await_layers(&channel, &mut first)?;
+let scratch = (!sensors.is_empty()).then(|| sensors.remove(0));
     drop(channel);
     // From here on, a failed send means that the owner has gone, which the loop sees.
-    let _ = owner.send(&Report::Started(layers));
+    let started = Report::Started(Layers { pid: pid.as_raw_pid(), ..layers });
+let _ = owner.send_with(&started, &sensors.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+drop(sensors);
     cgroups.sweep();
 
     let deadline = plan.resources.lifetime.map(|lifetime| Instant::now() + lifetime);
-    let idle = std::sync::Once::new();
+    let (idle, mut frozen) = (std::sync::Once::new(), None::<Frozen<'_>>);
     let mut hits = Hits { owner, cgroups: &cgroups, scratch, reported: Vec::new() };
     loop {
         let left = deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(Instant::now()));
         let reasons = [Some(exited.as_fd()), Some(owner.as_fd()), Some(signals.as_fd())];
-        if readable(reasons, Some(left.min(TICK))).step("watch the jail")?.contains(&true) {
-            break;
+        match readable(reasons, Some(left.min(TICK))).step("watch the jail")? {
+            [false, false, false] => frozen.iter().try_for_each(Frozen::check)?,
+            [false, true, false] => match owner.receive() {
+                Ok(Order::Freeze) if frozen.is_none() => frozen = Some(Frozen::new(pid, cgroups.unified())?),
+                Ok(Order::Thaw) => frozen.take().map_or(Ok(()), Frozen::thaw)?,
+                _ => break,
+            },
+            _ => break,
         }
         if left.is_zero() {
             hits.report(Resource::Time);
@@ -123,11 +133,11 @@ fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]
 fn await_layers(
     channel: &Channel<Mapped, Outcome>,
     first: &mut FirstProcess,
-) -> Result<(Layers, Option<OwnedFd>)> {
+) -> Result<(Layers, Vec<OwnedFd>)> {
     // If the process has died, the receive says so.
     let _ = channel.send(&Mapped);
     match channel.receive_with() {
-        Ok((Outcome(result), mut fds)) => Ok((result?, fds.pop())),
+        Ok((Outcome(result), fds)) => Ok((result?, fds)),
         Err(_) => Err(Failure::new("build the jail", format!("its first process {}", first.end()?))
             .remedy("if the memory limit is only a few MiB, raise it")),
     }

@@ -57,6 +57,9 @@ pub(crate) fn enforce(plan: &JailPlan) -> Result<i32> {
         rights &= if is_directory { AccessFs::from_all(abi) } else { AccessFs::from_file(abi) };
         ruleset = ruleset.add_rule(PathBeneath::new(place, rights)).step(step)?;
     }
+    if abi >= ABI::V7 && plan.audits_files {
+        ruleset = ruleset.log_new_exec(true).step(step)?;
+    }
     match ruleset.restrict_self().step("enforce Landlock")?.ruleset {
         RulesetStatus::FullyEnforced => Ok(version),
         status => {

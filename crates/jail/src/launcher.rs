@@ -1,7 +1,8 @@
 //! The owner's side: starting a keeper, and listening to it.
 
+use std::cell::Cell;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -12,6 +13,7 @@ use crate::cgroup;
 use crate::keeper::KEEPER_ARGUMENT;
 use crate::plan::{JailPlan, Resources};
 use crate::report::{Ending, Layers, Order, Report, Resource};
+use crate::seccomp::{Listener, Profile};
 
 const PATIENCE: Duration = Duration::from_mins(1);
 
@@ -40,9 +42,9 @@ impl Keeper {
         Self::spawn(command)
     }
 
-    fn start(&self, order: &Order, fds: &[BorrowedFd<'_>]) -> std::result::Result<Report, ChannelError> {
+    fn start(&self, order: &Order, fds: &[BorrowedFd<'_>]) -> std::result::Result<(Report, Vec<OwnedFd>), ChannelError> {
         self.channel.send_with(order, fds)?;
-        self.channel.receive()
+        self.channel.receive_with()
     }
 
     /// What a keeper that did not answer wrote to standard error.
@@ -85,7 +87,8 @@ impl Launcher {
     /// Builds the jail. On success every layer is in force, and the role is running with `fds`.
     pub fn launch(self, plan: JailPlan, fds: &[BorrowedFd<'_>]) -> Result<Jail> {
         let Self { mut keeper, in_scope } = self;
-        let order = Order::Start(Box::new(plan));
+        let profile = plan.profile(false);
+let order = Order::Start(Box::new(plan));
         let mut answer = keeper.start(&order, fds);
         if in_scope && answer.is_err() {
             // systemd gave no scope. The keeper then decides, as on a host without it, what can be enforced.
@@ -94,8 +97,12 @@ impl Launcher {
             answer = keeper.start(&order, fds);
         }
         match answer {
-            Ok(Report::Started(layers)) => Ok(Jail { keeper, layers }),
-            Ok(Report::Failed(error)) => Err(error),
+            Ok((Report::Started(layers), fds)) => {
+                let (mut fds, profile) = (fds.into_iter(), Profile { refuse_set_id: layers.set_id_refused, ..profile });
+                let calls = layers.reports_calls.then(|| fds.next()).flatten().map(|fd| Listener::new(fd, profile));
+                Ok(Jail { keeper, layers, ending: Cell::new(None), sensors: Sensors { calls, decoys: fds.collect() } })
+            }
+            Ok((Report::Failed(error), _)) => Err(error),
             Ok(_) => Err(Failure::new("start the jail", "its keeper answered out of turn")),
             Err(error) => Err(Failure::new("start the jail", keeper.last_words(&error))),
         }
@@ -111,10 +118,20 @@ pub enum Notice {
     Ended(Ending),
 }
 
+/// What a plan asked for to watch its jail with, as far as the host gives it.
+#[derive(Default)]
+pub struct Sensors {
+    pub calls: Option<Listener>,
+    /// Leased, in the plan's order.
+    pub decoys: Vec<OwnedFd>,
+}
+
 /// A running jail. It is readable when [`Jail::next_notice`] has something. Dropping it ends it.
 pub struct Jail {
     keeper: Keeper,
     layers: Layers,
+    ending: Cell<Option<Ending>>,
+    pub sensors: Sensors,
 }
 
 impl Jail {
@@ -128,11 +145,23 @@ impl Jail {
         let _ = self.keeper.channel.send(&Order::Stop);
     }
 
+    /// Holds every process still, or lets them go on. A jail that cannot be held is killed.
+    pub fn set_frozen(&self, frozen: bool) {
+        let _ = self.keeper.channel.send(if frozen { &Order::Freeze } else { &Order::Thaw });
+    }
+
+    /// Kills the jail if it still runs, and says how its first process ended, unless the keeper failed.
+    pub fn end(&self) -> Option<Ending> {
+        self.stop();
+        while self.ending.get().is_none() && self.next_notice().is_ok() {}
+        self.ending.get()
+    }
+
     pub fn next_notice(&self) -> Result<Notice> {
         let step = "hear from the jail's keeper";
         match self.keeper.channel.receive().step(step)? {
             Report::LimitHit(resource) => Ok(Notice::LimitHit(resource)),
-            Report::Ended(ending) => Ok(Notice::Ended(ending)),
+            Report::Ended(ending) => { self.ending.set(Some(ending)); Ok(Notice::Ended(ending)) }
             Report::Failed(error) => Err(error),
             Report::Started(_) => Err(io::Error::from(io::ErrorKind::InvalidData)).step(step),
         }

@@ -6,6 +6,7 @@
 //! then removes the cgroups.
 
 mod cgroup;
+mod freezer;
 mod id_range;
 mod identity;
 mod init;
@@ -20,7 +21,7 @@ mod seccomp;
 
 pub use init::drop_privileges;
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
-pub use launcher::{Jail, Launcher, Notice};
+pub use launcher::{Jail, Launcher, Notice, Sensors};
 pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources};
 pub use report::{Ending, Enforcement, Layers, Resource};
-pub use seccomp::enforce as enforce_filter;
+pub use seccomp::{Listener, Profile, Waiting, call_name, enforce as enforce_filter};

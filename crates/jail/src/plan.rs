@@ -6,6 +6,8 @@ use std::time::Duration;
 use cofferdam_wire::path_bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::seccomp::Profile;
+
 /// Everything about one jail. Some layers have no field because no plan can loosen them: the user, mount, pid,
 /// ipc, uts and cgroup namespaces, an unprivileged host user, and `no_new_privs`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,9 +33,19 @@ pub struct JailPlan {
     /// Where the mounts that pin paths are stacked, under an empty directory.
     pub pins: String,
     pub resources: Resources,
+    /// The owner hears of refused calls, and answers each.
+    pub reports_calls: bool,
+    /// Landlock tells the kernel's audit feed of denials.
+    pub audits_files: bool,
+    /// Files among the entries whose opening waits until the owner has heard of it.
+    pub decoys: Vec<String>,
 }
 
 impl JailPlan {
+    pub(crate) fn profile(&self, refuse_set_id: bool) -> Profile {
+        Profile { filter: self.filter, refuse_set_id, refuse_root: self.filter == Filter::Workload && self.uid != 0 }
+    }
+
     /// A jail with no file and no network.
     pub fn closed(role: &str, filter: Filter) -> Self {
         Self {
@@ -49,7 +61,7 @@ impl JailPlan {
             network: Network::Loopback,
             entries: Vec::new(),
             pins: "/.pins".into(),
-            resources: Resources::default(),
+            resources: Resources::default(), reports_calls: false, audits_files: false, decoys: Vec::new(),
         }
     }
 }

@@ -10,6 +10,8 @@ pub(crate) enum Order {
     /// Carries the descriptors for the role.
     Start(Box<JailPlan>),
     Stop,
+    Freeze,
+    Thaw,
 }
 
 impl Message for Order {
@@ -18,6 +20,7 @@ impl Message for Order {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Report {
+    /// Carries the seccomp listener and the leased decoys, where the layers say that there are any.
     Started(Layers),
     Failed(Failure),
     LimitHit(Resource),
@@ -32,11 +35,15 @@ impl Message for Report {
 /// What took effect. Every layer that is not listed here is in force in any jail that started.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Layers {
+    /// Of the first process, as the keeper sees it.
+    pub pid: i32,
     pub host_uid: u32,
     /// `None` in a jail that nests another sandbox.
     pub landlock_abi: Option<i32>,
     /// The setuid and setgid bits are refused, because a writable mount is id-mapped.
     pub set_id_refused: bool,
+    pub reports_calls: bool,
+    pub leases_decoys: bool,
     pub memory: Enforcement,
     pub pids: Enforcement,
     pub cpu: Enforcement,
@@ -77,4 +84,8 @@ impl std::fmt::Display for Ending {
             Self::Signalled(signal) => write!(formatter, "was killed by signal {signal}"),
         }
     }
+}
+
+impl Ending {
+    pub const BROKE_FILTER: Self = Self::Signalled(libc::SIGSYS);
 }

@@ -1,7 +1,7 @@
 //! The guest's end of the link. To the agent it is the host.
 
 use std::net::TcpListener;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use cofferdam_wire::agent::{Event, Limit, Request};
@@ -18,6 +18,16 @@ pub trait Machine {
     fn limits_hit(&mut self) -> Vec<Limit>;
     /// Ends the workload. Returns a stream of its changes to the host's files, if the host has yet to see them.
     fn finish(&mut self) -> std::io::Result<Option<OwnedFd>>;
+}
+
+/// A guest's view of its workload's attempts.
+pub trait Watcher {
+    /// One of these is readable when there may be events.
+    fn sources(&self) -> [Option<BorrowedFd<'_>>; 2];
+    /// Never waits.
+    fn events(&mut self) -> Vec<Event>;
+    /// Lets the call of the last [`Event::Refused`] return.
+    fn proceed(&mut self);
 }
 
 pub struct Relay {
@@ -42,12 +52,17 @@ impl Relay {
     }
 
     /// Serves the agent to its end, and returns the event to send last.
-    pub fn serve(&mut self, agent: &Channel<Request, Event>, machine: &mut impl Machine) -> Result<Event> {
+    pub fn serve(&mut self, agent: &Channel<Request, Event>, machine: &mut impl Machine, watcher: &mut impl Watcher) -> Result<Event> {
         let (mut streams, mut egress, mut next_id) = (None, None::<TcpListener>, FIRST_CONNECTION);
         let last = loop {
             while let Some(ToGuest::Request(request)) = self.mux.next_message()? {
-                if let Request::Start(command) = &request {
-                    streams = Some(command.streams);
+                match &request {
+                    Request::Start(command) => streams = Some(command.streams),
+                    Request::Proceed => {
+                        watcher.proceed();
+                        continue;
+                    }
+                    _ => {}
                 }
                 // An agent that has gone says why below.
                 let _ = agent.send(&request);
@@ -55,7 +70,12 @@ impl Relay {
             self.keep_alive(machine)?;
             let listener =
                 egress.as_ref().filter(|_| self.mux.stream_count() < MAX_CONNECTIONS).map(AsFd::as_fd);
-            let [spoke, connected] = self.mux.turn([Some(agent.as_fd()), listener], true, TICK)?;
+            let [calls, decoys] = watcher.sources();
+            let [spoke, connected, called, touched] =
+                self.mux.turn([Some(agent.as_fd()), listener, calls, decoys], true, TICK)?;
+            if called || touched {
+                self.report_attempts(watcher)?;
+            }
             if let Some(Ok((connection, _))) = egress.as_ref().filter(|_| connected).map(TcpListener::accept)
             {
                 let _ = connection.set_nodelay(true);
@@ -86,6 +106,7 @@ impl Relay {
         self.report_limits(machine)?;
         self.mux.send(&FromGuest::Event(Event::Finishing))?;
         let changes = machine.finish()?;
+        self.report_attempts(watcher)?;
         self.mux.drain_below(CHANGES);
         changes.map_or(Ok(()), |changes| self.mux.add(CHANGES, changes, true, false))?;
         while !self.mux.is_quiet_below(FIRST_CONNECTION, true) {
@@ -119,6 +140,10 @@ impl Relay {
             self.report_limits(machine)?;
         }
         Ok(())
+    }
+
+    fn report_attempts(&mut self, watcher: &mut impl Watcher) -> Result<()> {
+        watcher.events().into_iter().try_for_each(|event| self.mux.send(&FromGuest::Event(event)))
     }
 
     fn report_limits(&mut self, machine: &mut impl Machine) -> Result<()> {

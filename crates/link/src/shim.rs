@@ -46,7 +46,8 @@ pub fn main(mut fds: Vec<OwnedFd>) -> i32 {
         Err(ChannelError::TimedOut) => {
             Event::Failed(format!("the guest has been silent for {} s", SILENCE.as_secs()))
         }
-        Err(error) => Event::Failed(format!("the guest's channel failed: {error}")),
+        Err(error @ (ChannelError::Malformed | ChannelError::TooLong { .. })) => Event::Malformed(error.to_string()),
+Err(error) => Event::Failed(format!("the guest's channel failed: {error}")),
     };
     i32::from(supervisor.send(&last).is_err())
 }
@@ -83,9 +84,12 @@ fn serve(
 
 impl Shim<'_> {
     fn attend(&mut self) -> Result<Event> {
-        let mut heard = Instant::now();
+        let mut silence = Duration::ZERO;
         loop {
+            let before = Instant::now();
             let [asked] = self.mux.turn([Some(self.supervisor.as_fd())], true, TICK)?;
+            // A longer turn means that the shim was frozen along with the guest.
+            silence += before.elapsed().min(2 * TICK);
             if asked {
                 let request = self.supervisor.receive()?;
                 if let Request::Start(command) = &request {
@@ -96,15 +100,15 @@ impl Shim<'_> {
             while let Some(message) = self.mux.next_message()? {
                 match message {
                     FromGuest::Event(Event::Ready) => self.ready()?,
-                    FromGuest::Event(last @ (Event::Ended(_) | Event::Failed(_))) => return Ok(last),
+                    FromGuest::Event(last @ (Event::Ended(_) | Event::Failed(_) | Event::Malformed(_))) => return Ok(last),
                     FromGuest::Event(event) => self.supervisor.send(&event)?,
                     FromGuest::Connect(id) => self.connect(id)?,
                     FromGuest::Alive => {}
                 }
-                heard = Instant::now();
+                silence = Duration::ZERO;
             }
             // The supervisor bounds the boot.
-            if self.proxy.is_some() && heard.elapsed() > SILENCE {
+            if self.proxy.is_some() && silence > SILENCE {
                 return Err(ChannelError::TimedOut);
             }
         }

@@ -8,18 +8,20 @@ mod policy;
 mod rule;
 mod text;
 mod units;
+mod watch;
 
 pub use address::is_public;
 pub use egress::{Destination, Egress, LOOPBACK_NAME, Permit, Refusal, Route};
 pub use host::Host;
 pub use parse::{MAX_FILE_BYTES, ParseError};
 pub use policy::{
-    Environment, Files, Isolation, Limits, Network, Policy, PolicyPath, Variable, Vmm, Workspace,
+    Environment, Files, HostRequirements, Isolation, Limits, Network, Policy, PolicyPath, Variable, Vmm, Workspace,
     WorkspaceMode, WorkspacePath, defaults,
 };
 pub use rule::{Pin, Rule};
 pub use text::{InvalidValue, printable};
 pub use units::{Cpus, Pids, Size, Timeout};
+pub use watch::{Action, AlertRule, RuleSettings, Severity, Trigger, Watch, Webhook};
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -68,8 +68,14 @@ impl Policy {
             .and_then(|()| check_sections(table.get_ref()))
             .and_then(|()| check_lengths(table.get_ref()))
             .map_err(|fault| ParseError::at(&text, fault.span().start, fault.get_ref()))?;
-        Self::deserialize(Deserializer::from(table))
-            .map_err(|error| ParseError::at(&text, start(error.span()), &value_advice(error.message())))
+        let policy = Self::deserialize(Deserializer::from(table.clone()))
+            .map_err(|error| ParseError::at(&text, start(error.span()), &value_advice(error.message())))?;
+        policy.watch.effective_rules().map_err(|(name, fault)| {
+            let rules = table.get_ref().get("watch").and_then(|watch| watch.get_ref().get("rules"));
+            let rule = rules.and_then(|rules| rules.get_ref().get(name.as_str()));
+            ParseError::at(&text, start(rule.map(Spanned::span)), &fault.to_string())
+        })?;
+        Ok(policy)
     }
 }
 

@@ -10,8 +10,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::rule::{Pin, Rule};
-use crate::text::{InvalidValue, keyword, text_value};
+use crate::text::{InvalidValue, keywords, text_value};
 use crate::units::{Cpus, Pids, Size, Timeout};
+use crate::watch::Watch;
 
 /// The limits of a sandbox whose policy sets none.
 pub mod defaults {
@@ -55,6 +56,18 @@ pub struct Policy {
     pub network: Network,
     #[serde(default)]
     pub limits: Limits,
+    #[serde(default)]
+    pub watch: Watch,
+    #[serde(default)]
+    pub host: HostRequirements,
+}
+
+/// What the host must be for a sandbox to start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table, `[host]`")]
+pub struct HostRequirements {
+    /// Refuse to start on a host whose kernel is vulnerable or unknown, or that is tainted.
+    pub require_patched: bool,
 }
 
 /// The task's directory.
@@ -127,7 +140,7 @@ impl Default for Policy {
             files: Files::default(),
             env: Environment::default(),
             network: Network::default(),
-            limits: Limits::default(),
+            limits: Limits::default(), watch: Watch::default(), host: HostRequirements::default(),
         }
     }
 }
@@ -175,37 +188,6 @@ impl Files {
         }
         Ok(())
     }
-}
-
-macro_rules! keywords {
-    ($(#[$doc:meta])* $name:ident, $what:literal, { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-        pub enum $name {
-            #[default]
-            $first,
-            $($variant),*
-        }
-
-        impl FromStr for $name {
-            type Err = InvalidValue;
-
-            fn from_str(text: &str) -> Result<Self, InvalidValue> {
-                keyword(text, $what, &[($first_word, Self::$first), $(($word, Self::$variant)),*])
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str(match self {
-                    Self::$first => $first_word,
-                    $(Self::$variant => $word),*
-                })
-            }
-        }
-
-        text_value!($name, $what, numbers: false, { "type": "string", "enum": [$first_word, $($word),*] });
-    };
 }
 
 keywords!(

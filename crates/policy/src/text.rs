@@ -134,6 +134,39 @@ macro_rules! text_value {
 }
 pub(crate) use text_value;
 
+/// Defines an enum that is written as one of a fixed set of words. The first is the default.
+macro_rules! keywords {
+    ($(#[$doc:meta])* $name:ident, $what:literal, { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum $name {
+            #[default]
+            $first,
+            $($variant),*
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::InvalidValue;
+
+            fn from_str(text: &str) -> Result<Self, $crate::InvalidValue> {
+                $crate::text::keyword(text, $what, &[($first_word, Self::$first), $(($word, Self::$variant)),*])
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                formatter.write_str(match self {
+                    Self::$first => $first_word,
+                    $(Self::$variant => $word),*
+                })
+            }
+        }
+
+        $crate::text::text_value!($name, $what, numbers: false, { "type": "string", "enum": [$first_word, $($word),*] });
+    };
+}
+pub(crate) use keywords;
+
 #[cfg(test)]
 mod tests {
     use super::printable;

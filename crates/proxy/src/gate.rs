@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
 use std::time::Duration;
 
 use cofferdam_policy::{Destination, Egress, Permit, Refusal, Route, is_public};
@@ -9,6 +10,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::Event;
+use crate::meter::{Meter, Upstream};
 
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(20);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -45,19 +47,19 @@ pub(crate) enum Closed {
 pub(crate) struct Gate<I> {
     egress: Egress,
     internet: I,
-    record: Box<dyn Fn(Event) + Send + Sync>,
+    meter: Arc<Meter>,
 }
 
 impl<I: Internet> Gate<I> {
     pub fn new(egress: Egress, internet: I, record: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        Self { egress, internet, record: Box::new(record) }
+        Self { egress, internet, meter: Arc::new(Meter { unreported: 0.into(), record: Box::new(record) }) }
     }
 
     pub fn record(&self, event: Event) {
-        (self.record)(event);
+        (self.meter.record)(event);
     }
 
-    pub async fn open(&self, destination: &Destination) -> Result<(TcpStream, Permit), Closed> {
+    pub async fn open(&self, destination: &Destination) -> Result<(Upstream, Permit), Closed> {
         self.connect(destination).await.inspect_err(|closed| {
             let destination = destination.clone();
             self.record(match closed {
@@ -67,7 +69,7 @@ impl<I: Internet> Gate<I> {
         })
     }
 
-    async fn connect(&self, destination: &Destination) -> Result<(TcpStream, Permit), Closed> {
+    async fn connect(&self, destination: &Destination) -> Result<(Upstream, Permit), Closed> {
         let permit = self.egress.decide(destination).map_err(Closed::Denied)?;
         let addresses = match &permit.route {
             Route::Fixed(address) => vec![*address],
@@ -85,7 +87,7 @@ impl<I: Internet> Gate<I> {
             });
             let patience = if index + 1 < addresses.len() { SHORT_DIAL_TIMEOUT } else { DIAL_TIMEOUT };
             match within(patience, self.internet.dial((address, destination.port).into())).await {
-                Ok(stream) => return Ok((stream, permit)),
+                Ok(stream) => { let (destination, meter) = (destination.clone(), Arc::clone(&self.meter)); return Ok((Upstream { stream, destination, meter }, permit)); }
                 Err(error) => failure = error,
             }
         }

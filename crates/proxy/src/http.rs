@@ -17,6 +17,7 @@ use tokio::net::TcpStream;
 
 use crate::Event;
 use crate::gate::{Closed, Gate, Internet};
+use crate::meter::Upstream;
 use crate::tunnel::Tunnel;
 
 const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -97,7 +98,7 @@ fn destination_of(request: &Request<Incoming>) -> Result<Destination, String> {
 async fn forward(
     mut request: Request<Incoming>,
     destination: &Destination,
-    upstream: TcpStream,
+    upstream: Upstream,
 ) -> Result<Reply, Box<dyn std::error::Error + Send + Sync>> {
     *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
     remove_hop_headers(request.headers_mut());

@@ -5,6 +5,7 @@
 mod gate;
 mod hello;
 mod http;
+mod meter;
 #[cfg(test)]
 mod tests;
 mod tunnel;
@@ -59,6 +60,8 @@ pub enum Event {
     },
     /// A request named no valid destination.
     Malformed,
+    /// The sandbox has sent this much more, the last of it to this destination.
+    Uploaded { destination: Destination, bytes: u64 },
 }
 
 impl Message for Event {

@@ -7,6 +7,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::hello::{self, Opening};
+use crate::meter::Upstream;
 
 /// A relay's buffer starts small, and grows for a stream that fills it.
 const BUFFER_BYTES: std::ops::RangeInclusive<usize> = 8 << 10..=128 << 10;
@@ -14,19 +15,19 @@ const BUFFER_BYTES: std::ops::RangeInclusive<usize> = 8 << 10..=128 << 10;
 pub(crate) struct Tunnel {
     pub destination: Destination,
     pub permit: Permit,
-    pub upstream: TcpStream,
+    pub upstream: Upstream,
 }
 
 impl Tunnel {
     /// Carries both directions to their end. `seen` is what the client sent along with its request.
     pub async fn run(
-        mut self,
+        self,
         mut client: TcpStream,
         mut seen: Vec<u8>,
         refuse: impl FnOnce(Refusal),
     ) -> io::Result<()> {
         let (mut from_client, to_client) = client.split();
-        let (from_upstream, mut to_upstream) = self.upstream.split();
+        let (from_upstream, mut to_upstream) = tokio::io::split(self.upstream);
         // Runs from the start, for protocols in which the server speaks first.
         let mut download = std::pin::pin!(relay(from_upstream, to_client));
         let opening = tokio::select! {

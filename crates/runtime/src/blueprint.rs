@@ -1,11 +1,13 @@
 //! A spec, resolved against the host: all that a tier needs to build a sandbox.
 
 use cofferdam_image::Image;
+use cofferdam_policy::Isolation;
 use cofferdam_wire::{Result, Step};
 
 use crate::account::Account;
 use crate::state::State;
 use crate::view::View;
+use crate::watch::{AuditFeed, decoys};
 use crate::{Spec, state_directory};
 
 pub(crate) const HOSTNAME: &str = "cofferdam";
@@ -18,6 +20,10 @@ pub(crate) struct Blueprint {
     pub image: Option<Image>,
     pub account: Account,
     pub view: View,
+    /// Their paths inside.
+    pub decoys: Vec<String>,
+    /// Where Landlock's denials arrive, if they do.
+    pub audit_feed: Option<AuditFeed>,
 }
 
 impl Blueprint {
@@ -32,9 +38,12 @@ impl Blueprint {
             account.image_home.as_deref(),
             image_directory.filter(|path| path.starts_with('/')),
         )?;
+        let decoys = if spec.policy.watch.decoys { decoys::place(&view, image.as_ref()) } else { Vec::new() };
+        // runsc's jail has no Landlock.
+        let audit_feed = (spec.policy.isolation != Isolation::Gvisor).then(AuditFeed::open).flatten();
         let mut id = [0; 8];
         rustix::rand::getrandom(&mut id[..6], rustix::rand::GetRandomFlags::empty())
             .step("make the sandbox's id")?;
-        Ok(Self { id: format!("{:012x}", u64::from_le_bytes(id)), spec, state, image, account, view })
+        Ok(Self { id: format!("{:012x}", u64::from_le_bytes(id)), spec, state, image, account, view, decoys, audit_feed })
     }
 }

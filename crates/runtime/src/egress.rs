@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use cofferdam_jail::{self as jail, Enforce, Entry, Filter, Jail, JailPlan, Kind, Launcher, Limit, Notice};
+use cofferdam_jail::{self as jail, Ending, Enforce, Entry, Filter, Jail, JailPlan, Kind, Launcher, Limit};
 use cofferdam_policy::Network;
 use cofferdam_proxy::{Configuration, Event};
 use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
@@ -26,9 +26,8 @@ impl Egress {
                 Ok(None)
             }
             Self::Running { channel, jail } => channel.receive().map(Some).map_err(|error| {
-                jail.stop();
-                let cause = match (error, jail.next_notice()) {
-                    (ChannelError::Closed, Ok(Notice::Ended(ending))) => format!("it {ending}"),
+                let cause = match (error, jail.end()) {
+                    (ChannelError::Closed, Some(ending)) => format!("it {ending}"),
                     (error, _) => error.to_string(),
                 };
                 Failure::new("keep the egress proxy running", cause)
@@ -36,15 +35,12 @@ impl Egress {
         }
     }
 
-    /// Ends the proxy, and yields what it had reported but was not yet heard.
-    pub fn finish(self) -> impl Iterator<Item = Event> {
-        if let Self::Running { jail, .. } = &self {
-            jail.stop();
-        }
-        std::iter::from_fn(move || match &self {
-            Self::Waiting { .. } => None,
-            Self::Running { channel, .. } => channel.receive().ok(),
-        })
+    /// Ends the proxy, and hears what it had still to report. Returns whether it had broken its filter.
+    pub fn finish(self, hear: impl FnMut(Event)) -> bool {
+        let Self::Running { channel, jail } = self else { return false };
+        let ending = jail.end();
+        std::iter::from_fn(|| channel.receive().ok()).for_each(hear);
+        ending == Some(Ending::BROKE_FILTER)
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use cofferdam_jail::{Layers, Notice};
-use cofferdam_policy::{defaults, printable};
+use cofferdam_policy::{Action, defaults, printable};
 use cofferdam_sys::signal::{self, Signal};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::agent::{Command, Event, Request};
@@ -17,11 +17,13 @@ use crate::audit::{Copy, Log, Store};
 use crate::backend::{self, Guest};
 use crate::blueprint::Blueprint;
 use crate::egress::Egress;
-use crate::outcome::{Hit, Journal, Outcome};
+use crate::journal::{Hit, Journal, Outcome};
 use crate::state::State;
 use crate::stdio::{self, Relays};
 use crate::supervise::{self, Supervisor};
 use crate::view::Guards;
+use crate::watch::escape::Escape;
+use crate::watch::{Courier, Rules, Sensors, Sight};
 use crate::{Spec, environment, hints};
 
 /// A sandbox with every layer in force, whose command has not started. Dropping it destroys it.
@@ -30,6 +32,8 @@ pub struct Sandbox {
     blueprint: Blueprint,
     guards: Guards,
     store: Store,
+    /// What the rules will miss on this host.
+    blind_spot: Option<&'static str>,
 }
 
 impl Sandbox {
@@ -37,16 +41,34 @@ impl Sandbox {
     pub fn start(spec: Spec) -> Result<Self> {
         // A caller that ignores it would pass that on, and no child could then be waited for.
         signal::reset(Signal::CHILD);
-        let backend = backend::choose(&spec)?;
         let state = State::locate()?;
+        if spec.policy.host.require_patched {
+            cofferdam_advisory::require_patched(&state.path)?;
+        }
+        let rules = spec.policy.watch.effective_rules().map_err(|(_, fault)| fault).step("read the alert rules")?;
+        let backend = backend::choose(&spec)?;
         let store = Store::within(&state)?;
-        let blueprint = Blueprint::resolve(spec, state)?;
-        let Blueprint { id, spec, state, view, .. } = &blueprint;
+        let mut blueprint = Blueprint::resolve(spec, state)?;
+        let Blueprint { spec, state, view, .. } = &blueprint;
         let copy =
             spec.log_copy.as_deref().map(|path| Copy::open(path, |place| view.shows(place))).transpose()?;
         let guards = Guards::survey(spec, view, state)?;
 
-        let guest = backend.boot(&blueprint, &guards)?;
+        let mut guest = backend.boot(&blueprint, &guards)?;
+        let feed = blueprint.audit_feed.take();
+        let Blueprint { id, spec, view, decoys, .. } = &blueprint;
+        let (layers, is_guest) = (guest.jail.layers().clone(), guest.behind.is_some());
+        let sight = Sight {
+            syscalls: is_guest || layers.reports_calls,
+            decoys: is_guest && !decoys.is_empty() || layers.leases_decoys,
+            file_denials: feed.is_some(),
+        };
+        let blind_spot = sight.check(&rules, spec.policy.watch.decoys)?;
+        let open_journal = || -> Result<Journal> {
+            let log = Log::start(&store, id, copy, start_record(&blueprint, &layers, sight))?;
+            let courier = Courier::new(id, spec.name.clone(), spec.policy.watch.webhook.clone());
+            Ok(Journal::new(log, spec.policy.effective_limits(), Rules::new(rules), courier))
+        };
         let live = view
             .shares
             .iter()
@@ -63,14 +85,25 @@ impl Sandbox {
             streams,
         };
         let mut slowed = false;
-        let mut fds =
-            prepare(&guest, command, &mut slowed).map_err(|failure| guest.explain(failure))?.into_iter();
+        let mut fds = match prepare(&guest, command, &mut slowed).map_err(|failure| guest.explain(failure)) {
+            Ok(fds) => fds.into_iter(),
+            // A hostile image can attack the VMM before any command runs.
+            Err(failure) => {
+                let Some(escape) = guest.end().map(|who| guest.escape(who)) else { return Err(failure) };
+                let mut lines = vec![escape.taint(&blueprint)];
+                let mut journal = open_journal()?;
+                journal.escape(escape.who);
+                journal.close(&spec.command, Vec::new());
+                lines.push(escape.keep_evidence(id, &store));
+                return Err(lines.iter().fold(failure, |failure, line| failure.detail(&format!("\ncofferdam: {line}"))));
+            }
+        };
         let listener = fds.next().ok_or("it sent no listener").step("start the agent")?;
 
         let signals = supervise::watch_signals().step("watch signals")?;
         let relays = Relays::start(&streams, fds).step("connect the standard streams")?;
-        let log = Log::start(&store, id, copy, start_record(&blueprint, guest.jail.layers()))?;
-        let mut journal = Journal::new(log, spec.policy.effective_limits());
+        let sensors = Sensors::take_from(&mut guest.jail, decoys, feed)?;
+        let mut journal = open_journal()?;
         if slowed {
             journal.hit(Hit::Cpu);
         }
@@ -81,13 +114,20 @@ impl Sandbox {
             egress: Some(Egress::Waiting { listener, network: spec.policy.network.clone() }),
             deadline: None,
             disks,
-            journal,
+            journal, sensors, decoys: decoys.clone(), guest_waits: false, proxy_escaped: false,
         };
-        Ok(Self { supervisor, blueprint, guards, store })
+        Ok(Self { supervisor, blueprint, guards, store, blind_spot })
     }
 
-    /// That the default limits are weaker on this host, if they are and that has not been said before.
-    pub fn first_notice(&self) -> Option<String> {
+    /// What the caller should know about this host, and has not been told lately.
+    pub fn notices(&self) -> Vec<String> {
+        let state = &self.blueprint.state;
+        let blind_spot = self.blind_spot.filter(|_| state.is_first_notice("blind-spot"));
+        let blind_spot = blind_spot.map(|cause| format!("{cause}, so they raise no alert. This is said once."));
+        [self.weaker_limits(), blind_spot, cofferdam_advisory::daily_warning(&state.path)].into_iter().flatten().collect()
+    }
+
+    fn weaker_limits(&self) -> Option<String> {
         // A microVM enforces its limits itself.
         let guest = &self.supervisor.guest;
         let cause = guest.jail.layers().fallback.as_ref().filter(|_| guest.copy_back.is_none())?;
@@ -103,22 +143,32 @@ impl Sandbox {
 
     /// Runs the command to its end, and destroys the sandbox.
     pub fn run(self) -> Outcome {
-        let Self { mut supervisor, blueprint, mut guards, store } = self;
-        let Blueprint { spec, view, .. } = &blueprint;
+        let Self { mut supervisor, blueprint, mut guards, store, .. } = self;
+        let Blueprint { id, spec, view, .. } = &blueprint;
         let copy_back = supervisor.guest.copy_back.take();
         supervisor.deadline = copy_back.as_ref().map(|copy_back| Instant::now() + copy_back.timeout);
-        let (mut journal, relays) = supervisor.run(|| store.prune());
-        if let Some(copy_back) = copy_back {
+        let (mut journal, relays, escape) = supervisor.run(|| store.prune());
+        let tainted = escape.as_ref().map(|escape| escape.taint(&blueprint));
+        escape.iter().for_each(|Escape { who, .. }| journal.escape(who));
+        if journal.verdict() == Action::Kill {
+            journal.warn(if copy_back.is_none() && view.shares.values().any(|writable| *writable) {
+                "an alert stopped the sandbox; what it had written to shared paths is still there, so review them"
+            } else {
+                "an alert stopped the sandbox, and its changes were discarded"
+            });
+        } else if let Some(copy_back) = copy_back {
             match journal.ending().map(|_| copy_back.apply(&blueprint, &guards)) {
                 Some(Ok((report, kept))) => journal.held_back(report, &kept, view.workspace.as_deref()),
                 Some(Err(failure)) => journal.fail(failure),
-                None => journal.changes_lost(),
+                None => journal.warn("the guest ended before it sent its changes, so the host's files are as they were"),
             }
         }
         journal.findings(guards.review(), view.workspace.as_deref());
         let errors = supervise::deliver(relays).map_err(|failure| journal.fail(failure)).unwrap_or_default();
         let hints = hints::explain(spec, view, &guards, journal.ending(), &errors);
-        journal.close(&spec.command, hints)
+        let mut outcome = journal.close(&spec.command, hints);
+        outcome.errors.extend(tainted.into_iter().chain(escape.map(|escape| escape.keep_evidence(id, &store))));
+        outcome
     }
 }
 
@@ -158,10 +208,11 @@ fn prepare(guest: &Guest, command: Command, slowed: &mut bool) -> Result<Vec<Own
     }
 }
 
-fn start_record(Blueprint { spec, image, view, .. }: &Blueprint, layers: &Layers) -> Value {
+fn start_record(Blueprint { spec, image, view, .. }: &Blueprint, layers: &Layers, sight: Sight) -> Value {
     let mut policy = spec.policy.clone();
     policy.limits = policy.effective_limits();
     policy.env.set.iter_mut().for_each(|variable| variable.value = None);
+    let webhook = policy.watch.webhook.take().map(|webhook| webhook.host().clone());
     json!({
         "name": spec.name,
         "command": spec.command.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>(),
@@ -170,5 +221,7 @@ fn start_record(Blueprint { spec, image, view, .. }: &Blueprint, layers: &Layers
         "emulated": spec.emulate.then_some(true),
         "policy": policy,
         "layers": layers,
+        "sees": sight,
+        "webhook": webhook,
     })
 }

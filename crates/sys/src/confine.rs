@@ -1,6 +1,9 @@
 //! Seccomp and Landlock calls.
 
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::check;
 
@@ -16,14 +19,60 @@ pub struct Instruction {
 
 /// Installs a seccomp filter on the calling thread, which must have set `no_new_privs`.
 pub fn install_seccomp(program: &[Instruction]) -> io::Result<()> {
+    install(program, 0).map(drop)
+}
+
+/// As [`install_seccomp`], and returns the listener for the filter's notifications. A thread can have only one.
+pub fn install_seccomp_with_listener(program: &[Instruction]) -> io::Result<OwnedFd> {
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    let fd = i32::try_from(install(program, flags)?).map_err(io::Error::other)?;
+    // SAFETY: with NEW_LISTENER the call returns a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+fn install(program: &[Instruction], flags: libc::c_ulong) -> io::Result<i64> {
     let header = libc::sock_fprog {
         len: u16::try_from(program.len()).map_err(|_| io::ErrorKind::InvalidInput)?,
         filter: program.as_ptr().cast_mut().cast(),
     };
     // SAFETY: `Instruction` has the layout of `sock_filter`, and `header` describes exactly the borrowed
     // slice. The kernel copies the program during the call and never writes through the pointer.
-    check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const header) })?;
-    Ok(())
+    check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const header) })
+}
+
+/// A system call that waits for its listener.
+pub struct Notification {
+    pub id: u64,
+    pub number: u32,
+    pub arguments: [u64; 6],
+}
+
+/// The next waiting call, if there is one. It is an error once no process has the filter any more.
+pub fn next_notification(listener: BorrowedFd<'_>) -> io::Result<Option<Notification>> {
+    // Receiving when nothing is waiting would block.
+    let mut polled = [PollFd::new(&listener, PollFlags::IN)];
+    rustix::io::retry_on_intr(|| poll(&mut polled, Some(&Timespec::default())))?;
+    match polled[0].revents() {
+        events if events.contains(PollFlags::IN) => {}
+        events if events.contains(PollFlags::HUP) => return Err(io::ErrorKind::BrokenPipe.into()),
+        _ => return Ok(None),
+    }
+    // SAFETY: `seccomp_notif` holds only integers, and the kernel requires it zeroed.
+    let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
+    // SAFETY: this request's number encodes the size of `call`, which is all that the kernel writes.
+    match check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) }) {
+        Ok(_) => Ok(Some(Notification { id: call.id, number: call.data.nr.cast_unsigned(), arguments: call.data.args })),
+        // A signal took the caller away.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR)) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Makes a waiting call fail with `errno`. Nothing here can let one through.
+pub fn fail_notification(listener: BorrowedFd<'_>, id: u64, errno: i32) -> io::Result<()> {
+    let answer = libc::seccomp_notif_resp { id, val: 0, error: -errno.max(1), flags: 0 };
+    // SAFETY: this request's number encodes the size of `answer`, which the kernel only reads.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) }).map(drop)
 }
 
 /// The Landlock ABI version of the running kernel.

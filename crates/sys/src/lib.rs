@@ -3,6 +3,7 @@
 //! This is the only crate in which the compiler permits `unsafe`.
 
 pub mod confine;
+pub mod lease;
 pub mod mount;
 pub mod net;
 pub mod process;

@@ -20,6 +20,8 @@ pub enum Request {
     /// Send this signal to the command's process group.
     Signal(i32),
     Resize(WindowSize),
+    /// To a guest: the call of the last [`Event::Refused`] may now return its error.
+    Proceed,
 }
 
 impl Message for Request {
@@ -77,6 +79,34 @@ pub enum Event {
     Ended(Ending),
     /// The agent could not do what was asked.
     Failed(String),
+    /// In a guest: a system call was refused, and waits for [`Request::Proceed`].
+    Refused(Call),
+    /// In a guest: the decoy with this index was opened.
+    Touched(u8),
+    /// From the shim, and its last: the guest broke the link's protocol.
+    Malformed(String),
+}
+
+/// A system call that the workload's filter refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    pub number: u32,
+    pub class: Class,
+}
+
+/// What a refused call is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Class {
+    RawSocket,
+    Mount,
+    Namespace,
+    Trace,
+    Privilege,
+    Admin,
+    /// Runtimes try it to see whether it is there.
+    Probe,
+    Other,
 }
 
 /// A limit that a guest's own kernel enforces.

@@ -1,15 +1,29 @@
 //! Seccomp allowlists: the rules in `seccomp/`, compiled and installed.
 
 mod bpf;
+mod listener;
 mod rules;
 #[cfg(test)]
 mod tests;
 
-use cofferdam_wire::{Result, Step};
+use std::os::fd::OwnedFd;
+
+use cofferdam_sys::confine::{install_seccomp, install_seccomp_with_listener};
+use cofferdam_wire::{Failure, Result, Step};
+pub use listener::{Listener, Waiting, call_name};
 
 use crate::plan::Filter;
 
-fn sources(filter: Filter, refuse_set_id: bool) -> [&'static str; 2] {
+/// An allowlist, and the refusals that go before it.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    pub filter: Filter,
+    pub refuse_set_id: bool,
+    /// The user is not root, and may not try to be.
+    pub refuse_root: bool,
+}
+
+fn sources(Profile { filter, refuse_set_id, refuse_root }: Profile) -> [&'static str; 3] {
     let own = match filter {
         Filter::Workload => include_str!("../../seccomp/workload.rules"),
         Filter::Proxy => include_str!("../../seccomp/proxy.rules"),
@@ -29,13 +43,25 @@ fn sources(filter: Filter, refuse_set_id: bool) -> [&'static str; 2] {
             concat!(include_str!("../../seccomp/runsc.rules"), include_str!("../../seccomp/workload.rules"))
         }
     };
-    [if refuse_set_id { include_str!("../../seccomp/no-set-id.rules") } else { "" }, own]
+    let set_id = if refuse_set_id { include_str!("../../seccomp/no-set-id.rules") } else { "" };
+    [set_id, if refuse_root { include_str!("../../seccomp/not-root.rules") } else { "" }, own]
 }
 
 /// Confines the calling thread, and all that it starts.
-pub fn enforce(filter: Filter, refuse_set_id: bool) -> Result<()> {
-    let rules = rules::Rules::parse(&sources(filter, refuse_set_id)).step("read the seccomp rules")?;
-    let program = bpf::compile(&rules).step("compile the seccomp rules")?;
-    let installed = cofferdam_sys::confine::install_seccomp(&program).step("install the seccomp filter");
-    installed.map_err(|error| error.remedy("Cofferdam needs a kernel with CONFIG_SECCOMP_FILTER"))
+///
+/// With `listen`, returns the descriptor for a [`Listener`], unless the kernel has none to give: it allows one
+/// for each process, and some container managers have taken that. The verdicts are the same either way.
+pub fn enforce(profile: Profile, listen: bool) -> Result<Option<OwnedFd>> {
+    let rules = rules::Rules::parse(&sources(profile)).step("read the seccomp rules")?;
+    let compile = |rules: &rules::Rules| bpf::compile(rules).step("compile the seccomp rules");
+    let failed = |error| {
+        Failure::new("install the seccomp filter", error).remedy("Cofferdam needs a kernel with CONFIG_SECCOMP_FILTER")
+    };
+    if listen {
+        match install_seccomp_with_listener(&compile(&rules)?) {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}
+            listener => return listener.map(Some).map_err(failed),
+        }
+    }
+    install_seccomp(&compile(&rules.unreported())?).map(|()| None).map_err(failed)
 }

@@ -2,12 +2,17 @@
 
 use std::str::FromStr;
 
+use cofferdam_wire::agent::Class;
+use serde::Deserialize;
+use serde::de::value::StrDeserializer;
 use syscalls::Sysno;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
     Allow,
     Fail(i32),
+    /// As `Fail`, once a listener has heard of it.
+    Report(i32, Class),
     Kill,
 }
 
@@ -43,11 +48,31 @@ impl Rules {
         Ok(parsed)
     }
 
+    /// The same verdicts, for a filter that has no listener.
+    pub fn unreported(mut self) -> Self {
+        for action in self.rules.iter_mut().map(|rule| &mut rule.action).chain([&mut self.default]) {
+            if let Action::Report(errno, _) = *action {
+                *action = Action::Fail(errno);
+            }
+        }
+        self
+    }
+
+    /// What the compiled filter does with a native call.
+    pub fn decide(&self, number: u32, arguments: [u64; 6]) -> Action {
+        let holds = |test: &Condition| arguments[test.argument as usize] & u64::from(test.mask) == test.value.into();
+        let matches = |rule: &&Rule| {
+            rule.calls.iter().any(|call| call.id().unsigned_abs() == number) && rule.conditions.iter().all(holds)
+        };
+        self.rules.iter().find(matches).map_or(self.default, |rule| rule.action)
+    }
+
     fn add(&mut self, line: &str) -> Option<()> {
+        let (line, class) = line.split_once(" as ").map_or((line, None), |(line, class)| (line, Some(class)));
         let (head, conditions) = line.split_once(" if ").unwrap_or((line, ""));
         let (verb, names) = head.split_once(' ')?;
         if verb == "default" {
-            self.default = action(names)?;
+            self.default = action(names, class)?;
             return Some(());
         }
         // The rules use x86-64's names. Other architectures lack its older calls.
@@ -55,20 +80,24 @@ impl Rules {
         let calls =
             known.filter(|call| call.is_some() || cfg!(target_arch = "x86_64")).collect::<Option<_>>()?;
         let conditions = conditions.split_terminator(" and ").map(condition).collect::<Option<_>>()?;
-        self.rules.push(Rule { action: action(verb)?, calls, conditions });
+        self.rules.push(Rule { action: action(verb, class)?, calls, conditions });
         Some(())
     }
 }
 
-fn action(word: &str) -> Option<Action> {
-    match word {
-        "allow" => Some(Action::Allow),
-        "kill" => Some(Action::Kill),
-        "EPERM" => Some(Action::Fail(libc::EPERM)),
-        "ENOSYS" => Some(Action::Fail(libc::ENOSYS)),
-        "ENOPROTOOPT" => Some(Action::Fail(libc::ENOPROTOOPT)),
-        _ => None,
-    }
+fn action(word: &str, class: Option<&str>) -> Option<Action> {
+    let errno = match (word, class) {
+        ("allow", None) => return Some(Action::Allow),
+        ("kill", None) => return Some(Action::Kill),
+        ("EPERM", _) => libc::EPERM,
+        ("ENOSYS", _) => libc::ENOSYS,
+        ("EBUSY", _) => libc::EBUSY,
+        ("ENOPROTOOPT", _) => libc::ENOPROTOOPT,
+        _ => return None,
+    };
+    let Some(class) = class else { return Some(Action::Fail(errno)) };
+    let class = Class::deserialize(StrDeserializer::<serde::de::value::Error>::new(class)).ok()?;
+    Some(Action::Report(errno, class))
 }
 
 fn condition(text: &str) -> Option<Condition> {
@@ -91,6 +120,7 @@ fn constant(name: &str) -> Option<u32> {
     match name {
         "0" => Some(0),
         "SOCK_TYPE" => Some(0xf),
+"SOCK_PACKET" => Some(10),
         // Without CLONE_NEWTIME, whose bit is part of the exit signal in `clone`.
         "CLONE_NEW_ANY" => {
             let files = libc::CLONE_NEWNS | libc::CLONE_NEWCGROUP | libc::CLONE_NEWUTS | libc::CLONE_NEWIPC;
@@ -98,7 +128,8 @@ fn constant(name: &str) -> Option<u32> {
         }
         _ if name.starts_with("0x") => u32::from_str_radix(&name[2..], 16).ok(),
         _ => from_libc!(
-            AF_UNIX AF_INET AF_INET6 AF_NETLINK SOCK_STREAM SOCK_DGRAM IPPROTO_TCP IPPROTO_UDP NETLINK_ROUTE TCP_ULP
+            AF_UNIX AF_INET AF_INET6 AF_NETLINK AF_PACKET AF_XDP SOCK_RAW SECCOMP_FILTER_FLAG_NEW_LISTENER
+            SOCK_STREAM SOCK_DGRAM IPPROTO_TCP IPPROTO_UDP NETLINK_ROUTE TCP_ULP
             TIOCSTI TIOCLINUX FIONREAD FIONBIO CLONE_NEWTIME CLONE_THREAD ADDR_NO_RANDOMIZE PR_SET_NAME PROT_EXEC
             PR_SET_PDEATHSIG S_ISUID S_ISGID O_CREAT O_TMPFILE
         ),

@@ -10,8 +10,13 @@ use syscalls::Sysno;
 
 use super::bpf::{self, ARCHITECTURE, X32_BIT, compile, verdict};
 use super::rules::{Action, Rule, Rules};
-use super::sources;
+use super::{Profile, sources};
 use crate::plan::Filter;
+
+fn rules_of(filter: Filter, strict: bool) -> Rules {
+    let refuse_root = strict && filter == Filter::Workload;
+    Rules::parse(&sources(Profile { filter, refuse_set_id: strict, refuse_root })).unwrap()
+}
 
 const ALL: [(Filter, bool); 9] = [
     (Filter::Workload, false),
@@ -73,14 +78,16 @@ fn reference(rule: &Rule) -> Vec<Instruction> {
 #[test]
 fn verdicts_agree_with_libseccomp() {
     for (filter, refuse_set_id) in ALL {
-        let rules = Rules::parse(&sources(filter, refuse_set_id)).unwrap();
+        let rules = rules_of(filter, refuse_set_id);
         let ours = compile(&rules).unwrap();
         let references: Vec<_> = rules.rules.iter().map(|rule| (rule.action, reference(rule))).collect();
         let agree = |number, arguments| {
             let matches =
                 |program| interpret(program, ARCHITECTURE, number, arguments) == verdict(Action::Allow);
             let first = references.iter().find(|(_, program)| matches(program));
-            let expected = verdict(first.map_or(rules.default, |(action, _)| *action));
+            let action = first.map_or(rules.default, |(action, _)| *action);
+            assert_eq!(rules.decide(number, arguments), action);
+            let expected = verdict(action);
             assert_eq!(
                 interpret(&ours, ARCHITECTURE, number, arguments),
                 expected,
@@ -113,7 +120,7 @@ fn other_architectures_and_x32_are_killed() {
     const I386: u32 = 0x4000_0003;
     let read = Sysno::read.id().unsigned_abs();
     for (filter, refuse_set_id) in ALL {
-        let program = compile(&Rules::parse(&sources(filter, refuse_set_id)).unwrap()).unwrap();
+        let program = compile(&rules_of(filter, refuse_set_id)).unwrap();
         assert_eq!(interpret(&program, ARCHITECTURE, read, [0; 6]), verdict(Action::Allow));
         assert_eq!(interpret(&program, I386, read, [0; 6]), verdict(Action::Kill));
         assert_eq!(interpret(&program, ARCHITECTURE, read | X32_BIT, [0; 6]), verdict(Action::Kill));
@@ -136,7 +143,7 @@ fn a_branch_too_long_for_one_jump_still_lands() {
 #[test]
 fn a_misspelt_rule_is_an_error() {
     for line in
-        ["permit read", "allow raed", "allow read if arg6 == 0", "allow read if arg0 == NOPE", "allow"]
+        ["permit read", "allow raed", "allow read if arg6 == 0", "allow read if arg0 == NOPE", "allow", "allow read as probe", "EPERM read as nope"]
     {
         assert!(Rules::parse(&[line]).is_err(), "{line}");
     }
@@ -146,7 +153,7 @@ fn a_misspelt_rule_is_an_error() {
 fn no_vmm_may_trace_mount_fork_or_open_an_ip_socket() {
     let inet = [libc::AF_INET.unsigned_abs().into(), 1, 0, 0, 0, 0];
     for filter in [Filter::Qemu, Filter::Firecracker] {
-        let program = compile(&Rules::parse(&sources(filter, true)).unwrap()).unwrap();
+        let program = compile(&rules_of(filter, true)).unwrap();
         let run =
             |call: Sysno, arguments| interpret(&program, ARCHITECTURE, call.id().unsigned_abs(), arguments);
         assert_eq!(run(Sysno::ioctl, inet), verdict(Action::Allow));

@@ -27,6 +27,8 @@ impl Backend for Container {
         plan.entries.extend(guards.entries(&blueprint.view));
         plan.entries.extend(["/proc/keys", "/proc/cmdline"].map(|path| Entry::new(path, Kind::Hide)));
         plan.resources = resources(&blueprint.spec);
+        (plan.reports_calls, plan.audits_files) = (true, blueprint.audit_feed.is_some());
+        plan.decoys.clone_from(&blueprint.decoys);
         let (agent, socket) = Channel::pair().step("make the agent's channel")?;
         let jail = self.0.launch(plan, &[socket.as_fd()])?;
         Ok(Guest {

@@ -4,12 +4,13 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use cofferdam_jail::{Access, Entry, Filter, Kind, Launcher, Resources};
+use cofferdam_jail::{Access, Ending, Entry, Filter, Kind, Launcher, Resources};
 use cofferdam_wire::{Failure, Result, Step};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::program::{Invocation, Program, Running, guest_program, host_file, launch};
-use super::{Backend, Guest, PATIENCE, shim};
+use super::{Backend, Behind, Guest, PATIENCE, shim};
 use crate::blueprint::{Blueprint, HOSTNAME};
 use crate::view::{Guards, entries};
 use crate::{Spec, quoted};
@@ -113,7 +114,9 @@ impl Backend for Gvisor {
         let (link, theirs) = UnixStream::pair().step("make the guest's channel")?;
         let Running { jail, console, .. } = launch(self.0, plan, &invocation, Some(theirs.as_fd()))?;
         let (agent, shim) = shim::start(blueprint, Vec::new(), false, &[link.as_fd()], 0)?;
-        Ok(Guest { agent, jail, behind: Some((shim, console)), boot_time: PATIENCE, copy_back: None })
+        // It passes on, as a shell would, the signal that ended its kernel.
+        let behind = Behind { shim, console, name: "runsc", own_breach: Some(Ending::Exited(128 + Signal::SYS.as_raw())) };
+        Ok(Guest { agent, jail, behind: Some(behind), boot_time: PATIENCE, copy_back: None })
     }
 }
 

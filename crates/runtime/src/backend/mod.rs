@@ -8,7 +8,7 @@ mod shim;
 
 use std::time::Duration;
 
-use cofferdam_jail::{Enforce, Jail, Limit, Resources};
+use cofferdam_jail::{Ending, Enforce, Jail, Limit, Resources};
 use cofferdam_policy::{Isolation, defaults};
 use cofferdam_wire::agent::{Event, Request};
 use cofferdam_wire::{Channel, Failure, Result};
@@ -18,6 +18,7 @@ use self::program::Console;
 use crate::Spec;
 use crate::blueprint::Blueprint;
 use crate::view::Guards;
+use crate::watch::escape::Escape;
 
 /// How long the agent may take over any one message.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -31,19 +32,41 @@ pub(crate) trait Backend {
 pub(crate) struct Guest {
     pub agent: Channel<Request, Event>,
     pub jail: Jail,
-    /// The shim's jail, and what the VMM or runsc prints, where the guest has a kernel of its own.
-    pub behind: Option<(Jail, Console)>,
+    /// Where the guest has a kernel of its own.
+    pub behind: Option<Behind>,
     /// How long the agent may take to be ready.
     pub boot_time: Duration,
     /// Where the guest works on a copy of the host's files.
     pub copy_back: Option<CopyBack>,
 }
 
+pub(crate) struct Behind {
+    pub shim: Jail,
+    /// What the VMM or runsc prints.
+    pub console: Console,
+    pub name: &'static str,
+    /// How it ends when its own filter, not the jail's, is broken.
+    pub own_breach: Option<Ending>,
+}
+
 impl Guest {
+    /// Ends the guest, and says which process on the host's side of it has broken its filter, if any.
+    pub fn end(&self) -> Option<&'static str> {
+        self.jail.stop();
+        let shim = self.behind.as_ref().map(|behind| (behind, behind.shim.end()));
+        let (ending, (behind, shim)) = (self.jail.end(), shim?);
+        let is_breach = ending.is_some_and(|ending| ending == Ending::BROKE_FILTER || Some(ending) == behind.own_breach);
+        is_breach.then_some(behind.name).or((shim == Some(Ending::BROKE_FILTER)).then_some("the shim"))
+    }
+
+    pub fn escape(&self, who: &'static str) -> Escape {
+        Escape { who, console: self.behind.as_ref().map(|behind| behind.console.bytes().into()).unwrap_or_default() }
+    }
+
     /// Ends the guest, and adds its last words to the failure that ended it.
     pub fn explain(&self, failure: Failure) -> Failure {
         self.jail.stop();
-        self.behind.iter().fold(failure, |failure, (_, console)| failure.detail(&console.tail()))
+        self.behind.iter().fold(failure, |failure, behind| failure.detail(&behind.console.tail()))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Runs a program of the host's, such as a VMM, as the only thing in a jail.
 
+use std::cell::OnceCell;
 use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -147,7 +148,7 @@ pub(super) fn host_file(inside: impl Into<PathBuf>, source: &Path, access: Acces
 }
 
 /// The end of what a jailed program printed. The rest is read and dropped.
-pub(crate) struct Console(mpsc::Receiver<Vec<u8>>);
+pub(crate) struct Console(mpsc::Receiver<Vec<u8>>, OnceCell<Vec<u8>>);
 
 impl Console {
     fn open() -> io::Result<(Self, OwnedFd)> {
@@ -162,13 +163,17 @@ impl Console {
             }
             sender.send(tail)
         })?;
-        Ok((Self(receiver), theirs.into()))
+        Ok((Self(receiver, OnceCell::new()), theirs.into()))
     }
 
-    /// As lines to follow an error, safe for a terminal. Call it once the program has been stopped.
+    /// Call it once the program has been stopped.
+    pub fn bytes(&self) -> &[u8] {
+        self.1.get_or_init(|| self.0.recv_timeout(Duration::from_secs(5)).unwrap_or_default())
+    }
+
+    /// As lines to follow an error, safe for a terminal.
     pub fn tail(&self) -> String {
-        let tail = self.0.recv_timeout(Duration::from_secs(5)).unwrap_or_default();
-        let lines: Vec<_> = tail
+        let lines: Vec<_> = self.bytes()
             .split(|byte| *byte == b'\n')
             .map(<[u8]>::trim_ascii)
             .filter(|line| !line.is_empty())

@@ -29,6 +29,7 @@ pub(super) fn start(
         gid: blueprint.account.gid,
         hostname: HOSTNAME.into(),
         entries,
+        decoys: blueprint.decoys.clone(),
         memory_bytes: amounts.memory,
         pids: amounts.pids,
         file_bytes: amounts.disk,

@@ -9,6 +9,7 @@ use rustix::fs::OFlags;
 use super::View;
 use crate::account::open_in;
 use crate::blueprint::{Blueprint, HOSTNAME};
+use crate::watch::decoys;
 
 const PROGRAMS: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
 
@@ -94,7 +95,7 @@ pub(crate) fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         }
     }
 
-    tree.into_iter().map(|(path, kind)| Entry { path, kind }).collect()
+    tree.into_iter().map(|(path, kind)| Entry { path, kind }).chain(decoys::entries(&blueprint.decoys, &blueprint.id)).collect()
 }
 
 /// So that `~/.pyenv` inside is the caller's, once that is shared.

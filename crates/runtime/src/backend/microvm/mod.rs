@@ -18,7 +18,7 @@ pub(crate) use copy_back::CopyBack;
 use self::disks::Staging;
 use self::vmm::{Machine, Monitor};
 use super::program::{Running, guest_program, host_file, launch};
-use super::{Amounts, Backend, Guest, shim};
+use super::{Amounts, Backend, Behind, Guest, shim};
 use crate::blueprint::Blueprint;
 use crate::view::{Guards, entries};
 use crate::{Spec, state_directory};
@@ -85,6 +85,7 @@ impl Backend for Microvm {
         let (mut plan, invocation) = monitor.plan(&machine)?;
         let disk_bytes = work_disk.metadata().step("measure the guest's disk")?.len();
         plan.resources = Resources { file_bytes: disk_bytes, ..resources(spec) };
+        plan.audits_files = blueprint.audit_feed.is_some();
         plan.entries.extend([
             host_file(vmm::KERNEL, &kernel.image, Access::Read)?,
             host_file(vmm::INITRAMFS, &initramfs, Access::Read)?,
@@ -104,7 +105,7 @@ impl Backend for Microvm {
         Ok(Guest {
             agent,
             jail,
-            behind: Some((shim, console)),
+            behind: Some(Behind { shim, console, name: "the VMM", own_breach: monitor.own_breach() }),
             boot_time: BOOT_TIME,
             copy_back: Some(copy_back),
         })

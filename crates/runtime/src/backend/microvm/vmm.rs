@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use cofferdam_guest::{ON_SERIAL, ON_VSOCK, VSOCK_PORT};
-use cofferdam_jail::{Access, Entry, Filter, JailPlan, Kind};
+use cofferdam_jail::{Access, Ending, Entry, Filter, JailPlan, Kind};
 use cofferdam_policy::Vmm;
 use cofferdam_wire::{Failure, Result};
 use serde_json::json;
@@ -89,6 +89,11 @@ impl Monitor {
             Failure::new("find a VMM", format_args!("no {missing} is on PATH"))
                 .remedy("install one, as with `apt install qemu-system-x86`")
         })
+    }
+
+    /// Firecracker catches the signal, and exits with a status that it keeps for that.
+    pub fn own_breach(&self) -> Option<Ending> {
+        (self.vmm == Vmm::Firecracker).then_some(Ending::Exited(148))
     }
 
     pub fn link_kind(&self) -> &'static str {

@@ -1,5 +1,7 @@
 //! The loop that attends a running sandbox.
 
+mod respond;
+
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -13,16 +15,21 @@ use rustix::process::{getpid, kill_current_process_group, kill_process};
 
 use crate::backend::Guest;
 use crate::egress::Egress;
-use crate::outcome::{Hit, Journal};
+use crate::journal::{Hit, Journal};
 use crate::stdio::Relays;
+use crate::watch::escape::Escape;
+use crate::watch::{Attempt, Sensors};
 
 const TICK: Duration = Duration::from_millis(250);
 const FORWARDED: [Signal; 7] =
     [Signal::INT, Signal::TERM, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM, Signal::HUP];
 
+/// SIGIO says that a decoy is being opened.
+const OWN: [Signal; 3] = [Signal::WINCH, Signal::TSTP, Signal::IO];
+
 /// Keeps the signals that the supervisor watches from the calling thread.
 pub(crate) fn leave_signals() -> std::io::Result<()> {
-    signal::block(&[&FORWARDED[..], &[Signal::WINCH, Signal::TSTP]].concat())
+    signal::block(&[&FORWARDED[..], &OWN].concat())
 }
 
 pub(crate) fn watch_signals() -> std::io::Result<Signals> {
@@ -30,7 +37,7 @@ pub(crate) fn watch_signals() -> std::io::Result<Signals> {
     signal::block(&[Signal::TTIN, Signal::TTOU])?;
     let forwarded =
         FORWARDED.into_iter().filter(|signal| *signal != Signal::HUP || !signal::is_ignored(*signal));
-    Signals::watch(&forwarded.chain([Signal::WINCH, Signal::TSTP]).collect::<Vec<_>>())
+    Signals::watch(&forwarded.chain(OWN).collect::<Vec<_>>())
 }
 
 /// Delivers the rest of the output, and returns the end of the errors. That waits for the caller's reader, so
@@ -49,12 +56,17 @@ pub(crate) struct Supervisor {
     pub deadline: Option<Instant>,
     pub disks: Vec<DiskWatch>,
     pub journal: Journal,
+    pub sensors: Sensors,
+    pub decoys: Vec<String>,
+    /// A refused call in a guest waits for its answer.
+    pub guest_waits: bool,
+    pub proxy_escaped: bool,
 }
 
 impl Supervisor {
     /// Starts the command and returns once nothing of the sandbox is left. Signals are still held.
     /// `meanwhile` is for chores that should not delay the start.
-    pub fn run(mut self, meanwhile: impl FnOnce()) -> (Journal, Relays) {
+    pub fn run(mut self, meanwhile: impl FnOnce()) -> (Journal, Relays, Option<Escape>) {
         self.tell(&Request::Go);
         meanwhile();
         if let Err(failure) = self.attend() {
@@ -62,31 +74,37 @@ impl Supervisor {
         }
         self.guest.jail.stop();
         self.close_egress();
+        let escaped = self.guest.end().or(self.proxy_escaped.then_some("the proxy"));
+        self.sense();
         self.journal.interrupt_typed =
             self.relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());
-        (self.journal, self.relays)
+        (self.journal, self.relays, escaped.map(|who| self.guest.escape(who)))
     }
 
     fn close_egress(&mut self) {
-        self.egress.take().into_iter().flat_map(Egress::finish).for_each(|event| self.journal.egress(event));
+        self.proxy_escaped |= self.egress.take().is_some_and(|egress| egress.finish(|event| self.journal.egress(event)));
     }
 
     fn attend(&mut self) -> Result<()> {
         let (mut agent_speaks, idle) = (true, std::sync::Once::new());
         let mut next_tick = Instant::now() + TICK;
-        while !self.journal.has_failed() {
+        while !self.journal.has_failed() && self.respond()? {
+let [calls, denials] = self.sensors.sources();
             let agent = agent_speaks.then(|| self.guest.agent.as_fd());
             let sources = [
                 Some(self.signals.as_fd()),
                 agent,
                 Some(self.guest.jail.as_fd()),
-                self.egress.as_ref().map(AsFd::as_fd),
+                self.egress.as_ref().map(AsFd::as_fd), calls, denials,
             ];
             let timeout = next_tick.saturating_duration_since(Instant::now());
-            let [signalled, agent, jail, egress] =
+            let [signalled, agent, jail, egress, called, denied] =
                 readable(sources, Some(timeout)).step("watch the sandbox")?;
             if signalled {
                 self.on_signals()?;
+            }
+            if signalled || called || denied {
+                self.sense();
             }
             if agent {
                 agent_speaks = self.on_agent()?;
@@ -136,7 +154,6 @@ impl Supervisor {
 
     /// Returns whether the agent may say more.
     fn on_agent(&mut self) -> Result<bool> {
-        let step = "hear from the agent";
         match self.guest.agent.receive() {
             Ok(Event::Suspended) => {
                 if self.relays.terminal.as_ref().is_some_and(|terminal| terminal.suspend_typed()) {
@@ -160,13 +177,24 @@ impl Supervisor {
                     cofferdam_policy::printable(cause.as_bytes(), 300),
                 ));
             }
-            Ok(Event::Ready) => return Err(Failure::new(step, "it spoke out of turn")),
+            Ok(Event::Refused(call)) => {
+                self.guest_waits = self.guest.behind.is_some();
+                self.journal.attempt(Attempt::Call(call));
+                return Ok(true);
+            }
+            Ok(Event::Touched(index)) if usize::from(index) < self.decoys.len() => {
+                self.journal.attempt(Attempt::Decoy(self.decoys[usize::from(index)].clone()));
+                return Ok(true);
+            }
+            Ok(Event::Malformed(cause)) => self.journal.malformed(&cause),
+            Ok(Event::Ready | Event::Touched(_)) => self.journal.malformed("it spoke out of turn"),
+            Err(error @ (ChannelError::Malformed | ChannelError::TooLong { .. })) => self.journal.malformed(&error.to_string()),
             // A guest's kernel or VMM has ended, or will now, and the jail's keeper says how.
             Err(ChannelError::Closed) if self.guest.behind.is_some() => {
                 drop(readable([Some(self.guest.jail.as_fd())], Some(20 * TICK)))
             }
             Err(ChannelError::Closed) => {}
-            Err(error) => return Err(Failure::new(step, error)),
+            Err(error) => return Err(Failure::new("hear from the agent", error)),
         }
         self.guest.jail.stop();
         Ok(false)
@@ -176,6 +204,7 @@ impl Supervisor {
         while let Some(signal) = self.signals.take() {
             match signal {
                 Signal::WINCH => self.resize(),
+                Signal::IO => {}
                 Signal::TSTP => {
                     self.tell(&Request::Signal(signal.as_raw()));
                     self.suspend(|| kill_process(getpid(), Signal::TSTP))?;
@@ -214,6 +243,7 @@ impl Supervisor {
             self.journal.hit(Hit::SharedDisk);
             self.guest.jail.stop();
         }
+        self.sense();
         self.take_terminal()
     }
 }

@@ -1,0 +1,62 @@
+//! Hears of the calls that a filter refuses. It can delay a refusal, but never turn one into an approval.
+
+use std::cell::OnceCell;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use cofferdam_sys::confine::{fail_notification, next_notification};
+use cofferdam_wire::agent::{Call, Class};
+use syscalls::Sysno;
+
+use super::rules::{Action, Rules};
+use super::{Profile, sources};
+
+/// It is readable when a call is waiting, and once the filter's processes are gone.
+pub struct Listener {
+    fd: OwnedFd,
+    profile: Profile,
+    /// Most sandboxes never need these.
+    rules: OnceCell<Option<Rules>>,
+}
+
+/// A refused call whose thread waits for [`Listener::refuse`].
+pub struct Waiting {
+    pub call: Call,
+    id: u64,
+    errno: i32,
+}
+
+impl Listener {
+    pub fn new(fd: OwnedFd, profile: Profile) -> Self {
+        Self { fd, profile, rules: OnceCell::new() }
+    }
+
+    /// Never waits. After an error there is nothing more to hear.
+    pub fn next_call(&self) -> io::Result<Option<Waiting>> {
+        Ok(next_notification(self.fd.as_fd())?.map(|call| {
+            let rules = self.rules.get_or_init(|| Rules::parse(&sources(self.profile)).ok());
+            let (errno, class) = match rules.as_ref().map(|rules| rules.decide(call.number, call.arguments)) {
+                Some(Action::Report(errno, class)) => (errno, class),
+                // A filter of the workload's own sent it.
+                _ => (libc::ENOSYS, Class::Other),
+            };
+            Waiting { call: Call { number: call.number, class }, id: call.id, errno }
+        }))
+    }
+
+    pub fn refuse(&self, waiting: Waiting) {
+        // It fails only if the caller has been killed.
+        let _ = fail_notification(self.fd.as_fd(), waiting.id, waiting.errno);
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// Numbers that no kernel knows share one name, so that there are few names to record.
+pub fn call_name(number: u32) -> &'static str {
+    Sysno::new(number as usize).map_or("unknown", |call| call.name())
+}

@@ -1,0 +1,114 @@
+//! Takes alerts to standard error and the webhook, on threads, so that neither can delay an alert's action.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, SystemTime};
+
+use cofferdam_policy::{Webhook, printable};
+use rustix::stdio::stderr;
+use rustix::termios::{OutputModes, tcgetattr};
+use serde_json::json;
+
+use super::Alert;
+
+/// The pause before each try.
+const TRIES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(500), Duration::from_secs(2)];
+const TRY_TIME: Duration = Duration::from_secs(5);
+/// How long a finished sandbox waits for the webhook.
+const LAST_WAIT: Duration = Duration::from_secs(10);
+
+/// Its queues are as bounded as alerts are.
+pub(crate) struct Courier {
+    sandbox: String,
+    name: Option<String>,
+    webhook: Option<Webhook>,
+    printer: Option<(Sender<String>, JoinHandle<()>)>,
+    /// The second closes when the thread has ended.
+    poster: Option<(Sender<String>, Receiver<()>)>,
+    /// How many alerts the webhook has yet to accept, and the last reason.
+    undelivered: Arc<Mutex<(u64, String)>>,
+}
+
+impl Courier {
+    pub fn new(sandbox: &str, name: Option<String>, webhook: Option<Webhook>) -> Self {
+        let undelivered = Arc::new(Mutex::new((0, "it did not answer in time".into())));
+        Self { sandbox: sandbox.into(), name, webhook, printer: None, poster: None, undelivered }
+    }
+
+    pub fn deliver(&mut self, alert: &Alert) {
+        let times = if alert.count > 1 { format!(" ({} more times)", alert.count) } else { String::new() };
+        let text = format!("{} alert [{}]: {}{times}", alert.severity, alert.rule, alert.detail);
+        if let Some(webhook) = &self.webhook {
+            let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+            let mut body = json!(alert);
+            (body["version"], body["kind"], body["time"]) = (json!(1), json!("alert"), json!(time));
+            (body["sandbox"], body["name"]) = (json!(self.sandbox), json!(self.name));
+            body["host"] = json!(rustix::system::uname().nodename().to_string_lossy());
+            // Chat services show this field, and read what is in angle brackets as links and mentions.
+            body["text"] = json!(format!("Cofferdam sandbox {}: {}", self.sandbox, text.replace(['<', '>'], "?")));
+            self.undelivered.lock().unwrap_or_else(PoisonError::into_inner).0 += 1;
+            self.poster = self.poster.take().or_else(|| start_poster(webhook.clone(), Arc::clone(&self.undelivered)));
+            let _ = self.poster.as_ref().map(|(queue, _)| queue.send(body.to_string()));
+        }
+        self.say(text);
+    }
+
+    pub fn say(&mut self, text: String) {
+        self.printer = self.printer.take().or_else(|| {
+            let (queue, lines) = mpsc::channel::<String>();
+            Some((queue, spawn(move || lines.iter().for_each(|line| print(&line)))?))
+        });
+        match &self.printer {
+            Some((queue, _)) => drop(queue.send(text)),
+            None => print(&text),
+        }
+    }
+
+    /// Returns how many alerts the webhook did not take, if any, and why.
+    pub fn finish(&mut self) -> Option<(u64, String)> {
+        if let Some((queue, thread)) = self.printer.take() {
+            drop(queue);
+            let _ = thread.join();
+        }
+        if let Some((queue, ended)) = self.poster.take() {
+            drop(queue);
+            let _ = ended.recv_timeout(LAST_WAIT);
+        }
+        Some(self.undelivered.lock().unwrap_or_else(PoisonError::into_inner).clone()).filter(|(count, _)| *count > 0)
+    }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> Option<JoinHandle<()>> {
+    Builder::new().spawn(work).ok()
+}
+
+fn print(text: &str) {
+    let is_raw = tcgetattr(stderr()).is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
+    let line = format!("cofferdam: {text}{}\n", if is_raw { "\r" } else { "" });
+    let _ = crate::stdio::write_all(stderr(), line.as_bytes());
+}
+
+fn start_poster(webhook: Webhook, undelivered: Arc<Mutex<(u64, String)>>) -> Option<(Sender<String>, Receiver<()>)> {
+    let ((queue, bodies), (running, ended)) = (mpsc::channel::<String>(), mpsc::channel());
+    spawn(move || {
+        let (_running, client) = (running, cofferdam_https::agent(webhook.is_local(), TRY_TIME));
+        for body in bodies {
+            for pause in TRIES {
+                std::thread::sleep(pause);
+                let request = client.post(webhook.to_string()).config().timeout_global(Some(TRY_TIME)).build();
+                let answer = request.content_type("application/json").send(&body).map(|answer| answer.status());
+                let mut undelivered = undelivered.lock().unwrap_or_else(PoisonError::into_inner);
+                match answer {
+                    Ok(status) if status.is_success() => {
+                        undelivered.0 -= 1;
+                        break;
+                    }
+                    Ok(status) => undelivered.1 = format!("it answered {status}"),
+                    Err(error) => undelivered.1 = printable(error.to_string().as_bytes(), 200),
+                }
+            }
+        }
+    })?;
+    Some((queue, ended))
+}

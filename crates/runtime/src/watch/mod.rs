@@ -1,0 +1,13 @@
+//! Notices a workload's attempts, weighs them by the policy's rules, and tells the operator.
+
+mod courier;
+pub(crate) mod decoys;
+mod denials;
+pub(crate) mod escape;
+mod rules;
+mod sensors;
+
+pub(crate) use courier::Courier;
+pub(crate) use denials::AuditFeed;
+pub(crate) use rules::{Alert, Observation, Rules};
+pub(crate) use sensors::{Attempt, Sensors, Sight};

@@ -1,0 +1,26 @@
+//! File leases. Whoever opens a leased file waits until the holder, told by SIGIO, closes its descriptor.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use crate::check;
+
+fn control(file: BorrowedFd<'_>, command: libc::c_int, argument: libc::c_int) -> io::Result<i64> {
+    // SAFETY: the three commands that this module passes take an integer, and touch no memory.
+    check(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
+}
+
+/// The caller must own the file, and nobody else may have it open.
+pub fn take(file: BorrowedFd<'_>) -> io::Result<()> {
+    control(file, libc::F_SETLEASE, libc::F_WRLCK).map(drop)
+}
+
+/// Directs the signal of a lease that another process took to this one.
+pub fn adopt(file: BorrowedFd<'_>) -> io::Result<()> {
+    control(file, libc::F_SETOWN, rustix::process::getpid().as_raw_pid()).map(drop)
+}
+
+/// Whether anything has tried to open the file since it was leased.
+pub fn is_broken(file: BorrowedFd<'_>) -> bool {
+    control(file, libc::F_GETLEASE, 0).ok() != Some(libc::F_WRLCK.into())
+}
