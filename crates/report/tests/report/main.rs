@@ -1,0 +1,7 @@
+//! Tests of the rendered page, as a string and in a browser.
+
+mod bounds;
+mod browser;
+mod hostile;
+mod meaning;
+mod samples;
