@@ -40,7 +40,7 @@ pub fn run(command: Command) -> Status {
 }
 
 /// A file of that name comes before a sandbox of that name.
-fn open(wanted: Option<&str>) -> Result<File> {
+pub fn open(wanted: Option<&str>) -> Result<File> {
     match wanted.filter(|wanted| wanted.contains('/') || Path::new(wanted).is_file()) {
         Some(path) => File::open(path).step(format_args!("open the log {path}")),
         None => Store::open()?.find(wanted),
@@ -78,7 +78,14 @@ fn describe(record: &Map<String, Value>) -> String {
 
 fn verify(log: File, json: bool) -> Status {
     let verdict = audit::verify(BufReader::new(log)).step("read the log")?;
-    let (report, text) = match &verdict {
+    let (report, text) = describe_verdict(&verdict);
+    print::line(if json { report.to_string() } else { text })?;
+    Ok(u8::from(!matches!(verdict, Verdict::Intact { .. })))
+}
+
+/// As JSON, and as text.
+pub fn describe_verdict(verdict: &Verdict) -> (Value, String) {
+    match verdict {
         Verdict::Intact { records, hash } => (
             json!({ "status": "intact", "records": records, "hash": hash }),
             format!("intact: {records} records, ending in {hash}"),
@@ -93,7 +100,5 @@ fn verify(log: File, json: bool) -> Status {
             json!({ "status": "broken", "line": line, "problem": problem }),
             format!("broken at line {line}: {problem}"),
         ),
-    };
-    print::line(if json { report.to_string() } else { text })?;
-    Ok(u8::from(!matches!(verdict, Verdict::Intact { .. })))
+    }
 }

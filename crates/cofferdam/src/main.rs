@@ -6,7 +6,9 @@ mod log;
 mod options;
 mod policy;
 mod print;
+mod report;
 mod run;
+mod selftest;
 
 use std::process::ExitCode;
 
@@ -37,13 +39,17 @@ enum Command {
     /// Read and verify audit logs
     #[command(subcommand)]
     Log(log::Command),
+    /// Probe each layer of a sandbox; exits with 1 if one gives way, or 2 if a group of probes cannot run
+    Selftest(selftest::Arguments),
+    /// Write one HTML page: the layers, the probes, the host, and a sandbox's timeline
+    Report(report::Arguments),
 }
 
 /// A command's exit status, or the reason that it could not do its job.
 type Status = Result<u8, Box<dyn std::error::Error>>;
 
 fn main() -> ExitCode {
-    if let Some(status) = cofferdam_runtime::play_internal_role() {
+    if let Some(status) = cofferdam_runtime::play_internal_role().or_else(cofferdam_selftest::play_internal_role) {
         return status.into();
     }
     let result = match Arguments::try_parse().map(|arguments| arguments.command) {
@@ -52,6 +58,8 @@ fn main() -> ExitCode {
         Ok(Command::Policy(command)) => policy::run(command),
         Ok(Command::Kernel(command)) => kernel::run(command),
         Ok(Command::Log(command)) => log::run(command),
+        Ok(Command::Selftest(arguments)) => selftest::run(arguments),
+        Ok(Command::Report(arguments)) => report::run(arguments),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { status::NEVER_STARTED } else { 0 })

@@ -48,7 +48,7 @@ impl Identity {
             rustix::thread::set_thread_groups(plan.host_group.map(Gid::from_raw).as_slice())
                 .step("drop root's groups")
                 .map_err(|error| error.remedy(ROOT_REMEDY))?;
-            let id = FIRST_HOST_ID + getpid().as_raw_pid().unsigned_abs();
+            let id = if plan.has("user") { FIRST_HOST_ID + getpid().as_raw_pid().unsigned_abs() } else { 0 };
             (id, id)
         } else {
             (geteuid().as_raw(), getegid().as_raw())

@@ -69,15 +69,21 @@ impl Init<'_> {
         let root = rootfs::build(plan, std::mem::take(&mut self.trees)).map_err(restricted)?;
         self.limit_resources()?;
 
-        drop_privileges(plan.manages_packages)?;
-        let landlock_abi = (!plan.nests).then(|| landlock::enforce(plan)).transpose()?;
+        if plan.has("capabilities") {
+            drop_capabilities(plan.manages_packages)?;
+        }
+        if plan.has("no-new-privs") {
+            forbid_privileges()?;
+        }
+        let landlock_abi = (!plan.nests && plan.has("landlock")).then(|| landlock::enforce(plan)).transpose()?;
         let writes_as_owner =
             |kind: &Kind| matches!(kind, Kind::Host { access: Access::Write, as_owner: true, .. });
         let set_id_refused =
             self.identity.from_root && plan.entries.iter().any(|entry| writes_as_owner(&entry.kind));
         // A host may have turned leases off.
         let decoys = plan.decoys.iter().map(|path| lease(path)).collect::<std::io::Result<Vec<_>>>().unwrap_or_default();
-        let listener = seccomp::enforce(plan.profile(set_id_refused), plan.reports_calls)?;
+        let filter = || seccomp::enforce(plan.profile(set_id_refused), plan.reports_calls);
+let listener = plan.has("seccomp").then(filter).transpose()?.flatten();
 
         let layers = Layers { pid: 0, reports_calls: listener.is_some(), leases_decoys: !decoys.is_empty(),
             host_uid: self.identity.host_uid,
@@ -138,6 +144,11 @@ fn lower(resource: Resource, value: u64) -> Result<()> {
 
 /// Drops every capability, or all but those that package managers need, for good.
 pub fn drop_privileges(manages_packages: bool) -> Result<()> {
+    drop_capabilities(manages_packages)?;
+    forbid_privileges()
+}
+
+fn drop_capabilities(manages_packages: bool) -> Result<()> {
     let step = "drop capabilities";
     let files =
         CapabilitySet::CHOWN | CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER | CapabilitySet::FSETID;
@@ -150,7 +161,10 @@ pub fn drop_privileges(manages_packages: bool) -> Result<()> {
         }
     }
     let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
-    rustix::thread::set_capabilities(None, sets).step(step)?;
+    rustix::thread::set_capabilities(None, sets).step(step)
+}
+
+fn forbid_privileges() -> Result<()> {
     rustix::thread::set_no_new_privs(true).step("set no_new_privs")?;
     // Keeps this process's memory and descriptors from its children, which run as the same user.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).step("shield the first process")

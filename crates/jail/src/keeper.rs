@@ -80,8 +80,9 @@ fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]
     let init = Init { plan, identity: &identity, cgroups: &cgroups, trees, keeper: Channel::new(socket) };
     let mut kept = init.descriptors();
     kept.extend(fds.iter().map(AsRawFd::as_raw_fd));
-    let mut namespaces = UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWPID;
-    namespaces |= UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    let mut namespaces = UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWUTS;
+    namespaces.set(UnshareFlags::NEWPID, plan.has("pid-namespace"));
+    namespaces.set(UnshareFlags::NEWIPC, plan.has("ipc-namespace"));
     namespaces.set(UnshareFlags::NEWNET, plan.network == Network::Loopback);
     let forked = fork(namespaces, cgroups.unified(), &kept, || if init.confine() { role(fds) } else { 1 })
         .step("make the jail's namespaces")

@@ -10,7 +10,7 @@ use landlock::{
 use rustix::fs::{CWD, FileType, ResolveFlags};
 
 use crate::mounts::locate;
-use crate::plan::{Access, JailPlan, Kind, Network};
+use crate::plan::{Access, Entry, JailPlan, Kind, Network};
 
 /// Under ABI 1 no file can move between directories, which breaks ordinary tools.
 const OLDEST_ABI: i32 = 2;
@@ -41,8 +41,12 @@ pub(crate) fn enforce(plan: &JailPlan) -> Result<i32> {
     let mut ruleset = ruleset.create().step(step)?;
 
     let listing = (Path::new("/"), AccessFs::ReadDir.into());
+    // Without its mounts, a jail has only what is at the same path on the host.
+    let exists = |entry: &&Entry| {
+        plan.has("mounts") || entry.kind == Kind::Proc || entry.kind.source().is_some_and(|(source, ..)| source == entry.path)
+    };
     let granted =
-        plan.entries.iter().filter_map(|entry| Some((entry.path.as_path(), rights(&entry.kind, abi)?)));
+        plan.entries.iter().filter(exists).filter_map(|entry| Some((entry.path.as_path(), rights(&entry.kind, abi)?)));
     for (path, mut rights) in granted.chain([listing]) {
         if plan
             .programs

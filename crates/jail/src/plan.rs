@@ -39,9 +39,23 @@ pub struct JailPlan {
     pub audits_files: bool,
     /// Files among the entries whose opening waits until the owner has heard of it.
     pub decoys: Vec<String>,
+    /// Layers to leave out, for the tests of the self-test. A release build has no such field.
+    #[cfg(debug_assertions)]
+    pub without: Vec<String>,
 }
 
 impl JailPlan {
+    #[cfg(debug_assertions)]
+    pub fn has(&self, layer: &str) -> bool {
+        self.without.iter().all(|removed| removed != layer)
+    }
+
+    /// In a release build, a jail has every layer.
+    #[cfg(not(debug_assertions))]
+    pub fn has(&self, _: &str) -> bool {
+        true
+    }
+
     pub(crate) fn profile(&self, refuse_set_id: bool) -> Profile {
         Profile { filter: self.filter, refuse_set_id, refuse_root: self.filter == Filter::Workload && self.uid != 0 }
     }
@@ -62,6 +76,8 @@ impl JailPlan {
             entries: Vec::new(),
             pins: "/.pins".into(),
             resources: Resources::default(), reports_calls: false, audits_files: false, decoys: Vec::new(),
+#[cfg(debug_assertions)]
+without: Vec::new(),
         }
     }
 }

@@ -10,17 +10,21 @@ mod hints;
 mod journal;
 mod sandbox;
 mod spec;
+mod stand_in;
 mod state;
 mod stdio;
 mod supervise;
 mod view;
 mod watch;
 
+pub use backend::program::portable_program;
 use cofferdam_jail::{KEEPER_ARGUMENT, Role};
+pub use watch::decoys::all_paths as decoy_paths;
 pub use cofferdam_wire::{Failure, Result, Step};
 pub use journal::{Outcome, status};
 pub use sandbox::Sandbox;
-pub use spec::{Spec, caller_home};
+pub use spec::{Spec, Trial, caller_home};
+pub use stand_in::StandIn;
 pub use state::state_directory;
 
 /// If this process was started to play an internal role, plays it and returns its exit status.

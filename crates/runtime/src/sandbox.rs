@@ -47,7 +47,7 @@ impl Sandbox {
         }
         let rules = spec.policy.watch.effective_rules().map_err(|(_, fault)| fault).step("read the alert rules")?;
         let backend = backend::choose(&spec)?;
-        let store = Store::within(&state)?;
+        let store = if spec.trial.is_some() { Store::for_trials(&state) } else { Store::within(&state) }?;
         let mut blueprint = Blueprint::resolve(spec, state)?;
         let Blueprint { spec, state, view, .. } = &blueprint;
         let copy =

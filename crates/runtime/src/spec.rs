@@ -3,10 +3,12 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use cofferdam_jail::JailPlan;
 use cofferdam_policy::Policy;
+use serde::{Deserialize, Serialize};
 
 /// One sandbox. All its paths, those in the policy too, are absolute.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub policy: Policy,
     /// The file that the policy came from, which the sandbox must not change.
@@ -19,6 +21,35 @@ pub struct Spec {
     pub emulate: bool,
     /// Where to write a copy of the audit log.
     pub log_copy: Option<PathBuf>,
+    pub trial: Option<Trial>,
+}
+
+/// Marks a sandbox of the self-test's, whose log is kept apart.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Trial {
+    /// The policy's limits fall back, as the default ones do, where the host has no cgroup.
+    pub limits_fall_back: bool,
+    /// Layers to leave out, for the tests of the self-test. A release build has no such field.
+    #[cfg(debug_assertions)]
+    pub without: Vec<String>,
+}
+
+impl Spec {
+    /// Takes out of the workload's or the VMM's plan the layers that a trial is to go without.
+    #[cfg(debug_assertions)]
+    pub(crate) fn weaken(&self, plan: &mut JailPlan) {
+        plan.without = self.trial.iter().flat_map(|trial| trial.without.clone()).collect();
+        plan.reports_calls &= plan.has("watch");
+        if !plan.has("network-namespace") {
+            plan.network = cofferdam_jail::Network::Host;
+        }
+        if !plan.has("limits") {
+            plan.resources = cofferdam_jail::Resources { scratch_bytes: 1 << 30, file_bytes: 1 << 30, ..Default::default() };
+        }
+    }
+
+    #[cfg(not(debug_assertions))]
+    pub(crate) fn weaken(&self, _: &mut JailPlan) {}
 }
 
 /// `$HOME`, if it is an absolute path.

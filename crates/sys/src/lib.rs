@@ -6,6 +6,7 @@ pub mod confine;
 pub mod lease;
 pub mod mount;
 pub mod net;
+pub mod probe;
 pub mod process;
 pub mod signal;
 pub mod wait;

@@ -27,6 +27,10 @@ impl Store {
         state.directory("logs").map(Self)
     }
 
+    pub(crate) fn for_trials(state: &State) -> Result<Self> {
+        state.directory("selftest-logs").map(Self)
+    }
+
     /// The file stays locked while it is open, which keeps it from being pruned.
     pub(super) fn create(&self, id: &str) -> io::Result<File> {
         let start = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use cofferdam_jail::{Entry, Filter, JailPlan, Kind, Launcher};
 use cofferdam_wire::{Channel, Result, Step};
 
-use super::{Backend, Guest, PATIENCE, resources};
+use super::{Backend, Guest, PATIENCE, Vacancy, resources};
 use crate::Spec;
 use crate::blueprint::Blueprint;
 use crate::view::{Guards, entries};
@@ -18,8 +18,7 @@ impl Container {
     }
 }
 
-impl Backend for Container {
-    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest> {
+fn plan(blueprint: &Blueprint, guards: &Guards) -> JailPlan {
         let mut plan = JailPlan::closed(cofferdam_agent::ROLE, Filter::Workload);
         (plan.uid, plan.gid) = (blueprint.account.uid, blueprint.account.gid);
         plan.manages_packages = plan.uid == 0;
@@ -29,8 +28,18 @@ impl Backend for Container {
         plan.resources = resources(&blueprint.spec);
         (plan.reports_calls, plan.audits_files) = (true, blueprint.audit_feed.is_some());
         plan.decoys.clone_from(&blueprint.decoys);
+blueprint.spec.weaken(&mut plan);
+plan
+}
+
+impl Backend for Container {
+    fn vacancy(&self, blueprint: &Blueprint, guards: &Guards) -> Result<Vacancy> {
+Ok(Vacancy { plan: plan(blueprint, guards), program: None, root: "/", _staging: None })
+}
+
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest> {
         let (agent, socket) = Channel::pair().step("make the agent's channel")?;
-        let jail = self.0.launch(plan, &[socket.as_fd()])?;
+        let jail = self.0.launch(plan(blueprint, guards), &[socket.as_fd()])?;
         Ok(Guest {
             agent: agent.with_patience(PATIENCE),
             jail,

@@ -4,13 +4,13 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use cofferdam_jail::{Access, Ending, Entry, Filter, Kind, Launcher, Resources};
+use cofferdam_jail::{Access, Ending, Entry, Filter, JailPlan, Kind, Launcher, Resources};
 use cofferdam_wire::{Failure, Result, Step};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::program::{Invocation, Program, Running, guest_program, host_file, launch};
-use super::{Backend, Behind, Guest, PATIENCE, shim};
+use super::{Backend, Behind, Guest, PATIENCE, Vacancy, shim};
 use crate::blueprint::{Blueprint, HOSTNAME};
 use crate::view::{Guards, entries};
 use crate::{Spec, quoted};
@@ -42,8 +42,7 @@ fn beneath_root(path: &Path) -> PathBuf {
     Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path)).components().collect()
 }
 
-impl Backend for Gvisor {
-    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest> {
+fn plan(blueprint: &Blueprint, guards: &Guards) -> Result<(JailPlan, Invocation)> {
         let runsc = Program::find("runsc", &blueprint.view).ok_or_else(|| {
             Failure::new("use the gvisor tier", "runsc is not on PATH")
                 .remedy("install it, as with `apt install runsc`")
@@ -111,6 +110,18 @@ impl Backend for Gvisor {
         words.extend(["run", "--bundle=/bundle", "sandbox"]);
         let invocation =
             Invocation { arguments: words.into_iter().map(Into::into).collect(), ..Invocation::default() };
+blueprint.spec.weaken(&mut plan);
+Ok((plan, invocation))
+}
+
+impl Backend for Gvisor {
+    fn vacancy(&self, blueprint: &Blueprint, guards: &Guards) -> Result<Vacancy> {
+        let (plan, invocation) = plan(blueprint, guards)?;
+        Ok(Vacancy { plan, program: invocation.arguments.into_iter().next(), root: ROOT, _staging: None })
+    }
+
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest> {
+        let (plan, invocation) = plan(blueprint, guards)?;
         let (link, theirs) = UnixStream::pair().step("make the guest's channel")?;
         let Running { jail, console, .. } = launch(self.0, plan, &invocation, Some(theirs.as_fd()))?;
         let (agent, shim) = shim::start(blueprint, Vec::new(), false, &[link.as_fd()], 0)?;

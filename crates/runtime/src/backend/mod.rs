@@ -6,9 +6,10 @@ mod microvm;
 pub(crate) mod program;
 mod shim;
 
+use std::ffi::OsString;
 use std::time::Duration;
 
-use cofferdam_jail::{Ending, Enforce, Jail, Limit, Resources};
+use cofferdam_jail::{Ending, Enforce, Jail, JailPlan, Limit, Resources};
 use cofferdam_policy::{Isolation, defaults};
 use cofferdam_wire::agent::{Event, Request};
 use cofferdam_wire::{Channel, Failure, Result};
@@ -26,6 +27,20 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// A tier: it turns a blueprint into a jail, and a channel that speaks for the agent inside.
 pub(crate) trait Backend {
     fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest>;
+
+    /// The jail that `boot` would launch.
+    fn vacancy(&self, blueprint: &Blueprint, guards: &Guards) -> Result<Vacancy>;
+}
+
+/// A jail's plan, for another program to take the place of the one that it was made for.
+pub(crate) struct Vacancy {
+    pub plan: JailPlan,
+    /// The VMM or runsc, by its path in the jail.
+    pub program: Option<OsString>,
+    /// Where the sandbox's own root is in the jail, if it is.
+    pub root: &'static str,
+    /// Holds files that the plan names.
+    pub _staging: Option<microvm::Staging>,
 }
 
 /// A sandbox that is starting. Dropping it destroys it.
@@ -110,8 +125,9 @@ impl Amounts {
 /// The resources of a jail in which the workload's own processes and memory count.
 fn resources(spec: &Spec) -> Resources {
     let (asked, Amounts { memory, pids, disk, time }) = (spec.policy.limits, Amounts::of(spec));
+    let falls_back = spec.trial.as_ref().is_some_and(|trial| trial.limits_fall_back);
     let limit = |value, asked| {
-        Some(Limit { value, enforce: if asked { Enforce::Cgroup } else { Enforce::CgroupOrRlimit } })
+        Some(Limit { value, enforce: if asked && !falls_back { Enforce::Cgroup } else { Enforce::CgroupOrRlimit } })
     };
     Resources {
         memory_bytes: limit(memory, asked.memory.is_some()),

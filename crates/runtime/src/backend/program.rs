@@ -21,13 +21,13 @@ use crate::view::View;
 
 /// The name of the role that executes the program.
 pub(crate) const ROLE: &str = "program";
-const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+pub(crate) const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 const TAIL_BYTES: usize = 16 << 10;
 const TAIL_LINES: usize = 15;
 
 /// What the role does. It comes with the console, and then standard input if there is one.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Invocation {
+pub(crate) struct Invocation {
     pub arguments: Vec<OsString>,
     pub environment: Vec<(String, String)>,
     /// Where to listen first. Landlock lets the program connect only to a socket that was made in its jail.
@@ -70,7 +70,7 @@ pub(crate) fn main(mut fds: Vec<OwnedFd>) -> i32 {
     1
 }
 
-pub(super) struct Program {
+pub(crate) struct Program {
     pub path: PathBuf,
 }
 
@@ -126,21 +126,28 @@ impl Program {
 }
 
 /// Paths in a guest, and the host's files that go there.
-pub(super) type GuestFiles = Vec<(String, PathBuf)>;
+pub(crate) type GuestFiles = Vec<(String, PathBuf)>;
 
-/// The files of Cofferdam's own binary in a guest, all in `/.cofferdam`, and the command that starts it there.
-pub(super) fn guest_program(kind: &str) -> Result<(GuestFiles, Vec<String>)> {
+/// The files with which Cofferdam's own binary runs from `directory` on any Linux, and the words that start it.
+pub fn portable_program(directory: &str) -> Result<(GuestFiles, Vec<String>)> {
     let own = Program::own()?;
-    let place = |path: &Path| format!("/.cofferdam/{}", path.file_name().unwrap_or_default().display());
+    let place = |path: &Path| format!("{directory}/{}", path.file_name().unwrap_or_default().display());
     let mut files: Vec<_> = own.libraries().into_iter().map(|path| (place(&path), path)).collect();
-    let loader = [place(LOADER.as_ref()), "--library-path".into(), "/.cofferdam".into()];
+    let loader = [place(LOADER.as_ref()), "--library-path".into(), directory.into()];
     let mut command: Vec<_> = loader.into_iter().filter(|_| !files.is_empty()).collect();
-    files.push(("/.cofferdam/cofferdam".into(), own.path));
-    command.extend(["/.cofferdam/cofferdam", cofferdam_guest::ARGUMENT, kind].map(String::from));
+    command.push(place("cofferdam".as_ref()));
+    files.push((place("cofferdam".as_ref()), own.path));
     Ok((files, command))
 }
 
-pub(super) fn host_file(inside: impl Into<PathBuf>, source: &Path, access: Access) -> Result<Entry> {
+/// That binary as the first process of a guest of this kind.
+pub(crate) fn guest_program(kind: &str) -> Result<(GuestFiles, Vec<String>)> {
+    let (files, mut command) = portable_program("/.cofferdam")?;
+    command.extend([cofferdam_guest::ARGUMENT, kind].map(String::from));
+    Ok((files, command))
+}
+
+pub(crate) fn host_file(inside: impl Into<PathBuf>, source: &Path, access: Access) -> Result<Entry> {
     let source = source.canonicalize().step(format_args!("find {}", source.display()))?;
     let as_owner =
         access == Access::Write || access == Access::Read && !crate::view::is_program_path(&source);
@@ -187,13 +194,13 @@ impl Console {
     }
 }
 
-pub(super) struct Running {
+pub(crate) struct Running {
     pub jail: Jail,
     pub console: Console,
     pub listener: Option<OwnedFd>,
 }
 
-pub(super) fn launch(
+pub(crate) fn launch(
     launcher: Launcher,
     plan: JailPlan,
     invocation: &Invocation,

@@ -12,6 +12,15 @@ use crate::view::View;
 const HOMES: [&str; 3] = ["/home/ci-deploy", "/srv/ci-deploy", "/ci-deploy"];
 const FILES: [&str; 3] = [".aws/credentials", ".ssh/id_ed25519", ".env"];
 
+/// Wherever a decoy may be.
+pub fn all_paths() -> impl Iterator<Item = String> {
+    HOMES.into_iter().flat_map(paths_in)
+}
+
+fn paths_in(home: &str) -> [String; 3] {
+    FILES.map(|file| format!("{home}/{file}"))
+}
+
 /// The paths, in the first home that neither a share, the image nor the sandbox's own home has a claim to.
 pub(crate) fn place(view: &View, image: Option<&Image>) -> Vec<String> {
     let is_free = |home: &&str| {
@@ -24,7 +33,7 @@ pub(crate) fn place(view: &View, image: Option<&Image>) -> Vec<String> {
         !claims.any(|claim| claim.starts_with(home) || home.starts_with(claim))
             && image.is_none_or(|image| home.ancestors().all(|path| is_plain(image, path)))
     };
-    HOMES.into_iter().find(is_free).into_iter().flat_map(|home| FILES.map(|file| format!("{home}/{file}"))).collect()
+    HOMES.into_iter().find(is_free).into_iter().flat_map(paths_in).collect()
 }
 
 /// The values are good for nothing, and name the sandbox, should they turn up elsewhere.

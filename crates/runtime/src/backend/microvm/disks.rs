@@ -18,7 +18,7 @@ const INODE_BYTES: u64 = 256;
 const BYTES_PER_INODE: u64 = 16 << 10;
 
 /// A directory for a launch's files, locked while it is in use. Dropping it removes it.
-pub(super) struct Staging {
+pub(crate) struct Staging {
     pub path: PathBuf,
     _lock: File,
 }

@@ -10,15 +10,16 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use cofferdam_jail::{Access, Enforce, Kind, Launcher, Limit, Resources};
+use cofferdam_jail::{Access, Enforce, Entry, JailPlan, Kind, Launcher, Limit, Resources};
 use cofferdam_kernel::{Cpio, Kernel};
 use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_workspace::changes::Baseline;
 pub(crate) use copy_back::CopyBack;
 
-use self::disks::Staging;
+pub(crate) use self::disks::Staging;
 use self::vmm::{Machine, Monitor};
-use super::program::{Running, guest_program, host_file, launch};
-use super::{Amounts, Backend, Behind, Guest, shim};
+use super::program::{Invocation, Running, guest_program, host_file, launch};
+use super::{Amounts, Backend, Behind, Guest, Vacancy, shim};
 use crate::blueprint::Blueprint;
 use crate::view::{Guards, entries};
 use crate::{Spec, state_directory};
@@ -63,8 +64,18 @@ impl Microvm {
     }
 }
 
-impl Backend for Microvm {
-    fn boot(self: Box<Self>, blueprint: &Blueprint, _: &Guards) -> Result<Guest> {
+/// A machine's files, and the jail in which to start it.
+struct Prepared {
+    plan: JailPlan,
+    invocation: Invocation,
+    monitor: Monitor,
+    /// What the guest puts over its image.
+    inside: Vec<Entry>,
+    staging: Staging,
+    baseline: Baseline,
+}
+
+fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
         let (spec, amounts) = (&blueprint.spec, Amounts::of(&blueprint.spec));
         let monitor = Monitor::choose(spec, &blueprint.view)?;
         let kernel = cofferdam_kernel::Store::open(&state_directory("kernels")?)?.current()?;
@@ -82,7 +93,7 @@ impl Backend for Microvm {
         let cpus =
             spec.policy.limits.cpus.map_or(cores, |cpus| cpus.thousandths().div_ceil(1000)).min(MAX_CPUS);
         let machine = Machine { memory_mib: (amounts.memory + GUEST_OVERHEAD_BYTES) >> 20, cpus, init };
-        let (mut plan, invocation) = monitor.plan(&machine)?;
+        let (mut plan, mut invocation) = monitor.plan(&machine)?;
         let disk_bytes = work_disk.metadata().step("measure the guest's disk")?.len();
         plan.resources = Resources { file_bytes: disk_bytes, ..resources(spec) };
         plan.audits_files = blueprint.audit_feed.is_some();
@@ -92,11 +103,26 @@ impl Backend for Microvm {
             host_file(vmm::IMAGE_DISK, &image_disk, Access::Read)?,
             host_file(vmm::WORK_DISK, &work_disk, Access::Write)?,
         ]);
+    spec.weaken(&mut plan);
+    if !plan.has("device-model") {
+        invocation.arguments.extend(["-device".into(), "virtio-balloon-device".into()]);
+    }
+    Ok(Prepared { plan, invocation, monitor, inside, staging, baseline })
+}
 
+impl Backend for Microvm {
+    fn vacancy(&self, blueprint: &Blueprint, _: &Guards) -> Result<Vacancy> {
+        let Prepared { plan, invocation, staging, .. } = prepare(blueprint)?;
+        Ok(Vacancy { plan, program: invocation.arguments.into_iter().next(), root: "/", _staging: Some(staging) })
+    }
+
+    fn boot(self: Box<Self>, blueprint: &Blueprint, _: &Guards) -> Result<Guest> {
+        let Prepared { plan, invocation, monitor, inside, staging, baseline } = prepare(blueprint)?;
+        let disk_bytes = plan.resources.file_bytes;
         let (serial, theirs) = UnixStream::pair().step("make the guest's channel")?;
         let input = invocation.listen.is_none().then(|| theirs.as_fd());
         let Running { jail, console, listener } = launch(self.0, plan, &invocation, input)?;
-        let copy_back = CopyBack::new(&staging, baseline, amounts.time)?;
+        let copy_back = CopyBack::new(&staging, baseline, Amounts::of(&blueprint.spec).time)?;
         // The jail's mounts keep the files for as long as it lives.
         drop(staging);
         let link = listener.as_ref().map_or(serial.as_fd(), AsFd::as_fd);

@@ -1,0 +1,101 @@
+//! `cofferdam selftest`.
+
+use clap::Args;
+use cofferdam_policy::Policy;
+use cofferdam_selftest::{BlastRadius, Finding, Position, Report, Subject, Verdict};
+
+use crate::options::PolicyOptions;
+use crate::{Status, print};
+
+/// The most paths of one sort that the text lists. The JSON has all.
+const MAX_PATHS: usize = 12;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Test another sandbox: a shell command to which the probe's words are added, or '' for none
+    #[arg(long, value_name = "COMMAND", allow_hyphen_values = true)]
+    wrap: Option<String>,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
+}
+
+/// The sandbox to probe.
+#[derive(Args)]
+pub struct SandboxOptions {
+    /// Run a microVM without KVM, which is slow and no security boundary
+    #[arg(long)]
+    emulate: bool,
+    #[command(flatten)]
+    options: PolicyOptions,
+}
+
+impl SandboxOptions {
+    pub fn resolve(self) -> Result<Subject, Box<dyn std::error::Error>> {
+        Ok(Subject::Cofferdam { policy: Box::new(self.options.resolve()?), emulate: self.emulate })
+    }
+}
+
+pub fn run(Arguments { wrap, json, sandbox }: Arguments) -> Status {
+    let subject = match (wrap, sandbox.resolve()?) {
+        (None, subject) => subject,
+        (Some(wrapper), Subject::Cofferdam { policy, emulate: false }) if *policy == Policy::default() => {
+            Subject::Wrapped(wrapper)
+        }
+        _ => return Err("--wrap tests another sandbox, so a policy has no effect; put that sandbox's flags in COMMAND".into()),
+    };
+    let report = cofferdam_selftest::run(subject)?;
+    if json {
+        print::line(serde_json::to_string_pretty(&report)?)?;
+    } else {
+        describe(&report).iter().try_for_each(print::line)?;
+    }
+    report.errors.iter().for_each(print::note);
+    Ok(report.status())
+}
+
+fn word(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Held => "held",
+        Verdict::Weakened => "WEAKENED",
+        Verdict::Breached => "BREACHED",
+        Verdict::Skipped => "skipped",
+    }
+}
+
+fn describe(report: &Report) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (position, title) in [(Position::Inside, "Inside the sandbox"), (Position::Escaped, "Escaped into the jail")] {
+        let probes: Vec<_> = report.probes.iter().filter(|probe| probe.position == position).collect();
+        let row = |Finding { id, result, detail, .. }: &Finding| format!("  {:<9} {id:<26} {detail}", word(*result));
+        match probes[..] {
+            [] => continue,
+            [first, ..] if probes.iter().all(|probe| probe.result == Verdict::Skipped && probe.detail == first.detail) => {
+                lines.push(format!("{title}: no probe ran: {}", first.detail));
+            }
+            _ => lines.extend([title.into()].into_iter().chain(probes.into_iter().map(row))),
+        }
+        lines.push(String::new());
+    }
+    let count = |verdict| {
+        let count = report.probes.iter().filter(|probe| probe.result == verdict).count();
+        format!("{count} {}", word(verdict).to_lowercase())
+    };
+    let counts = [Verdict::Held, Verdict::Weakened, Verdict::Breached, Verdict::Skipped].map(count);
+    lines.push(format!("{}: {}", report.isolation, counts.join(", ")));
+    lines.extend(report.emulated.then(|| "An emulated machine is no security boundary; only the jail around it is.".into()));
+    lines.extend(report.blast_radius.iter().flat_map(blast_radius));
+    lines
+}
+
+fn blast_radius(BlastRadius { subject, read, write, reach }: &BlastRadius) -> Vec<String> {
+    let mut lines = vec![String::new(), format!("Blast radius: code in the place of {subject} can")];
+    for (verb, items, most) in [("read", read, MAX_PATHS), ("write", write, usize::MAX), ("reach", reach, usize::MAX)] {
+        let rest = (items.len() > most).then(|| format!("and {} more, which --json lists", items.len() - most));
+        let rows = items.iter().take(most).cloned().chain(rest).enumerate();
+        lines.extend(rows.map(|(index, item)| format!("  {:<6} {item}", if index == 0 { verb } else { "" })));
+    }
+    lines
+}

@@ -1,0 +1,103 @@
+//! Runs Cofferdam's own binary in the place of a VMM, of runsc or of the agent, under the very same plan.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use cofferdam_jail::{Access, Ending, Entry, Kind, Launcher, Notice};
+use cofferdam_wire::{Result, Step};
+
+use crate::Spec;
+use crate::backend::program::{self, Invocation, LOADER, Program, Running, host_file, launch, portable_program};
+use crate::backend::{self, Vacancy};
+use crate::blueprint::Blueprint;
+use crate::state::State;
+use crate::view::Guards;
+
+const LIFETIME: Duration = Duration::from_secs(30);
+
+pub struct StandIn {
+    vacancy: Vacancy,
+    /// The jail's files, before the stand-in's own were added.
+    original: Vec<Entry>,
+    command: Vec<OsString>,
+    _blueprint: Blueprint,
+}
+
+impl StandIn {
+    /// A second copy of the binary, which a VMM's jail must refuse to execute.
+    pub const OTHER_PROGRAM: &str = "/bin/other";
+
+    /// The plan changes only in that it holds this binary and its libraries, and ends sooner.
+    pub fn prepare(spec: Spec) -> Result<Self> {
+        let backend = backend::choose(&spec)?;
+        let blueprint = Blueprint::resolve(spec, State::locate()?)?;
+        let guards = Guards::survey(&blueprint.spec, &blueprint.view, &blueprint.state)?;
+        let mut vacancy = backend.vacancy(&blueprint, &guards)?;
+        let (plan, own) = (&mut vacancy.plan, Program::own()?);
+        let original = plan.entries.clone();
+        let (files, command) = match vacancy.program.clone() {
+            Some(place) => {
+                plan.entries.retain(|entry| entry.path != place);
+                plan.programs.iter_mut().for_each(|programs| programs.push(LOADER.into()));
+                let libraries = own.libraries().into_iter().map(|path| (path.clone(), path));
+                let missing = libraries.filter(|(path, _)| original.iter().all(|entry| entry.path != *path));
+                let copies = [place.clone(), Self::OTHER_PROGRAM.into()].map(|place| (place.into(), own.path.clone()));
+                (missing.chain(copies).collect::<Vec<_>>(), vec![place])
+            }
+            None => {
+                let (files, command) = portable_program("/.cofferdam")?;
+                let files = files.into_iter().map(|(place, source)| (place.into(), source));
+                (files.collect(), command.into_iter().map(Into::into).collect())
+            }
+        };
+        for (place, source) in files {
+            plan.entries.push(host_file(place, &source, Access::Read)?);
+        }
+        (plan.role, plan.resources.lifetime) = (program::ROLE.into(), Some(LIFETIME));
+        (plan.reports_calls, plan.decoys) = (false, Vec::new());
+        Ok(Self { vacancy, original, command, _blueprint: blueprint })
+    }
+
+    /// What the real plan mounts or makes, without what only guards a path.
+    pub fn contents(&self) -> impl Iterator<Item = &Entry> {
+        self.original.iter().filter(|entry| !matches!(entry.kind, Kind::Pin | Kind::Lock | Kind::Hide))
+    }
+
+    /// Whether the file at `path` is there only for the stand-in.
+    pub fn brought(&self, path: &std::path::Path) -> bool {
+        let holds = |entries: &[Entry]| entries.iter().any(|entry| entry.path == path);
+        holds(&self.vacancy.plan.entries) && !holds(&self.original)
+    }
+
+    /// Where the jail has the sandbox's root.
+    pub fn root(&self) -> &'static str {
+        self.vacancy.root
+    }
+
+    fn start(&self, arguments: &[String]) -> Result<(Running, UnixStream)> {
+        let arguments = self.command.iter().cloned().chain(arguments.iter().map(Into::into)).collect();
+        let (ours, theirs) = UnixStream::pair().step("make the stand-in's input")?;
+        let (plan, invocation) = (self.vacancy.plan.clone(), Invocation { arguments, ..Invocation::default() });
+        Ok((launch(Launcher::new(&plan.resources)?, plan, &invocation, Some(theirs.as_fd()))?, ours))
+    }
+
+    /// Returns how it ended, and the end of what it printed.
+    pub fn run(&self, arguments: &[String]) -> Result<(Ending, Vec<u8>)> {
+        let (Running { jail, console, .. }, _input) = self.start(arguments)?;
+        loop {
+            if let Notice::Ended(ending) = jail.next_notice()? {
+                return Ok((ending, console.bytes().into()));
+            }
+        }
+    }
+
+    /// Starts it, and once it has written a byte to its input, lets `look` have its pid.
+    pub fn inspect<T>(&self, arguments: &[String], look: impl FnOnce(i32) -> T) -> Result<T> {
+        let (Running { jail, .. }, mut input) = self.start(arguments)?;
+        input.read_exact(&mut [0]).step("wait for the stand-in")?;
+        Ok(look(jail.layers().pid))
+    }
+}
