@@ -1,0 +1,242 @@
+//! One kernel against one advisory.
+
+use serde::Serialize;
+
+use crate::dpkg::PackageVersion;
+use crate::kernel::{DEBIAN, Kernel, Origin, Ubuntu};
+use crate::list::{Advisory, Fix};
+use crate::shown;
+use crate::version::{Branch, Version};
+
+/// In order of urgency.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Status {
+    Vulnerable,
+    RebootNeeded,
+    Unknown,
+    Fixed,
+    NotAffected,
+}
+
+impl Status {
+    pub fn is_safe(self) -> bool {
+        matches!(self, Self::Fixed | Self::NotAffected)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vulnerable => "vulnerable",
+            Self::RebootNeeded => "reboot-needed",
+            Self::Unknown => "unknown",
+            Self::Fixed => "fixed",
+            Self::NotAffected => "not-affected",
+        }
+    }
+}
+
+pub(crate) struct Verdict {
+    pub status: Status,
+    pub detail: String,
+    /// Whether there is a fixed kernel to move to.
+    pub has_fix: bool,
+}
+
+impl Verdict {
+    fn unknown(detail: impl Into<String>) -> Self {
+        Self { status: Status::Unknown, detail: detail.into(), has_fix: false }
+    }
+}
+
+pub(crate) fn judge(kernel: &Kernel, advisory: &Advisory) -> Verdict {
+    match &kernel.origin {
+        Origin::Plain(version) => by_number(*version, advisory),
+        Origin::Debian { version, base } => {
+            debian(kernel, version, base.branch, advisory).unwrap_or_else(|| {
+                let verdict = by_number(*base, advisory);
+                Verdict {
+                    detail: format!("no word from Debian on this package; upstream, {}", verdict.detail),
+                    ..verdict
+                }
+            })
+        }
+        Origin::Ubuntu(kernel) => ubuntu(kernel, advisory).unwrap_or_else(|| {
+            // Ubuntu backports both fixes and features, so only a fix that it merged is evidence.
+            let merged = kernel.base.map(|base| by_number(base, advisory));
+            merged.filter(|verdict| verdict.status == Status::Fixed).unwrap_or_else(|| {
+                Verdict::unknown(format!(
+                    "the list has nothing on this release of Ubuntu's {}",
+                    shown(&kernel.source)
+                ))
+            })
+        }),
+        Origin::Vendor => Verdict::unknown("this kernel's number does not tell which fixes it has"),
+        Origin::Unreadable => Verdict::unknown("the kernel's version cannot be read"),
+    }
+}
+
+fn by_number(version: Version, advisory: &Advisory) -> Verdict {
+    let (status, detail) = advisory.upstream.judge(version);
+    Verdict { status, detail, has_fix: advisory.upstream.next_fix(version).is_some() }
+}
+
+fn by_package(version: &PackageVersion, whose: &str, fix: &Fix) -> Verdict {
+    let status = match fix {
+        Fix::NotAffected => Status::NotAffected,
+        Fix::Fixed(fixed) if version >= fixed => Status::Fixed,
+        Fix::Fixed(_) | Fix::Open => Status::Vulnerable,
+    };
+    Verdict { status, detail: format!("{fix} ({})", shown(whose)), has_fix: *fix != Fix::Open }
+}
+
+/// The release number after a marker such as `~bpo`, and the text before it.
+fn marked<'a>(text: &'a str, marker: &str) -> Option<(&'a str, u32)> {
+    let (before, after) = text.split_once(marker)?;
+    Some((before, after.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()?))
+}
+
+/// The stable release whose own kernel is of this branch.
+fn home_of(branch: Branch) -> Option<u32> {
+    DEBIAN.iter().find(|(.., own)| *own == Some(branch)).map(|(release, ..)| *release)
+}
+
+fn debian(kernel: &Kernel, version: &PackageVersion, branch: Branch, advisory: &Advisory) -> Option<Verdict> {
+    let ask = |release: u32, source: &str, version: &PackageVersion| {
+        let fix = advisory.packages.get(&format!("debian/{release}/{source}"))?;
+        Some(by_package(version, &format!("Debian {release}'s {source}"), fix))
+    };
+    let home = home_of(branch);
+    let rebuilt = marked(version.as_str(), "~bpo").or(marked(version.as_str(), "~deb"));
+    match rebuilt.filter(|(_, release)| home != Some(*release)) {
+        // A newer release's package, rebuilt for an older one, has the fixes of the original.
+        Some((original, release)) => ask(release, &format!("linux-{branch}"), version).or_else(|| {
+            ask(home.or(release.checked_add(1))?, "linux", &PackageVersion::parse(original).ok()?)
+        }),
+        // Experimental packages do not descend from those with lower numbers.
+        None if version.as_str().contains("~exp") => None,
+        None => {
+            let is_moving =
+                |release: &u32| DEBIAN.iter().all(|(other, _, own)| other != release || own.is_none());
+            let named = marked(&kernel.release, "+deb").map(|(_, release)| release).filter(is_moving);
+            ask(home.or(named)?, "linux", version)
+        }
+    }
+}
+
+fn ubuntu(kernel: &Ubuntu, advisory: &Advisory) -> Option<Verdict> {
+    let statements = advisory.packages.iter().filter_map(|(package, fix)| {
+        let (series, source) = package.strip_prefix("ubuntu/")?.split_once('/')?;
+        (source == kernel.source).then_some((series, fix))
+    });
+    let is_on_branch =
+        |fix: &Fix| matches!(fix, Fix::Fixed(fixed) if fixed.branch() == kernel.version.branch());
+    // Without dpkg's word, the series may be a container's, and its fixes another kernel's.
+    let own = statements.clone().find(|(series, fix)| {
+        kernel.series.as_deref() == Some(series)
+            && (kernel.is_installed || **fix == Fix::Open || is_on_branch(fix))
+    });
+    let (series, fix) =
+        own.or_else(|| statements.filter(|(_, fix)| is_on_branch(fix)).max_by_key(|(_, fix)| *fix))?;
+    Some(by_package(&kernel.version, &format!("Ubuntu {series}'s {}", kernel.source), fix))
+}
+
+/// The commands that install a newer kernel of the same kind and boot it, where those are known.
+pub(crate) fn upgrade_commands(kernel: &Kernel) -> Option<String> {
+    let flavour = kernel.flavour();
+    let package = match &kernel.origin {
+        Origin::Debian { version, base } => {
+            match (marked(version.as_str(), "~bpo"), marked(version.as_str(), "~deb")) {
+                (Some((_, release)), _) => {
+                    let (_, name, _) = DEBIAN.iter().find(|(other, ..)| *other == release)?;
+                    format!("-t {name}-backports linux-image-{flavour}")
+                }
+                (_, Some((_, release))) if home_of(base.branch) != Some(release) => {
+                    format!("linux-image-{}-{flavour}", base.branch)
+                }
+                _ => format!("linux-image-{flavour}"),
+            }
+        }
+        Origin::Ubuntu(Ubuntu { series: Some(series), source, .. }) if source.contains("-hwe") => {
+            format!("linux-image-{flavour}-hwe-{series}")
+        }
+        Origin::Ubuntu(_) => format!("linux-image-{flavour}"),
+        _ => return None,
+    };
+    // People paste these into a shell, and the words come from the examined host.
+    let is_plain =
+        |word: &str| word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte));
+    (!flavour.is_empty() && is_plain(flavour) && package.split(' ').all(is_plain))
+        .then(|| format!("sudo apt-get update && sudo apt-get install {package} && sudo reboot"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Status::{Fixed, NotAffected, Unknown, Vulnerable};
+    use super::*;
+    use crate::kernel::System;
+    use crate::list::List;
+
+    fn debian(release: &str, version: &str) -> Kernel {
+        Kernel::identify(release, &format!("#1 SMP Debian {version} (2026-01-01)"), "", &System::default())
+    }
+
+    fn built_in(id: &str) -> Advisory {
+        List::built_in().unwrap().advisories[id].clone()
+    }
+
+    fn fixed(version: &str) -> Fix {
+        Fix::Fixed(PackageVersion::parse(version).unwrap())
+    }
+
+    #[test]
+    fn debian_is_judged_by_the_package_of_its_own_branch() {
+        let esp = built_in("CVE-2026-43284");
+        for (release, version, status) in [
+            ("6.1.0-47-amd64", "6.1.170-3", Fixed),
+            ("6.1.0-46-amd64", "6.1.170-2", Vulnerable),
+            ("6.12.86+deb13-amd64", "6.12.86-1", Fixed),
+            ("6.12.85+deb13-amd64", "6.12.85-1", Vulnerable),
+            ("6.12.86+deb12-amd64", "6.12.86-1~deb12u1", Fixed),
+            ("6.12.86+deb12-amd64", "6.12.86-1~bpo12+1", Fixed),
+            ("6.12.85+deb12-amd64", "6.12.85-1~bpo12+1", Vulnerable),
+            ("6.5.0-0.deb12.4-amd64", "6.5.10-1~bpo12+1", Vulnerable),
+            ("6.1.0-0.deb11.47-amd64", "6.1.170-3~deb11u1", Fixed),
+            ("6.16.3+deb13-amd64", "6.16.3-1~bpo13+1", Vulnerable),
+            ("6.16.3+deb13-amd64", "6.16.3-1", Vulnerable),
+            ("7.0.5+deb14-amd64", "7.0.5-1", Fixed),
+            ("5.10.0-40-amd64", "5.10.255-1", Fixed),
+            ("4.9.0-19-amd64", "4.9.320-2", NotAffected),
+        ] {
+            assert_eq!(judge(&debian(release, version), &esp).status, status, "{version}");
+        }
+    }
+
+    #[test]
+    fn a_rebuilt_source_package_has_the_last_word_on_itself() {
+        let mut esp = built_in("CVE-2026-43284");
+        esp.add_fix("debian/12/linux-6.12".into(), fixed("6.12.86-1~deb12u2"));
+        let kernel = debian("6.12.86+deb12-cloud-amd64", "6.12.86-1~deb12u1");
+        assert_eq!(judge(&kernel, &esp).status, Vulnerable);
+        assert!(upgrade_commands(&kernel).unwrap().contains("install linux-image-6.12-cloud-amd64 "));
+        assert_eq!(upgrade_commands(&debian("6.1.0-1-a;b", "6.1.1-1")), None);
+    }
+
+    #[test]
+    fn ubuntu_needs_data_on_its_own_flavour_and_branch() {
+        let mut tap = built_in("CVE-2026-99999");
+        tap.add_fix("ubuntu/22.04/linux".into(), fixed("5.15.0-200.210"));
+        tap.add_fix("ubuntu/24.04/linux".into(), fixed("6.8.0-150.150"));
+        let system = System { id: "ubuntu".into(), version: "22.04".into(), images: Vec::new() };
+        for (release, signature, status) in [
+            ("5.15.0-200-generic", "5.15.0-200.210-generic 5.15.210", Fixed),
+            ("5.15.0-99-generic", "5.15.0-99.109-generic 5.15.140", Vulnerable),
+            ("5.15.0-1050-aws", "5.15.0-1050.55-aws 5.15.140", Unknown),
+            ("5.15.0-1150-aws", "5.15.0-1150.155-aws 5.15.223", Fixed),
+            ("6.8.0-45-generic", "6.8.0-45.45-generic 6.8.12", Vulnerable),
+            ("6.11.0-9-generic", "6.11.0-9.9-generic 6.11.0", Unknown),
+        ] {
+            let kernel = Kernel::identify(release, "", &format!("Ubuntu {signature}"), &system);
+            assert_eq!(judge(&kernel, &tap).status, status, "{release}");
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Is this host fit to run hostile code? Kernel advisories, the features that isolation needs, and taint.
+//!
+//! Wherever it appears, `state` is Cofferdam's state directory.
+
+mod checks;
+mod dpkg;
+mod feed;
+mod fetch;
+mod gate;
+mod host;
+mod judge;
+mod kernel;
+mod list;
+mod private;
+mod report;
+mod root;
+pub mod taint;
+mod update;
+mod upstream;
+mod version;
+
+pub use checks::{Check, Health};
+pub use gate::{daily_warning, require_patched};
+pub use judge::Status;
+pub use list::{Exposure, Reach};
+pub use report::{Finding, Report, examine};
+pub use root::Root;
+pub use update::{Updated, update};
+
+const MIB: u64 = 1 << 20;
+
+/// Untrusted text as one short line that is safe on a terminal.
+fn shown(text: &str) -> String {
+    cofferdam_policy::printable(text.as_bytes(), 200)
+}
+
+fn shown_path(path: &std::path::Path) -> String {
+    cofferdam_policy::printable(path.as_os_str().as_encoded_bytes(), 1000)
+}
+
+/// Joins the first few names, and counts the rest.
+fn some_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    let mut names = names.into_iter();
+    let first = names.by_ref().take(5).collect::<Vec<_>>().join(", ");
+    match names.count() {
+        0 => first,
+        rest => format!("{first} and {rest} more"),
+    }
+}
+
+/// Reads to the end, unless there is more than `limit` bytes.
+fn read_bounded(source: impl std::io::Read, limit: u64) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::io::Read::read_to_end(&mut source.take(limit + 1), &mut bytes)?;
+    if bytes.len() as u64 > limit {
+        return Err(std::io::Error::other(format!("it is larger than {} MiB", limit / MIB)));
+    }
+    Ok(bytes)
+}

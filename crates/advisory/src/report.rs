@@ -1,0 +1,62 @@
+//! Everything that `cofferdam doctor` finds. All of its text is safe to print.
+
+use std::path::{Path, PathBuf};
+
+use cofferdam_wire::Result;
+use serde::Serialize;
+
+use crate::host::Host;
+use crate::list::List;
+use crate::{Check, Exposure, Health, Root, Status, checks};
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub advisories: Vec<Finding>,
+    pub checks: Vec<Check>,
+    pub kernel: String,
+    pub list_date: String,
+}
+
+/// How the running kernel stands on one advisory.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub id: String,
+    pub status: Status,
+    pub title: Option<String>,
+    pub detail: String,
+    /// `tiers` as a sentence.
+    pub exposure: String,
+    pub tiers: Exposure,
+    pub remedy: Option<String>,
+}
+
+/// `guest_kernels` gives the paths of the stored ELF kernels.
+pub fn examine(
+    root: &Root,
+    state: &Path,
+    guest_kernels: impl FnOnce() -> Result<Vec<PathBuf>>,
+) -> Result<Report> {
+    let (list, host) = (List::load(state)?, Host::read(root));
+    let checks = checks::all(root, state, &list, &host.running, guest_kernels);
+    Ok(Report {
+        advisories: host.findings(&list),
+        checks,
+        kernel: host.running.to_string(),
+        list_date: list.date,
+    })
+}
+
+impl Report {
+    pub fn is_tainted(&self) -> bool {
+        self.checks.iter().any(|check| check.id == checks::TAINT && check.status == Health::Problem)
+    }
+
+    pub fn exit_status(&self) -> u8 {
+        match self.advisories.iter().map(|finding| finding.status).min() {
+            _ if self.is_tainted() => 1,
+            Some(Status::Vulnerable | Status::RebootNeeded) => 1,
+            Some(Status::Unknown) => 2,
+            _ => 0,
+        }
+    }
+}
