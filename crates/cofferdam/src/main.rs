@@ -1,5 +1,6 @@
 //! The `cofferdam` command.
 
+mod doctor;
 mod image;
 mod kernel;
 mod log;
@@ -43,6 +44,8 @@ enum Command {
     Selftest(selftest::Arguments),
     /// Write one HTML page: the layers, the probes, the host, and a sandbox's timeline
     Report(report::Arguments),
+    /// Check that the host's kernel is patched, and that it can isolate
+    Doctor(doctor::Arguments),
 }
 
 /// A command's exit status, or the reason that it could not do its job.
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
         Ok(Command::Log(command)) => log::run(command),
         Ok(Command::Selftest(arguments)) => selftest::run(arguments),
         Ok(Command::Report(arguments)) => report::run(arguments),
+        Ok(Command::Doctor(arguments)) => doctor::run(arguments),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { status::NEVER_STARTED } else { 0 })

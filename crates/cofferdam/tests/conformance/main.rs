@@ -3,6 +3,7 @@
 //! A trial is named `TIER::CALLER::GROUP::CASE`. `docs/testing.md` says how to run it.
 
 mod cpython;
+mod doctor;
 mod egress;
 mod files;
 mod guests;
@@ -30,6 +31,7 @@ type Definition = (&'static str, &'static [Need], fn(&Case));
 
 const GROUPS: &[(&str, &[Definition])] = &[
     ("cpython", cpython::CASES),
+    ("doctor", doctor::CASES),
     ("jobs", jobs::CASES),
     ("egress", egress::CASES),
     ("files", files::CASES),

@@ -1,0 +1,152 @@
+//! `cofferdam doctor`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use cofferdam_advisory::{Finding, Report, Root, Updated, taint};
+use cofferdam_kernel::Store;
+use cofferdam_runtime::{Result, Step, state_directory};
+use serde_json::Value;
+
+use crate::{Status, print};
+
+/// How many advisories, or conflicts with a feed, the text shows.
+const MOST_SHOWN: usize = 25;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Examine the system whose proc, sys, etc and var/lib are beneath DIR
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
+    /// First merge in advisories: Debian tracker JSON, kernel CVE JSON 5 or OSV
+    #[arg(long, value_name = "FILE|URL")]
+    update: Option<OsString>,
+    /// Take this advisory too, if the feed is a whole database
+    #[arg(long, value_name = "CVE", requires = "update")]
+    track: Vec<String>,
+    /// First clear the mark that a suspected escape left; its evidence stays
+    #[arg(long, conflicts_with = "root")]
+    clear_taint: bool,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: Arguments) -> Status {
+    let root = arguments.root.as_deref().map_or(Ok(Root::LIVE), Root::beneath)?;
+    if let Some(source) = &arguments.update {
+        note_update(&cofferdam_advisory::update(&root, &state()?, source, &arguments.track)?);
+    }
+    if arguments.clear_taint {
+        let cleared = taint::clear(&state()?)?;
+        if cleared.is_empty() {
+            print::note("the host was not tainted");
+        }
+        cleared.iter().for_each(|mark| print::note(format_args!("cleared: {mark}")));
+    }
+    let report = examine(&root)?;
+    if arguments.json {
+        print::line(as_json(&report)?)?;
+    } else {
+        show(&report)?;
+    }
+    Ok(report.exit_status())
+}
+
+/// What `cofferdam doctor --json` prints for this host.
+#[allow(dead_code, reason = "it is for other commands' reports")]
+pub fn examine_host() -> Result<Value> {
+    as_json(&examine(&Root::LIVE)?)
+}
+
+fn state() -> Result<PathBuf> {
+    let mut path = state_directory("advisories")?;
+    path.pop();
+    Ok(path)
+}
+
+fn examine(root: &Root) -> Result<Report> {
+    cofferdam_advisory::examine(root, &state()?, || {
+        let kernels = Store::open(&state_directory("kernels")?)?.list()?;
+        Ok(kernels.into_iter().map(|kernel| kernel.image).collect())
+    })
+}
+
+fn as_json(report: &Report) -> Result<Value> {
+    serde_json::to_value(report).step("write the report")
+}
+
+fn note_update(updated: &Updated) {
+    let Updated { added, refreshed, left_out, conflicts } = updated;
+    print::note(format_args!("advisories: {added} added, {refreshed} refreshed"));
+    if *left_out > 0 {
+        print::note(format_args!(
+            "the feed is a whole database, so {left_out} with no fix for this host to install were left out; \
+             `--track CVE` takes one"
+        ));
+    }
+    conflicts.iter().take(MOST_SHOWN).for_each(print::note);
+    if conflicts.len() > MOST_SHOWN {
+        print::note(format_args!("and {} more such differences", conflicts.len() - MOST_SHOWN));
+    }
+}
+
+fn row(status: &str, id: &str, text: &str) -> Result<()> {
+    print::line(format!("  {status:<13}  {id:<15}  {text}").trim_end())
+}
+
+fn show(report: &Report) -> Result<()> {
+    print::line(format_args!("{}\n\nAdvisories, as of {}", report.kernel, report.list_date))?;
+    for finding in report.advisories.iter().take(MOST_SHOWN) {
+        row(finding.status.name(), &finding.id, finding.title.as_deref().unwrap_or_default())?;
+        if !finding.status.is_safe() {
+            row("", "", &finding.detail)?;
+            row("", "", &finding.exposure)?;
+        }
+    }
+    let rest = report.advisories.get(MOST_SHOWN..).unwrap_or_default();
+    for alike in rest.chunk_by(|a, b| a.status == b.status) {
+        row(alike[0].status.name(), &format!("{} more", alike.len()), "--json lists them")?;
+    }
+
+    print::line("\nHost")?;
+    for check in &report.checks {
+        row(check.status.name(), check.id, &check.detail)?;
+    }
+
+    let advisories = report.advisories.iter().map(|finding| ("kernel", &finding.remedy));
+    let mut remedies: Vec<(Vec<&str>, &str)> = Vec::new();
+    for (id, remedy) in advisories.chain(report.checks.iter().map(|check| (check.id, &check.remedy))) {
+        let Some(remedy) = remedy else { continue };
+        match remedies.iter_mut().find(|(_, known)| known == remedy) {
+            Some((ids, _)) => ids.extend((!ids.contains(&id)).then_some(id)),
+            None => remedies.push((vec![id], remedy)),
+        }
+    }
+    if !remedies.is_empty() {
+        print::line("\nRemedies")?;
+    }
+    for (ids, remedy) in remedies {
+        print::line(format_args!("  {}: {remedy}", ids.join(", ")))?;
+    }
+    print::line(format_args!("\n{}", verdict(report)))
+}
+
+fn verdict(report: &Report) -> String {
+    use cofferdam_advisory::Status::{RebootNeeded, Unknown, Vulnerable};
+    let share = |status| {
+        let is_such = |finding: &&Finding| finding.status == status;
+        format!(
+            "{} of {} advisories",
+            report.advisories.iter().filter(is_such).count(),
+            report.advisories.len()
+        )
+    };
+    let kernel = match report.advisories.iter().map(|finding| finding.status).min() {
+        Some(Vulnerable) => format!("The kernel is vulnerable to {}.", share(Vulnerable)),
+        Some(RebootNeeded) => format!("The kernel is vulnerable to {} until a reboot.", share(RebootNeeded)),
+        Some(Unknown) => format!("The kernel cannot be judged on {}.", share(Unknown)),
+        _ => "The kernel is patched against every listed advisory.".into(),
+    };
+    if report.is_tainted() { format!("The host is tainted. {kernel}") } else { kernel }
+}
