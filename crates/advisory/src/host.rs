@@ -3,7 +3,7 @@
 use crate::judge::{Status, judge, upgrade_commands};
 use crate::kernel::{Kernel, Origin, System, split_banner};
 use crate::list::{Advisory, List};
-use crate::{Finding, Root, dpkg, shown};
+use crate::{Finding, Reach, Root, dpkg, shown};
 
 pub(crate) struct Host {
     pub running: Kernel,
@@ -33,11 +33,11 @@ impl Host {
         Self { running, waiting }
     }
 
-    /// The most urgent first, then the newest.
+    /// The most urgent first; among equals, the built-in ones.
     pub fn findings(&self, list: &List) -> Vec<Finding> {
         let advisories = list.advisories.iter().rev();
         let mut findings: Vec<_> = advisories.map(|(id, advisory)| self.finding(id, advisory)).collect();
-        findings.sort_by_key(|finding| finding.status);
+        findings.sort_by_key(|finding| (finding.status, finding.tiers.container == Reach::Unknown));
         findings
     }
 

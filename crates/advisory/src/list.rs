@@ -33,6 +33,9 @@ pub(crate) struct List {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Advisory {
     pub title: String,
+    /// The day of the last feed that named it.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub date: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exposure: Option<Exposure>,
     #[serde(skip_serializing_if = "Upstream::is_empty")]
@@ -112,7 +115,8 @@ impl Advisory {
     }
 
     /// Takes a feed's word where it speaks, and keeps the rest.
-    pub fn revise(&mut self, newer: &Self) {
+    pub fn revise(&mut self, newer: &Self, today: &str) {
+        self.date = today.into();
         self.upstream.fixes.retain(|fix| newer.upstream.fix_on(fix.branch).is_none());
         self.upstream.merge(&newer.upstream);
         self.packages.extend(newer.packages.clone());
@@ -169,9 +173,9 @@ impl List {
     /// Adds the stored list to the built-in one. Where both name a fix, the stricter holds.
     pub fn joined_by(mut self, stored: Option<Self>) -> Self {
         let Some(stored) = stored else { return self };
-        let is_newer = stored.date >= self.date;
+
         for (id, mut fed) in stored.advisories {
-            let title = std::mem::take(&mut fed.title);
+            let (title, is_newer) = (std::mem::take(&mut fed.title), fed.date >= self.date);
             let known = self.advisories.entry(id).or_insert(Advisory { title, ..Advisory::default() });
             if !is_newer {
                 std::mem::swap(&mut known.upstream, &mut fed.upstream);
@@ -190,7 +194,7 @@ impl List {
     }
 
     pub fn day(&self) -> Option<SystemTime> {
-        humantime::parse_rfc3339(&format!("{}T00:00:00Z", self.date)).ok()
+        humantime::parse_rfc3339(&format!("{}T00:00:00Z", self.date)).ok().filter(|_| self.date.len() == 10)
     }
 }
 
@@ -202,7 +206,7 @@ mod tests {
 
     fn joined(date: &str, fix: &str) -> String {
         let stored = format!(
-            r#"{{"format":1,"date":"{date}","advisories":{{"{ID}":{{"packages":{{"debian/12/linux":{fix}}}}}}}}}"#
+            r#"{{"format":1,"date":"2099-01-01","advisories":{{"{ID}":{{"date":"{date}","packages":{{"debian/12/linux":{fix}}}}}}}}}"#
         );
         let list = List::built_in().unwrap().joined_by(Some(decode(stored.as_bytes(), FORMAT).unwrap()));
         list.advisories[ID].packages["debian/12/linux"].to_string()

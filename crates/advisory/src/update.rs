@@ -61,7 +61,7 @@ pub fn update(root: &Root, state: &Path, source: &OsStr, tracked: &[String]) -> 
         }
         let mut stored = List::new(stored.map(|list| list.advisories).unwrap_or_default());
         for (id, advisory) in &fed {
-            stored.advisories.entry(id.clone()).or_default().revise(advisory);
+            stored.advisories.entry(id.clone()).or_default().revise(advisory, &stored.date);
         }
         stored.store(&directory)?;
         Ok((before, List::built_in()?.joined_by(Some(stored)), offered))

@@ -105,9 +105,11 @@ impl Upstream {
 
     /// Adds newer knowledge. An affected version stays so unless a fix for it is named.
     pub fn merge(&mut self, newer: &Self) {
-        if let Some(last) = newer.ends().max().filter(|_| !newer.is_open()) {
-            let open = self.affected.iter_mut().filter(|span| span.before.is_none() && span.from < last);
-            open.for_each(|span| span.before = Some(last));
+        for span in self.affected.iter_mut().filter(|span| span.before.is_none() && !newer.is_open()) {
+            // A stable fix closes the span only if the newer source covers it from its start.
+            let is_restated = newer.affected.iter().any(|other| other.from == span.from);
+            let last = if is_restated { newer.ends().max() } else { newer.mainline_fix() };
+            span.before = last.filter(|last| span.from < *last);
         }
         self.affected.extend(&newer.affected);
         self.fixes.extend(&newer.fixes);
@@ -191,6 +193,11 @@ pub(crate) mod tests {
         expect(&tap, Vulnerable, "6.1.189 6.12.119 7.3-rc6");
         expect(&tap, Fixed, "6.1.190 6.12.120 7.3-rc7");
         let mut open = spans("5.0..");
+        open.merge(&spans("6.7..6.12.9"));
+        expect(&open, Vulnerable, "6.18.1");
+        let mut restated = spans("6.19..");
+        restated.merge(&spans("6.19..7.2.11"));
+        expect(&restated, Fixed, "7.2.11 7.3");
         open.merge(&spans("6.0..7.4"));
         expect(&open, Vulnerable, "5.4.1 7.3.9");
         expect(&open, Fixed, "7.4");

@@ -99,21 +99,21 @@ pub(super) fn read(record: Record, found: &mut Advisories) -> Parsed {
     let mut upstream = Upstream::default();
     products.iter().try_for_each(|product| read_product(product, &mut upstream))?;
     // A lone commit is a backport that was never fixed. Unless a version goes with it, its branch is unknown.
-    let mut ranges = products.iter().flat_map(|product| &product.versions);
-    let names_branches = upstream
-        .affected
-        .iter()
-        .any(|span| span.from.is_stable() && !span.before.is_some_and(Version::is_stable));
-    upstream.is_partial |= !upstream.is_open()
-        && !names_branches
-        && ranges.any(|range| range.is_of_commits() && range.bound().is_none());
+    let ranges = products.iter().flat_map(|product| &product.versions);
+    let lone_commits = ranges.filter(|range| range.is_of_commits() && range.bound().is_none()).count();
+    let backports = upstream.affected.iter().filter(|span| span.from.is_stable());
+    let unfixed = backports.filter(|span| !span.before.is_some_and(Version::is_stable)).count();
+    // Until the mainline has a fix, the commit that brought the flaw stands alone too.
+    upstream.is_partial |= lone_commits > unfixed + usize::from(upstream.is_open());
     let description = cna.title.as_deref().or(cna.descriptions.first().map(|first| first.value.as_str()));
     add_upstream(entry(found, &cve_id, description)?, &upstream)
 }
 
 fn read_product(product: &Product, upstream: &mut Upstream) -> Parsed {
     let ranges: Vec<_> = product.versions.iter().filter(|range| !range.is_of_commits()).collect();
+    let is_default = product.default_status == Some(Claim::Affected);
     if ranges.is_empty() {
+        upstream.is_partial |= is_default;
         return Ok(());
     }
     let (mut introduced, mut mainline) = (Version::FIRST, None);
@@ -121,10 +121,8 @@ fn read_product(product: &Product, upstream: &mut Upstream) -> Parsed {
         let from: Version = range.version.parse()?;
         let end = range.end(from)?;
         match (range.status, end) {
-            (Claim::Affected, _)
-                if range.bound().is_none()
-                    && !from.is_stable()
-                    && product.default_status == Some(Claim::Affected) => {}
+            // It repeats where the default begins.
+            (Claim::Affected, _) if is_default && range.bound().is_none() && !from.is_stable() => {}
             (Claim::Affected, _) => upstream.add_span(from, end)?,
             (Claim::Unknown, _) => upstream.is_partial = true,
             _ if range.changes.is_some() => upstream.is_partial = true,
@@ -136,10 +134,9 @@ fn read_product(product: &Product, upstream: &mut Upstream) -> Parsed {
         }
     }
     match product.default_status {
-        Some(Claim::Affected) => upstream.add_span(introduced, mainline)?,
-        _ if mainline.is_some() => upstream.add_span(introduced, mainline)?,
+        _ if is_default || mainline.is_some() => upstream.add_span(introduced, mainline)?,
         Some(Claim::Unaffected) => {}
-        Some(Claim::Unknown) | None => upstream.is_partial = true,
+        _ => upstream.is_partial = true,
     }
     Ok(())
 }
@@ -194,7 +191,10 @@ mod tests {
     #[test]
     fn a_flaw_of_one_stable_branch_spares_the_others() {
         let range = json!([{ "version": "6.12.5", "lessThan": "6.12.9", "status": "affected" }]);
-        let upstream = record(range, json!([])).unwrap();
+        expect(&record(range.clone(), json!([])).unwrap(), Unknown, "7.3");
+        let product = json!({ "product": "Linux", "defaultStatus": "unaffected", "versions": range });
+        let mut upstream = Upstream::default();
+        read_product(&serde_json::from_value(product).unwrap(), &mut upstream).unwrap();
         expect(&upstream, Vulnerable, "6.12.8");
         expect(&upstream, NotAffected, "6.12.4 7.3");
     }

@@ -17,12 +17,13 @@ type Parsed<T = ()> = Result<T, String>;
 type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
 /// Judging and merging compare ranges with each other, so their number is bounded.
-const MOST_RANGES: usize = 1000;
+const MOST_RANGES: usize = 200;
+const MOST_STATEMENTS: usize = 2_000_000;
 
 pub(crate) fn parse(bytes: &[u8]) -> Parsed<Advisories> {
     let document: &RawValue =
         serde_json::from_slice(bytes).map_err(|error| format!("it is not JSON ({error})"))?;
-    let mut found = Advisories::new();
+    let (mut found, mut budget) = (Advisories::new(), MOST_STATEMENTS);
     let several = match document.get().starts_with('[') {
         true => Some(document),
         false => typed::<Fields>(document)?.get("vulns").copied(),
@@ -32,7 +33,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Parsed<Advisories> {
         if fields.contains_key("cveMetadata") {
             cve::read(typed(record)?, &mut found)?;
         } else if fields.get("id").is_some_and(|id| id.get().starts_with('"')) {
-            osv::read(typed(record)?, &mut found)?;
+            osv::read(typed(record)?, &mut found, &mut budget)?;
         } else {
             debian::read(&fields, &mut found)?;
         }

@@ -7,9 +7,6 @@ use crate::list::{Advisories, Fix};
 use crate::upstream::Upstream;
 use crate::version::Version;
 
-/// Each CVE of a notice gets a copy of its statements, so their product is bounded.
-const MOST_STATEMENTS: usize = 1_000_000;
-
 #[derive(Deserialize)]
 pub(super) struct Record {
     id: String,
@@ -140,7 +137,8 @@ impl Affected {
     }
 }
 
-pub(super) fn read(record: Record, found: &mut Advisories) -> Parsed {
+/// Each CVE of a notice gets a copy of its statements, and `budget` is how many more may be made.
+pub(super) fn read(record: Record, found: &mut Advisories, budget: &mut usize) -> Parsed {
     let (mut upstream, mut fixes, mut is_on_kernel) = (Upstream::default(), Vec::new(), false);
     for affected in record.affected.iter().flatten().filter(|_| record.withdrawn.is_none()) {
         if affected.package.ecosystem == "Linux" {
@@ -152,9 +150,8 @@ pub(super) fn read(record: Record, found: &mut Advisories) -> Parsed {
         }
     }
     let subjects = record.subjects();
-    if subjects.len().saturating_mul(fixes.len() + upstream.affected.len()) > MOST_STATEMENTS {
-        return Err("a record names too many advisories and packages".into());
-    }
+    let copies = subjects.len().saturating_mul(1 + fixes.len() + upstream.affected.len());
+    *budget = budget.checked_sub(copies).ok_or("it names too many advisories and packages")?;
     for id in subjects.into_iter().filter(|_| is_on_kernel) {
         let advisory = entry(found, id, record.summary.as_deref().or(record.details.as_deref()))?;
         add_upstream(advisory, &upstream)?;
@@ -197,6 +194,14 @@ mod tests {
         let expected =
             json!({ "ubuntu/20.04/linux": { "fixed": "5.4.0-9.9" }, "ubuntu/24.04/linux-aws": "open" });
         assert_eq!(json!(found["CVE-2027-2"].packages), expected);
+    }
+
+    #[test]
+    fn a_small_notice_cannot_grow_without_bound() {
+        let ids: Value = (0..2000).map(|n| format!("CVE-2027-{n}")).collect();
+        let packages = vec![affected("Debian:12", "linux", json!([{ "introduced": "0" }])); 2000];
+        let feed = json!({ "id": "DSA-1", "upstream": ids, "affected": packages });
+        assert!(parse(feed.to_string().as_bytes()).unwrap_err().contains("too many"));
     }
 
     #[test]
