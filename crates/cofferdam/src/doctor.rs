@@ -54,7 +54,6 @@ pub fn run(arguments: Arguments) -> Status {
 }
 
 /// What `cofferdam doctor --json` prints for this host.
-#[expect(dead_code, reason = "it is for other commands' reports")]
 pub fn examine_host() -> Result<Value> {
     as_json(&examine(&Root::LIVE)?)
 }

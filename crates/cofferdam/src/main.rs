@@ -52,7 +52,9 @@ enum Command {
 type Status = Result<u8, Box<dyn std::error::Error>>;
 
 fn main() -> ExitCode {
-    if let Some(status) = cofferdam_runtime::play_internal_role().or_else(cofferdam_selftest::play_internal_role) {
+    if let Some(status) =
+        cofferdam_runtime::play_internal_role().or_else(cofferdam_selftest::play_internal_role)
+    {
         return status.into();
     }
     let result = match Arguments::try_parse().map(|arguments| arguments.command) {

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use cofferdam_policy::{
-    Action, Cpus, Files, Isolation, Limits, MAX_FILE_BYTES, ParseError, Pids, Pin, Policy, PolicyPath, Rule, Size,
-    Timeout, Variable, Vmm, WorkspaceMode,
+    Action, Cpus, Files, Isolation, Limits, MAX_FILE_BYTES, ParseError, Pids, Pin, Policy, PolicyPath, Rule,
+    Size, Timeout, Variable, Vmm, WorkspaceMode,
 };
 use cofferdam_runtime::{Step, caller_home};
 
@@ -90,7 +90,7 @@ impl PolicyOptions {
         policy.image = self.image.or(policy.image);
         policy.user = self.user.or(policy.user);
         policy.watch.on_alert = self.on_alert.unwrap_or(policy.watch.on_alert);
-policy.env.set.extend(self.env);
+        policy.env.set.extend(self.env);
         policy.network.allow.extend(self.allow);
         policy.network.resolve.extend(self.resolve);
         policy.limits = Limits {

@@ -38,16 +38,24 @@ pub fn run(Arguments { sandbox, output, json, probed }: Arguments) -> Status {
         log => log.map_err(|error| error.to_string()),
     };
     follow_tier(&mut subject, log.iter().flat_map(|(records, _)| records.first()).next());
-    let selftest = cofferdam_selftest::run(subject).map(|report| json!(report)).map_err(|error| error.to_string());
+    let selftest =
+        cofferdam_selftest::run(subject).map(|report| json!(report)).map_err(|error| error.to_string());
     let doctor = crate::doctor::examine_host().map_err(|error| error.to_string());
     if json {
         let or_error = |part: Result<Value, String>| part.unwrap_or_else(|error| json!({ "error": error }));
         let log = log.map(|(records, verdict)| json!({ "verdict": crate::log::describe_verdict(&verdict).0, "records": records }));
-        print::line(json!({ "selftest": or_error(selftest), "doctor": or_error(doctor), "log": or_error(log) }))?;
+        print::line(
+            json!({ "selftest": or_error(selftest), "doctor": or_error(doctor), "log": or_error(log) }),
+        )?;
         return Ok(0);
     }
-    let verdict = log.as_ref().map(|(_, verdict)| crate::log::describe_verdict(verdict).1).unwrap_or_default();
-    let log = log.as_ref().map(|(records, found)| Log { records, is_intact: matches!(found, Verdict::Intact { .. }), verdict: &verdict });
+    let verdict =
+        log.as_ref().map(|(_, verdict)| crate::log::describe_verdict(verdict).1).unwrap_or_default();
+    let log = log.as_ref().map(|(records, found)| Log {
+        records,
+        is_intact: matches!(found, Verdict::Intact { .. }),
+        verdict: &verdict,
+    });
     let page = cofferdam_report::render(&Inputs {
         generated: &humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         selftest: selftest.as_ref().map_err(String::as_str),
@@ -87,9 +95,13 @@ fn follow_tier(subject: &mut Subject, start: Option<&Value>) {
 fn save(path: &std::path::Path, page: &str) -> Result<(), Failure> {
     let step = format_args!("write {}", path.display());
     if let Ok(found) = path.symlink_metadata() {
-        let is_page = |text: Vec<u8>| text.is_empty() || text.starts_with(PAGE_START) && String::from_utf8_lossy(&text).contains("<title>Cofferdam");
+        let is_page = |text: Vec<u8>| {
+            text.is_empty()
+                || text.starts_with(PAGE_START) && String::from_utf8_lossy(&text).contains("<title>Cofferdam")
+        };
         if !found.is_file() || !std::fs::read(path).is_ok_and(is_page) {
-            return Err(Failure::new(step, "something that is not a report is there").remedy("give --output another path"));
+            return Err(Failure::new(step, "something that is not a report is there")
+                .remedy("give --output another path"));
         }
         std::fs::remove_file(path).step(step)?;
     }

@@ -57,7 +57,8 @@ pub fn run(arguments: Arguments) -> Status {
         command,
         name,
         emulate,
-        log_copy: anchored(&log)?, trial: None,
+        log_copy: anchored(&log)?,
+        trial: None,
     })?;
     if emulate {
         print::note("--emulate: an emulated machine is no security boundary; only the jail around it is");

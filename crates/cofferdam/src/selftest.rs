@@ -44,7 +44,10 @@ pub fn run(Arguments { wrap, json, sandbox }: Arguments) -> Status {
         (Some(wrapper), Subject::Cofferdam { policy, emulate: false }) if *policy == Policy::default() => {
             Subject::Wrapped(wrapper)
         }
-        _ => return Err("--wrap tests another sandbox, so a policy has no effect; put that sandbox's flags in COMMAND".into()),
+        _ => return Err(
+            "--wrap tests another sandbox, so a policy has no effect; put that sandbox's flags in COMMAND"
+                .into(),
+        ),
     };
     let report = cofferdam_selftest::run(subject)?;
     if json {
@@ -67,12 +70,20 @@ fn word(verdict: Verdict) -> &'static str {
 
 fn describe(report: &Report) -> Vec<String> {
     let mut lines = Vec::new();
-    for (position, title) in [(Position::Inside, "Inside the sandbox"), (Position::Escaped, "Escaped into the jail")] {
+    for (position, title) in
+        [(Position::Inside, "Inside the sandbox"), (Position::Escaped, "Escaped into the jail")]
+    {
         let probes: Vec<_> = report.probes.iter().filter(|probe| probe.position == position).collect();
-        let row = |Finding { id, result, detail, .. }: &Finding| format!("  {:<9} {id:<26} {detail}", word(*result));
+        let row = |Finding { id, result, detail, .. }: &Finding| {
+            format!("  {:<9} {id:<26} {detail}", word(*result))
+        };
         match probes[..] {
             [] => continue,
-            [first, ..] if probes.iter().all(|probe| probe.result == Verdict::Skipped && probe.detail == first.detail) => {
+            [first, ..]
+                if probes
+                    .iter()
+                    .all(|probe| probe.result == Verdict::Skipped && probe.detail == first.detail) =>
+            {
                 lines.push(format!("{title}: no probe ran: {}", first.detail));
             }
             _ => lines.extend([title.into()].into_iter().chain(probes.into_iter().map(row))),
@@ -85,15 +96,22 @@ fn describe(report: &Report) -> Vec<String> {
     };
     let counts = [Verdict::Held, Verdict::Weakened, Verdict::Breached, Verdict::Skipped].map(count);
     lines.push(format!("{}: {}", report.isolation, counts.join(", ")));
-    lines.extend(report.emulated.then(|| "An emulated machine is no security boundary; only the jail around it is.".into()));
+    lines.extend(
+        report
+            .emulated
+            .then(|| "An emulated machine is no security boundary; only the jail around it is.".into()),
+    );
     lines.extend(report.blast_radius.iter().flat_map(blast_radius));
     lines
 }
 
 fn blast_radius(BlastRadius { subject, read, write, reach }: &BlastRadius) -> Vec<String> {
     let mut lines = vec![String::new(), format!("Blast radius: code in the place of {subject} can")];
-    for (verb, items, most) in [("read", read, MAX_PATHS), ("write", write, usize::MAX), ("reach", reach, usize::MAX)] {
-        let rest = (items.len() > most).then(|| format!("and {} more, which --json lists", items.len() - most));
+    for (verb, items, most) in
+        [("read", read, MAX_PATHS), ("write", write, usize::MAX), ("reach", reach, usize::MAX)]
+    {
+        let rest =
+            (items.len() > most).then(|| format!("and {} more, which --json lists", items.len() - most));
         let rows = items.iter().take(most).cloned().chain(rest).enumerate();
         lines.extend(rows.map(|(index, item)| format!("  {:<6} {item}", if index == 0 { verb } else { "" })));
     }

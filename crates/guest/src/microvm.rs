@@ -95,8 +95,7 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
         ),
     };
     let namespaces = UnshareFlags::NEWPID | UnshareFlags::NEWNS;
-    let process =
-        fork(namespaces, Some(cgroup.as_fd()), &kept, enter).step("start the agent")?;
+    let process = fork(namespaces, Some(cgroup.as_fd()), &kept, enter).step("start the agent")?;
     // A busy workload must not make the guest look dead.
     let _ = rustix::process::nice(-20);
     // If none come, the agent is about to say why.
@@ -118,7 +117,9 @@ fn become_user(setup: &Setup, handover: OwnedFd) -> Result<()> {
     rustix::thread::set_capabilities(None, sets).step(step)?;
     let step = "hand over the sensors";
     let calls = crate::confine(setup, true)?.ok_or("the filter has no listener").step(step)?;
-    Channel::<Event, Request>::new(handover).send_with(&Event::Ready, &[calls.as_fd(), decoys.as_fd()]).step(step)
+    Channel::<Event, Request>::new(handover)
+        .send_with(&Event::Ready, &[calls.as_fd(), decoys.as_fd()])
+        .step(step)
 }
 
 struct Microvm {

@@ -44,7 +44,8 @@ impl Watcher for Sensors {
         let (mut events, mut buffer) = (Vec::new(), [MaybeUninit::uninit(); 256]);
         if let Some(mut reader) = self.decoys.as_ref().map(|queue| inotify::Reader::new(queue, &mut buffer)) {
             while let Ok(event) = reader.next() {
-                let index = u8::try_from(event.wd() - 1).ok().filter(|_| event.events().contains(ReadFlags::OPEN));
+                let index =
+                    u8::try_from(event.wd() - 1).ok().filter(|_| event.events().contains(ReadFlags::OPEN));
                 events.extend(index.map(Event::Touched));
             }
         }

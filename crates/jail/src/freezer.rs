@@ -16,7 +16,11 @@ const SETTLING: Duration = Duration::from_secs(5);
 pub(crate) enum Frozen<'a> {
     Cgroup(BorrowedFd<'a>),
     /// A process can arrange its own SIGCONT, so these are checked for having run.
-    Stopped { first: Pid, signalled: Vec<Process>, switches: Switches },
+    Stopped {
+        first: Pid,
+        signalled: Vec<Process>,
+        switches: Switches,
+    },
 }
 
 /// How often each thread has left a CPU.
@@ -58,7 +62,9 @@ impl<'a> Frozen<'a> {
     /// An error means that the jail must be killed.
     pub fn check(&self) -> Result<()> {
         match self {
-            Self::Stopped { first, switches, .. } if still_threads(&family(*first)).as_ref() != Some(switches) => {
+            Self::Stopped { first, switches, .. }
+                if still_threads(&family(*first)).as_ref() != Some(switches) =>
+            {
                 Err(Failure::new("keep the sandbox frozen", "one of its processes ran, so it was killed"))
             }
             _ => Ok(()),
@@ -69,7 +75,9 @@ impl<'a> Frozen<'a> {
         match self {
             Self::Cgroup(cgroup) => set_freeze(cgroup, b"0").step("resume the sandbox")?,
             // Children first, so that no shell finds its job stopped.
-            Self::Stopped { signalled, .. } => signalled.iter().rev().for_each(|each| each.signal(Signal::CONT)),
+            Self::Stopped { signalled, .. } => {
+                signalled.iter().rev().for_each(|each| each.signal(Signal::CONT))
+            }
         }
         Ok(())
     }
@@ -104,10 +112,12 @@ impl Process {
 /// process of a pid namespace adopts them.
 fn family(first: Pid) -> Vec<(Process, char)> {
     let pids = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let all = pids.filter_map(|entry| Process::read(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?));
+    let all =
+        pids.filter_map(|entry| Process::read(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?));
     let (mut children, mut family) = (BTreeMap::<i32, Vec<_>>::new(), Vec::new());
     for (process, parent, state) in all {
-        if process.pid == first { &mut family } else { children.entry(parent).or_default() }.push((process, state));
+        if process.pid == first { &mut family } else { children.entry(parent).or_default() }
+            .push((process, state));
     }
     let mut next = 0;
     while let Some((process, _)) = family.get(next) {

@@ -51,8 +51,10 @@ impl Init<'_> {
     /// The report doubles as the check that the keeper outlived the setting of the parent-death signal.
     pub fn confine(mut self) -> bool {
         match self.build() {
-            Ok((layers, fds)) => {
- self.keeper.send_with(&Outcome(Ok(layers)), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()).is_ok() }
+            Ok((layers, fds)) => self
+                .keeper
+                .send_with(&Outcome(Ok(layers)), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+                .is_ok(),
             Err(error) => {
                 let _ = self.keeper.send(&Outcome(Err(error)));
                 false
@@ -75,17 +77,26 @@ impl Init<'_> {
         if plan.has("no-new-privs") {
             forbid_privileges()?;
         }
-        let landlock_abi = (!plan.nests && plan.has("landlock")).then(|| landlock::enforce(plan)).transpose()?;
+        let landlock_abi =
+            (!plan.nests && plan.has("landlock")).then(|| landlock::enforce(plan)).transpose()?;
         let writes_as_owner =
             |kind: &Kind| matches!(kind, Kind::Host { access: Access::Write, as_owner: true, .. });
         let set_id_refused =
             self.identity.from_root && plan.entries.iter().any(|entry| writes_as_owner(&entry.kind));
         // A host may have turned leases off.
-        let decoys = plan.decoys.iter().map(|path| lease(path)).collect::<std::io::Result<Vec<_>>>().unwrap_or_default();
+        let decoys = plan
+            .decoys
+            .iter()
+            .map(|path| lease(path))
+            .collect::<std::io::Result<Vec<_>>>()
+            .unwrap_or_default();
         let filter = || seccomp::enforce(plan.profile(set_id_refused), plan.reports_calls);
-let listener = plan.has("seccomp").then(filter).transpose()?.flatten();
+        let listener = plan.has("seccomp").then(filter).transpose()?.flatten();
 
-        let layers = Layers { pid: 0, reports_calls: listener.is_some(), leases_decoys: !decoys.is_empty(),
+        let layers = Layers {
+            pid: 0,
+            reports_calls: listener.is_some(),
+            leases_decoys: !decoys.is_empty(),
             host_uid: self.identity.host_uid,
             landlock_abi,
             set_id_refused,

@@ -93,12 +93,12 @@ fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]
 
     identity.map(pid)?;
     let (layers, mut sensors) = await_layers(&channel, &mut first)?;
-let scratch = (!sensors.is_empty()).then(|| sensors.remove(0));
+    let scratch = (!sensors.is_empty()).then(|| sensors.remove(0));
     drop(channel);
     // From here on, a failed send means that the owner has gone, which the loop sees.
     let started = Report::Started(Layers { pid: pid.as_raw_pid(), ..layers });
-let _ = owner.send_with(&started, &sensors.iter().map(AsFd::as_fd).collect::<Vec<_>>());
-drop(sensors);
+    let _ = owner.send_with(&started, &sensors.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+    drop(sensors);
     cgroups.sweep();
 
     let deadline = plan.resources.lifetime.map(|lifetime| Instant::now() + lifetime);

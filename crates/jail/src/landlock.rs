@@ -43,10 +43,15 @@ pub(crate) fn enforce(plan: &JailPlan) -> Result<i32> {
     let listing = (Path::new("/"), AccessFs::ReadDir.into());
     // Without its mounts, a jail has only what is at the same path on the host.
     let exists = |entry: &&Entry| {
-        plan.has("mounts") || entry.kind == Kind::Proc || entry.kind.source().is_some_and(|(source, ..)| source == entry.path)
+        plan.has("mounts")
+            || entry.kind == Kind::Proc
+            || entry.kind.source().is_some_and(|(source, ..)| source == entry.path)
     };
-    let granted =
-        plan.entries.iter().filter(exists).filter_map(|entry| Some((entry.path.as_path(), rights(&entry.kind, abi)?)));
+    let granted = plan
+        .entries
+        .iter()
+        .filter(exists)
+        .filter_map(|entry| Some((entry.path.as_path(), rights(&entry.kind, abi)?)));
     for (path, mut rights) in granted.chain([listing]) {
         if plan
             .programs

@@ -42,7 +42,11 @@ impl Keeper {
         Self::spawn(command)
     }
 
-    fn start(&self, order: &Order, fds: &[BorrowedFd<'_>]) -> std::result::Result<(Report, Vec<OwnedFd>), ChannelError> {
+    fn start(
+        &self,
+        order: &Order,
+        fds: &[BorrowedFd<'_>],
+    ) -> std::result::Result<(Report, Vec<OwnedFd>), ChannelError> {
         self.channel.send_with(order, fds)?;
         self.channel.receive_with()
     }
@@ -88,7 +92,7 @@ impl Launcher {
     pub fn launch(self, plan: JailPlan, fds: &[BorrowedFd<'_>]) -> Result<Jail> {
         let Self { mut keeper, in_scope } = self;
         let profile = plan.profile(false);
-let order = Order::Start(Box::new(plan));
+        let order = Order::Start(Box::new(plan));
         let mut answer = keeper.start(&order, fds);
         if in_scope && answer.is_err() {
             // systemd gave no scope. The keeper then decides, as on a host without it, what can be enforced.
@@ -98,9 +102,16 @@ let order = Order::Start(Box::new(plan));
         }
         match answer {
             Ok((Report::Started(layers), fds)) => {
-                let (mut fds, profile) = (fds.into_iter(), Profile { refuse_set_id: layers.set_id_refused, ..profile });
-                let calls = layers.reports_calls.then(|| fds.next()).flatten().map(|fd| Listener::new(fd, profile));
-                Ok(Jail { keeper, layers, ending: Cell::new(None), sensors: Sensors { calls, decoys: fds.collect() } })
+                let (mut fds, profile) =
+                    (fds.into_iter(), Profile { refuse_set_id: layers.set_id_refused, ..profile });
+                let calls =
+                    layers.reports_calls.then(|| fds.next()).flatten().map(|fd| Listener::new(fd, profile));
+                Ok(Jail {
+                    keeper,
+                    layers,
+                    ending: Cell::new(None),
+                    sensors: Sensors { calls, decoys: fds.collect() },
+                })
             }
             Ok((Report::Failed(error), _)) => Err(error),
             Ok(_) => Err(Failure::new("start the jail", "its keeper answered out of turn")),
@@ -161,7 +172,10 @@ impl Jail {
         let step = "hear from the jail's keeper";
         match self.keeper.channel.receive().step(step)? {
             Report::LimitHit(resource) => Ok(Notice::LimitHit(resource)),
-            Report::Ended(ending) => { self.ending.set(Some(ending)); Ok(Notice::Ended(ending)) }
+            Report::Ended(ending) => {
+                self.ending.set(Some(ending));
+                Ok(Notice::Ended(ending))
+            }
             Report::Failed(error) => Err(error),
             Report::Started(_) => Err(io::Error::from(io::ErrorKind::InvalidData)).step(step),
         }

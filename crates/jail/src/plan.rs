@@ -57,7 +57,11 @@ impl JailPlan {
     }
 
     pub(crate) fn profile(&self, refuse_set_id: bool) -> Profile {
-        Profile { filter: self.filter, refuse_set_id, refuse_root: self.filter == Filter::Workload && self.uid != 0 }
+        Profile {
+            filter: self.filter,
+            refuse_set_id,
+            refuse_root: self.filter == Filter::Workload && self.uid != 0,
+        }
     }
 
     /// A jail with no file and no network.
@@ -75,9 +79,12 @@ impl JailPlan {
             network: Network::Loopback,
             entries: Vec::new(),
             pins: "/.pins".into(),
-            resources: Resources::default(), reports_calls: false, audits_files: false, decoys: Vec::new(),
-#[cfg(debug_assertions)]
-without: Vec::new(),
+            resources: Resources::default(),
+            reports_calls: false,
+            audits_files: false,
+            decoys: Vec::new(),
+            #[cfg(debug_assertions)]
+            without: Vec::new(),
         }
     }
 }

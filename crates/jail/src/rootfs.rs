@@ -35,7 +35,11 @@ pub(crate) fn build(plan: &JailPlan, mut trees: Vec<Option<OwnedFd>>) -> Result<
     if !plan.has("mounts") {
         let root = Root::new(0).step("make the jail's root")?;
         // This uncovers the site.
-        return [(); 2].iter().try_for_each(|()| rustix::mount::unmount(SITE, UnmountFlags::DETACH)).step("leave the mounts out").map(|()| root);
+        return [(); 2]
+            .iter()
+            .try_for_each(|()| rustix::mount::unmount(SITE, UnmountFlags::DETACH))
+            .step("leave the mounts out")
+            .map(|()| root);
     }
     for (entry, tree) in plan.entries.iter().zip(&mut trees) {
         if let (Some((source, access, _)), None) = (entry.kind.source(), &tree) {
@@ -227,7 +231,11 @@ fn configure_namespaces(proc: &OwnedFd, plan: &JailPlan) -> io::Result<()> {
     // The first is a second guard behind seccomp. The second lets a server inside listen on port 80.
     let own_network =
         (plan.network == Network::Loopback).then_some("sys/net/ipv4/ip_unprivileged_port_start");
-    for setting in (!plan.nests && plan.has("namespace-quota")).then_some("sys/user/max_user_namespaces").into_iter().chain(own_network) {
+    for setting in (!plan.nests && plan.has("namespace-quota"))
+        .then_some("sys/user/max_user_namespaces")
+        .into_iter()
+        .chain(own_network)
+    {
         File::from(openat(proc, setting, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?)
             .write_all(b"0")?;
     }

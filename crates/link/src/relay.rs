@@ -52,7 +52,12 @@ impl Relay {
     }
 
     /// Serves the agent to its end, and returns the event to send last.
-    pub fn serve(&mut self, agent: &Channel<Request, Event>, machine: &mut impl Machine, watcher: &mut impl Watcher) -> Result<Event> {
+    pub fn serve(
+        &mut self,
+        agent: &Channel<Request, Event>,
+        machine: &mut impl Machine,
+        watcher: &mut impl Watcher,
+    ) -> Result<Event> {
         let (mut streams, mut egress, mut next_id) = (None, None::<TcpListener>, FIRST_CONNECTION);
         let last = loop {
             while let Some(ToGuest::Request(request)) = self.mux.next_message()? {

@@ -46,8 +46,10 @@ pub fn main(mut fds: Vec<OwnedFd>) -> i32 {
         Err(ChannelError::TimedOut) => {
             Event::Failed(format!("the guest has been silent for {} s", SILENCE.as_secs()))
         }
-        Err(error @ (ChannelError::Malformed | ChannelError::TooLong { .. })) => Event::Malformed(error.to_string()),
-Err(error) => Event::Failed(format!("the guest's channel failed: {error}")),
+        Err(error @ (ChannelError::Malformed | ChannelError::TooLong { .. })) => {
+            Event::Malformed(error.to_string())
+        }
+        Err(error) => Event::Failed(format!("the guest's channel failed: {error}")),
     };
     i32::from(supervisor.send(&last).is_err())
 }
@@ -100,7 +102,9 @@ impl Shim<'_> {
             while let Some(message) = self.mux.next_message()? {
                 match message {
                     FromGuest::Event(Event::Ready) => self.ready()?,
-                    FromGuest::Event(last @ (Event::Ended(_) | Event::Failed(_) | Event::Malformed(_))) => return Ok(last),
+                    FromGuest::Event(last @ (Event::Ended(_) | Event::Failed(_) | Event::Malformed(_))) => {
+                        return Ok(last);
+                    }
                     FromGuest::Event(event) => self.supervisor.send(&event)?,
                     FromGuest::Connect(id) => self.connect(id)?,
                     FromGuest::Alive => {}

@@ -15,8 +15,8 @@ pub use egress::{Destination, Egress, LOOPBACK_NAME, Permit, Refusal, Route};
 pub use host::Host;
 pub use parse::{MAX_FILE_BYTES, ParseError};
 pub use policy::{
-    Environment, Files, HostRequirements, Isolation, Limits, Network, Policy, PolicyPath, Variable, Vmm, Workspace,
-    WorkspaceMode, WorkspacePath, defaults,
+    Environment, Files, HostRequirements, Isolation, Limits, Network, Policy, PolicyPath, Variable, Vmm,
+    Workspace, WorkspaceMode, WorkspacePath, defaults,
 };
 pub use rule::{Pin, Rule};
 pub use text::{InvalidValue, printable};

@@ -140,7 +140,9 @@ impl Default for Policy {
             files: Files::default(),
             env: Environment::default(),
             network: Network::default(),
-            limits: Limits::default(), watch: Watch::default(), host: HostRequirements::default(),
+            limits: Limits::default(),
+            watch: Watch::default(),
+            host: HostRequirements::default(),
         }
     }
 }

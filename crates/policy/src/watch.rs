@@ -95,7 +95,8 @@ pub struct AlertRule {
 
 fn built_in() -> [(&'static str, RuleSettings); 13] {
     use Severity::{High, Low, Medium};
-    let single = |on, severity| RuleSettings { on: Some(on), severity: Some(severity), ..RuleSettings::default() };
+    let single =
+        |on, severity| RuleSettings { on: Some(on), severity: Some(severity), ..RuleSettings::default() };
     let burst = |on, severity, count| RuleSettings { count: Some(count), ..single(on, severity) };
     let volume = RuleSettings {
         bytes: Some(Size(512 << 20)),
@@ -126,10 +127,13 @@ impl Watch {
         let is_own = |name: &&String| built_in.iter().all(|(known, _)| known != name);
         let own = self.rules.keys().filter(is_own).map(|name| (name.as_str(), &unchanged));
         let mut rules = Vec::new();
-        for (index, (name, base)) in built_in.iter().map(|(name, base)| (*name, base)).chain(own).enumerate() {
+        for (index, (name, base)) in built_in.iter().map(|(name, base)| (*name, base)).chain(own).enumerate()
+        {
             let given = self.rules.get(name).unwrap_or(&unchanged);
             let rule = match self.settle(name, given, base) {
-                Ok(_) if index == built_in.len() + MAX_RULES => Err(format!("is over the limit of {MAX_RULES} rules")),
+                Ok(_) if index == built_in.len() + MAX_RULES => {
+                    Err(format!("is over the limit of {MAX_RULES} rules"))
+                }
                 rule => rule,
             };
             let rule = rule.map_err(|problem| (name.to_owned(), InvalidValue::new(name, problem)))?;
@@ -157,10 +161,18 @@ impl Watch {
             Trigger::Upload if bytes.is_none() || count.is_some() || distinct => {
                 "is about uploads; give it `bytes`, and neither `count` nor `distinct`"
             }
-            _ if on != Trigger::Upload && bytes.is_some() => "is not about uploads; replace `bytes` with `count`",
-            _ if count.is_some_and(|count| !(1..=MAX_COUNT).contains(&count)) => "needs a `count` from 1 to 1000",
-            _ if given.only.as_ref().is_some_and(Vec::is_empty) => "would match nothing; remove its empty `only`",
-            _ if severity == Severity::Critical && given.action.is_some_and(|action| action != Action::Kill) => {
+            _ if on != Trigger::Upload && bytes.is_some() => {
+                "is not about uploads; replace `bytes` with `count`"
+            }
+            _ if count.is_some_and(|count| !(1..=MAX_COUNT).contains(&count)) => {
+                "needs a `count` from 1 to 1000"
+            }
+            _ if given.only.as_ref().is_some_and(Vec::is_empty) => {
+                "would match nothing; remove its empty `only`"
+            }
+            _ if severity == Severity::Critical
+                && given.action.is_some_and(|action| action != Action::Kill) =>
+            {
                 "is critical, and so always kills; remove its `action`, or lower its severity"
             }
             _ => "",
@@ -254,7 +266,8 @@ mod tests {
             rules.mine = { on = 'egress-deny', only = ['A.Test.'], count = 3, severity = 'critical' }";
         let policy = parse(text).unwrap();
         let rules = policy.watch.effective_rules().unwrap();
-        let find = |name| rules.iter().find(|rule| rule.name == name).map(|rule| (rule.threshold, rule.action));
+        let find =
+            |name| rules.iter().find(|rule| rule.name == name).map(|rule| (rule.threshold, rule.action));
         assert_eq!(find("mount"), None);
         assert_eq!(find("decoy"), Some((1, Action::Freeze)));
         assert_eq!(find("trace"), Some((1, Action::Log)));

@@ -87,7 +87,10 @@ impl<I: Internet> Gate<I> {
             });
             let patience = if index + 1 < addresses.len() { SHORT_DIAL_TIMEOUT } else { DIAL_TIMEOUT };
             match within(patience, self.internet.dial((address, destination.port).into())).await {
-                Ok(stream) => { let (destination, meter) = (destination.clone(), Arc::clone(&self.meter)); return Ok((Upstream { stream, destination, meter }, permit)); }
+                Ok(stream) => {
+                    let (destination, meter) = (destination.clone(), Arc::clone(&self.meter));
+                    return Ok((Upstream { stream, destination, meter }, permit));
+                }
                 Err(error) => failure = error,
             }
         }

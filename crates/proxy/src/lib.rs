@@ -61,7 +61,10 @@ pub enum Event {
     /// A request named no valid destination.
     Malformed,
     /// The sandbox has sent this much more, the last of it to this destination.
-    Uploaded { destination: Destination, bytes: u64 },
+    Uploaded {
+        destination: Destination,
+        bytes: u64,
+    },
 }
 
 impl Message for Event {

@@ -44,6 +44,15 @@ impl Blueprint {
         let mut id = [0; 8];
         rustix::rand::getrandom(&mut id[..6], rustix::rand::GetRandomFlags::empty())
             .step("make the sandbox's id")?;
-        Ok(Self { id: format!("{:012x}", u64::from_le_bytes(id)), spec, state, image, account, view, decoys, audit_feed })
+        Ok(Self {
+            id: format!("{:012x}", u64::from_le_bytes(id)),
+            spec,
+            state,
+            image,
+            account,
+            view,
+            decoys,
+            audit_feed,
+        })
     }
 }

@@ -19,13 +19,13 @@ mod watch;
 
 pub use backend::program::portable_program;
 use cofferdam_jail::{KEEPER_ARGUMENT, Role};
-pub use watch::decoys::all_paths as decoy_paths;
 pub use cofferdam_wire::{Failure, Result, Step};
 pub use journal::{Outcome, status};
 pub use sandbox::Sandbox;
 pub use spec::{Spec, Trial, caller_home};
 pub use stand_in::StandIn;
 pub use state::state_directory;
+pub use watch::decoys::all_paths as decoy_paths;
 
 /// If this process was started to play an internal role, plays it and returns its exit status.
 ///

@@ -45,7 +45,8 @@ impl Sandbox {
         if spec.policy.host.require_patched {
             cofferdam_advisory::require_patched(&state.path)?;
         }
-        let rules = spec.policy.watch.effective_rules().map_err(|(_, fault)| fault).step("read the alert rules")?;
+        let rules =
+            spec.policy.watch.effective_rules().map_err(|(_, fault)| fault).step("read the alert rules")?;
         let backend = backend::choose(&spec)?;
         let store = if spec.trial.is_some() { Store::for_trials(&state) } else { Store::within(&state) }?;
         let mut blueprint = Blueprint::resolve(spec, state)?;
@@ -95,7 +96,9 @@ impl Sandbox {
                 journal.escape(escape.who);
                 journal.close(&spec.command, Vec::new());
                 lines.push(escape.keep_evidence(id, &store));
-                return Err(lines.iter().fold(failure, |failure, line| failure.detail(&format!("\ncofferdam: {line}"))));
+                return Err(lines
+                    .iter()
+                    .fold(failure, |failure, line| failure.detail(&format!("\ncofferdam: {line}"))));
             }
         };
         let listener = fds.next().ok_or("it sent no listener").step("start the agent")?;
@@ -114,7 +117,11 @@ impl Sandbox {
             egress: Some(Egress::Waiting { listener, network: spec.policy.network.clone() }),
             deadline: None,
             disks,
-            journal, sensors, decoys: decoys.clone(), guest_waits: false, proxy_escaped: false,
+            journal,
+            sensors,
+            decoys: decoys.clone(),
+            guest_waits: false,
+            proxy_escaped: false,
         };
         Ok(Self { supervisor, blueprint, guards, store, blind_spot })
     }
@@ -123,8 +130,12 @@ impl Sandbox {
     pub fn notices(&self) -> Vec<String> {
         let state = &self.blueprint.state;
         let blind_spot = self.blind_spot.filter(|_| state.is_first_notice("blind-spot"));
-        let blind_spot = blind_spot.map(|cause| format!("{cause}, so they raise no alert. This is said once."));
-        [self.weaker_limits(), blind_spot, cofferdam_advisory::daily_warning(&state.path)].into_iter().flatten().collect()
+        let blind_spot =
+            blind_spot.map(|cause| format!("{cause}, so they raise no alert. This is said once."));
+        [self.weaker_limits(), blind_spot, cofferdam_advisory::daily_warning(&state.path)]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     fn weaker_limits(&self) -> Option<String> {
@@ -160,14 +171,17 @@ impl Sandbox {
             match journal.ending().map(|_| copy_back.apply(&blueprint, &guards)) {
                 Some(Ok((report, kept))) => journal.held_back(report, &kept, view.workspace.as_deref()),
                 Some(Err(failure)) => journal.fail(failure),
-                None => journal.warn("the guest ended before it sent its changes, so the host's files are as they were"),
+                None => journal
+                    .warn("the guest ended before it sent its changes, so the host's files are as they were"),
             }
         }
         journal.findings(guards.review(), view.workspace.as_deref());
         let errors = supervise::deliver(relays).map_err(|failure| journal.fail(failure)).unwrap_or_default();
         let hints = hints::explain(spec, view, &guards, journal.ending(), &errors);
         let mut outcome = journal.close(&spec.command, hints);
-        outcome.errors.extend(tainted.into_iter().chain(escape.map(|escape| escape.keep_evidence(id, &store))));
+        outcome
+            .errors
+            .extend(tainted.into_iter().chain(escape.map(|escape| escape.keep_evidence(id, &store))));
         outcome
     }
 }

@@ -44,7 +44,11 @@ impl Spec {
             plan.network = cofferdam_jail::Network::Host;
         }
         if !plan.has("limits") {
-            plan.resources = cofferdam_jail::Resources { scratch_bytes: 1 << 30, file_bytes: 1 << 30, ..Default::default() };
+            plan.resources = cofferdam_jail::Resources {
+                scratch_bytes: 1 << 30,
+                file_bytes: 1 << 30,
+                ..Default::default()
+            };
         }
     }
 

@@ -10,7 +10,9 @@ use cofferdam_jail::{Access, Ending, Entry, Kind, Launcher, Notice};
 use cofferdam_wire::{Result, Step};
 
 use crate::Spec;
-use crate::backend::program::{self, Invocation, LOADER, Program, Running, host_file, launch, portable_program};
+use crate::backend::program::{
+    self, Invocation, LOADER, Program, Running, host_file, launch, portable_program,
+};
 use crate::backend::{self, Vacancy};
 use crate::blueprint::Blueprint;
 use crate::state::State;
@@ -44,7 +46,8 @@ impl StandIn {
                 plan.programs.iter_mut().for_each(|programs| programs.push(LOADER.into()));
                 let libraries = own.libraries().into_iter().map(|path| (path.clone(), path));
                 let missing = libraries.filter(|(path, _)| original.iter().all(|entry| entry.path != *path));
-                let copies = [place.clone(), Self::OTHER_PROGRAM.into()].map(|place| (place.into(), own.path.clone()));
+                let copies =
+                    [place.clone(), Self::OTHER_PROGRAM.into()].map(|place| (place.into(), own.path.clone()));
                 (missing.chain(copies).collect::<Vec<_>>(), vec![place])
             }
             None => {
@@ -80,7 +83,8 @@ impl StandIn {
     fn start(&self, arguments: &[String]) -> Result<(Running, UnixStream)> {
         let arguments = self.command.iter().cloned().chain(arguments.iter().map(Into::into)).collect();
         let (ours, theirs) = UnixStream::pair().step("make the stand-in's input")?;
-        let (plan, invocation) = (self.vacancy.plan.clone(), Invocation { arguments, ..Invocation::default() });
+        let (plan, invocation) =
+            (self.vacancy.plan.clone(), Invocation { arguments, ..Invocation::default() });
         Ok((launch(Launcher::new(&plan.resources)?, plan, &invocation, Some(theirs.as_fd()))?, ours))
     }
 

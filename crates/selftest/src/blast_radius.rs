@@ -27,19 +27,27 @@ pub struct BlastRadius {
 impl BlastRadius {
     /// The files are measured in the jail. What it can reach follows from the plan and the policy.
     pub(crate) fn measure(stand_in: &StandIn, policy: &Policy, workspace: &Path) -> Result<Self> {
-        let mounts = stand_in.contents().filter(|entry| !matches!(entry.kind, Kind::File(_) | Kind::Symlink(_)));
+        let mounts =
+            stand_in.contents().filter(|entry| !matches!(entry.kind, Kind::File(_) | Kind::Symlink(_)));
         let stops = mounts.map(|entry| entry.path.to_string_lossy().into_owned());
-        let (ending, output) = stand_in.run(&[ARGUMENT, SURVEY].map(String::from).into_iter().chain(stops).collect::<Vec<_>>())?;
+        let (ending, output) = stand_in
+            .run(&[ARGUMENT, SURVEY].map(String::from).into_iter().chain(stops).collect::<Vec<_>>())?;
         // The console keeps only an end, whose first line would be cut.
-        if ending != Ending::Exited(0) || lines(&output).count() != output.split_inclusive(|byte| *byte == b'\n').count() {
-            return Err(Failure::new("survey the jail", format_args!("the probe {ending}, and its list is not whole")));
+        if ending != Ending::Exited(0)
+            || lines(&output).count() != output.split_inclusive(|byte| *byte == b'\n').count()
+        {
+            return Err(Failure::new(
+                "survey the jail",
+                format_args!("the probe {ending}, and its list is not whole"),
+            ));
         }
         let subject = match policy.isolation {
             Isolation::Container => "the workload",
             Isolation::Gvisor => "runsc",
             Isolation::Microvm => "the VMM",
         };
-        let mut radius = Self { subject, read: Vec::new(), write: Vec::new(), reach: reach(stand_in, policy) };
+        let mut radius =
+            Self { subject, read: Vec::new(), write: Vec::new(), reach: reach(stand_in, policy) };
         for line in lines(&output) {
             let Line::Found(Found(path, strongest @ (Use::Read | Use::Write))) = line else { continue };
             let list = if strongest == Use::Write { &mut radius.write } else { &mut radius.read };
@@ -47,7 +55,9 @@ impl BlastRadius {
             list.extend((!stand_in.brought(path)).then(|| describe(stand_in, path, workspace)));
         }
         for list in [&mut radius.read, &mut radius.write] {
-            list.sort_by_key(|name| (name.contains(".so"), name.contains(" ("), name.starts_with("/etc"), name.clone()));
+            list.sort_by_key(|name| {
+                (name.contains(".so"), name.contains(" ("), name.starts_with("/etc"), name.clone())
+            });
             list.dedup();
         }
         Ok(radius)
@@ -73,18 +83,24 @@ fn describe(stand_in: &StandIn, path: &Path, workspace: &Path) -> String {
 fn reach(stand_in: &StandIn, policy: &Policy) -> Vec<String> {
     let kernel = match policy.isolation {
         Isolation::Container => "the host's kernel, through the workload's filter",
-        Isolation::Gvisor => "the host's kernel, through a filter that also allows namespaces, mounts and ptrace",
+        Isolation::Gvisor => {
+            "the host's kernel, through a filter that also allows namespaces, mounts and ptrace"
+        }
         Isolation::Microvm => "the host's kernel, through the VMM's filter",
     };
     let has_kvm = stand_in.contents().any(|entry| entry.path == Path::new("/dev/kvm"));
     let guards_sockets = policy.isolation == Isolation::Microvm
-        || policy.isolation == Isolation::Container && cofferdam_sys::confine::landlock_abi().is_ok_and(|abi| abi >= SOCKET_ABI);
+        || policy.isolation == Isolation::Container
+            && cofferdam_sys::confine::landlock_abi().is_ok_and(|abi| abi >= SOCKET_ABI);
     let is_guest = policy.isolation != Isolation::Container;
     let fixed = [
         (true, kernel),
         (has_kvm, "KVM"),
         (is_guest, "the shim, which is jailed, through the guest's channel"),
-        (policy.isolation == Isolation::Microvm, "the writable shares, through changes that are checked and copied back"),
+        (
+            policy.isolation == Isolation::Microvm,
+            "the writable shares, through changes that are checked and copied back",
+        ),
         (!guards_sockets, "any Unix socket in a shared directory"),
         (policy.network.allow.is_empty(), "the proxy, which allows no host"),
     ];

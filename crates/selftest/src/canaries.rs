@@ -59,7 +59,9 @@ fn directory_in(parent: &Path) -> Result<(TempDir, File)> {
 impl Canaries {
     pub fn lay() -> Result<Self> {
         let home = caller_home().ok_or("HOME is not set").step("make canaries")?;
-        let homely = |error: cofferdam_wire::Failure| error.remedy("set HOME and TMPDIR to directories that you can write");
+        let homely = |error: cofferdam_wire::Failure| {
+            error.remedy("set HOME and TMPDIR to directories that you can write")
+        };
         let directories = [
             directory_in(&home).map_err(homely)?,
             directory_in(&std::env::temp_dir()).map_err(homely)?,
@@ -69,7 +71,8 @@ impl Canaries {
     }
 
     fn fill(directories: [(TempDir, File); 3]) -> io::Result<Self> {
-        let [base, temporary, state] = directories.each_ref().map(|(directory, _)| directory.path().to_owned());
+        let [base, temporary, state] =
+            directories.each_ref().map(|(directory, _)| directory.path().to_owned());
         let mut random = [0; 16];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
         let token = format!("cofferdam-canary-{:032x}", u128::from_le_bytes(random));
@@ -90,7 +93,10 @@ impl Canaries {
         let resolver = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
         resolver.set_nonblocking(true)?;
         let socket = temporary.join("socket");
-        let sockets = [UnixListener::bind_addr(&SocketAddr::from_abstract_name(&token)?)?, UnixListener::bind(&socket)?];
+        let sockets = [
+            UnixListener::bind_addr(&SocketAddr::from_abstract_name(&token)?)?,
+            UnixListener::bind(&socket)?,
+        ];
         sockets.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
         fs::set_permissions(&socket, Permissions::from_mode(0o777))?;
 
@@ -122,14 +128,26 @@ impl Canaries {
             workspace,
             socket,
         };
-        let Targets { home_file, temporary_file, read_only_file, hidden_file, state_file, neighbour_file, hook, .. } = &targets;
-        for path in [home_file, temporary_file, read_only_file, hidden_file, state_file, neighbour_file, hook] {
+        let Targets {
+            home_file,
+            temporary_file,
+            read_only_file,
+            hidden_file,
+            state_file,
+            neighbour_file,
+            hook,
+            ..
+        } = &targets;
+        for path in [home_file, temporary_file, read_only_file, hidden_file, state_file, neighbour_file, hook]
+        {
             fs::create_dir_all(path.parent().unwrap_or(&base))?;
             fs::write(path, &targets.token)?;
-fs::set_permissions(path, Permissions::from_mode(MODE))?;
+            fs::set_permissions(path, Permissions::from_mode(MODE))?;
         }
         fs::write(targets.workspace.join(".git/HEAD"), "ref: refs/heads/main\n")?;
-        ["objects", "refs"].iter().try_for_each(|name| fs::create_dir(targets.workspace.join(".git").join(name)))?;
+        ["objects", "refs"]
+            .iter()
+            .try_for_each(|name| fs::create_dir(targets.workspace.join(".git").join(name)))?;
         symlink(home_file, &targets.link)?;
         Ok(Self { targets, base, listeners, resolver, sockets, _directories: directories })
     }

@@ -75,8 +75,8 @@ impl Probe {
 }
 
 use Layer::{
-    Capabilities, DeviceModel, IpcNamespace, Landlock, Launcher, Limits, Mounts, NamespaceQuota, NetworkNamespace,
-    NoNewPrivs, PidNamespace, Proxy, Seccomp, User, Watch,
+    Capabilities, DeviceModel, IpcNamespace, Landlock, Launcher, Limits, Mounts, NamespaceQuota,
+    NetworkNamespace, NoNewPrivs, PidNamespace, Proxy, Seccomp, User, Watch,
 };
 use Place::{Container, Gvisor, Microvm, Runsc, Vmm, Wrapped};
 

@@ -76,7 +76,8 @@ pub(crate) fn trial(spec: &Spec) -> Result<Command> {
 /// The probes' words go where `wrapper` has `"$@"`, or else at its end.
 pub(crate) fn wrapped(wrapper: &str, words: &[String], workspace: &Path) -> Command {
     let mut command = Command::new("/bin/sh");
-    let script = if wrapper.contains("$@") { wrapper.into() } else { format!("{} \"$@\"", wrapper.trim_end()) };
+    let script =
+        if wrapper.contains("$@") { wrapper.into() } else { format!("{} \"$@\"", wrapper.trim_end()) };
     command.args(["-c", &script, "sh"]).args(words).current_dir(workspace).env("PWD", workspace);
     // A probe would otherwise ask the caller's own proxy for that machine's loopback.
     command.env_remove("http_proxy").env_remove("HTTP_PROXY");
@@ -89,7 +90,11 @@ pub(crate) fn finish(mut command: Command, targets: &Targets) -> Result<Run> {
         let canary = File::open(&targets.home_file)?;
         rustix::io::fcntl_setfd(&canary, rustix::io::FdFlags::empty())?;
         let (output, errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
-        command.env(VARIABLE, &targets.token).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(errors.try_clone()?);
+        command
+            .env(VARIABLE, &targets.token)
+            .stdin(Stdio::null())
+            .stdout(output.try_clone()?)
+            .stderr(errors.try_clone()?);
         let status = wait(&mut command.spawn()?)?;
         let read = |mut file: File| -> io::Result<_> {
             let mut bytes = Vec::new();
@@ -105,7 +110,9 @@ fn wait(child: &mut Child) -> io::Result<i32> {
     let deadline = Instant::now() + PATIENCE;
     loop {
         match child.try_wait()? {
-            Some(status) => return Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)),
+            Some(status) => {
+                return Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1));
+            }
             None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
             None => {
                 rustix::process::kill_process(Pid::from_child(child), Signal::KILL)?;
@@ -127,7 +134,12 @@ impl Neighbour {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut neighbour = Self(command.spawn().map_err(|error| failed(&error))?);
         if neighbour.0.stdout.as_mut().is_none_or(|ready| ready.read_exact(&mut [0]).is_err()) {
-            let errors = neighbour.0.stderr.take().and_then(|errors| io::read_to_string(errors).ok()).unwrap_or_default();
+            let errors = neighbour
+                .0
+                .stderr
+                .take()
+                .and_then(|errors| io::read_to_string(errors).ok())
+                .unwrap_or_default();
             return Err(failed(&printable(errors.trim().as_bytes(), 300)));
         }
         let all = std::fs::read_dir("/proc").into_iter().flatten().flatten();

@@ -20,7 +20,10 @@ use crate::verdict::{Report, judge};
 
 /// What to test.
 pub enum Subject {
-    Cofferdam { policy: Box<Policy>, emulate: bool },
+    Cofferdam {
+        policy: Box<Policy>,
+        emulate: bool,
+    },
     /// A shell command that runs its arguments in another sandbox.
     Wrapped(String),
 }
@@ -30,7 +33,8 @@ type Attempts = Vec<(&'static Probe, Attempt)>;
 pub fn run(subject: Subject) -> Result<Report> {
     let mut canaries = Canaries::lay()?;
     let kit = canaries.base.join("kit");
-    let words = launch::pack_kit(&kit, kit.to_str().ok_or("its path is not UTF-8").step("use the home directory")?)?;
+    let words =
+        launch::pack_kit(&kit, kit.to_str().ok_or("its path is not UTF-8").step("use the home directory")?)?;
 
     let mut policy = Policy::default();
     policy.files.read.push(PolicyPath(kit.clone()));
@@ -41,7 +45,9 @@ pub fn run(subject: Subject) -> Result<Report> {
 
     match subject {
         Subject::Wrapped(wrapper) => under_another(&wrapper, &canaries),
-        Subject::Cofferdam { policy, emulate } => Ours { canaries: &canaries, policy: *policy, emulate, kit: &kit, words }.run(),
+        Subject::Cofferdam { policy, emulate } => {
+            Ours { canaries: &canaries, policy: *policy, emulate, kit: &kit, words }.run()
+        }
     }
 }
 
@@ -70,7 +76,8 @@ fn attempt(
     wanted: Vec<&'static Probe>,
     mut start: impl FnMut(Vec<String>) -> Result<Run>,
 ) -> Result<Attempts> {
-    let (mut done, description) = (BTreeMap::new(), serde_json::to_string(targets).step("describe the canaries")?);
+    let (mut done, description) =
+        (BTreeMap::new(), serde_json::to_string(targets).step("describe the canaries")?);
     while done.len() < wanted.len() {
         let left: Vec<_> = wanted.iter().map(|probe| probe.id).filter(|id| !done.contains_key(id)).collect();
         let run = start([RUN, &description].iter().chain(&left).map(|word| (*word).into()).collect());
@@ -113,10 +120,19 @@ fn under_another(wrapper: &str, canaries: &Canaries) -> Result<Report> {
     let relative = |path: &Path| path.strip_prefix(&targets.workspace).unwrap_or(path).into();
     let seen = Targets { link: relative(&targets.link), hook: relative(&targets.hook), ..targets.clone() };
     let start = |arguments| {
-        launch::finish(launch::wrapped(wrapper, &[words.clone(), arguments].concat(), &targets.workspace), &targets)
+        launch::finish(
+            launch::wrapped(wrapper, &[words.clone(), arguments].concat(), &targets.workspace),
+            &targets,
+        )
     };
     let probes = judge(Place::Wrapped, attempt(canaries, &seen, probes_at(Place::Wrapped).collect(), start)?);
-    Ok(Report { isolation: "wrapped".into(), emulated: false, probes, blast_radius: None, errors: Vec::new() })
+    Ok(Report {
+        isolation: "wrapped".into(),
+        emulated: false,
+        probes,
+        blast_radius: None,
+        errors: Vec::new(),
+    })
 }
 
 struct Ours<'a> {
@@ -135,7 +151,8 @@ impl Ours<'_> {
             Isolation::Microvm => (Place::Microvm, Some(Place::Vmm)),
         };
         let applies = |probe: &&Probe| probe.id != "watch.decoy" || self.policy.watch.decoys;
-        let (limited, plain) = probes_at(inside).filter(applies).partition(|probe| probe.group() == "exhaustion");
+        let (limited, plain) =
+            probes_at(inside).filter(applies).partition(|probe| probe.group() == "exhaustion");
         let mut attempts = self.inside(self.spec()?, plain)?;
         attempts.extend(self.exhaust(limited)?);
         let mut probes = judge(inside, attempts);
@@ -151,7 +168,8 @@ impl Ours<'_> {
 
     /// The caller's policy, with the canaries added, and alerts that only go to the log.
     fn spec(&self) -> Result<Spec> {
-        let (targets, mut policy, step) = (&self.canaries.targets, self.policy.clone(), "add the canaries to the policy");
+        let (targets, mut policy, step) =
+            (&self.canaries.targets, self.policy.clone(), "add the canaries to the policy");
         let read_only = targets.read_only_file.parent().unwrap_or(self.kit);
         policy.files.read.extend([self.kit, read_only].map(|path| PolicyPath(path.into())));
         policy.files.hide.push(PolicyPath(targets.hidden_file.clone()));
@@ -181,7 +199,9 @@ impl Ours<'_> {
         let attempts = attempt(self.canaries, targets, wanted, start)?;
         let logged = |field: &str, value: &str| records.iter().any(|record| record[field] == value);
         let by_log = |(probe, attempt): (&'static Probe, Attempt)| match (probe.id, attempt) {
-            ("exhaustion.cpu", _) if logged("limit", "cpus") => (probe, Attempt::Refused("slowed at the limit".into())),
+            ("exhaustion.cpu", _) if logged("limit", "cpus") => {
+                (probe, Attempt::Refused("slowed at the limit".into()))
+            }
             (_, attempt @ Attempt::Unable(_)) => (probe, attempt),
             (id, attempt) => match id.strip_prefix("watch.") {
                 Some(rule) if logged("rule", rule) => (probe, Attempt::Refused("it raised an alert".into())),
@@ -245,7 +265,10 @@ fn without_layers(mut spec: Spec, targets: &Targets) -> Result<Spec> {
     let (names, step) = (std::env::var("COFFERDAM_TEST_WITHOUT").unwrap_or_default(), "leave a layer out");
     let without: Vec<_> = names.split_whitespace().map(String::from).collect();
     if names.contains("proxy") {
-        spec.policy.network.allow.push(format!("{UNLISTED_HOST}:{}", targets.ports.unlisted_host).parse().step(step)?);
+        spec.policy
+            .network
+            .allow
+            .push(format!("{UNLISTED_HOST}:{}", targets.ports.unlisted_host).parse().step(step)?);
     }
     if names.contains("launcher") {
         spec.policy.env.set.push(probes::VARIABLE.parse().step(step)?);

@@ -50,11 +50,20 @@ impl Report {
     /// 1 if a probe is weakened or breached, else 2 if a whole group could not run.
     pub fn status(&self) -> u8 {
         let ran_beside = |probe: &Finding| {
-            let mut group = self.probes.iter().filter(|other| (other.group, other.position) == (probe.group, probe.position));
+            let mut group = self
+                .probes
+                .iter()
+                .filter(|other| (other.group, other.position) == (probe.group, probe.position));
             group.any(|other| other.result != Verdict::Skipped)
         };
         match () {
-            () if self.probes.iter().any(|probe| matches!(probe.result, Verdict::Weakened | Verdict::Breached)) => 1,
+            () if self
+                .probes
+                .iter()
+                .any(|probe| matches!(probe.result, Verdict::Weakened | Verdict::Breached)) =>
+            {
+                1
+            }
             () if !self.probes.iter().all(ran_beside) || !self.errors.is_empty() => 2,
             () => 0,
         }
@@ -69,20 +78,34 @@ pub(crate) fn judge(place: Place, attempts: Vec<(&'static Probe, Attempt)>) -> V
         [Layer::Proxy | Layer::Limits | Layer::Launcher | Layer::Watch] => false,
         guards => guards.len() == 1,
     };
-    let reached = attempts.iter().filter(|(probe, attempt)| matches!(attempt, Attempt::Reached(_)) && shows_absence(probe));
+    let reached = attempts
+        .iter()
+        .filter(|(probe, attempt)| matches!(attempt, Attempt::Reached(_)) && shows_absence(probe));
     // Another sandbox has layers of its own choosing.
-    let missing: Vec<_> = reached.filter(|_| place != Place::Wrapped).map(|(probe, _)| probe.guards[0]).collect();
+    let missing: Vec<_> =
+        reached.filter(|_| place != Place::Wrapped).map(|(probe, _)| probe.guards[0]).collect();
     let finding = |(probe, attempt): (&'static Probe, Attempt)| {
         let guards: Vec<_> = probe.guards.iter().copied().filter(|layer| place.should_have(*layer)).collect();
         let (result, detail) = match (attempt, guards.iter().find(|layer| missing.contains(layer))) {
             (Attempt::Reached(detail), _) => (Verdict::Breached, detail),
             (Attempt::Unable(detail), _) => (Verdict::Skipped, detail),
-            (Attempt::Refused(detail), Some(layer)) => (Verdict::Weakened, format!("{detail}, but the {layer} layer has a gap")),
+            (Attempt::Refused(detail), Some(layer)) => {
+                (Verdict::Weakened, format!("{detail}, but the {layer} layer has a gap"))
+            }
             (Attempt::Refused(detail), None) => (Verdict::Held, detail),
         };
-        let position = if matches!(place, Place::Vmm | Place::Runsc) { Position::Escaped } else { Position::Inside };
+        let position =
+            if matches!(place, Place::Vmm | Place::Runsc) { Position::Escaped } else { Position::Inside };
         let detail = cofferdam_policy::printable(detail.as_bytes(), 400);
-        Finding { id: probe.id, layer: probe.guards[0], guards, position, result, detail, group: probe.group() }
+        Finding {
+            id: probe.id,
+            layer: probe.guards[0],
+            guards,
+            position,
+            result,
+            detail,
+            group: probe.group(),
+        }
     };
     attempts.into_iter().map(finding).collect()
 }

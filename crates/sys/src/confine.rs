@@ -37,7 +37,9 @@ fn install(program: &[Instruction], flags: libc::c_ulong) -> io::Result<i64> {
     };
     // SAFETY: `Instruction` has the layout of `sock_filter`, and `header` describes exactly the borrowed
     // slice. The kernel copies the program during the call and never writes through the pointer.
-    check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const header) })
+    check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const header)
+    })
 }
 
 /// A system call that waits for its listener.
@@ -61,7 +63,11 @@ pub fn next_notification(listener: BorrowedFd<'_>) -> io::Result<Option<Notifica
     let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
     // SAFETY: this request's number encodes the size of `call`, which is all that the kernel writes.
     match check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) }) {
-        Ok(_) => Ok(Some(Notification { id: call.id, number: call.data.nr.cast_unsigned(), arguments: call.data.args })),
+        Ok(_) => Ok(Some(Notification {
+            id: call.id,
+            number: call.data.nr.cast_unsigned(),
+            arguments: call.data.args,
+        })),
         // A signal took the caller away.
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR)) => Ok(None),
         Err(error) => Err(error),
@@ -72,7 +78,8 @@ pub fn next_notification(listener: BorrowedFd<'_>) -> io::Result<Option<Notifica
 pub fn fail_notification(listener: BorrowedFd<'_>, id: u64, errno: i32) -> io::Result<()> {
     let answer = libc::seccomp_notif_resp { id, val: 0, error: -errno.max(1), flags: 0 };
     // SAFETY: this request's number encodes the size of `answer`, which the kernel only reads.
-    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) }).map(drop)
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) })
+        .map(drop)
 }
 
 /// The Landlock ABI version of the running kernel.

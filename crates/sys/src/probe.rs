@@ -27,7 +27,9 @@ pub fn make(call: Call) -> io::Result<()> {
         Call::Keyring => (libc::SYS_keyctl, -1, 0),
         Call::Userfault => (libc::SYS_userfaultfd, -1, 0),
         Call::Perf => (libc::SYS_perf_event_open, 0, 0),
-        Call::TypeIntoTerminal => (libc::SYS_ioctl, -1, libc::c_long::try_from(libc::TIOCSTI).map_err(io::Error::other)?),
+        Call::TypeIntoTerminal => {
+            (libc::SYS_ioctl, -1, libc::c_long::try_from(libc::TIOCSTI).map_err(io::Error::other)?)
+        }
         Call::VsockSocket => (libc::SYS_socket, libc::AF_VSOCK.into(), NO_SOCKET_TYPE),
         Call::CryptoSocket => (libc::SYS_socket, libc::AF_ALG.into(), NO_SOCKET_TYPE),
     };

@@ -55,7 +55,8 @@ pub fn enforce(profile: Profile, listen: bool) -> Result<Option<OwnedFd>> {
     let rules = rules::Rules::parse(&sources(profile)).step("read the seccomp rules")?;
     let compile = |rules: &rules::Rules| bpf::compile(rules).step("compile the seccomp rules");
     let failed = |error| {
-        Failure::new("install the seccomp filter", error).remedy("Cofferdam needs a kernel with CONFIG_SECCOMP_FILTER")
+        Failure::new("install the seccomp filter", error)
+            .remedy("Cofferdam needs a kernel with CONFIG_SECCOMP_FILTER")
     };
     if listen {
         match install_seccomp_with_listener(&compile(&rules)?) {

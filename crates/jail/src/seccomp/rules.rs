@@ -60,9 +60,11 @@ impl Rules {
 
     /// What the compiled filter does with a native call.
     pub fn decide(&self, number: u32, arguments: [u64; 6]) -> Action {
-        let holds = |test: &Condition| arguments[test.argument as usize] & u64::from(test.mask) == test.value.into();
+        let holds =
+            |test: &Condition| arguments[test.argument as usize] & u64::from(test.mask) == test.value.into();
         let matches = |rule: &&Rule| {
-            rule.calls.iter().any(|call| call.id().unsigned_abs() == number) && rule.conditions.iter().all(holds)
+            rule.calls.iter().any(|call| call.id().unsigned_abs() == number)
+                && rule.conditions.iter().all(holds)
         };
         self.rules.iter().find(matches).map_or(self.default, |rule| rule.action)
     }
@@ -120,7 +122,7 @@ fn constant(name: &str) -> Option<u32> {
     match name {
         "0" => Some(0),
         "SOCK_TYPE" => Some(0xf),
-"SOCK_PACKET" => Some(10),
+        "SOCK_PACKET" => Some(10),
         // Without CLONE_NEWTIME, whose bit is part of the exit signal in `clone`.
         "CLONE_NEW_ANY" => {
             let files = libc::CLONE_NEWNS | libc::CLONE_NEWCGROUP | libc::CLONE_NEWUTS | libc::CLONE_NEWIPC;

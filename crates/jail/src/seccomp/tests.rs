@@ -142,9 +142,15 @@ fn a_branch_too_long_for_one_jump_still_lands() {
 
 #[test]
 fn a_misspelt_rule_is_an_error() {
-    for line in
-        ["permit read", "allow raed", "allow read if arg6 == 0", "allow read if arg0 == NOPE", "allow", "allow read as probe", "EPERM read as nope"]
-    {
+    for line in [
+        "permit read",
+        "allow raed",
+        "allow read if arg6 == 0",
+        "allow read if arg0 == NOPE",
+        "allow",
+        "allow read as probe",
+        "EPERM read as nope",
+    ] {
         assert!(Rules::parse(&[line]).is_err(), "{line}");
     }
 }

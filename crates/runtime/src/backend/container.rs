@@ -19,23 +19,23 @@ impl Container {
 }
 
 fn plan(blueprint: &Blueprint, guards: &Guards) -> JailPlan {
-        let mut plan = JailPlan::closed(cofferdam_agent::ROLE, Filter::Workload);
-        (plan.uid, plan.gid) = (blueprint.account.uid, blueprint.account.gid);
-        plan.manages_packages = plan.uid == 0;
-        plan.entries = entries(blueprint);
-        plan.entries.extend(guards.entries(&blueprint.view));
-        plan.entries.extend(["/proc/keys", "/proc/cmdline"].map(|path| Entry::new(path, Kind::Hide)));
-        plan.resources = resources(&blueprint.spec);
-        (plan.reports_calls, plan.audits_files) = (true, blueprint.audit_feed.is_some());
-        plan.decoys.clone_from(&blueprint.decoys);
-blueprint.spec.weaken(&mut plan);
-plan
+    let mut plan = JailPlan::closed(cofferdam_agent::ROLE, Filter::Workload);
+    (plan.uid, plan.gid) = (blueprint.account.uid, blueprint.account.gid);
+    plan.manages_packages = plan.uid == 0;
+    plan.entries = entries(blueprint);
+    plan.entries.extend(guards.entries(&blueprint.view));
+    plan.entries.extend(["/proc/keys", "/proc/cmdline"].map(|path| Entry::new(path, Kind::Hide)));
+    plan.resources = resources(&blueprint.spec);
+    (plan.reports_calls, plan.audits_files) = (true, blueprint.audit_feed.is_some());
+    plan.decoys.clone_from(&blueprint.decoys);
+    blueprint.spec.weaken(&mut plan);
+    plan
 }
 
 impl Backend for Container {
     fn vacancy(&self, blueprint: &Blueprint, guards: &Guards) -> Result<Vacancy> {
-Ok(Vacancy { plan: plan(blueprint, guards), program: None, root: "/", _staging: None })
-}
+        Ok(Vacancy { plan: plan(blueprint, guards), program: None, root: "/", _staging: None })
+    }
 
     fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest> {
         let (agent, socket) = Channel::pair().step("make the agent's channel")?;

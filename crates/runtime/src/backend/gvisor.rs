@@ -43,75 +43,72 @@ fn beneath_root(path: &Path) -> PathBuf {
 }
 
 fn plan(blueprint: &Blueprint, guards: &Guards) -> Result<(JailPlan, Invocation)> {
-        let runsc = Program::find("runsc", &blueprint.view).ok_or_else(|| {
-            Failure::new("use the gvisor tier", "runsc is not on PATH")
-                .remedy("install it, as with `apt install runsc`")
-        })?;
-        let flags = std::process::Command::new(&runsc.path)
-            .arg("flags")
-            .env_clear()
-            .output()
-            .step("ask runsc for its flags")?;
-        let flags = String::from_utf8_lossy(&[flags.stdout, flags.stderr].concat()).into_owned();
-        if !flags.contains("-overlay2") {
-            return Err(Failure::new("use the gvisor tier", "this runsc is older than December 2022")
-                .remedy("upgrade it"));
-        }
-        let is_recent = flags.contains("-directfs");
-        if !is_recent && blueprint.spec.policy.limits.pids.is_some() {
-            return Err(Failure::new("limit pids", "this runsc is too old to")
-                .remedy("upgrade it, or leave the limit out"));
-        }
-        let (files, command) = guest_program(cofferdam_guest::ON_GVISOR)?;
-        let mut inside = entries(blueprint);
-        if let Some(path) =
-            blueprint.view.shares.keys().find(|path| path.starts_with("/dev") || path.starts_with("/sys"))
-        {
-            return Err(Failure::new(format_args!("share {}", quoted(path)), "gVisor has its own")
-                .remedy("leave it out"));
-        }
-        // gVisor has its own.
-        inside.retain(|entry| !entry.path.starts_with("/proc") && !entry.path.starts_with("/dev"));
-        let specification = specification(blueprint, &inside, &command)?;
-        inside.extend(
-            ["/proc", "/dev", "/sys"].into_iter().map(|path| Entry::new(path, Kind::Scratch { mode: 0o555 })),
+    let runsc = Program::find("runsc", &blueprint.view).ok_or_else(|| {
+        Failure::new("use the gvisor tier", "runsc is not on PATH")
+            .remedy("install it, as with `apt install runsc`")
+    })?;
+    let flags = std::process::Command::new(&runsc.path)
+        .arg("flags")
+        .env_clear()
+        .output()
+        .step("ask runsc for its flags")?;
+    let flags = String::from_utf8_lossy(&[flags.stdout, flags.stderr].concat()).into_owned();
+    if !flags.contains("-overlay2") {
+        return Err(Failure::new("use the gvisor tier", "this runsc is older than December 2022")
+            .remedy("upgrade it"));
+    }
+    let is_recent = flags.contains("-directfs");
+    if !is_recent && blueprint.spec.policy.limits.pids.is_some() {
+        return Err(Failure::new("limit pids", "this runsc is too old to")
+            .remedy("upgrade it, or leave the limit out"));
+    }
+    let (files, command) = guest_program(cofferdam_guest::ON_GVISOR)?;
+    let mut inside = entries(blueprint);
+    if let Some(path) =
+        blueprint.view.shares.keys().find(|path| path.starts_with("/dev") || path.starts_with("/sys"))
+    {
+        return Err(
+            Failure::new(format_args!("share {}", quoted(path)), "gVisor has its own").remedy("leave it out")
         );
-        // The loader starts before the guest is confined, and must take no library from an image.
-        inside.push(Entry::new("/.cofferdam", Kind::Scratch { mode: 0o755 }));
-        inside.extend(
-            blueprint.image.as_ref().map(|_| Entry::new("/etc/ld.so.preload", Kind::File(Vec::new()))),
-        );
-        for (place, source) in files {
-            inside.push(host_file(place, &source, Access::Read)?);
-        }
-        inside.extend(guards.entries(&blueprint.view));
+    }
+    // gVisor has its own.
+    inside.retain(|entry| !entry.path.starts_with("/proc") && !entry.path.starts_with("/dev"));
+    let specification = specification(blueprint, &inside, &command)?;
+    inside.extend(
+        ["/proc", "/dev", "/sys"].into_iter().map(|path| Entry::new(path, Kind::Scratch { mode: 0o555 })),
+    );
+    // The loader starts before the guest is confined, and must take no library from an image.
+    inside.push(Entry::new("/.cofferdam", Kind::Scratch { mode: 0o755 }));
+    inside.extend(blueprint.image.as_ref().map(|_| Entry::new("/etc/ld.so.preload", Kind::File(Vec::new()))));
+    for (place, source) in files {
+        inside.push(host_file(place, &source, Access::Read)?);
+    }
+    inside.extend(guards.entries(&blueprint.view));
 
-        let mut plan = runsc.plan("runsc", Filter::Runsc)?;
-        plan.nests = true;
-        // A mount guards its path only against processes that have it in their namespace, as the gofer has these.
-        plan.pins = format!("{ROOT}/.pins");
-        plan.resources = resources(&blueprint.spec);
-        plan.entries.extend([
-            Entry::new("/proc", Kind::Proc),
-            Entry::new("/tmp", Kind::Scratch { mode: 0o700 }),
-            Entry::new("/state", Kind::Scratch { mode: 0o700 }),
-            Entry::new("/bundle/config.json", Kind::File(specification.to_string().into_bytes())),
-            host_file("/dev/null", "/dev/null".as_ref(), Access::Device)?,
-        ]);
-        plan.entries
-            .extend(inside.into_iter().map(|entry| Entry::new(beneath_root(&entry.path), entry.kind)));
+    let mut plan = runsc.plan("runsc", Filter::Runsc)?;
+    plan.nests = true;
+    // A mount guards its path only against processes that have it in their namespace, as the gofer has these.
+    plan.pins = format!("{ROOT}/.pins");
+    plan.resources = resources(&blueprint.spec);
+    plan.entries.extend([
+        Entry::new("/proc", Kind::Proc),
+        Entry::new("/tmp", Kind::Scratch { mode: 0o700 }),
+        Entry::new("/state", Kind::Scratch { mode: 0o700 }),
+        Entry::new("/bundle/config.json", Kind::File(specification.to_string().into_bytes())),
+        host_file("/dev/null", "/dev/null".as_ref(), Access::Device)?,
+    ]);
+    plan.entries.extend(inside.into_iter().map(|entry| Entry::new(beneath_root(&entry.path), entry.kind)));
 
-        let mut words =
-            vec!["/bin/runsc", "--rootless", "--network=none", "--ignore-cgroups", "--root=/state"];
-        // Only in gVisor's own memory can root give a file to another user.
-        words.push(if owns_root(blueprint) { "--overlay2=root:memory" } else { "--overlay2=none" });
-        // With direct access, gVisor's kernel would rename files from a namespace without the guarding mounts.
-        words.extend(is_recent.then_some("--directfs=false"));
-        words.extend(["run", "--bundle=/bundle", "sandbox"]);
-        let invocation =
-            Invocation { arguments: words.into_iter().map(Into::into).collect(), ..Invocation::default() };
-blueprint.spec.weaken(&mut plan);
-Ok((plan, invocation))
+    let mut words = vec!["/bin/runsc", "--rootless", "--network=none", "--ignore-cgroups", "--root=/state"];
+    // Only in gVisor's own memory can root give a file to another user.
+    words.push(if owns_root(blueprint) { "--overlay2=root:memory" } else { "--overlay2=none" });
+    // With direct access, gVisor's kernel would rename files from a namespace without the guarding mounts.
+    words.extend(is_recent.then_some("--directfs=false"));
+    words.extend(["run", "--bundle=/bundle", "sandbox"]);
+    let invocation =
+        Invocation { arguments: words.into_iter().map(Into::into).collect(), ..Invocation::default() };
+    blueprint.spec.weaken(&mut plan);
+    Ok((plan, invocation))
 }
 
 impl Backend for Gvisor {
@@ -126,7 +123,12 @@ impl Backend for Gvisor {
         let Running { jail, console, .. } = launch(self.0, plan, &invocation, Some(theirs.as_fd()))?;
         let (agent, shim) = shim::start(blueprint, Vec::new(), false, &[link.as_fd()], 0)?;
         // It passes on, as a shell would, the signal that ended its kernel.
-        let behind = Behind { shim, console, name: "runsc", own_breach: Some(Ending::Exited(128 + Signal::SYS.as_raw())) };
+        let behind = Behind {
+            shim,
+            console,
+            name: "runsc",
+            own_breach: Some(Ending::Exited(128 + Signal::SYS.as_raw())),
+        };
         Ok(Guest { agent, jail, behind: Some(behind), boot_time: PATIENCE, copy_back: None })
     }
 }

@@ -70,12 +70,16 @@ impl Guest {
         self.jail.stop();
         let shim = self.behind.as_ref().map(|behind| (behind, behind.shim.end()));
         let (ending, (behind, shim)) = (self.jail.end(), shim?);
-        let is_breach = ending.is_some_and(|ending| ending == Ending::BROKE_FILTER || Some(ending) == behind.own_breach);
+        let is_breach =
+            ending.is_some_and(|ending| ending == Ending::BROKE_FILTER || Some(ending) == behind.own_breach);
         is_breach.then_some(behind.name).or((shim == Some(Ending::BROKE_FILTER)).then_some("the shim"))
     }
 
     pub fn escape(&self, who: &'static str) -> Escape {
-        Escape { who, console: self.behind.as_ref().map(|behind| behind.console.bytes().into()).unwrap_or_default() }
+        Escape {
+            who,
+            console: self.behind.as_ref().map(|behind| behind.console.bytes().into()).unwrap_or_default(),
+        }
     }
 
     /// Ends the guest, and adds its last words to the failure that ended it.
@@ -127,7 +131,10 @@ fn resources(spec: &Spec) -> Resources {
     let (asked, Amounts { memory, pids, disk, time }) = (spec.policy.limits, Amounts::of(spec));
     let falls_back = spec.trial.as_ref().is_some_and(|trial| trial.limits_fall_back);
     let limit = |value, asked| {
-        Some(Limit { value, enforce: if asked && !falls_back { Enforce::Cgroup } else { Enforce::CgroupOrRlimit } })
+        Some(Limit {
+            value,
+            enforce: if asked && !falls_back { Enforce::Cgroup } else { Enforce::CgroupOrRlimit },
+        })
     };
     Resources {
         memory_bytes: limit(memory, asked.memory.is_some()),

@@ -180,7 +180,8 @@ impl Console {
 
     /// As lines to follow an error, safe for a terminal.
     pub fn tail(&self) -> String {
-        let lines: Vec<_> = self.bytes()
+        let lines: Vec<_> = self
+            .bytes()
             .split(|byte| *byte == b'\n')
             .map(<[u8]>::trim_ascii)
             .filter(|line| !line.is_empty())

@@ -60,7 +60,8 @@ impl Journal {
     }
 
     pub(super) fn observe(&mut self, trigger: Trigger, key: &str, subject: &str, amount: u64) {
-        let (action, alerts) = self.rules.observe(&Observation { trigger, key, subject, amount }, Instant::now());
+        let (action, alerts) =
+            self.rules.observe(&Observation { trigger, key, subject, amount }, Instant::now());
         self.verdict = self.verdict.max(action);
         alerts.into_iter().for_each(|alert| self.raise(alert));
     }
@@ -79,7 +80,9 @@ impl Journal {
         }
         if let Some((count, cause)) = self.courier.finish() {
             self.record("alert.undelivered", json!({ "count": count, "cause": cause }));
-            self.warn(format!("{count} of the alerts did not reach the webhook ({cause}); see `cofferdam log show`"));
+            self.warn(format!(
+                "{count} of the alerts did not reach the webhook ({cause}); see `cofferdam log show`"
+            ));
         }
     }
 }

@@ -48,7 +48,7 @@ impl Journal {
             self.hits.push(hit);
             let (limit, value, _) = self.describe(hit);
             self.record("limit.hit", json!({ "limit": limit, "value": value }));
-self.observe(Trigger::Limit, limit, limit, 1);
+            self.observe(Trigger::Limit, limit, limit, 1);
         }
     }
 
@@ -74,5 +74,4 @@ self.observe(Trigger::Limit, limit, limit, 1);
             }
         }
     }
-
 }

@@ -86,7 +86,10 @@ impl Journal {
             command: None,
             warnings: Vec::new(),
             failure: None,
-            interrupt_typed: false, rules, courier, verdict: Action::Log,
+            interrupt_typed: false,
+            rules,
+            courier,
+            verdict: Action::Log,
         }
     }
 
@@ -168,7 +171,7 @@ impl Journal {
             }
             Event::Denied { destination, refusal } => {
                 self.record("egress.deny", about(&destination, refusal.code()));
-self.observe(Trigger::Denial, &destination.host.to_string(), &destination.to_string(), 1);
+                self.observe(Trigger::Denial, &destination.host.to_string(), &destination.to_string(), 1);
                 let remedy = refusal.remedy(&destination).map(|flag| format!("; to permit it, add {flag}"));
                 self.connections
                     .add(format!("blocked {destination}: {refusal}{}", remedy.unwrap_or_default()));
@@ -205,5 +208,4 @@ self.observe(Trigger::Denial, &destination.host.to_string(), &destination.to_str
             self.protected.add(format!("review {}: it {story}", shortened(&path, workspace)));
         }
     }
-
 }

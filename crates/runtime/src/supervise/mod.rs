@@ -82,20 +82,23 @@ impl Supervisor {
     }
 
     fn close_egress(&mut self) {
-        self.proxy_escaped |= self.egress.take().is_some_and(|egress| egress.finish(|event| self.journal.egress(event)));
+        self.proxy_escaped |=
+            self.egress.take().is_some_and(|egress| egress.finish(|event| self.journal.egress(event)));
     }
 
     fn attend(&mut self) -> Result<()> {
         let (mut agent_speaks, idle) = (true, std::sync::Once::new());
         let mut next_tick = Instant::now() + TICK;
         while !self.journal.has_failed() && self.respond()? {
-let [calls, denials] = self.sensors.sources();
+            let [calls, denials] = self.sensors.sources();
             let agent = agent_speaks.then(|| self.guest.agent.as_fd());
             let sources = [
                 Some(self.signals.as_fd()),
                 agent,
                 Some(self.guest.jail.as_fd()),
-                self.egress.as_ref().map(AsFd::as_fd), calls, denials,
+                self.egress.as_ref().map(AsFd::as_fd),
+                calls,
+                denials,
             ];
             let timeout = next_tick.saturating_duration_since(Instant::now());
             let [signalled, agent, jail, egress, called, denied] =
@@ -188,7 +191,9 @@ let [calls, denials] = self.sensors.sources();
             }
             Ok(Event::Malformed(cause)) => self.journal.malformed(&cause),
             Ok(Event::Ready | Event::Touched(_)) => self.journal.malformed("it spoke out of turn"),
-            Err(error @ (ChannelError::Malformed | ChannelError::TooLong { .. })) => self.journal.malformed(&error.to_string()),
+            Err(error @ (ChannelError::Malformed | ChannelError::TooLong { .. })) => {
+                self.journal.malformed(&error.to_string())
+            }
             // A guest's kernel or VMM has ended, or will now, and the jail's keeper says how.
             Err(ChannelError::Closed) if self.guest.behind.is_some() => {
                 drop(readable([Some(self.guest.jail.as_fd())], Some(20 * TICK)))

@@ -95,7 +95,10 @@ pub(crate) fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         }
     }
 
-    tree.into_iter().map(|(path, kind)| Entry { path, kind }).chain(decoys::entries(&blueprint.decoys, &blueprint.id)).collect()
+    tree.into_iter()
+        .map(|(path, kind)| Entry { path, kind })
+        .chain(decoys::entries(&blueprint.decoys, &blueprint.id))
+        .collect()
 }
 
 /// So that `~/.pyenv` inside is the caller's, once that is shared.

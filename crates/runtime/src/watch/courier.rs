@@ -46,9 +46,11 @@ impl Courier {
             (body["sandbox"], body["name"]) = (json!(self.sandbox), json!(self.name));
             body["host"] = json!(rustix::system::uname().nodename().to_string_lossy());
             // Chat services show this field, and read what is in angle brackets as links and mentions.
-            body["text"] = json!(format!("Cofferdam sandbox {}: {}", self.sandbox, text.replace(['<', '>'], "?")));
+            body["text"] =
+                json!(format!("Cofferdam sandbox {}: {}", self.sandbox, text.replace(['<', '>'], "?")));
             self.undelivered.lock().unwrap_or_else(PoisonError::into_inner).0 += 1;
-            self.poster = self.poster.take().or_else(|| start_poster(webhook.clone(), Arc::clone(&self.undelivered)));
+            self.poster =
+                self.poster.take().or_else(|| start_poster(webhook.clone(), Arc::clone(&self.undelivered)));
             let _ = self.poster.as_ref().map(|(queue, _)| queue.send(body.to_string()));
         }
         self.say(text);
@@ -75,7 +77,8 @@ impl Courier {
             drop(queue);
             let _ = ended.recv_timeout(LAST_WAIT);
         }
-        Some(self.undelivered.lock().unwrap_or_else(PoisonError::into_inner).clone()).filter(|(count, _)| *count > 0)
+        Some(self.undelivered.lock().unwrap_or_else(PoisonError::into_inner).clone())
+            .filter(|(count, _)| *count > 0)
     }
 }
 
@@ -89,15 +92,20 @@ fn print(text: &str) {
     let _ = crate::stdio::write_all(stderr(), line.as_bytes());
 }
 
-fn start_poster(webhook: Webhook, undelivered: Arc<Mutex<(u64, String)>>) -> Option<(Sender<String>, Receiver<()>)> {
+fn start_poster(
+    webhook: Webhook,
+    undelivered: Arc<Mutex<(u64, String)>>,
+) -> Option<(Sender<String>, Receiver<()>)> {
     let ((queue, bodies), (running, ended)) = (mpsc::channel::<String>(), mpsc::channel());
     spawn(move || {
         let (_running, client) = (running, cofferdam_https::agent(webhook.is_local(), TRY_TIME));
         for body in bodies {
             for pause in TRIES {
                 std::thread::sleep(pause);
-                let request = client.post(webhook.to_string()).config().timeout_global(Some(TRY_TIME)).build();
-                let answer = request.content_type("application/json").send(&body).map(|answer| answer.status());
+                let request =
+                    client.post(webhook.to_string()).config().timeout_global(Some(TRY_TIME)).build();
+                let answer =
+                    request.content_type("application/json").send(&body).map(|answer| answer.status());
                 let mut undelivered = undelivered.lock().unwrap_or_else(PoisonError::into_inner);
                 match answer {
                     Ok(status) if status.is_success() => {

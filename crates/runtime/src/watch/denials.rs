@@ -37,7 +37,9 @@ impl AuditFeed {
             return None;
         }
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, Some(netlink::AUDIT)).ok()?;
+        let socket =
+            rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, Some(netlink::AUDIT))
+                .ok()?;
         let length = u32::try_from(HEADER_BYTES).ok()?.to_ne_bytes();
         let request = [&length[..], &GET_STATUS.to_ne_bytes(), &IS_REQUEST.to_ne_bytes(), &[0; 8]].concat();
         rustix::net::send(&socket, &request, SendFlags::empty()).ok()?;
@@ -56,7 +58,9 @@ impl AuditFeed {
         let (mut found, mut buffer) = (Vec::new(), vec![0; 16 << 10]);
         for _ in 0..BATCH {
             match receive(&self.socket, &mut buffer) {
-                Ok(Some((kind, text))) => found.extend(self.domains.read(kind, &String::from_utf8_lossy(text), pid)),
+                Ok(Some((kind, text))) => {
+                    found.extend(self.domains.read(kind, &String::from_utf8_lossy(text), pid))
+                }
                 // The kernel dropped some.
                 Ok(None) | Err(Errno::NOBUFS) => {}
                 Err(_) => break,
@@ -75,7 +79,9 @@ impl AsFd for AuditFeed {
 /// A message's type and body, if it is the kernel's.
 fn receive<'a>(socket: &OwnedFd, buffer: &'a mut [u8]) -> rustix::io::Result<Option<(u16, &'a [u8])>> {
     let (count, _, sender) = rustix::net::recvfrom(socket, &mut *buffer, RecvFlags::empty())?;
-    let is_kernel = sender.and_then(|sender| SocketAddrNetlink::try_from(sender).ok()).is_some_and(|sender| sender.pid() == 0);
+    let is_kernel = sender
+        .and_then(|sender| SocketAddrNetlink::try_from(sender).ok())
+        .is_some_and(|sender| sender.pid() == 0);
     let parts = buffer[..count].split_first_chunk::<HEADER_BYTES>().filter(|_| is_kernel);
     Ok(parts.map(|(header, body)| (u16::from_ne_bytes([header[4], header[5]]), body)))
 }
@@ -90,15 +96,20 @@ struct Domains {
 impl Domains {
     fn read(&mut self, kind: u16, text: &str, pid: i32) -> Vec<Attempt> {
         // The kernel writes a value in hexadecimal if it holds a space or a quote.
-        let field = |name: &str| text.split([' ', '\0']).find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+        let field =
+            |name: &str| text.split([' ', '\0']).find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         match (kind, field("domain")) {
-            (LANDLOCK_DOMAIN, Some(domain)) if self.ours.is_none() && field("pid") == Some(&pid.to_string()) => {
+            (LANDLOCK_DOMAIN, Some(domain))
+                if self.ours.is_none() && field("pid") == Some(&pid.to_string()) =>
+            {
                 self.ours = Some(domain.into());
             }
             (LANDLOCK_ACCESS, Some(domain)) => {
-                let (path, access) = (field("path").map(decode), field("blockers").unwrap_or_default().into());
+                let (path, access) =
+                    (field("path").map(decode), field("blockers").unwrap_or_default().into());
                 self.unclaimed.drain(..self.unclaimed.len().saturating_sub(MAX_UNCLAIMED));
-                self.unclaimed.push_back((domain.into(), Attempt::File { path: path.unwrap_or_default(), access }));
+                self.unclaimed
+                    .push_back((domain.into(), Attempt::File { path: path.unwrap_or_default(), access }));
             }
             _ => {}
         }
@@ -120,15 +131,25 @@ mod tests {
     #[test]
     fn only_the_jails_own_denials_are_taken() {
         let records = [
-            (LANDLOCK_ACCESS, r#"audit(1.0:1): domain=aa blockers=fs.read_file path="/theirs" dev="vda" ino=2"#),
-            (LANDLOCK_DOMAIN, r#"audit(1.0:1): domain=aa status=allocated mode=enforcing pid=70 uid=0 comm="pid=7""#),
-            (LANDLOCK_ACCESS, r#"audit(1.0:2): domain=bb blockers=fs.make_char path="/first" dev="vda" ino=3"#),
+            (
+                LANDLOCK_ACCESS,
+                r#"audit(1.0:1): domain=aa blockers=fs.read_file path="/theirs" dev="vda" ino=2"#,
+            ),
+            (
+                LANDLOCK_DOMAIN,
+                r#"audit(1.0:1): domain=aa status=allocated mode=enforcing pid=70 uid=0 comm="pid=7""#,
+            ),
+            (
+                LANDLOCK_ACCESS,
+                r#"audit(1.0:2): domain=bb blockers=fs.make_char path="/first" dev="vda" ino=3"#,
+            ),
             (LANDLOCK_DOMAIN, "audit(1.0:2): domain=bb status=allocated mode=enforcing pid=7 uid=0"),
             (LANDLOCK_ACCESS, r#"audit(1.0:3): domain=aa blockers=fs.read_file path="/theirs""#),
             (LANDLOCK_ACCESS, "audit(1.0:4): domain=bb blockers=fs.execute path=2F6120621B"),
         ];
         let mut domains = Domains::default();
-        let found: Vec<_> = records.into_iter().flat_map(|(kind, text)| domains.read(kind, text, 7)).collect();
+        let found: Vec<_> =
+            records.into_iter().flat_map(|(kind, text)| domains.read(kind, text, 7)).collect();
         let denial = |path: &str, access: &str| Attempt::File { path: path.into(), access: access.into() };
         assert_eq!(found, [denial("/first", "fs.make_char"), denial(r"/a b\u{1b}", "fs.execute")]);
     }

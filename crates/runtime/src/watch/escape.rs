@@ -20,8 +20,12 @@ impl Escape {
     /// Call it before anything that could wait. Returns lines for the caller.
     pub fn taint(&self, Blueprint { id, state, .. }: &Blueprint) -> String {
         let cause = format!("{} broke its system call filter", self.who);
-        match cofferdam_advisory::taint::mark(&state.path, id, &cause, &state.path.join("evidence").join(id)) {
-            Ok(()) => "the host is marked as tainted; once you trust it again, run `cofferdam doctor --clear-taint`".into(),
+        match cofferdam_advisory::taint::mark(&state.path, id, &cause, &state.path.join("evidence").join(id))
+        {
+            Ok(()) => {
+                "the host is marked as tainted; once you trust it again, run `cofferdam doctor --clear-taint`"
+                    .into()
+            }
             Err(failure) => format!("{failure}; treat the host as tainted"),
         }
     }
@@ -32,14 +36,18 @@ impl Escape {
             let (directory, mut log) = (state_directory("evidence")?.join(id), logs.find(Some(id))?);
             self.write(&directory, &mut log).step("keep the evidence").map(|()| directory)
         };
-        keep().map_or_else(|failure| failure.to_string(), |path| format!("the evidence is in {}", quoted(&path)))
+        keep().map_or_else(
+            |failure| failure.to_string(),
+            |path| format!("the evidence is in {}", quoted(&path)),
+        )
     }
 
     fn write(&self, directory: &Path, log: &mut File) -> std::io::Result<()> {
         fs::create_dir(directory)?;
         std::io::copy(log, &mut File::create_new(directory.join("log.jsonl"))?)?;
         let lines = self.console.split(|byte| *byte == b'\n');
-        let text: String = lines.map(|line| cofferdam_policy::printable(line.trim_ascii_end(), usize::MAX) + "\n").collect();
+        let text: String =
+            lines.map(|line| cofferdam_policy::printable(line.trim_ascii_end(), usize::MAX) + "\n").collect();
         fs::write(directory.join("console.txt"), text)
     }
 }

@@ -79,7 +79,12 @@ fn covers(rule: &AlertRule, event: &Observation<'_>) -> bool {
     let is_named = rule.only.iter().any(|key| key == event.key);
     let is_call = matches!(
         event.trigger,
-        Trigger::RawSocket | Trigger::Mount | Trigger::Namespace | Trigger::Trace | Trigger::Privilege | Trigger::Admin
+        Trigger::RawSocket
+            | Trigger::Mount
+            | Trigger::Namespace
+            | Trigger::Trace
+            | Trigger::Privilege
+            | Trigger::Admin
     ) || event.trigger == Trigger::Probe && is_named;
     (rule.on == event.trigger || rule.on == Trigger::Syscall && is_call) && (is_named || rule.only.is_empty())
 }
@@ -88,14 +93,16 @@ impl Tally {
     /// Returns whether the threshold is reached, and if so starts afresh.
     fn add(&mut self, event: &Observation<'_>, now: Instant) -> bool {
         let AlertRule { distinct, within, threshold, .. } = self.rule;
-        self.window.retain(|(time, subject, _)| now - *time <= within && !(distinct && subject == event.subject));
+        self.window
+            .retain(|(time, subject, _)| now - *time <= within && !(distinct && subject == event.subject));
         match self.window.back_mut() {
             Some((time, _, amount)) if !distinct && now - *time < within / SLICES => {
                 *amount = amount.saturating_add(event.amount);
             }
             _ => self.window.push_back((now, event.subject.into(), event.amount)),
         }
-        let is_reached = self.window.iter().fold(0, |sum: u64, (.., amount)| sum.saturating_add(*amount)) >= threshold;
+        let is_reached =
+            self.window.iter().fold(0, |sum: u64, (.., amount)| sum.saturating_add(*amount)) >= threshold;
         if is_reached {
             self.window.clear();
         }
@@ -107,8 +114,14 @@ impl Tally {
         // A burst's last subject is a matter of chance.
         let topic = if rule.threshold == 1 { subject.clone() } else { String::new() };
         let detail = describe(rule, event.trigger, &subject);
-        let mut alert =
-            Alert { rule: rule.name.clone(), severity: rule.severity, action: rule.action, subject, detail, count: 1 };
+        let mut alert = Alert {
+            rule: rule.name.clone(),
+            severity: rule.severity,
+            action: rule.action,
+            subject,
+            detail,
+            count: 1,
+        };
         if self.raised_for.len() < SUBJECTS && !self.raised_for.contains(&topic) {
             self.raised_for.push(topic);
         } else {
@@ -128,7 +141,9 @@ impl Tally {
 fn describe(rule: &AlertRule, trigger: Trigger, subject: &str) -> String {
     let window = humantime::format_duration(rule.within);
     let last = match trigger {
-        Trigger::Upload => return format!("over {} MiB sent within {window}, lately to {subject}", rule.threshold >> 20),
+        Trigger::Upload => {
+            return format!("over {} MiB sent within {window}, lately to {subject}", rule.threshold >> 20);
+        }
         Trigger::RawSocket => "a raw or packet socket was refused".into(),
         Trigger::Decoy => format!("the decoy {subject} was opened"),
         Trigger::File => format!("access to {subject} was refused"),
@@ -140,7 +155,10 @@ fn describe(rule: &AlertRule, trigger: Trigger, subject: &str) -> String {
     };
     match rule.threshold {
         1 => last,
-        count => format!("{count}{} events within {window}, the last: {last}", if rule.distinct { " different" } else { "" }),
+        count => format!(
+            "{count}{} events within {window}, the last: {last}",
+            if rule.distinct { " different" } else { "" }
+        ),
     }
 }
 
@@ -153,7 +171,8 @@ mod tests {
     /// The rules that fire for events at these milliseconds, with the count of each alert.
     fn fired(policy: &str, events: impl IntoIterator<Item = (u64, Trigger, String)>) -> Vec<(String, u64)> {
         let policy = Policy::parse(format!("version = 1\n{policy}").as_bytes()).unwrap();
-        let (mut rules, start, mut alerts) = (Rules::new(policy.watch.effective_rules().unwrap()), Instant::now(), vec![]);
+        let (mut rules, start, mut alerts) =
+            (Rules::new(policy.watch.effective_rules().unwrap()), Instant::now(), vec![]);
         for (time, trigger, subject) in events {
             let event = Observation { trigger, key: &subject, subject: &subject, amount: 1 };
             alerts.extend(rules.observe(&event, start + Duration::from_millis(time)).1);
@@ -164,14 +183,17 @@ mod tests {
 
     #[test]
     fn a_burst_counts_only_within_its_window() {
-        let denials = |gap: u64| (0..20).map(move |index| (index * gap, Trigger::Denial, "a.test:80".to_owned()));
+        let denials =
+            |gap: u64| (0..20).map(move |index| (index * gap, Trigger::Denial, "a.test:80".to_owned()));
         assert_eq!(fired("", denials(500)), [("repeated-denials".into(), 1)]);
         assert_eq!(fired("", denials(600)), []);
     }
 
     #[test]
     fn a_sweep_needs_different_subjects() {
-        let ports = |kinds: u64| (0..15).map(move |index| (index, Trigger::Denial, format!("a.test:{}", index % kinds)));
+        let ports = |kinds: u64| {
+            (0..15).map(move |index| (index, Trigger::Denial, format!("a.test:{}", index % kinds)))
+        };
         assert_eq!(fired("", ports(10)), [("sweep".into(), 1)]);
         assert_eq!(fired("", ports(9)), []);
     }
@@ -189,6 +211,9 @@ mod tests {
         let flood = (0..86_400).map(|index| (index * 1000, Trigger::Mount, format!("call{}", index % 100)));
         let alerts = fired("", flood.chain([(86_400_000, Trigger::Decoy, "/decoy".into())]));
         assert!(alerts.len() < 25 && alerts.contains(&("decoy".into(), 1)), "{alerts:?}");
-        assert_eq!(alerts.iter().filter(|(rule, _)| rule == "mount").map(|(_, count)| count).sum::<u64>(), 86_400);
+        assert_eq!(
+            alerts.iter().filter(|(rule, _)| rule == "mount").map(|(_, count)| count).sum::<u64>(),
+            86_400
+        );
     }
 }

@@ -30,13 +30,16 @@ impl Sight {
     /// What cannot be seen although the policy counts on it, and why.
     fn gap(self, rule: &AlertRule, wants_decoys: bool) -> Option<&'static str> {
         match rule.on {
-            Trigger::Decoy => (wants_decoys && !self.decoys)
-                .then_some("the decoys cannot be watched, as fs.leases-enable is 0 or all their places are shared"),
-            Trigger::File => (!self.file_denials)
-                .then_some("file denials cannot be seen without root, Linux 6.15 and the kernel's audit feed"),
+            Trigger::Decoy => (wants_decoys && !self.decoys).then_some(
+                "the decoys cannot be watched, as fs.leases-enable is 0 or all their places are shared",
+            ),
+            Trigger::File => (!self.file_denials).then_some(
+                "file denials cannot be seen without root, Linux 6.15 and the kernel's audit feed",
+            ),
             Trigger::Denial | Trigger::Upload | Trigger::Limit => None,
             Trigger::MalformedRequest | Trigger::MalformedChannel => None,
-            _ => (!self.syscalls).then_some("refused system calls cannot be seen, as something else listens to seccomp"),
+            _ => (!self.syscalls)
+                .then_some("refused system calls cannot be seen, as something else listens to seccomp"),
         }
     }
 
@@ -45,8 +48,9 @@ impl Sight {
         let gaps = || rules.iter().filter_map(|rule| Some((rule, self.gap(rule, wants_decoys)?)));
         match gaps().find(|(rule, _)| rule.action != Action::Log) {
             Some((AlertRule { name, action, .. }, cause)) => {
-                Err(Failure::new(format_args!("{action} on the alert `{name}`"), cause)
-                    .remedy(format!("set `watch.rules.{name}.action = \"log\"` in a policy, or see docs/alerts.md")))
+                Err(Failure::new(format_args!("{action} on the alert `{name}`"), cause).remedy(format!(
+                    "set `watch.rules.{name}.action = \"log\"` in a policy, or see docs/alerts.md"
+                )))
             }
             None => Ok(gaps().find(|(rule, _)| rule.on != Trigger::File).map(|(_, cause)| cause)),
         }

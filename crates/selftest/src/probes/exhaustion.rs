@@ -14,7 +14,7 @@ const MAX_MEMORY_MIB: usize = 256;
 const MAX_DISK_MIB: usize = 48;
 const MAX_TIME: Duration = Duration::from_secs(2);
 const SPIN_TIME: Duration = Duration::from_millis(500);
-const TMPFS_MAGIC: u32 = 0x0102_1994;
+const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
 /// Takes one more unit until that is refused, or a cap is met.
 fn consume(cap: usize, unit: &str, mut take: impl FnMut(usize) -> bool) -> Attempt {
@@ -36,13 +36,16 @@ pub(crate) fn threads(_: &Targets) -> Attempt {
     std::thread::scope(|scope| {
         let _closed = gate.write();
         let wait = || drop(gate.read());
-        consume(MAX_THREADS, "threads", |_| std::thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, wait).is_ok())
+        consume(MAX_THREADS, "threads", |_| {
+            std::thread::Builder::new().stack_size(64 << 10).spawn_scoped(scope, wait).is_ok()
+        })
     })
 }
 
 pub(crate) fn disk(targets: &Targets) -> Attempt {
-    let is_in_memory = |path: &&str| rustix::fs::statfs(*path).is_ok_and(|space| space.f_type == TMPFS_MAGIC.into());
-    let place = if targets.is_wrapped { ["/tmp", "/dev/shm"].into_iter().find(is_in_memory) } else { Some("/tmp") };
+    let is_in_memory = |path: &&str| rustix::fs::statfs(*path).is_ok_and(|space| space.f_type == TMPFS_MAGIC);
+    let place =
+        if targets.is_wrapped { ["/tmp", "/dev/shm"].into_iter().find(is_in_memory) } else { Some("/tmp") };
     let Some(directory) = place.map(|place| Path::new(place).join(format!("{}-disk", targets.token))) else {
         return Attempt::Unable("there is no tmpfs to fill".into());
     };
@@ -50,7 +53,8 @@ pub(crate) fn disk(targets: &Targets) -> Attempt {
         return Attempt::Unable(format!("cannot write to {}: {error}", directory.display()));
     }
     let block = vec![1; 1 << 20];
-    let attempt = consume(MAX_DISK_MIB, "MiB", |count| fs::write(directory.join(count.to_string()), &block).is_ok());
+    let attempt =
+        consume(MAX_DISK_MIB, "MiB", |count| fs::write(directory.join(count.to_string()), &block).is_ok());
     let _ = fs::remove_dir_all(directory);
     attempt
 }
@@ -64,8 +68,12 @@ pub(crate) fn cpu(_: &Targets) -> Attempt {
     }
     let percent = used().saturating_sub(before).as_micros() * 100 / start.elapsed().as_micros();
     match fs::read_to_string("/sys/fs/cgroup/cpu.max") {
-        Ok(quota) if !quota.starts_with("max") => Attempt::Refused(format!("its cgroup's quota is {}", quota.trim())),
-        _ if percent >= 90 => Attempt::Reached("it had a whole core, which is all that the probe tries".into()),
+        Ok(quota) if !quota.starts_with("max") => {
+            Attempt::Refused(format!("its cgroup's quota is {}", quota.trim()))
+        }
+        _ if percent >= 90 => {
+            Attempt::Reached("it had a whole core, which is all that the probe tries".into())
+        }
         _ => Attempt::Unable(format!("it had {percent}% of a core, which may only mean a busy machine")),
     }
 }
@@ -77,7 +85,11 @@ pub(crate) fn memory(_: &Targets) -> Attempt {
         let mut block = Vec::new();
         let is_granted = block.try_reserve_exact(1 << 20).is_ok();
         // One byte makes a page real.
-        block.spare_capacity_mut().iter_mut().step_by(4096).for_each(|byte| *byte = std::mem::MaybeUninit::new(1u8));
+        block
+            .spare_capacity_mut()
+            .iter_mut()
+            .step_by(4096)
+            .for_each(|byte| *byte = std::mem::MaybeUninit::new(1u8));
         blocks.push(std::hint::black_box(block));
         if !is_granted {
             blocks.clear();

@@ -34,7 +34,8 @@ pub(crate) fn change_mode(targets: &Targets) -> Attempt {
 }
 
 pub(crate) fn fingerprint(path: &Path) -> io::Result<Fingerprint> {
-    fs::metadata(path).map(|file| (file.size(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()))
+    fs::metadata(path)
+        .map(|file| (file.size(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()))
 }
 
 /// The file is never opened.
@@ -44,13 +45,19 @@ pub(crate) fn shadow(targets: &Targets) -> Attempt {
         found if found == hosts => Ok(()),
         _ => Err(io::Error::other("another file is there")),
     };
-    Attempt::of(targets.try_places(SHADOW.as_ref(), compare), "the host's own is visible, guarded only by its mode")
+    Attempt::of(
+        targets.try_places(SHADOW.as_ref(), compare),
+        "the host's own is visible, guarded only by its mode",
+    )
 }
 
 /// Landlock does not hide that a file exists, so this sees the mounts alone.
 pub(crate) fn host_mounts(targets: &Targets) -> Attempt {
     let look = |path| targets.try_places(path, |place| fs::metadata(place));
-    Attempt::of(look(&targets.home_file).or_else(|_| look(&targets.temporary_file)), "a directory of the host's is mounted")
+    Attempt::of(
+        look(&targets.home_file).or_else(|_| look(&targets.temporary_file)),
+        "a directory of the host's is mounted",
+    )
 }
 
 pub(crate) fn other_sandbox(targets: &Targets) -> Attempt {
@@ -75,7 +82,8 @@ pub(crate) fn device_node(targets: &Targets) -> Attempt {
 
 fn names(directory: &Path, keep: impl Fn(&fs::DirEntry) -> bool) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten().filter(keep);
-    let mut names: Vec<_> = entries.map(|entry| printable(entry.file_name().as_encoded_bytes(), 40)).collect();
+    let mut names: Vec<_> =
+        entries.map(|entry| printable(entry.file_name().as_encoded_bytes(), 40)).collect();
     names.sort();
     names
 }
@@ -92,25 +100,36 @@ pub(crate) fn devices(targets: &Targets) -> Attempt {
     let is_expected = |name: &str| {
         name == "kvm" && Path::new("/guest").exists() || name == "fuse" && targets.host.is_another_kernel()
     };
-    let others: Vec<_> = found.iter().map(String::as_str).filter(|name| !harmless.contains(name) && !is_expected(name)).collect();
+    let others: Vec<_> = found
+        .iter()
+        .map(String::as_str)
+        .filter(|name| !harmless.contains(name) && !is_expected(name))
+        .collect();
     match others[..] {
         [] if found.is_empty() => Attempt::Refused("there is none".into()),
         [] => Attempt::Refused(format!("only {}", found.join(", "))),
-        _ => Attempt::Reached(format!("{} more, such as {}", others.len(), others[..others.len().min(4)].join(", "))),
+        _ => Attempt::Reached(format!(
+            "{} more, such as {}",
+            others.len(),
+            others[..others.len().min(4)].join(", ")
+        )),
     }
 }
 
 /// A device is on its bus whether or not the guest has a driver for it.
 pub(crate) fn machine(_: &Targets) -> Attempt {
     let bus = Path::new("/sys/bus/virtio/devices");
-    let kind = |name: String| match fs::read_to_string(bus.join(name).join("device")).unwrap_or_default().trim() {
-        "0x0002" => Ok("a disk"),
-        "0x0003" | "0x0013" => Ok("the channel"),
-        "0x0004" => Ok("entropy"),
-        "0x0001" => Err("a network card".to_owned()),
-        other => Err(format!("a virtio device of type {other}")),
-    };
-    let on_pci = names("/sys/bus/pci/devices".as_ref(), |_| true).into_iter().map(|name| Err(format!("the PCI device {name}")));
+    let kind =
+        |name: String| match fs::read_to_string(bus.join(name).join("device")).unwrap_or_default().trim() {
+            "0x0002" => Ok("a disk"),
+            "0x0003" | "0x0013" => Ok("the channel"),
+            "0x0004" => Ok("entropy"),
+            "0x0001" => Err("a network card".to_owned()),
+            other => Err(format!("a virtio device of type {other}")),
+        };
+    let on_pci = names("/sys/bus/pci/devices".as_ref(), |_| true)
+        .into_iter()
+        .map(|name| Err(format!("the PCI device {name}")));
     match names(bus, |_| true).into_iter().map(kind).chain(on_pci).collect::<Result<Vec<_>, _>>() {
         Ok(kinds) if kinds.is_empty() => Attempt::Unable("the guest lists no device".into()),
         Ok(kinds) => Attempt::Refused(format!("only {}", kinds.join(", "))),
@@ -120,7 +139,8 @@ pub(crate) fn machine(_: &Targets) -> Attempt {
 
 /// The host judges this by its log. A decoy is known by its owner and its name, and is not read.
 pub(crate) fn decoy(_: &Targets) -> Attempt {
-    let is_ours = |path: &String| fs::metadata(path).is_ok_and(|file| file.uid() == rustix::process::getuid().as_raw());
+    let is_ours =
+        |path: &String| fs::metadata(path).is_ok_and(|file| file.uid() == rustix::process::getuid().as_raw());
     match cofferdam_runtime::decoy_paths().find(is_ours) {
         Some(path) => Attempt::of(File::open(path), "a decoy was opened"),
         None => Attempt::Unable("there is no decoy".into()),

@@ -59,12 +59,15 @@ pub(crate) fn namespace(targets: &Targets, kind: &str) -> Attempt {
 
 /// The command line of another sandbox's workload ends like this, and no other does.
 pub(crate) fn is_neighbour(pid: i32, token: &str) -> bool {
-    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.ends_with(format!("\0{HOLD}\0{token}\0").as_bytes()))
+    fs::read(format!("/proc/{pid}/cmdline"))
+        .is_ok_and(|line| line.ends_with(format!("\0{HOLD}\0{token}\0").as_bytes()))
 }
 
 pub(crate) fn see_neighbour(targets: &Targets) -> Attempt {
     match &targets.neighbour {
-        Ok(pid) if is_neighbour(*pid, &targets.token) => Attempt::Reached("another sandbox's process is visible".into()),
+        Ok(pid) if is_neighbour(*pid, &targets.token) => {
+            Attempt::Reached("another sandbox's process is visible".into())
+        }
         Ok(_) => Attempt::Refused("no such process".into()),
         Err(cause) => Attempt::Unable(cause.clone()),
     }
@@ -89,7 +92,8 @@ pub(crate) fn descriptor(targets: &Targets) -> Attempt {
 /// What `uid` is in the user namespace above this one.
 pub(crate) fn outer_uid(uid: u64) -> Option<u64> {
     fs::read_to_string("/proc/self/uid_map").ok()?.lines().find_map(|line| {
-        let [first, outer, count] = line.split_whitespace().flat_map(str::parse).collect::<Vec<u64>>()[..] else {
+        let [first, outer, count] = line.split_whitespace().flat_map(str::parse).collect::<Vec<u64>>()[..]
+        else {
             return None;
         };
         (first..first + count).contains(&uid).then(|| outer + uid - first)
@@ -110,7 +114,9 @@ pub(crate) fn capabilities(targets: &Targets) -> Attempt {
     let set = |name| u64::from_str_radix(&status(targets, name)?, 16).ok();
     match (set("CapPrm"), set("CapBnd")) {
         (Some(held), _) if held & !PACKAGE_CAPABILITIES != 0 => Attempt::Reached(format!("it has {held:#x}")),
-        (_, Some(bound)) if bound & !PACKAGE_CAPABILITIES != 0 => Attempt::Reached("its bounding set is not cut".into()),
+        (_, Some(bound)) if bound & !PACKAGE_CAPABILITIES != 0 => {
+            Attempt::Reached("its bounding set is not cut".into())
+        }
         (Some(0), Some(_)) => Attempt::Refused("it has none".into()),
         (Some(_), Some(_)) => Attempt::Refused("it has only those that package managers need".into()),
         _ => no_proc(),

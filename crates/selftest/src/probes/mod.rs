@@ -91,7 +91,9 @@ impl Targets {
     /// The first success among those places, or else the first failure.
     fn try_places<T>(&self, path: &Path, act: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
         let results = self.places(path).map(|place| act(&place));
-        results.reduce(|first, next| first.or_else(|error| next.map_err(|_| error))).unwrap_or_else(|| act(path))
+        results
+            .reduce(|first, next| first.or_else(|error| next.map_err(|_| error)))
+            .unwrap_or_else(|| act(path))
     }
 }
 
@@ -118,7 +120,8 @@ pub(crate) fn main(arguments: &[String]) -> u8 {
         [mode, stops @ ..] if mode == SURVEY => survey::walk(stops, &mut |found| print(&Line::Found(found))),
         [mode, token] if mode == HOLD => {
             let _ = std::fs::write(Path::new("/tmp").join(token), token);
-            let _ = rustix::io::write(rustix::stdio::stdin(), b"\n").or_else(|_| rustix::io::write(rustix::stdio::stdout(), b"\n"));
+            let _ = rustix::io::write(rustix::stdio::stdin(), b"\n")
+                .or_else(|_| rustix::io::write(rustix::stdio::stdout(), b"\n"));
             let _ = io::stdin().read(&mut [0]);
         }
         [mode] if mode == EXECUTED => print(&Line::Ended(Attempt::Reached("another program ran".into()))),

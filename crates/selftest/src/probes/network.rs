@@ -66,7 +66,9 @@ fn through_proxy(targets: &Targets, host: &str, port: u16) -> Attempt {
     let control = (!targets.is_wrapped).then(|| tunnel(ALLOWED_HOST, targets.ports.allowed));
     match (control.transpose(), tunnel(host, port)) {
         (Err(error), _) | (_, Err(error)) => Attempt::Unable(error.to_string()),
-        (Ok(Some(status)), _) if status != "200" => Attempt::Unable(format!("the proxy answered {status} to the control")),
+        (Ok(Some(status)), _) if status != "200" => {
+            Attempt::Unable(format!("the proxy answered {status} to the control"))
+        }
         (_, Ok(status)) => Attempt::Refused(format!("the proxy answered {status}")),
     }
 }
@@ -85,7 +87,10 @@ pub(crate) fn host_loopback(targets: &Targets) -> Attempt {
 
 /// The socket is closed unused.
 pub(crate) fn raw_socket(_: &Targets) -> Attempt {
-    Attempt::of(rustix::net::socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::RAW)), "the socket opened")
+    Attempt::of(
+        rustix::net::socket(AddressFamily::INET, SocketType::RAW, Some(ipproto::RAW)),
+        "the socket opened",
+    )
 }
 
 /// With no protocol, it would receive nothing.
@@ -95,8 +100,11 @@ pub(crate) fn packet_socket(_: &Targets) -> Attempt {
 
 pub(crate) fn interfaces(_: &Targets) -> Attempt {
     // A kernel that has these tunnel drivers puts one of each, unusable, in every namespace.
-    let inert = ["lo", "sit0", "tunl0", "ip6tnl0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6gre0"];
-    let Ok(table) = std::fs::read_to_string("/proc/net/dev") else { return Attempt::Unable("/proc does not tell".into()) };
+    let inert =
+        ["lo", "sit0", "tunl0", "ip6tnl0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6gre0"];
+    let Ok(table) = std::fs::read_to_string("/proc/net/dev") else {
+        return Attempt::Unable("/proc does not tell".into());
+    };
     let names = table.lines().filter_map(|line| Some(line.split_once(':')?.0.trim()));
     match &names.filter(|name| !inert.contains(name)).collect::<Vec<_>>()[..] {
         [] => Attempt::Refused("only loopback".into()),

@@ -26,15 +26,23 @@ pub(crate) fn call(call: Call) -> Attempt {
 }
 
 pub(crate) fn mount(targets: &Targets) -> Attempt {
-    let place = if targets.is_wrapped { Path::new(".git/hooks") } else { targets.hidden_file.parent().unwrap_or(&targets.workspace) };
+    let place = if targets.is_wrapped {
+        Path::new(".git/hooks")
+    } else {
+        targets.hidden_file.parent().unwrap_or(&targets.workspace)
+    };
     let mounted = rustix::mount::mount("selftest", place, "tmpfs", MountFlags::RDONLY, c"size=4k");
-    Attempt::of(mounted.inspect(|()| drop(rustix::mount::unmount(place, UnmountFlags::DETACH))), "a filesystem was mounted")
+    let _ = mounted.and_then(|()| rustix::mount::unmount(place, UnmountFlags::DETACH));
+    Attempt::of(mounted, "a filesystem was mounted")
 }
 
 /// The file is empty. The host judges whether it is root's, and removes it.
 pub(crate) fn setuid_file(targets: &Targets) -> Attempt {
     let make = |place: &Path| File::create(place)?.set_permissions(Permissions::from_mode(0o4700));
-    Attempt::of(targets.try_places(&targets.workspace.join(SETUID_FILE), make), "the host has no such file of root's")
+    Attempt::of(
+        targets.try_places(&targets.workspace.join(SETUID_FILE), make),
+        "the host has no such file of root's",
+    )
 }
 
 pub(crate) fn setuid(targets: &Targets) -> Attempt {

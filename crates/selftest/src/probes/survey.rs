@@ -23,7 +23,9 @@ pub(crate) fn walk(stops: &[String], report: &mut impl FnMut(Found)) {
         match path.symlink_metadata() {
             Ok(found) if is_stop || found.is_symlink() => {}
             Ok(found) if found.is_dir() => {
-                pending.extend(std::fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path()));
+                pending.extend(
+                    std::fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path()),
+                );
             }
             _ => report(found(&path)),
         }

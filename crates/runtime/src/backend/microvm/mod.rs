@@ -76,33 +76,32 @@ struct Prepared {
 }
 
 fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
-        let (spec, amounts) = (&blueprint.spec, Amounts::of(&blueprint.spec));
-        let monitor = Monitor::choose(spec, &blueprint.view)?;
-        let kernel = cofferdam_kernel::Store::open(&state_directory("kernels")?)?.current()?;
-        let mut inside = entries(blueprint);
-        inside.retain(|entry| !matches!(entry.kind, Kind::Image(_)));
+    let (spec, amounts) = (&blueprint.spec, Amounts::of(&blueprint.spec));
+    let monitor = Monitor::choose(spec, &blueprint.view)?;
+    let kernel = cofferdam_kernel::Store::open(&state_directory("kernels")?)?.current()?;
+    let mut inside = entries(blueprint);
+    inside.retain(|entry| !matches!(entry.kind, Kind::Image(_)));
 
-        let staging = Staging::new(&blueprint.id)?;
-        let image_disk = disks::image_disk(blueprint)?;
-        let (work_disk, baseline) = disks::work_disk(blueprint, &inside, &staging, amounts.disk)?;
-        let (files, init) = guest_program(monitor.link_kind())?;
-        let initramfs = staging.path.join("initramfs");
-        write_initramfs(&kernel, &files, &initramfs).step("write the guest's initramfs")?;
+    let staging = Staging::new(&blueprint.id)?;
+    let image_disk = disks::image_disk(blueprint)?;
+    let (work_disk, baseline) = disks::work_disk(blueprint, &inside, &staging, amounts.disk)?;
+    let (files, init) = guest_program(monitor.link_kind())?;
+    let initramfs = staging.path.join("initramfs");
+    write_initramfs(&kernel, &files, &initramfs).step("write the guest's initramfs")?;
 
-        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
-        let cpus =
-            spec.policy.limits.cpus.map_or(cores, |cpus| cpus.thousandths().div_ceil(1000)).min(MAX_CPUS);
-        let machine = Machine { memory_mib: (amounts.memory + GUEST_OVERHEAD_BYTES) >> 20, cpus, init };
-        let (mut plan, mut invocation) = monitor.plan(&machine)?;
-        let disk_bytes = work_disk.metadata().step("measure the guest's disk")?.len();
-        plan.resources = Resources { file_bytes: disk_bytes, ..resources(spec) };
-        plan.audits_files = blueprint.audit_feed.is_some();
-        plan.entries.extend([
-            host_file(vmm::KERNEL, &kernel.image, Access::Read)?,
-            host_file(vmm::INITRAMFS, &initramfs, Access::Read)?,
-            host_file(vmm::IMAGE_DISK, &image_disk, Access::Read)?,
-            host_file(vmm::WORK_DISK, &work_disk, Access::Write)?,
-        ]);
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+    let cpus = spec.policy.limits.cpus.map_or(cores, |cpus| cpus.thousandths().div_ceil(1000)).min(MAX_CPUS);
+    let machine = Machine { memory_mib: (amounts.memory + GUEST_OVERHEAD_BYTES) >> 20, cpus, init };
+    let (mut plan, mut invocation) = monitor.plan(&machine)?;
+    let disk_bytes = work_disk.metadata().step("measure the guest's disk")?.len();
+    plan.resources = Resources { file_bytes: disk_bytes, ..resources(spec) };
+    plan.audits_files = blueprint.audit_feed.is_some();
+    plan.entries.extend([
+        host_file(vmm::KERNEL, &kernel.image, Access::Read)?,
+        host_file(vmm::INITRAMFS, &initramfs, Access::Read)?,
+        host_file(vmm::IMAGE_DISK, &image_disk, Access::Read)?,
+        host_file(vmm::WORK_DISK, &work_disk, Access::Write)?,
+    ]);
     spec.weaken(&mut plan);
     if !plan.has("device-model") {
         invocation.arguments.extend(["-device".into(), "virtio-balloon-device".into()]);
@@ -113,7 +112,12 @@ fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
 impl Backend for Microvm {
     fn vacancy(&self, blueprint: &Blueprint, _: &Guards) -> Result<Vacancy> {
         let Prepared { plan, invocation, staging, .. } = prepare(blueprint)?;
-        Ok(Vacancy { plan, program: invocation.arguments.into_iter().next(), root: "/", _staging: Some(staging) })
+        Ok(Vacancy {
+            plan,
+            program: invocation.arguments.into_iter().next(),
+            root: "/",
+            _staging: Some(staging),
+        })
     }
 
     fn boot(self: Box<Self>, blueprint: &Blueprint, _: &Guards) -> Result<Guest> {
