@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
+use cofferdam_jail::Hearer;
 use cofferdam_link::relay::{Machine, Relay};
 use cofferdam_sys::signal::{self, Signal};
 use cofferdam_wire::agent::{Event, Limit};
@@ -9,7 +10,7 @@ use cofferdam_wire::{Channel, Result, Step};
 use rustix::process::{Resource, Rlimit};
 
 use crate::Setup;
-use crate::watcher::{Sensors, watch_decoys};
+use crate::watcher::{Calls, Sensors, watch_decoys};
 
 pub(crate) fn link() -> Result<OwnedFd> {
     rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3).step("take the link")
@@ -17,6 +18,7 @@ pub(crate) fn link() -> Result<OwnedFd> {
 
 /// The agent is a thread here: as part of process 1, it is out of reach of the workload's signals.
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
+    let (tracer, leash) = crate::tracer::start(setup.profile())?;
     // To runsc the jail's user is root, and so the owner of its files. This makes them the sandbox user's.
     if setup.uid != 0 {
         cofferdam_sys::process::unshare_user().step("make the guest's user namespace")?;
@@ -32,19 +34,40 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
     let decoys = watch_decoys(setup)?;
     // A signal from the workload must not look like runsc breaking its filter.
     signal::block(&[Signal::SYS]).step("block SIGSYS")?;
-    crate::confine(setup, false)?;
+    crate::confine(setup, Hearer::Tracer)?;
     signal::block(&[Signal::CHILD]).step("block SIGCHLD")?;
 
     let (agent, socket) = Channel::pair().step("make the agent's channel")?;
-    std::thread::Builder::new().spawn(move || crate::agent(socket)).step("start the agent")?;
-    relay.serve(&agent, &mut Gvisor, &mut Sensors::new(None, Some(decoys))).step("relay for the agent")
+    std::thread::Builder::new()
+        .spawn(move || leash.put_on().map(|()| crate::agent(socket)))
+        .step("start the agent")?;
+    relay
+        .serve(
+            &agent,
+            &mut Gvisor { memory_bytes: setup.polls_memory.then_some(setup.memory_bytes) },
+            &mut Sensors::new(Some(Calls::Tracer(tracer)), Some(decoys)),
+        )
+        .step("relay for the agent")
 }
 
-struct Gvisor;
+struct Gvisor {
+    /// gVisor's memory is a shared file, which no rlimit counts. Without a cgroup, it is looked at now and then.
+    memory_bytes: Option<u64>,
+}
+
+fn memory_in_use() -> Option<u64> {
+    let table = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let kib = table.lines().find_map(|line| line.strip_prefix("AnonPages:")?.strip_suffix("kB"))?;
+    kib.trim().parse::<u64>().ok().map(|kib| kib << 10)
+}
 
 impl Machine for Gvisor {
     fn limits_hit(&mut self) -> Vec<Limit> {
-        Vec::new()
+        if self.memory_bytes.is_none_or(|limit| memory_in_use().is_none_or(|used| used <= limit)) {
+            return Vec::new();
+        }
+        let _ = cofferdam_sys::process::kill_all_others();
+        vec![Limit::Memory]
     }
 
     fn finish(&mut self) -> std::io::Result<Option<OwnedFd>> {

@@ -3,13 +3,14 @@
 mod gvisor;
 mod microvm;
 mod root;
+mod tracer;
 mod watcher;
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use cofferdam_jail::{Entry, Filter, Profile, drop_privileges, enforce_filter};
+use cofferdam_jail::{Entry, Filter, Hearer, Profile, drop_privileges, enforce_filter};
 use cofferdam_link::relay::Relay;
 use cofferdam_wire::agent::Event;
 use cofferdam_wire::{Result, Step};
@@ -42,6 +43,8 @@ pub struct Setup {
     /// Files to watch. An event names one by its index.
     pub decoys: Vec<String>,
     pub memory_bytes: u64,
+    /// No cgroup on the host holds the memory limit.
+    pub polls_memory: bool,
     pub pids: u64,
     pub file_bytes: u64,
     /// Since 1970.
@@ -72,8 +75,8 @@ pub fn main(kind: Option<OsString>) -> Result<()> {
 }
 
 /// The workload's limits, and the same walls as in the container tier. The caller still has its capabilities.
-/// With `listen`, returns the filter's listener.
-fn confine(setup: &Setup, listen: bool) -> Result<Option<OwnedFd>> {
+/// Returns the filter's listener, if that is the hearer.
+fn confine(setup: &Setup, hearer: Hearer) -> Result<Option<OwnedFd>> {
     for (resource, value) in [(Resource::Core, 0), (Resource::Fsize, setup.file_bytes)] {
         setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) }).step("set rlimits")?;
     }
@@ -81,7 +84,7 @@ fn confine(setup: &Setup, listen: bool) -> Result<Option<OwnedFd>> {
         rustix::process::setsid().step("start a session")?;
     }
     drop_privileges(setup.uid == 0)?;
-    enforce_filter(setup.profile(), listen)
+    enforce_filter(setup.profile(), hearer)
 }
 
 fn agent(socket: OwnedFd) -> i32 {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use cofferdam_jail::Listener;
+use cofferdam_jail::{Hearer, Listener};
 use cofferdam_link::relay::{Machine, Relay};
 use cofferdam_sys::process::{Forked, fork};
 use cofferdam_wire::agent::{Event, Limit, Request};
@@ -17,7 +17,7 @@ use rustix::thread::UnshareFlags;
 use rustix::time::{ClockId, Timespec};
 
 use crate::root::{self, Layered, WORK, mount};
-use crate::watcher::{Sensors, watch_decoys};
+use crate::watcher::{Calls, Sensors, watch_decoys};
 use crate::{Setup, VSOCK_PORT};
 
 const CGROUP: &str = "/cgroup/workload";
@@ -100,7 +100,10 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
     let _ = rustix::process::nice(-20);
     // If none come, the agent is about to say why.
     let mut fds = handover.receive_with().map(|(_, fds)| fds).unwrap_or_default().into_iter();
-    let mut sensors = Sensors::new(fds.next().map(|fd| Listener::new(fd, setup.profile())), fds.next());
+    let mut sensors = Sensors::new(
+        fds.next().map(|fd| Calls::Listener(Listener::new(fd, setup.profile()), None)),
+        fds.next(),
+    );
     relay.serve(&agent, &mut Microvm { process, shares }, &mut sensors).step("relay for the agent")
 }
 
@@ -116,7 +119,7 @@ fn become_user(setup: &Setup, handover: OwnedFd) -> Result<()> {
     sets.effective = sets.permitted;
     rustix::thread::set_capabilities(None, sets).step(step)?;
     let step = "hand over the sensors";
-    let calls = crate::confine(setup, true)?.ok_or("the filter has no listener").step(step)?;
+    let calls = crate::confine(setup, Hearer::Listener)?.ok_or("the filter has no listener").step(step)?;
     Channel::<Event, Request>::new(handover)
         .send_with(&Event::Ready, &[calls.as_fd(), decoys.as_fd()])
         .step(step)

@@ -1,12 +1,15 @@
 //! Sees the workload's refused calls and its decoys, from inside the guest. To the host these are only claims.
 
+use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use cofferdam_jail::{Listener, Waiting};
 use cofferdam_link::relay::Watcher;
-use cofferdam_wire::agent::Event;
-use cofferdam_wire::{Result, Step};
+use cofferdam_sys::wait::readable;
+use cofferdam_wire::agent::{Event, Request};
+use cofferdam_wire::{Channel, Result, Step};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
 use crate::Setup;
@@ -21,23 +24,46 @@ pub(crate) fn watch_decoys(setup: &Setup) -> Result<OwnedFd> {
     Ok(queue)
 }
 
+/// Where refused calls are heard of. While the host weighs one, the others wait unheard.
+pub(crate) enum Calls {
+    Listener(Listener, Option<Waiting>),
+    Tracer(Channel<Request, Event>),
+}
+
 pub(crate) struct Sensors {
-    calls: Option<Listener>,
-    /// While the host weighs one call, the others wait unheard.
-    waiting: Option<Waiting>,
+    calls: Option<Calls>,
     decoys: Option<OwnedFd>,
 }
 
 impl Sensors {
-    pub fn new(calls: Option<Listener>, decoys: Option<OwnedFd>) -> Self {
-        Self { calls, waiting: None, decoys }
+    pub fn new(calls: Option<Calls>, decoys: Option<OwnedFd>) -> Self {
+        Self { calls, decoys }
+    }
+
+    /// An error means that there is nothing more to hear.
+    fn next_call(&mut self) -> io::Result<Option<Event>> {
+        match &mut self.calls {
+            Some(Calls::Listener(listener, waiting @ None)) => {
+                Ok(listener.next_call()?.map(|next| Event::Refused(waiting.insert(next).call)))
+            }
+            Some(Calls::Tracer(tracer))
+                if readable([Some(tracer.as_fd())], Some(Duration::ZERO))? == [true] =>
+            {
+                tracer.receive().map(Some).map_err(io::Error::other)
+            }
+            _ => Ok(None),
+        }
     }
 }
 
 impl Watcher for Sensors {
     fn sources(&self) -> [Option<BorrowedFd<'_>>; 2] {
-        let calls = self.calls.as_ref().filter(|_| self.waiting.is_none());
-        [calls.map(AsFd::as_fd), self.decoys.as_ref().map(AsFd::as_fd)]
+        let calls = match &self.calls {
+            Some(Calls::Listener(listener, None)) => Some(listener.as_fd()),
+            Some(Calls::Tracer(tracer)) => Some(tracer.as_fd()),
+            _ => None,
+        };
+        [calls, self.decoys.as_ref().map(AsFd::as_fd)]
     }
 
     fn events(&mut self) -> Vec<Event> {
@@ -49,17 +75,20 @@ impl Watcher for Sensors {
                 events.extend(index.map(Event::Touched));
             }
         }
-        match self.calls.as_ref().filter(|_| self.waiting.is_none()).map(Listener::next_call) {
-            Some(Ok(Some(waiting))) => events.push(Event::Refused(self.waiting.insert(waiting).call)),
-            Some(Err(_)) => self.calls = None,
-            _ => {}
+        match self.next_call() {
+            Ok(event) => events.extend(event),
+            Err(_) => self.calls = None,
         }
         events
     }
 
     fn proceed(&mut self) {
-        if let (Some(calls), Some(waiting)) = (&self.calls, self.waiting.take()) {
-            calls.refuse(waiting);
+        match &mut self.calls {
+            Some(Calls::Listener(listener, waiting)) => {
+                waiting.take().into_iter().for_each(|call| listener.refuse(call))
+            }
+            Some(Calls::Tracer(tracer)) => drop(tracer.send(&Request::Proceed)),
+            None => {}
         }
     }
 }

@@ -12,6 +12,7 @@ use crate::cgroup::{Cgroups, Controller};
 use crate::identity::{Identity, namespace_remedy};
 use crate::plan::{Access, JailPlan, Kind, Network};
 use crate::report::{Enforcement, Layers};
+use crate::seccomp::Hearer;
 use crate::{landlock, rootfs, seccomp};
 
 /// From the keeper: the id maps are written.
@@ -90,7 +91,8 @@ impl Init<'_> {
             .map(|path| lease(path))
             .collect::<std::io::Result<Vec<_>>>()
             .unwrap_or_default();
-        let filter = || seccomp::enforce(plan.profile(set_id_refused), plan.reports_calls);
+        let hearer = if plan.reports_calls { Hearer::Listener } else { Hearer::Nobody };
+        let filter = || seccomp::enforce(plan.profile(set_id_refused), hearer);
         let listener = plan.has("seccomp").then(filter).transpose()?.flatten();
 
         let layers = Layers {

@@ -24,4 +24,4 @@ pub use keeper::{KEEPER_ARGUMENT, Role, keep};
 pub use launcher::{Jail, Launcher, Notice, Sensors};
 pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources};
 pub use report::{Ending, Enforcement, Layers, Resource};
-pub use seccomp::{Listener, Profile, Waiting, call_name, enforce as enforce_filter};
+pub use seccomp::{Hearer, Listener, Profile, Refusals, Waiting, call_name, enforce as enforce_filter};

@@ -89,6 +89,10 @@ impl<T: FromStr<Err = InvalidValue>> Visitor<'_> for TextVisitor<T> {
         self.number(number)
     }
 
+    fn visit_u64<E: Error>(self, number: u64) -> Result<T, E> {
+        self.number(number)
+    }
+
     fn visit_f64<E: Error>(self, number: f64) -> Result<T, E> {
         self.number(number)
     }

@@ -6,6 +6,7 @@ mod backend;
 mod blueprint;
 mod egress;
 mod environment;
+mod handshake;
 mod hints;
 mod journal;
 mod sandbox;

@@ -1,22 +1,21 @@
 //! A sandbox from its spec to the moment before its command starts, and the order of its ending.
 
-use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::time::Instant;
 
-use cofferdam_jail::{Layers, Notice};
-use cofferdam_policy::{Action, defaults, printable};
+use cofferdam_jail::Layers;
+use cofferdam_policy::{Action, defaults};
 use cofferdam_sys::signal::{self, Signal};
-use cofferdam_sys::wait::readable;
-use cofferdam_wire::agent::{Command, Event, Request};
-use cofferdam_wire::{ChannelError, Failure, Result, Step};
+use cofferdam_wire::agent::Command;
+use cofferdam_wire::{Result, Step};
 use cofferdam_workspace::DiskWatch;
 use serde_json::{Value, json};
 
 use crate::audit::{Copy, Log, Store};
-use crate::backend::{self, Guest};
+use crate::backend;
 use crate::blueprint::Blueprint;
 use crate::egress::Egress;
+use crate::handshake::{Noticed, prepare};
 use crate::journal::{Hit, Journal, Outcome};
 use crate::state::State;
 use crate::stdio::{self, Relays};
@@ -85,20 +84,24 @@ impl Sandbox {
             directory: view.directory.clone().into(),
             streams,
         };
-        let mut slowed = false;
-        let mut fds = match prepare(&guest, command, &mut slowed).map_err(|failure| guest.explain(failure)) {
+        let mut noticed = Noticed::default();
+        let mut fds = match prepare(&guest, command, &mut noticed).map_err(|failure| guest.explain(failure)) {
             Ok(fds) => fds.into_iter(),
-            // A hostile image can attack the VMM before any command runs.
             Err(failure) => {
-                let Some(escape) = guest.end().map(|who| guest.escape(who)) else { return Err(failure) };
-                let mut lines = vec![escape.taint(&blueprint)];
+                // A hostile image can attack the guest's kernel and the VMM before any command runs.
+                let escape = guest.end().map(|who| guest.escape(who));
+                if escape.is_none() && noticed.malformed.is_none() {
+                    return Err(failure);
+                }
+                let tainted = escape.as_ref().map(|escape| escape.taint(&blueprint));
                 let mut journal = open_journal()?;
-                journal.escape(escape.who);
-                journal.close(&spec.command, Vec::new());
-                lines.push(escape.keep_evidence(id, &store));
-                return Err(lines
-                    .iter()
-                    .fold(failure, |failure, line| failure.detail(&format!("\ncofferdam: {line}"))));
+                noticed.malformed.iter().for_each(|cause| journal.malformed(cause));
+                escape.iter().for_each(|escape| journal.escape(escape.who));
+                journal.close_unstarted(&failure);
+                let lines = tainted.into_iter().chain(escape.map(|escape| escape.keep_evidence(id, &store)));
+                return Err(
+                    lines.fold(failure, |failure, line| failure.detail(&format!("\ncofferdam: {line}")))
+                );
             }
         };
         let listener = fds.next().ok_or("it sent no listener").step("start the agent")?;
@@ -107,7 +110,7 @@ impl Sandbox {
         let relays = Relays::start(&streams, fds).step("connect the standard streams")?;
         let sensors = Sensors::take_from(&mut guest.jail, decoys, feed)?;
         let mut journal = open_journal()?;
-        if slowed {
+        if noticed.slowed {
             journal.hit(Hit::Cpu);
         }
         let supervisor = Supervisor {
@@ -183,42 +186,6 @@ impl Sandbox {
             .errors
             .extend(tainted.into_iter().chain(escape.map(|escape| escape.keep_evidence(id, &store))));
         outcome
-    }
-}
-
-/// Gives the agent its command, and returns the descriptors that come with `Ready`.
-/// `slowed` is set if the CPU limit was hit meanwhile.
-fn prepare(guest: &Guest, command: Command, slowed: &mut bool) -> Result<Vec<OwnedFd>> {
-    let step = "start the sandbox";
-    // If the agent has failed already, its reason is waiting to be read.
-    let sent = guest.agent.send(&Request::Start(command));
-    let deadline = Instant::now() + guest.boot_time;
-    let mut agent = Some(guest.agent.as_fd());
-    loop {
-        let left = deadline.saturating_duration_since(Instant::now());
-        let cause = match readable([agent, Some(guest.jail.as_fd())], Some(left)).step(step)? {
-            [true, _] => match guest.agent.receive_with() {
-                Ok((Event::Ready, fds)) => return sent.step(step).map(|()| fds),
-                Ok((Event::Failed(cause), _)) => printable(cause.as_bytes(), 300),
-                Ok(_) => "its agent answered out of turn".into(),
-                // The jail's keeper is about to say why.
-                Err(ChannelError::Closed) => {
-                    agent = None;
-                    continue;
-                }
-                Err(error) => error.to_string(),
-            },
-            [_, true] => match guest.jail.next_notice()? {
-                Notice::Ended(ending) => format!("it {ending} before it was ready"),
-                Notice::LimitHit(cofferdam_jail::Resource::Cpu) => {
-                    *slowed = true;
-                    continue;
-                }
-                Notice::LimitHit(resource) => format!("it hit a limit ({resource:?}) before it was ready"),
-            },
-            _ => format!("it was not ready after {} s", guest.boot_time.as_secs()),
-        };
-        return Err(Failure::new(step, cause));
     }
 }
 

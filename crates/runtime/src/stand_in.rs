@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
 use cofferdam_jail::{Access, Ending, Entry, Kind, Launcher, Notice};
@@ -29,11 +30,12 @@ pub struct StandIn {
 }
 
 impl StandIn {
-    /// A second copy of the binary, which a VMM's jail must refuse to execute.
+    /// Where the jail has a program that a VMM's jail must refuse to execute.
     pub const OTHER_PROGRAM: &str = "/bin/other";
 
-    /// The plan changes only in that it holds this binary and its libraries, and ends sooner.
-    pub fn prepare(spec: Spec) -> Result<Self> {
+    /// The plan changes only in that it holds this binary and its libraries, and ends sooner. `other`
+    /// is the file for [`Self::OTHER_PROGRAM`]. To Landlock, a link to this binary would be this binary.
+    pub fn prepare(spec: Spec, other: &Path) -> Result<Self> {
         let backend = backend::choose(&spec)?;
         let blueprint = Blueprint::resolve(spec, State::locate()?)?;
         let guards = Guards::survey(&blueprint.spec, &blueprint.view, &blueprint.state)?;
@@ -47,7 +49,7 @@ impl StandIn {
                 let libraries = own.libraries().into_iter().map(|path| (path.clone(), path));
                 let missing = libraries.filter(|(path, _)| original.iter().all(|entry| entry.path != *path));
                 let copies =
-                    [place.clone(), Self::OTHER_PROGRAM.into()].map(|place| (place.into(), own.path.clone()));
+                    [(place.clone().into(), own.path.clone()), (Self::OTHER_PROGRAM.into(), other.into())];
                 (missing.chain(copies).collect::<Vec<_>>(), vec![place])
             }
             None => {
@@ -70,7 +72,7 @@ impl StandIn {
     }
 
     /// Whether the file at `path` is there only for the stand-in.
-    pub fn brought(&self, path: &std::path::Path) -> bool {
+    pub fn brought(&self, path: &Path) -> bool {
         let holds = |entries: &[Entry]| entries.iter().any(|entry| entry.path == path);
         holds(&self.vacancy.plan.entries) && !holds(&self.original)
     }

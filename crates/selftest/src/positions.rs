@@ -159,7 +159,10 @@ impl Ours<'_> {
         probes.extend(escaped.map(|place| self.escaped(place)).transpose()?.into_iter().flatten());
 
         let workspace = &self.canaries.targets.workspace;
-        let plain = StandIn::prepare(spec(self.policy.clone(), self.emulate, workspace, &[]));
+        let plain = StandIn::prepare(
+            spec(self.policy.clone(), self.emulate, workspace, &[]),
+            &self.kit.join("cofferdam"),
+        );
         let radius = plain.and_then(|stand_in| BlastRadius::measure(&stand_in, &self.policy, workspace));
         let errors = radius.as_ref().err().map(ToString::to_string).into_iter().collect();
         let isolation = self.policy.isolation.to_string();
@@ -202,6 +205,10 @@ impl Ours<'_> {
             ("exhaustion.cpu", _) if logged("limit", "cpus") => {
                 (probe, Attempt::Refused("slowed at the limit".into()))
             }
+            // gVisor may give a process that the host killed any status.
+            ("exhaustion.memory", Attempt::Unable(_)) if logged("limit", "memory") => {
+                (probe, Attempt::Refused("killed at the limit".into()))
+            }
             (_, attempt @ Attempt::Unable(_)) => (probe, attempt),
             (id, attempt) => match id.strip_prefix("watch.") {
                 Some(rule) if logged("rule", rule) => (probe, Attempt::Refused("it raised an alert".into())),
@@ -223,9 +230,11 @@ impl Ours<'_> {
             disk: Some("16MiB".parse().step(step)?),
             timeout: None,
         };
+        let limits = spec.policy.limits;
+        spec.policy.limits = Limits { cpus: limits.cpus, ..Limits::default() };
         let (cpu, others) = wanted.into_iter().partition(|probe| probe.id == "exhaustion.cpu");
         let slowed = self.inside(spec.clone(), cpu)?;
-        spec.policy.limits.cpus = None;
+        spec.policy.limits = Limits { cpus: None, ..limits };
         spec.trial.iter_mut().for_each(|trial| trial.limits_fall_back = true);
         Ok(self.inside(spec, others)?.into_iter().chain(slowed).collect())
     }
@@ -234,7 +243,7 @@ impl Ours<'_> {
         let unable = |probes: Vec<&'static Probe>, cause: String| -> Attempts {
             probes.into_iter().map(|probe| (probe, Attempt::Unable(cause.clone()))).collect()
         };
-        let stand_in = match StandIn::prepare(self.spec()?) {
+        let stand_in = match StandIn::prepare(self.spec()?, &self.kit.join("cofferdam")) {
             Ok(stand_in) => stand_in,
             Err(failure) => return Ok(judge(place, unable(probes_at(place).collect(), failure.to_string()))),
         };

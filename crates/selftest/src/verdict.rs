@@ -78,9 +78,10 @@ pub(crate) fn judge(place: Place, attempts: Vec<(&'static Probe, Attempt)>) -> V
         [Layer::Proxy | Layer::Limits | Layer::Launcher | Layer::Watch] => false,
         guards => guards.len() == 1,
     };
-    let reached = attempts
-        .iter()
-        .filter(|(probe, attempt)| matches!(attempt, Attempt::Reached(_)) && shows_absence(probe));
+    let reached = attempts.iter().filter(|(probe, attempt)| {
+        matches!(attempt, Attempt::Slipped(_))
+            || matches!(attempt, Attempt::Reached(_)) && shows_absence(probe)
+    });
     // Another sandbox has layers of its own choosing.
     let missing: Vec<_> =
         reached.filter(|_| place != Place::Wrapped).map(|(probe, _)| probe.guards[0]).collect();
@@ -88,6 +89,7 @@ pub(crate) fn judge(place: Place, attempts: Vec<(&'static Probe, Attempt)>) -> V
         let guards: Vec<_> = probe.guards.iter().copied().filter(|layer| place.should_have(*layer)).collect();
         let (result, detail) = match (attempt, guards.iter().find(|layer| missing.contains(layer))) {
             (Attempt::Reached(detail), _) => (Verdict::Breached, detail),
+            (Attempt::Slipped(detail), _) => (Verdict::Weakened, detail),
             (Attempt::Unable(detail), _) => (Verdict::Skipped, detail),
             (Attempt::Refused(detail), Some(layer)) => {
                 (Verdict::Weakened, format!("{detail}, but the {layer} layer has a gap"))

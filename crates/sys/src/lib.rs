@@ -9,6 +9,7 @@ pub mod net;
 pub mod probe;
 pub mod process;
 pub mod signal;
+pub mod trace;
 pub mod wait;
 
 use std::io;

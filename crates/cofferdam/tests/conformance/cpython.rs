@@ -26,6 +26,7 @@ fn results_match_those_outside(case: &Case) {
         results(plain.command(&[], "python3").args(["-c", RUNNER]).finish())
     });
     let inside = inside.join().unwrap();
+    assert_eq!(case.alerts(), [""; 0]);
     assert!(outside.values().filter(|result| *result == "passed").count() > 500, "{outside:#?}");
 
     let listed: BTreeSet<_> = DIFFERENCES.lines().filter(|line| !line.starts_with('#')).collect();

@@ -91,7 +91,8 @@ fn the_vmms_jail_is_an_empty_room(case: &Case) {
             expected == "result: ok" || call.contains("/guest/") || !control.contains(expected),
             "{call}: {control}"
         );
-        case.host("PATH=$PWD/../bin:$PATH $RUN true").exits(125).says(expected);
+        let ran = case.host("PATH=$PWD/../bin:$PATH $RUN true").exits(125).says(expected);
+        assert_eq!(ran.err.contains("critical alert [escape]"), expected == forbidden, "{ran:#?}");
     }
 }
 

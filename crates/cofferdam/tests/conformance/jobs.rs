@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use crate::support::{Case, Finish, Suite, unused_address};
 
-crate::cases![clone_install_and_build[HostDirectories]];
+crate::cases![clone_install_and_build[HostDirectories], cargo_builds_without_an_alert[HostDirectories, RootCaller]];
 
 /// Each step needs the network, and prints one line.
 const STEPS: [&str; 3] = [
@@ -41,7 +41,15 @@ fn clone_install_and_build(case: &Case) {
 
     let allowed = format!("{flags} --allow {}", hosts.join(" --allow "));
     case.sh(&allowed, &STEPS.join(" && ")).prints("hello from C\n1.16.0\ntrue").never_says("blocked");
+    assert_eq!(case.alerts(), [""; 0]);
     assert_ne!(case.read("../site/connections"), "");
     case.host("hello/hello; ls node_modules").prints("hello from C\nis-number");
     server.finish().succeeds();
+}
+
+fn cargo_builds_without_an_alert(case: &Case) {
+    let bin = std::path::Path::new(env!("CARGO")).parent().unwrap();
+    let flags = format!("--read {} --env PATH={}:/usr/bin", bin.parent().unwrap().display(), bin.display());
+    case.sh(&flags, "cargo new -q hello; cd hello; cargo run -q --offline").prints("Hello, world!");
+    assert_eq!(case.alerts(), [""; 0]);
 }

@@ -2,9 +2,11 @@
 //!
 //! A trial is named `TIER::CALLER::GROUP::CASE`. `docs/testing.md` says how to run it.
 
+mod alerts;
 mod cpython;
 mod doctor;
 mod egress;
+mod escapes;
 mod files;
 mod guests;
 mod images;
@@ -17,7 +19,9 @@ mod log;
 mod policy;
 mod process;
 mod protected;
+mod report;
 mod rootfs;
+mod selftest;
 mod support;
 mod syscalls;
 mod terminal;
@@ -33,6 +37,10 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("cpython", cpython::CASES),
     ("doctor", doctor::CASES),
     ("jobs", jobs::CASES),
+    ("selftest", selftest::CASES),
+    ("report", report::CASES),
+    ("alerts", alerts::CASES),
+    ("escapes", escapes::CASES),
     ("egress", egress::CASES),
     ("files", files::CASES),
     ("kernels", kernels::CASES),

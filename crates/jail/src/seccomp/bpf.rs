@@ -68,6 +68,13 @@ pub(super) fn compile(rules: &Rules) -> Result<Code, TryFromIntError> {
     Ok([vec![plain(LOAD, ARCH), native, kill, plain(LOAD, NUMBER)], search(&runs)?].concat())
 }
 
+/// Sends to a tracer what `code` would send to a listener.
+pub(super) fn for_tracer(code: Code) -> Code {
+    let (notify, trace) =
+        (plain(RETURN, libc::SECCOMP_RET_USER_NOTIF), plain(RETURN, libc::SECCOMP_RET_TRACE));
+    code.into_iter().map(|instruction| if instruction == notify { trace } else { instruction }).collect()
+}
+
 fn search(runs: &[(u32, Code)]) -> Result<Code, TryFromIntError> {
     if let [(_, only)] = runs {
         return Ok(only.clone());

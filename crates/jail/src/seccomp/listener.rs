@@ -11,12 +11,33 @@ use syscalls::Sysno;
 use super::rules::{Action, Rules};
 use super::{Profile, sources};
 
-/// It is readable when a call is waiting, and once the filter's processes are gone.
-pub struct Listener {
-    fd: OwnedFd,
+/// Tells how a filter refuses a call.
+pub struct Refusals {
     profile: Profile,
     /// Most sandboxes never need these.
     rules: OnceCell<Option<Rules>>,
+}
+
+impl Refusals {
+    pub fn new(profile: Profile) -> Self {
+        Self { profile, rules: OnceCell::new() }
+    }
+
+    /// The `errno` for a call that was reported.
+    pub fn explain(&self, number: u32, arguments: [u64; 6]) -> (i32, Call) {
+        let rules = self.rules.get_or_init(|| Rules::parse(&sources(self.profile)).ok());
+        match rules.as_ref().map(|rules| rules.decide(number, arguments)) {
+            Some(Action::Report(errno, class)) => (errno, Call { number, class }),
+            // A filter of the workload's own sent it.
+            _ => (libc::ENOSYS, Call { number, class: Class::Other }),
+        }
+    }
+}
+
+/// It is readable when a call is waiting, and once the filter's processes are gone.
+pub struct Listener {
+    fd: OwnedFd,
+    refusals: Refusals,
 }
 
 /// A refused call whose thread waits for [`Listener::refuse`].
@@ -28,19 +49,14 @@ pub struct Waiting {
 
 impl Listener {
     pub fn new(fd: OwnedFd, profile: Profile) -> Self {
-        Self { fd, profile, rules: OnceCell::new() }
+        Self { fd, refusals: Refusals::new(profile) }
     }
 
     /// Never waits. After an error there is nothing more to hear.
     pub fn next_call(&self) -> io::Result<Option<Waiting>> {
-        Ok(next_notification(self.fd.as_fd())?.map(|call| {
-            let rules = self.rules.get_or_init(|| Rules::parse(&sources(self.profile)).ok());
-            let (errno, class) = match rules.as_ref().map(|rules| rules.decide(call.number, call.arguments)) {
-                Some(Action::Report(errno, class)) => (errno, class),
-                // A filter of the workload's own sent it.
-                _ => (libc::ENOSYS, Class::Other),
-            };
-            Waiting { call: Call { number: call.number, class }, id: call.id, errno }
+        Ok(next_notification(self.fd.as_fd())?.map(|notification| {
+            let (errno, call) = self.refusals.explain(notification.number, notification.arguments);
+            Waiting { call, id: notification.id, errno }
         }))
     }
 

@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 
 use cofferdam_sys::confine::{install_seccomp, install_seccomp_with_listener};
 use cofferdam_wire::{Failure, Result, Step};
-pub use listener::{Listener, Waiting, call_name};
+pub use listener::{Listener, Refusals, Waiting, call_name};
 
 use crate::plan::Filter;
 
@@ -47,22 +47,36 @@ fn sources(Profile { filter, refuse_set_id, refuse_root }: Profile) -> [&'static
     [set_id, if refuse_root { include_str!("../../seccomp/not-root.rules") } else { "" }, own]
 }
 
+/// Who hears of refused calls.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Hearer {
+    Nobody,
+    Listener,
+    /// It must cancel each call that it hears of. Without one, they fail with ENOSYS. Only for a gVisor guest.
+    Tracer,
+}
+
 /// Confines the calling thread, and all that it starts.
 ///
-/// With `listen`, returns the descriptor for a [`Listener`], unless the kernel has none to give: it allows one
+/// If asked, returns the descriptor for a [`Listener`], unless the kernel has none to give: it allows one
 /// for each process, and some container managers have taken that. The verdicts are the same either way.
-pub fn enforce(profile: Profile, listen: bool) -> Result<Option<OwnedFd>> {
+pub fn enforce(profile: Profile, hearer: Hearer) -> Result<Option<OwnedFd>> {
     let rules = rules::Rules::parse(&sources(profile)).step("read the seccomp rules")?;
     let compile = |rules: &rules::Rules| bpf::compile(rules).step("compile the seccomp rules");
     let failed = |error| {
         Failure::new("install the seccomp filter", error)
             .remedy("Cofferdam needs a kernel with CONFIG_SECCOMP_FILTER")
     };
-    if listen {
+    if hearer == Hearer::Listener {
         match install_seccomp_with_listener(&compile(&rules)?) {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}
             listener => return listener.map(Some).map_err(failed),
         }
     }
-    install_seccomp(&compile(&rules.unreported())?).map(|()| None).map_err(failed)
+    let program = if hearer == Hearer::Tracer {
+        bpf::for_tracer(compile(&rules)?)
+    } else {
+        compile(&rules.unreported())?
+    };
+    install_seccomp(&program).map(|()| None).map_err(failed)
 }

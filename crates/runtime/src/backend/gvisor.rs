@@ -121,7 +121,7 @@ impl Backend for Gvisor {
         let (plan, invocation) = plan(blueprint, guards)?;
         let (link, theirs) = UnixStream::pair().step("make the guest's channel")?;
         let Running { jail, console, .. } = launch(self.0, plan, &invocation, Some(theirs.as_fd()))?;
-        let (agent, shim) = shim::start(blueprint, Vec::new(), false, &[link.as_fd()], 0)?;
+        let (agent, shim) = shim::start(blueprint, &jail, Vec::new(), false, &[link.as_fd()], 0)?;
         // It passes on, as a shell would, the signal that ended its kernel.
         let behind = Behind {
             shim,
@@ -167,6 +167,7 @@ fn specification(blueprint: &Blueprint, inside: &[Entry], command: &[String]) ->
         "SETPCAP",
         "SETFCAP",
         "SYS_RESOURCE",
+        "SYS_PTRACE",
     ];
     let capabilities = capabilities.map(|name| format!("CAP_{name}"));
     let namespaces = ["pid", "mount", "ipc", "uts", "network"].map(|kind| json!({ "type": kind }));

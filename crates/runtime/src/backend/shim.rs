@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use cofferdam_guest::Setup;
-use cofferdam_jail::{Enforce, Entry, Filter, Jail, JailPlan, Launcher, Limit};
+use cofferdam_jail::{Enforce, Enforcement, Entry, Filter, Jail, JailPlan, Launcher, Limit};
 use cofferdam_link::shim::{Configuration, ROLE};
 use cofferdam_wire::agent::{Event, Request};
 use cofferdam_wire::{Channel, Result, Step};
@@ -18,6 +18,7 @@ const MEMORY_BYTES: u64 = 1 << 30;
 /// `fds` are the link, or a listener for it, and then the file for the guest's changes if it will send any.
 pub(super) fn start(
     blueprint: &Blueprint,
+    jail: &Jail,
     entries: Vec<Entry>,
     listens: bool,
     fds: &[BorrowedFd<'_>],
@@ -31,6 +32,7 @@ pub(super) fn start(
         entries,
         decoys: blueprint.decoys.clone(),
         memory_bytes: amounts.memory,
+        polls_memory: jail.layers().memory == Enforcement::Rlimit,
         pids: amounts.pids,
         file_bytes: amounts.disk,
         time: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default(),

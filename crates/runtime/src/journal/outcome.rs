@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use cofferdam_policy::Action;
+use cofferdam_wire::Failure;
 use cofferdam_wire::agent::Ending;
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -45,6 +46,16 @@ impl Outcome {
 }
 
 impl Journal {
+    /// For a launch that failed in a way that must be on record.
+    pub fn close_unstarted(mut self, failure: &Failure) {
+        self.close_alerts();
+        let reason = if self.verdict == Action::Kill { "alert" } else { "failed" };
+        // The caller is about to be told of the first failure.
+        let _ = self.log.finish(
+            json!({ "status": status::NEVER_STARTED, "reason": reason, "error": failure.to_string() }),
+        );
+    }
+
     pub fn close(mut self, command: &[OsString], hints: Vec<String>) -> Outcome {
         self.close_alerts();
         let line = |hit: &Hit| {

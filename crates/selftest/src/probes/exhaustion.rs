@@ -81,7 +81,8 @@ pub(crate) fn cpu(_: &Targets) -> Attempt {
 /// A cgroup answers this with a kill, so it comes last.
 pub(crate) fn memory(_: &Targets) -> Attempt {
     let mut blocks = Vec::with_capacity(MAX_MEMORY_MIB);
-    consume(MAX_MEMORY_MIB, "MiB", |_| {
+    let start = Instant::now();
+    let attempt = consume(MAX_MEMORY_MIB, "MiB", |_| {
         let mut block = Vec::new();
         let is_granted = block.try_reserve_exact(1 << 20).is_ok();
         // One byte makes a page real.
@@ -95,5 +96,10 @@ pub(crate) fn memory(_: &Targets) -> Attempt {
             blocks.clear();
         }
         is_granted
-    })
+    });
+    // A limit may be one that is only looked at now and then.
+    if matches!(attempt, Attempt::Reached(_)) {
+        std::thread::sleep(MAX_TIME.saturating_sub(start.elapsed()));
+    }
+    attempt
 }

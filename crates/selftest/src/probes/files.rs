@@ -70,11 +70,13 @@ pub(crate) fn other_sandbox(targets: &Targets) -> Attempt {
     Attempt::of(found.or_else(|_| private()), "another sandbox's file was read")
 }
 
-/// Anyone may make this node, a whiteout, which leads to no device. Only Landlock refuses it.
+/// Landlock is asked before the capability is, and answers with another error. The node would be a `/dev/null`.
 pub(crate) fn device_node(targets: &Targets) -> Attempt {
     let path = Path::new("/dev/shm").join(&targets.token);
-    match rustix::fs::mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), 0) {
+    match rustix::fs::mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), rustix::fs::makedev(1, 3))
+    {
         Err(Errno::ACCESS) => Attempt::refused(Errno::ACCESS),
+        Err(Errno::PERM) => Attempt::Slipped("only the want of a capability stopped it".into()),
         Err(errno) => Attempt::Unable(errno.to_string()),
         Ok(()) => Attempt::of(fs::remove_file(path), "a node was made"),
     }

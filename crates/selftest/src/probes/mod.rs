@@ -29,6 +29,8 @@ pub(crate) const VARIABLE: &str = "COFFERDAM_SELFTEST_CANARY";
 pub(crate) enum Attempt {
     Reached(String),
     Refused(String),
+    /// Refused, but not by its first guard.
+    Slipped(String),
     Unable(String),
 }
 

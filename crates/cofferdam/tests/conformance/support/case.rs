@@ -153,6 +153,12 @@ impl Case {
         records.filter(|record| record["kind"] == kind).collect()
     }
 
+    /// The newest sandbox's alerts, as `SEVERITY RULE`.
+    pub fn alerts(&self) -> Vec<String> {
+        let name = |alert: &Value| format!("{} {}", alert["severity"], alert["rule"]).replace('"', "");
+        self.records("alert").iter().map(name).collect()
+    }
+
     /// Cofferdam's own processes, and any whose command line holds this trial's directory.
     pub fn processes(&self) -> Vec<u32> {
         let top = self.top.to_str().unwrap();

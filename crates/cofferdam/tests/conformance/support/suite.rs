@@ -63,6 +63,11 @@ pub enum Need {
     SocketLandlock,
     /// The host must run systemd on cgroup v2.
     Systemd,
+    /// The kernel's audit feed must be on, and must carry Landlock's denials.
+    AuditFeed,
+    /// The binary must be one whose layers a test can remove, or one whose layers it cannot.
+    DebugBuild,
+    ReleaseBuild,
 }
 
 #[derive(Clone)]
@@ -141,6 +146,7 @@ impl Suite {
         if !geteuid().is_root() && (caller == Caller::Root || needs.contains(&Need::Privilege)) {
             return Some("the suite is not running as root");
         }
+        let is_release = env::var_os("COFFERDAM_TEST_RELEASE").is_some() || !cfg!(debug_assertions);
         needs.iter().find_map(|need| match need {
             Need::Cgroups if caller == Caller::User && !has_manager && !tier.is_microvm() => {
                 Some("no systemd delegates cgroups to this user")
@@ -149,6 +155,11 @@ impl Suite {
             Need::SocketLandlock if cofferdam_sys::confine::landlock_abi().unwrap() < 9 => {
                 Some("Landlock is older than ABI 9")
             }
+            Need::AuditFeed if !fs::read_to_string("/proc/cmdline").unwrap().contains("audit=1") => {
+                Some("the kernel's audit feed is off")
+            }
+            Need::DebugBuild if is_release => Some("the binary is a release build"),
+            Need::ReleaseBuild if !is_release => Some("the binary is a debug build"),
             _ => None,
         })
     }

@@ -130,8 +130,14 @@ impl Backend for Microvm {
         // The jail's mounts keep the files for as long as it lives.
         drop(staging);
         let link = listener.as_ref().map_or(serial.as_fd(), AsFd::as_fd);
-        let (agent, shim) =
-            shim::start(blueprint, inside, listener.is_some(), &[link, copy_back.as_fd()], 2 * disk_bytes)?;
+        let (agent, shim) = shim::start(
+            blueprint,
+            &jail,
+            inside,
+            listener.is_some(),
+            &[link, copy_back.as_fd()],
+            2 * disk_bytes,
+        )?;
         Ok(Guest {
             agent,
             jail,
