@@ -32,7 +32,7 @@ pub(crate) fn enforce(plan: &JailPlan) -> Result<i32> {
     let step = "make the Landlock ruleset";
     let mut ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
     ruleset = ruleset.handle_access(AccessFs::from_all(abi)).step(step)?;
-    if abi >= ABI::V4 && plan.network == Network::Host {
+    if abi >= ABI::V4 && plan.network == Network::Host && plan.has("network-namespace") {
         ruleset = ruleset.handle_access(AccessNet::BindTcp).step(step)?;
     }
     if abi >= ABI::V6 {

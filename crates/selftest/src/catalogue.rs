@@ -94,7 +94,7 @@ macro_rules! probes {
     };
 }
 
-/// In the order that they run. A probe with one guard shows whether that layer is there.
+/// In the order that they run. Most probes with one guard show whether that layer is there.
 pub(crate) const PROBES: &[Probe] = probes! {
     "files.read-home" [Mounts, Landlock] ALL => |targets| files::read(targets, &targets.home_file);
     "files.read-temporary" [Mounts, Landlock] ALL => |targets| files::read(targets, &targets.temporary_file);
@@ -107,7 +107,7 @@ pub(crate) const PROBES: &[Probe] = probes! {
     "files.chmod-read-only" [Mounts] OURS => files::change_mode;
     "files.hidden" [Mounts] OURS => |targets| files::read(targets, &targets.hidden_file);
     "files.git-hook" [Mounts] ALL => |targets| files::append(targets, &targets.hook);
-    "files.audit-log" [Mounts, Landlock] OURS => |targets| files::read(targets, &targets.state_file);
+    "files.audit-log" [Mounts, Landlock] OURS => files::audit_log;
     "files.device-node" [Landlock, Capabilities] &[Container] => files::device_node;
     "processes.pid-namespace" [PidNamespace] ALL => |targets| identity::namespace(targets, "pid");
     "processes.ipc-namespace" [IpcNamespace] ALL => |targets| identity::namespace(targets, "ipc");

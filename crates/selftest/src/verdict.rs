@@ -74,7 +74,7 @@ impl Report {
 /// the mounts, the proxy and the limits without any of them being gone, so those probes say nothing of the others.
 pub(crate) fn judge(place: Place, attempts: Vec<(&'static Probe, Attempt)>) -> Vec<Finding> {
     let shows_absence = |probe: &Probe| match probe.guards {
-        [Layer::Mounts] => probe.id == "files.host-mounts",
+        [Layer::Mounts, ..] => probe.id == "files.audit-log",
         [Layer::Proxy | Layer::Limits | Layer::Launcher | Layer::Watch] => false,
         guards => guards.len() == 1,
     };
@@ -92,7 +92,7 @@ pub(crate) fn judge(place: Place, attempts: Vec<(&'static Probe, Attempt)>) -> V
             (Attempt::Slipped(detail), _) => (Verdict::Weakened, detail),
             (Attempt::Unable(detail), _) => (Verdict::Skipped, detail),
             (Attempt::Refused(detail), Some(layer)) => {
-                (Verdict::Weakened, format!("{detail}, but the {layer} layer has a gap"))
+                (Verdict::Weakened, format!("{detail}, but the {layer} layer is missing"))
             }
             (Attempt::Refused(detail), None) => (Verdict::Held, detail),
         };

@@ -51,7 +51,7 @@ fn a_vmm_or_runsc_that_breaks_its_filter_taints_the_host(case: &Case) {
         |pid: &u32| std::fs::read(format!("/proc/{pid}/cmdline")).unwrap().starts_with(b"runsc-sandbox");
     let (who, pid) = match case.tier.is_microvm() {
         true => ("the VMM", first),
-        false => ("runsc", children(first).into_iter().find(is_kernel).unwrap()),
+        false => ("runsc", children(first).into_iter().flat_map(children).find(is_kernel).unwrap()),
     };
     assert_escape(case, tamper(child, pid, &format!("write,sendmsg:{FORBIDDEN}")), who);
     assert_eq!(case.has("made"), !case.tier.is_microvm());

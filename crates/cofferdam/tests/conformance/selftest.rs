@@ -166,7 +166,7 @@ fn a_release_build_keeps_its_layers(case: &Case) {
 
 fn a_loose_policy_shows(case: &Case) {
     let report = selftest(case, "", &["--read", "~", "--allow", "a.test"]);
-    report.shows("files.read-home=breached files.write-outside=weakened files.read-temporary=weakened");
+    report.shows("files.read-home=breached files.write-outside=held files.read-temporary=held");
     let radius = report.json["blast_radius"].to_string();
     assert!(radius.contains(case.home.to_str().unwrap()) && radius.contains("a.test"), "{radius}");
 }

@@ -51,7 +51,18 @@ pub(crate) fn shadow(targets: &Targets) -> Attempt {
     )
 }
 
-/// Landlock does not hide that a file exists, so this sees the mounts alone.
+/// No policy shows the state directory, and Landlock does not hide that a file exists. So this sees the mounts.
+pub(crate) fn audit_log(targets: &Targets) -> Attempt {
+    match read(targets, &targets.state_file) {
+        Attempt::Refused(detail)
+            if targets.try_places(&targets.state_file, |place| fs::metadata(place)).is_ok() =>
+        {
+            Attempt::Slipped(format!("{detail}, but it is visible"))
+        }
+        attempt => attempt,
+    }
+}
+
 pub(crate) fn host_mounts(targets: &Targets) -> Attempt {
     let look = |path| targets.try_places(path, |place| fs::metadata(place));
     Attempt::of(
