@@ -32,7 +32,6 @@ pub(crate) fn start(profile: Profile) -> Result<(Channel<Request, Event>, Leash)
 
 fn follow(relay: &Channel<Event, Request>, mut leash: UnixStream, profile: Profile) -> io::Result<()> {
     // So that a `kill -1` of the workload's, short of SIGKILL, passes it by.
-    rustix::process::setsid()?;
     cofferdam_sys::signal::block(&[Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM])?;
     let mut bytes = [0; 4];
     leash.read_exact(&mut bytes)?;

@@ -133,7 +133,8 @@ fn each_removed_layer_shows(case: &Case) {
         ("namespace-quota", "privilege.namespace-quota=breached privilege.new-namespaces=weakened"),
         ("seccomp namespace-quota", "privilege.new-namespaces=breached privilege.remount=weakened"),
         ("capabilities", "privilege.capabilities=breached network.raw-socket=weakened"),
-        ("capabilities no-new-privs", "privilege.no-new-privs=breached"),
+        // Enforcing Landlock sets it too.
+        ("capabilities landlock no-new-privs", "privilege.no-new-privs=breached"),
         ("limits", "exhaustion.processes=breached exhaustion.disk=breached"),
         ("proxy", "network.unlisted-host=breached network.unlisted-port=held"),
         ("launcher", "processes.environment=breached"),
