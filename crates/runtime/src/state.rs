@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use cofferdam_wire::{Failure, Result, Step};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::{caller_home, quoted};
@@ -36,6 +36,11 @@ impl State {
     pub fn directory(&self, name: &str) -> Result<OwnedFd> {
         let path = self.path.join(name);
         open_private(&path).step(format_args!("use {}", quoted(&path))).map_err(|error| error.remedy(REMEDY))
+    }
+
+    pub fn has_noticed(&self, topic: &str) -> bool {
+        self.directory("notices")
+            .is_ok_and(|notices| rustix::fs::statat(notices, topic, AtFlags::empty()).is_ok())
     }
 
     /// True only the first time that it is asked about `topic`.

@@ -111,18 +111,35 @@ pub fn unshare_cgroup() -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }?)
 }
 
-/// Unmaps the program's code, most of which only start-up needed. What is used again comes back from the page
-/// cache, and the kernel can reclaim the rest first.
+/// Unmaps the code of the program and its libraries, most of which only start-up needed. What is used again comes
+/// back from the page cache, and the kernel can reclaim the rest first.
 pub fn release_code() {
-    unsafe extern "C" {
-        static __executable_start: u8;
-        static etext: u8;
+    unsafe extern "C" fn release(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        _: *mut libc::c_void,
+    ) -> libc::c_int {
+        const PAGE: u64 = 0x1000;
+        // SAFETY: `dl_iterate_phdr` passes a valid description, with `dlpi_phnum` headers, for this call's duration.
+        let (base, headers) = unsafe {
+            (
+                (*object).dlpi_addr,
+                std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into()),
+            )
+        };
+        for header in
+            headers.iter().filter(|header| header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_W == 0)
+        {
+            let start = (base + header.p_vaddr).next_multiple_of(PAGE);
+            let length = (base + header.p_vaddr + header.p_filesz).saturating_sub(start) / PAGE * PAGE;
+            // SAFETY: these whole pages lie in a segment that is never written, so one that is dropped reads the
+            // same when it is next touched.
+            unsafe { libc::syscall(libc::SYS_madvise, start, length, libc::MADV_DONTNEED) };
+        }
+        0
     }
-    let (start, end) = (&raw const __executable_start, &raw const etext);
-    let whole_pages = (end.addr() - start.addr()) & !0xffff;
-    // SAFETY: the linker puts only read-only, unrelocated parts of the file between these symbols, so a page
-    // that is dropped reads the same when it is next touched.
-    unsafe { libc::madvise(start.cast_mut().cast(), whole_pages, libc::MADV_DONTNEED) };
+    // SAFETY: `release` ignores the data pointer, and neither unwinds nor loads a library.
+    unsafe { libc::dl_iterate_phdr(Some(release), std::ptr::null_mut()) };
 }
 
 /// Moves the caller, which must have one thread, into a new user namespace.

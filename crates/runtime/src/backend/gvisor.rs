@@ -1,6 +1,7 @@
 //! The gVisor tier: runsc, in a jail that holds the container tier's filesystem and no network.
 
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use super::program::{Invocation, Program, Running, guest_program, host_file, launch};
 use super::{Backend, Behind, Guest, PATIENCE, Vacancy, shim};
 use crate::blueprint::{Blueprint, HOSTNAME};
+use crate::state::State;
 use crate::view::{Guards, entries};
 use crate::{Spec, quoted};
 
@@ -42,22 +44,33 @@ fn beneath_root(path: &Path) -> PathBuf {
     Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path)).components().collect()
 }
 
-fn plan(blueprint: &Blueprint, guards: &Guards) -> Result<(JailPlan, Invocation)> {
-    let runsc = Program::find("runsc", &blueprint.view).ok_or_else(|| {
-        Failure::new("use the gvisor tier", "runsc is not on PATH")
-            .remedy("install it, as with `apt install runsc`")
-    })?;
-    let flags = std::process::Command::new(&runsc.path)
-        .arg("flags")
-        .env_clear()
-        .output()
-        .step("ask runsc for its flags")?;
+/// Whether runsc has the flags of 2023. Asking it takes some 20 ms, so a yes is remembered for that file.
+fn is_recent(runsc: &Program, state: &State) -> Result<bool> {
+    let step = "ask runsc for its flags";
+    let file = runsc.path.metadata().step(step)?;
+    let mark = format!("runsc-{}-{}-{}.{}", file.dev(), file.ino(), file.ctime(), file.ctime_nsec());
+    if state.has_noticed(&mark) {
+        return Ok(true);
+    }
+    let flags = std::process::Command::new(&runsc.path).arg("flags").env_clear().output().step(step)?;
     let flags = String::from_utf8_lossy(&[flags.stdout, flags.stderr].concat()).into_owned();
     if !flags.contains("-overlay2") {
         return Err(Failure::new("use the gvisor tier", "this runsc is older than December 2022")
             .remedy("upgrade it"));
     }
     let is_recent = flags.contains("-directfs");
+    if is_recent {
+        state.is_first_notice(&mark);
+    }
+    Ok(is_recent)
+}
+
+fn plan(blueprint: &Blueprint, guards: &Guards) -> Result<(JailPlan, Invocation)> {
+    let runsc = Program::find("runsc", &blueprint.view).ok_or_else(|| {
+        Failure::new("use the gvisor tier", "runsc is not on PATH")
+            .remedy("install it, as with `apt install runsc`")
+    })?;
+    let is_recent = is_recent(&runsc, &blueprint.state)?;
     if !is_recent && blueprint.spec.policy.limits.pids.is_some() {
         return Err(Failure::new("limit pids", "this runsc is too old to")
             .remedy("upgrade it, or leave the limit out"));
