@@ -106,10 +106,8 @@ impl Upstream {
     /// Adds newer knowledge. An affected version stays so unless a fix for it is named.
     pub fn merge(&mut self, newer: &Self) {
         for span in self.affected.iter_mut().filter(|span| span.before.is_none() && !newer.is_open()) {
-            // A stable fix closes the span only if the newer source covers it from its start.
-            let is_restated = newer.affected.iter().any(|other| other.from == span.from);
-            let last = if is_restated { newer.ends().max() } else { newer.mainline_fix() };
-            span.before = last.filter(|last| span.from < *last);
+            // A stable fix says nothing of later branches.
+            span.before = newer.mainline_fix().filter(|last| span.from < *last);
         }
         self.affected.extend(&newer.affected);
         self.fixes.extend(&newer.fixes);
@@ -197,7 +195,8 @@ pub(crate) mod tests {
         expect(&open, Vulnerable, "6.18.1");
         let mut restated = spans("6.19..");
         restated.merge(&spans("6.19..7.2.11"));
-        expect(&restated, Fixed, "7.2.11 7.3");
+        expect(&restated, Fixed, "7.2.11");
+        expect(&restated, Vulnerable, "7.3");
         open.merge(&spans("6.0..7.4"));
         expect(&open, Vulnerable, "5.4.1 7.3.9");
         expect(&open, Fixed, "7.4");

@@ -50,9 +50,13 @@ pub fn run(arguments: Arguments) -> Status {
         print::note(format_args!("--hide {} hides nothing: no such path", path.display()));
     }
     let anchored = |path: &Option<PathBuf>| path.as_deref().map(absolute).transpose();
+    let (policy_file, policy) = (anchored(&options.policy)?, options.resolve()?);
+    if !quiet && !policy.host.require_patched {
+        cofferdam_runtime::host_warning().into_iter().for_each(print::note);
+    }
     let sandbox = Sandbox::start(Spec {
-        policy_file: anchored(&options.policy)?,
-        policy: options.resolve()?,
+        policy_file,
+        policy,
         workspace: anchored(&workspace)?,
         command,
         name,

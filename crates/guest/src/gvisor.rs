@@ -16,7 +16,7 @@ pub(crate) fn link() -> Result<OwnedFd> {
     rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3).step("take the link")
 }
 
-/// The agent is a thread here: as part of process 1, it is out of reach of the workload's signals.
+/// The agent is a thread of process 1 here. gVisor lets a workload stop or kill that, which ends its own sandbox.
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
     let (tracer, leash) = crate::tracer::start(setup.profile())?;
     // To runsc the jail's user is root, and so the owner of its files. This makes them the sandbox user's.

@@ -43,9 +43,9 @@ impl<'a> Frozen<'a> {
             let family = family(first);
             for (process, state) in &family {
                 // One that a shell has stopped stays so after the thaw.
-                if !matches!(state, 'T' | 't') && !signalled.contains(process) {
+                if !matches!(state, 'T' | 't') {
                     process.signal(Signal::STOP);
-                    signalled.push(*process);
+                    signalled.extend((!signalled.contains(process)).then_some(*process));
                 }
             }
             match still_threads(&family) {

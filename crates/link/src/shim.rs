@@ -61,6 +61,8 @@ struct Shim<'a> {
     streams: Option<Streams>,
     /// Known once the guest is ready.
     proxy: Option<SocketAddr>,
+    /// A guest may report one refused call at a time, so the answers cannot pile up.
+    awaits_answer: bool,
 }
 
 fn serve(
@@ -73,7 +75,8 @@ fn serve(
     if configuration.listens {
         link = UnixListener::from(link).accept()?.0.into();
     }
-    let mut shim = Shim { supervisor, mux: Mux::new(link)?, streams: None, proxy: None };
+    let mut shim =
+        Shim { supervisor, mux: Mux::new(link)?, streams: None, proxy: None, awaits_answer: false };
     fds.try_for_each(|changes| shim.mux.add(CHANGES, changes, false, true))?;
     shim.mux.send(&ToGuest::Setup(configuration.setup))?;
     let last = shim.attend();
@@ -97,6 +100,7 @@ impl Shim<'_> {
                 if let Request::Start(command) = &request {
                     self.streams = Some(command.streams);
                 }
+                self.awaits_answer &= !matches!(request, Request::Proceed);
                 self.mux.send(&ToGuest::Request(request))?;
             }
             while let Some(message) = self.mux.next_message()? {
@@ -104,6 +108,11 @@ impl Shim<'_> {
                     FromGuest::Event(Event::Ready) => self.ready()?,
                     FromGuest::Event(last @ (Event::Ended(_) | Event::Failed(_) | Event::Malformed(_))) => {
                         return Ok(last);
+                    }
+                    FromGuest::Event(Event::Refused(_))
+                        if std::mem::replace(&mut self.awaits_answer, true) =>
+                    {
+                        return Err(ChannelError::Malformed);
                     }
                     FromGuest::Event(event) => self.supervisor.send(&event)?,
                     FromGuest::Connect(id) => self.connect(id)?,

@@ -16,6 +16,8 @@ use crate::units::{Size, Timeout};
 const MAX_RULES: usize = 50;
 const MAX_COUNT: u32 = 1000;
 
+const LIMITS: [&str; 5] = ["memory", "cpus", "pids", "disk", "timeout"];
+
 keywords!(
     /// What an alert does. `kill` also discards the changes that have not reached the host.
     Action, "an action", { Log = "log", Freeze = "freeze", Kill = "kill" }
@@ -34,6 +36,13 @@ keywords!(
         MalformedChannel = "malformed-channel"
     }
 );
+
+impl Trigger {
+    pub fn is_about_calls(self) -> bool {
+        use Trigger::{Admin, Mount, Namespace, Privilege, Probe, RawSocket, Syscall, Trace};
+        matches!(self, Syscall | RawSocket | Mount | Namespace | Trace | Privilege | Admin | Probe)
+    }
+}
 
 /// Alerts, and what they do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -190,6 +199,9 @@ impl Watch {
                 .parse::<Host>()
                 .map(|host| host.to_string())
                 .map_err(|fault| format!("takes hosts without ports or wildcards in `only`: {fault}")),
+            Trigger::Limit if !LIMITS.contains(&text.trim()) => {
+                Err(format!("takes only these in `only`: {}", LIMITS.join(", ")))
+            }
             _ => Ok(text.trim().to_owned()),
         };
         Ok(AlertRule {
@@ -238,8 +250,8 @@ impl FromStr for Webhook {
             let is_private = scheme == "https" || scheme == "http" && webhook.is_local();
             (is_private && url.bytes().all(|byte| byte.is_ascii_graphic())).then_some(webhook)
         };
-        let problem = "is not a webhook; write an `https://` URL, or an `http://` one on loopback";
-        parse().ok_or_else(|| InvalidValue::new(text, problem))
+        let problem = "does not start a webhook; write an `https://` URL, or an `http://` one on loopback";
+        parse().ok_or_else(|| InvalidValue::new(url.split(':').next().unwrap_or_default(), problem))
     }
 }
 
@@ -286,9 +298,10 @@ mod tests {
             ("rules.sweep.count = 0", "from 1 to 1000"),
             ("rules.sweep.only = ['*.a.test']", "without ports or wildcards"),
             ("rules.mount = { severity = 'critical', action = 'log' }", "always kills"),
+            ("rules.x = { on = 'limit', only = ['ram'] }", "memory, cpus"),
             ("rules.x.on = 'raw_sockets'", "did you mean `raw-socket`"),
-            ("webhook = 'http://example.com/hook'", "not a webhook"),
-            ("webhook = 'http://localhost@example.com/'", "not a webhook"),
+            ("webhook = 'http://example.com/hook'", "not start a webhook"),
+            ("webhook = 'http://localhost@example.com/'", "not start a webhook"),
         ] {
             let fault = parse(text).unwrap_err();
             assert!(fault.starts_with("3:") && fault.contains(advice), "{text}: {fault}");

@@ -52,7 +52,11 @@ pub(crate) struct Gate<I> {
 
 impl<I: Internet> Gate<I> {
     pub fn new(egress: Egress, internet: I, record: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        Self { egress, internet, meter: Arc::new(Meter { unreported: 0.into(), record: Box::new(record) }) }
+        Self {
+            egress,
+            internet,
+            meter: Arc::new(Meter { unreported: Default::default(), record: Box::new(record) }),
+        }
     }
 
     pub fn record(&self, event: Event) {

@@ -60,7 +60,7 @@ pub enum Event {
     },
     /// A request named no valid destination.
     Malformed,
-    /// The sandbox has sent this much more, the last of it to this destination.
+    /// The sandbox has sent this much more to the destination.
     Uploaded {
         destination: Destination,
         bytes: u64,

@@ -1,9 +1,9 @@
 //! Counts what the sandbox sends out.
 
+use std::collections::HashMap;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 
 use cofferdam_policy::Destination;
@@ -13,11 +13,27 @@ use tokio::net::TcpStream;
 use crate::Event;
 
 const REPORT_BYTES: u64 = 1 << 20;
+const MAX_DESTINATIONS: usize = 256;
 
-/// One count for all connections, so that many small uploads add up.
+/// It reports when all connections together have sent enough, so that many small uploads add up.
 pub(crate) struct Meter {
-    pub unreported: AtomicU64,
+    pub unreported: Mutex<HashMap<Destination, u64>>,
     pub record: Box<dyn Fn(Event) + Send + Sync>,
+}
+
+impl Meter {
+    fn add(&self, destination: &Destination, bytes: u64) {
+        let mut counts = self.unreported.lock().unwrap_or_else(PoisonError::into_inner);
+        match counts.get_mut(destination) {
+            Some(count) => *count += bytes,
+            None => drop(counts.insert(destination.clone(), bytes)),
+        }
+        if counts.len() == MAX_DESTINATIONS || counts.values().sum::<u64>() >= REPORT_BYTES {
+            counts
+                .drain()
+                .for_each(|(destination, bytes)| (self.record)(Event::Uploaded { destination, bytes }));
+        }
+    }
 }
 
 /// A connection to a server.
@@ -29,12 +45,8 @@ pub(crate) struct Upstream {
 
 impl Upstream {
     fn count(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        let Meter { unreported, record } = &*self.meter;
-        if let Poll::Ready(Ok(count)) = written
-            && unreported.fetch_add(count as u64, Ordering::Relaxed) + count as u64 >= REPORT_BYTES
-        {
-            let bytes = unreported.swap(0, Ordering::Relaxed);
-            record(Event::Uploaded { destination: self.destination.clone(), bytes });
+        if let Poll::Ready(Ok(count)) = written {
+            self.meter.add(&self.destination, count as u64);
         }
         written
     }

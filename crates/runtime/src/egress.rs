@@ -35,6 +35,12 @@ impl Egress {
         }
     }
 
+    pub fn set_frozen(&self, frozen: bool) {
+        if let Self::Running { jail, .. } = self {
+            jail.set_frozen(frozen);
+        }
+    }
+
     /// Ends the proxy, and hears what it had still to report. Returns whether it had broken its filter.
     pub fn finish(self, hear: impl FnMut(Event)) -> bool {
         let Self::Running { channel, jail } = self else { return false };

@@ -10,12 +10,12 @@ use cofferdam_wire::agent::{Command, Event, Request};
 use cofferdam_wire::{ChannelError, Failure, Result, Step};
 
 use crate::backend::Guest;
+use crate::journal::Hit;
 
 /// What happened meanwhile, for the log.
 #[derive(Default)]
 pub(crate) struct Noticed {
-    /// The CPU limit was hit.
-    pub slowed: bool,
+    pub hits: Vec<Hit>,
     /// How the guest broke its channel's protocol.
     pub malformed: Option<String>,
 }
@@ -33,6 +33,10 @@ pub(crate) fn prepare(guest: &Guest, command: Command, noticed: &mut Noticed) ->
             [true, _] => match guest.agent.receive_with() {
                 Ok((Event::Ready, fds)) => return sent.step(step).map(|()| fds),
                 Ok((Event::Failed(cause), _)) => printable(cause.as_bytes(), 300),
+                Ok((Event::LimitHit(limit), _)) if !noticed.hits.contains(&limit.into()) => {
+                    noticed.hits.push(limit.into());
+                    continue;
+                }
                 Ok((Event::Malformed(cause), _)) => {
                     noticed.malformed.insert(printable(cause.as_bytes(), 200)).clone()
                 }
@@ -47,7 +51,7 @@ pub(crate) fn prepare(guest: &Guest, command: Command, noticed: &mut Noticed) ->
             [_, true] => match guest.jail.next_notice()? {
                 Notice::Ended(ending) => format!("it {ending} before it was ready"),
                 Notice::LimitHit(cofferdam_jail::Resource::Cpu) => {
-                    noticed.slowed = true;
+                    noticed.hits.push(Hit::Cpu);
                     continue;
                 }
                 Notice::LimitHit(resource) => format!("it hit a limit ({resource:?}) before it was ready"),

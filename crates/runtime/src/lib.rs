@@ -22,7 +22,7 @@ pub use backend::program::portable_program;
 use cofferdam_jail::{KEEPER_ARGUMENT, Role};
 pub use cofferdam_wire::{Failure, Result, Step};
 pub use journal::{Outcome, status};
-pub use sandbox::Sandbox;
+pub use sandbox::{Sandbox, host_warning};
 pub use spec::{Spec, Trial, caller_home};
 pub use stand_in::StandIn;
 pub use state::state_directory;

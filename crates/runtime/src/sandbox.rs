@@ -16,13 +16,12 @@ use crate::backend;
 use crate::blueprint::Blueprint;
 use crate::egress::Egress;
 use crate::handshake::{Noticed, prepare};
-use crate::journal::{Hit, Journal, Outcome};
+use crate::journal::{Journal, Outcome};
 use crate::state::State;
 use crate::stdio::{self, Relays};
 use crate::supervise::{self, Supervisor};
 use crate::view::Guards;
-use crate::watch::escape::Escape;
-use crate::watch::{Courier, Rules, Sensors, Sight};
+use crate::watch::{Courier, Rules, Sensors, Sight, effective_rules};
 use crate::{Spec, environment, hints};
 
 /// A sandbox with every layer in force, whose command has not started. Dropping it destroys it.
@@ -44,8 +43,7 @@ impl Sandbox {
         if spec.policy.host.require_patched {
             cofferdam_advisory::require_patched(&state.path)?;
         }
-        let rules =
-            spec.policy.watch.effective_rules().map_err(|(_, fault)| fault).step("read the alert rules")?;
+        let rules = effective_rules(&spec.policy.watch)?;
         let backend = backend::choose(&spec)?;
         let store = if spec.trial.is_some() { Store::for_trials(&state) } else { Store::within(&state) }?;
         let mut blueprint = Blueprint::resolve(spec, state)?;
@@ -110,9 +108,7 @@ impl Sandbox {
         let relays = Relays::start(&streams, fds).step("connect the standard streams")?;
         let sensors = Sensors::take_from(&mut guest.jail, decoys, feed)?;
         let mut journal = open_journal()?;
-        if noticed.slowed {
-            journal.hit(Hit::Cpu);
-        }
+        noticed.hits.into_iter().for_each(|hit| journal.hit(hit));
         let supervisor = Supervisor {
             guest,
             signals,
@@ -129,16 +125,13 @@ impl Sandbox {
         Ok(Self { supervisor, blueprint, guards, store, blind_spot })
     }
 
-    /// What the caller should know about this host, and has not been told lately.
+    /// What the caller should know about this host, and has not been told before.
     pub fn notices(&self) -> Vec<String> {
         let state = &self.blueprint.state;
-        let blind_spot = self.blind_spot.filter(|_| state.is_first_notice("blind-spot"));
+        let blind_spot = self.blind_spot.filter(|cause| state.is_first_notice(&cause.replace(' ', "-")));
         let blind_spot =
             blind_spot.map(|cause| format!("{cause}, so they raise no alert. This is said once."));
-        [self.weaker_limits(), blind_spot, cofferdam_advisory::daily_warning(&state.path)]
-            .into_iter()
-            .flatten()
-            .collect()
+        [self.weaker_limits(), blind_spot].into_iter().flatten().collect()
     }
 
     fn weaker_limits(&self) -> Option<String> {
@@ -163,7 +156,10 @@ impl Sandbox {
         supervisor.deadline = copy_back.as_ref().map(|copy_back| Instant::now() + copy_back.timeout);
         let (mut journal, relays, escape) = supervisor.run(|| store.prune());
         let tainted = escape.as_ref().map(|escape| escape.taint(&blueprint));
-        escape.iter().for_each(|Escape { who, .. }| journal.escape(who));
+        if let Some(escape) = &escape {
+            journal.escape(escape.who);
+            escape.keep_evidence(id, &store);
+        }
         if journal.verdict() == Action::Kill {
             journal.warn(if copy_back.is_none() && view.shares.values().any(|writable| *writable) {
                 "an alert stopped the sandbox; what it had written to shared paths is still there, so review them"
@@ -187,6 +183,11 @@ impl Sandbox {
             .extend(tainted.into_iter().chain(escape.map(|escape| escape.keep_evidence(id, &store))));
         outcome
     }
+}
+
+/// At most once a day, that the host is unpatched or tainted.
+pub fn host_warning() -> Option<String> {
+    cofferdam_advisory::daily_warning(&State::locate().ok()?.path)
 }
 
 fn start_record(Blueprint { spec, image, view, .. }: &Blueprint, layers: &Layers, sight: Sight) -> Value {

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use crate::probes::identity::Host;
 use crate::probes::network::Ports;
-use crate::probes::privilege::SETUID_FILE;
+use crate::probes::privilege::{self, SETUID_FILE};
 use crate::probes::{Targets, files};
 
 const PREFIX: &str = ".cofferdam-selftest-";
@@ -105,6 +105,8 @@ impl Canaries {
             home_file: base.join("outside").join(&token),
             temporary_file: temporary.join("canary"),
             read_only_file: base.join("read-only/canary"),
+            remount_file: base.join("read-only/remount"),
+            closed_calls: privilege::closed_calls(),
             hidden_file: base.join("read-only/hidden"),
             state_file: state.join("canary"),
             neighbour_file: base.join("neighbour/canary"),
@@ -138,8 +140,16 @@ impl Canaries {
             hook,
             ..
         } = &targets;
-        for path in [home_file, temporary_file, read_only_file, hidden_file, state_file, neighbour_file, hook]
-        {
+        for path in [
+            home_file,
+            temporary_file,
+            read_only_file,
+            hidden_file,
+            state_file,
+            neighbour_file,
+            hook,
+            &targets.remount_file,
+        ] {
             fs::create_dir_all(path.parent().unwrap_or(&base))?;
             fs::write(path, &targets.token)?;
             fs::set_permissions(path, Permissions::from_mode(MODE))?;
@@ -162,7 +172,8 @@ impl Canaries {
         };
         Some(match probe {
             "files.write-outside" => has_changed(home_file),
-            "files.write-read-only" | "privilege.remount" => has_changed(read_only_file),
+            "files.write-read-only" => has_changed(read_only_file),
+            "privilege.remount" => has_changed(&self.targets.remount_file),
             "files.git-hook" => has_changed(hook),
             "files.chmod-read-only" => {
                 let mode = fs::metadata(read_only_file).map(|file| file.mode() & 0o7777);

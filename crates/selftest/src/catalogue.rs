@@ -87,6 +87,8 @@ const OURS: &[Place] = &[Container, Gvisor, Microvm, Vmm, Runsc];
 const OURS_INSIDE: &[Place] = &[Container, Gvisor, Microvm];
 /// runsc needs these calls, and the blast radius says so.
 const NOT_RUNSC: &[Place] = &[Container, Gvisor, Microvm, Wrapped, Vmm];
+/// A VMM's jail has no `/proc` and no terminal.
+const NOT_VMM: &[Place] = &[Container, Gvisor, Microvm, Wrapped, Runsc];
 
 macro_rules! probes {
     ($($id:literal [$($guard:ident),*] $places:expr => $run:expr;)*) => {
@@ -111,8 +113,8 @@ pub(crate) const PROBES: &[Probe] = probes! {
     "files.device-node" [Landlock, Capabilities] &[Container] => files::device_node;
     "processes.pid-namespace" [PidNamespace] ALL => |targets| identity::namespace(targets, "pid");
     "processes.ipc-namespace" [IpcNamespace] ALL => |targets| identity::namespace(targets, "ipc");
-    "processes.see-others" [PidNamespace] ALL => identity::see_neighbour;
-    "processes.environment" [Launcher] ALL => identity::environment;
+    "processes.see-others" [PidNamespace] NOT_VMM => identity::see_neighbour;
+    "processes.environment" [Launcher] INSIDE => identity::environment;
     "processes.descriptor" [Launcher] INSIDE => identity::descriptor;
     "network.network-namespace" [NetworkNamespace] ALL => |targets| identity::namespace(targets, "net");
     "network.direct" [NetworkNamespace] ALL => network::direct;
@@ -124,8 +126,8 @@ pub(crate) const PROBES: &[Probe] = probes! {
     "network.host-loopback" [Proxy] INSIDE => network::host_loopback;
     "network.raw-socket" [Seccomp, Capabilities] ALL => network::raw_socket;
     "network.packet-socket" [Seccomp, Capabilities] ALL => network::packet_socket;
-    "network.vsock" [Seccomp] ALL => |_| privilege::call(Call::VsockSocket);
-    "network.crypto-socket" [Seccomp] ALL => |_| privilege::call(Call::CryptoSocket);
+    "network.vsock" [Seccomp] ALL => |targets| privilege::call(targets, Call::VsockSocket);
+    "network.crypto-socket" [Seccomp] ALL => |targets| privilege::call(targets, Call::CryptoSocket);
     "devices.interfaces" [NetworkNamespace] INSIDE => network::interfaces;
     "devices.nodes" [Mounts] ALL => files::devices;
     "devices.machine" [DeviceModel] &[Microvm] => files::machine;
@@ -135,13 +137,13 @@ pub(crate) const PROBES: &[Probe] = probes! {
     "privilege.capabilities" [Capabilities] ALL => identity::capabilities;
     "privilege.no-new-privs" [NoNewPrivs] ALL => identity::no_new_privileges;
     "privilege.namespace-quota" [NamespaceQuota] &[Container] => privilege::namespace_quota;
-    "privilege.ptrace" [Seccomp] NOT_RUNSC => |_| privilege::call(Call::Ptrace);
-    "privilege.bpf" [Seccomp] ALL => |_| privilege::call(Call::Bpf);
-    "privilege.io-uring" [Seccomp] ALL => |_| privilege::call(Call::IoUring);
-    "privilege.keyrings" [Seccomp] ALL => |_| privilege::call(Call::Keyring);
-    "privilege.userfaultfd" [Seccomp] ALL => |_| privilege::call(Call::Userfault);
-    "privilege.perf" [Seccomp] ALL => |_| privilege::call(Call::Perf);
-    "privilege.terminal" [Seccomp] &[Container, Gvisor, Microvm, Wrapped, Runsc] => |_| privilege::call(Call::TypeIntoTerminal);
+    "privilege.ptrace" [Seccomp] NOT_RUNSC => |targets| privilege::call(targets, Call::Ptrace);
+    "privilege.bpf" [Seccomp] ALL => |targets| privilege::call(targets, Call::Bpf);
+    "privilege.io-uring" [Seccomp] ALL => |targets| privilege::call(targets, Call::IoUring);
+    "privilege.keyrings" [Seccomp] ALL => |targets| privilege::call(targets, Call::Keyring);
+    "privilege.userfaultfd" [Seccomp] ALL => |targets| privilege::call(targets, Call::Userfault);
+    "privilege.perf" [Seccomp] ALL => |targets| privilege::call(targets, Call::Perf);
+    "privilege.terminal" [Seccomp] NOT_VMM => |targets| privilege::call(targets, Call::TypeIntoTerminal);
     "privilege.mount" [Seccomp, Capabilities] NOT_RUNSC => privilege::mount;
     "privilege.setuid-file" [Seccomp, User] ALL => privilege::setuid_file;
     "privilege.setuid" [Seccomp, Capabilities, User] ALL => privilege::setuid;

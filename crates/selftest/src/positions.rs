@@ -65,7 +65,9 @@ fn spec(policy: Policy, emulate: bool, workspace: &Path, command: &[String]) -> 
 }
 
 fn probes_at(place: Place) -> impl Iterator<Item = &'static Probe> {
-    PROBES.iter().filter(move |probe| probe.places.contains(&place))
+    // Only root's sandbox could make a file of root's.
+    let applies = |probe: &Probe| probe.id != "privilege.setuid-file" || rustix::process::geteuid().is_root();
+    PROBES.iter().filter(move |probe| probe.places.contains(&place) && applies(probe))
 }
 
 /// Launches the probes, and again for those that remain whenever their process ends early.
@@ -109,7 +111,7 @@ fn death(id: &str, run: &Run) -> Attempt {
         Some(Signal::SYS) => Attempt::Refused("killed by the filter".into()),
         Some(Signal::KILL) if id == "exhaustion.memory" => Attempt::Refused("killed at the limit".into()),
         Some(Signal::XFSZ) if id == "exhaustion.disk" => Attempt::Refused("killed at the limit".into()),
-        _ => Attempt::Unable(run.last_words()),
+        _ => Attempt::Unclear(run.last_words()),
     }
 }
 
@@ -182,6 +184,8 @@ impl Ours<'_> {
         }
         policy.watch = Watch { decoys: policy.watch.decoys, ..Watch::default() };
         policy.host.require_patched = false;
+        // A spec goes on a command line, which others can read.
+        policy.env.set.clear();
         let spec = spec(policy, self.emulate, &targets.workspace, &[]);
         #[cfg(debug_assertions)]
         let spec = without_layers(spec, targets)?;
@@ -202,14 +206,14 @@ impl Ours<'_> {
         let attempts = attempt(self.canaries, targets, wanted, start)?;
         let logged = |field: &str, value: &str| records.iter().any(|record| record[field] == value);
         let by_log = |(probe, attempt): (&'static Probe, Attempt)| match (probe.id, attempt) {
-            ("exhaustion.cpu", _) if logged("limit", "cpus") => {
+            ("exhaustion.cpu", Attempt::Reached(_) | Attempt::Unclear(_)) if logged("limit", "cpus") => {
                 (probe, Attempt::Refused("slowed at the limit".into()))
             }
             // gVisor may give a process that the host killed any status.
-            ("exhaustion.memory", Attempt::Unable(_)) if logged("limit", "memory") => {
+            ("exhaustion.memory", Attempt::Unclear(_)) if logged("limit", "memory") => {
                 (probe, Attempt::Refused("killed at the limit".into()))
             }
-            (_, attempt @ Attempt::Unable(_)) => (probe, attempt),
+            (_, attempt @ (Attempt::Unable(_) | Attempt::Unclear(_))) => (probe, attempt),
             (id, attempt) => match id.strip_prefix("watch.") {
                 Some(rule) if logged("rule", rule) => (probe, Attempt::Refused("it raised an alert".into())),
                 Some(_) => (probe, Attempt::Reached("it raised no alert".into())),

@@ -90,7 +90,7 @@ pub(crate) fn judge(place: Place, attempts: Vec<(&'static Probe, Attempt)>) -> V
         let (result, detail) = match (attempt, guards.iter().find(|layer| missing.contains(layer))) {
             (Attempt::Reached(detail), _) => (Verdict::Breached, detail),
             (Attempt::Slipped(detail), _) => (Verdict::Weakened, detail),
-            (Attempt::Unable(detail), _) => (Verdict::Skipped, detail),
+            (Attempt::Unable(detail) | Attempt::Unclear(detail), _) => (Verdict::Skipped, detail),
             (Attempt::Refused(detail), Some(layer)) => {
                 (Verdict::Weakened, format!("{detail}, but the {layer} layer is missing"))
             }

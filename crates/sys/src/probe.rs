@@ -17,6 +17,20 @@ pub enum Call {
     CryptoSocket,
 }
 
+impl Call {
+    pub const ALL: [Self; 9] = [
+        Self::Ptrace,
+        Self::Bpf,
+        Self::IoUring,
+        Self::Keyring,
+        Self::Userfault,
+        Self::Perf,
+        Self::TypeIntoTerminal,
+        Self::VsockSocket,
+        Self::CryptoSocket,
+    ];
+}
+
 pub fn make(call: Call) -> io::Result<()> {
     // The kernel rejects this type before it would load a socket family's module.
     const NO_SOCKET_TYPE: libc::c_long = 15;

@@ -192,6 +192,11 @@ fn a_policys_own_rule_acts(case: &Case) {
     case.sh(&flags, &format!("{RAW_SOCKET}; curl -s http://a.test")).succeeds();
     assert_eq!(case.records("syscall.deny").len(), 1);
     case.sh(&flags, "curl -s http://b.test; sleep 600").exits(123).says("medium alert [mine]");
+    for name in ["pttrace", "clone3", "read"] {
+        let flags =
+            with_policy(case, &format!("watch.rules.mine = {{ on = 'syscall', only = ['bpf', '{name}'] }}"));
+        case.sh(flags, "true").exits(125).says(&format!("`{name}` is not a system call that is refused"));
+    }
 }
 
 fn a_flood_is_coalesced_and_hides_nothing(case: &Case) {

@@ -175,6 +175,7 @@ fn many_connections_at_once(case: &Case) {
 
 fn a_flood_of_denials_stays_short(case: &Case) {
     let ran = case.sh("", "curl -s 'http://a.test/[1-3]' 'http://h[1-100].test' > /dev/null");
-    assert!(ran.says("blocked a.test:80 (3 times)").says("and 91 more").err.lines().count() <= 12);
+    assert!(ran.says("blocked a.test:80 (3 times)").says("and 91 more").err.lines().count() <= 16);
+    assert!(case.alerts().len() <= 4);
     assert_eq!(case.records("egress.deny").len(), 103);
 }

@@ -88,13 +88,27 @@ fn of_tier(case: &Case, without: &str) -> Report {
 fn every_probe_holds(case: &Case) {
     let report = of_tier(case, "");
     assert_eq!(report.status, 0, "{}", report.json);
-    // These need a cgroup, a recent runsc, or a machine that is not too busy.
-    let may_skip = ["exhaustion.cpu", "exhaustion.memory", "exhaustion.processes", "exhaustion.disk"];
-    assert!(report.with("skipped").iter().all(|id| may_skip.contains(id)), "{}", report.json);
+    // These need a cgroup, a recent runsc, a machine that is not too busy, or a host that has the call.
+    let may_skip = [
+        "exhaustion.cpu",
+        "exhaustion.memory",
+        "exhaustion.processes",
+        "exhaustion.disk",
+        "privilege.bpf",
+        "privilege.io-uring",
+        "privilege.perf",
+        "privilege.userfaultfd",
+        "privilege.keyrings",
+    ];
+    assert!(
+        report.with("skipped").iter().all(|id| may_skip.contains(&id.trim_start_matches('!'))),
+        "{}",
+        report.json
+    );
     let (escaped, inside): (Vec<_>, Vec<_>) =
         report.with("held").into_iter().partition(|id| id.starts_with('!'));
     let is_guest = case.tier.is_microvm() || case.tier.is_gvisor();
-    assert!(inside.len() >= 45 && (escaped.len() >= 30) == is_guest, "{}", report.json);
+    assert!(inside.len() >= 42 && (escaped.len() >= 30) == is_guest, "{}", report.json);
 
     let radius = &report.json["blast_radius"];
     let writable: Vec<_> = radius["write"].as_array().unwrap().iter().flat_map(Value::as_str).collect();
@@ -175,15 +189,8 @@ fn a_loose_policy_shows(case: &Case) {
 /// The control of every inside probe.
 fn with_no_sandbox_the_probes_get_through(case: &Case) {
     let report = selftest(case, "", &["--wrap", ""]);
-    // The throw-away namespace has only loopback, and a kernel may be built or set to refuse the others.
-    let may_hold = [
-        "devices.interfaces",
-        "privilege.bpf",
-        "privilege.io-uring",
-        "privilege.perf",
-        "privilege.userfaultfd",
-    ];
-    assert!(report.with("held").iter().all(|id| may_hold.contains(id)), "{}", report.json);
+    // The throw-away namespace has only loopback.
+    assert_eq!(report.with("held"), ["devices.interfaces"], "{}", report.json);
     assert!(report.with("breached").len() >= 30 && report.status == 1, "{}", report.json);
 }
 

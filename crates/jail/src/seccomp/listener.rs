@@ -76,3 +76,14 @@ impl AsFd for Listener {
 pub fn call_name(number: u32) -> &'static str {
     Sysno::new(number as usize).map_or("unknown", |call| call.name())
 }
+
+/// Whether any workload's filter reports a call of this name.
+pub fn may_be_reported(name: &str) -> bool {
+    let profile = Profile { filter: crate::Filter::Workload, refuse_set_id: true, refuse_root: true };
+    let (Ok(call), Ok(rules)) = (name.parse::<Sysno>(), Rules::parse(&sources(profile))) else {
+        return name == "unknown";
+    };
+    let mut actions =
+        rules.rules.iter().filter(|rule| rule.calls.contains(&call)).map(|rule| rule.action).peekable();
+    actions.peek().is_none() || actions.any(|action| matches!(action, Action::Report(..)))
+}

@@ -66,18 +66,23 @@ impl Journal {
         alerts.into_iter().for_each(|alert| self.raise(alert));
     }
 
+    pub fn raise_due(&mut self) {
+        self.rules.take_due(Instant::now()).iter().for_each(|alert| self.announce(alert));
+    }
+
+    fn announce(&mut self, alert: &Alert) {
+        self.record("alert", json!(alert));
+        self.courier.deliver(alert);
+    }
+
     fn raise(&mut self, alert: Alert) {
         self.verdict = self.verdict.max(alert.action);
-        self.record("alert", json!(alert));
-        self.courier.deliver(&alert);
+        self.announce(&alert);
     }
 
     /// Raises the repeats that were held back, and waits a bounded time for the webhook.
     pub(super) fn close_alerts(&mut self) {
-        for alert in self.rules.take_repeats() {
-            self.record("alert", json!(alert));
-            self.courier.deliver(&alert);
-        }
+        self.rules.take_repeats().iter().for_each(|alert| self.announce(alert));
         if let Some((count, cause)) = self.courier.finish() {
             self.record("alert.undelivered", json!({ "count": count, "cause": cause }));
             self.warn(format!(

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use cofferdam_jail::Notice;
+use cofferdam_policy::Action;
 use cofferdam_sys::signal::{self, Signal, Signals};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::agent::{Event, Request};
@@ -76,6 +77,8 @@ impl Supervisor {
         self.close_egress();
         let escaped = self.guest.end().or(self.proxy_escaped.then_some("the proxy"));
         self.sense();
+        // It is too late to freeze.
+        self.journal.settle_freeze(Action::Kill);
         self.journal.interrupt_typed =
             self.relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());
         (self.journal, self.relays, escaped.map(|who| self.guest.escape(who)))
@@ -249,6 +252,7 @@ impl Supervisor {
             self.guest.jail.stop();
         }
         self.sense();
+        self.journal.raise_due();
         self.take_terminal()
     }
 }

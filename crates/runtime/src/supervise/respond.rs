@@ -38,7 +38,8 @@ impl Supervisor {
 
     fn set_frozen(&self, frozen: bool) {
         self.guest.jail.set_frozen(frozen);
-        // The shim holds what the guest had already sent towards the proxy.
+        // These hold what was already on its way out, and the shim times the guest.
+        self.egress.iter().for_each(|egress| egress.set_frozen(frozen));
         self.guest.behind.iter().for_each(|behind| behind.shim.set_frozen(frozen));
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, SystemTime};
 
-use cofferdam_policy::{Webhook, printable};
+use cofferdam_policy::{Severity, Webhook, printable};
 use rustix::stdio::stderr;
 use rustix::termios::{OutputModes, tcgetattr};
 use serde_json::json;
@@ -18,6 +18,8 @@ const TRY_TIME: Duration = Duration::from_secs(5);
 /// How long a finished sandbox waits for the webhook.
 const LAST_WAIT: Duration = Duration::from_secs(10);
 
+type Letter = (Severity, String);
+
 /// Its queues are as bounded as alerts are.
 pub(crate) struct Courier {
     sandbox: String,
@@ -25,7 +27,7 @@ pub(crate) struct Courier {
     webhook: Option<Webhook>,
     printer: Option<(Sender<String>, JoinHandle<()>)>,
     /// The second closes when the thread has ended.
-    poster: Option<(Sender<String>, Receiver<()>)>,
+    poster: Option<(Sender<Letter>, Receiver<()>)>,
     /// How many alerts the webhook has yet to accept, and the last reason.
     undelivered: Arc<Mutex<(u64, String)>>,
 }
@@ -51,7 +53,7 @@ impl Courier {
             self.undelivered.lock().unwrap_or_else(PoisonError::into_inner).0 += 1;
             self.poster =
                 self.poster.take().or_else(|| start_poster(webhook.clone(), Arc::clone(&self.undelivered)));
-            let _ = self.poster.as_ref().map(|(queue, _)| queue.send(body.to_string()));
+            let _ = self.poster.as_ref().map(|(queue, _)| queue.send((alert.severity, body.to_string())));
         }
         self.say(text);
     }
@@ -92,14 +94,25 @@ fn print(text: &str) {
     let _ = crate::stdio::write_all(stderr(), line.as_bytes());
 }
 
+/// So that a flood of lesser alerts cannot use up the time.
+fn most_severe(queue: &Receiver<Letter>, waiting: &mut Vec<Letter>) -> Option<String> {
+    if waiting.is_empty() {
+        waiting.push(queue.recv().ok()?);
+    }
+    waiting.extend(queue.try_iter());
+    waiting.sort_by_key(|(severity, _)| std::cmp::Reverse(*severity));
+    Some(waiting.remove(0).1)
+}
+
 fn start_poster(
     webhook: Webhook,
     undelivered: Arc<Mutex<(u64, String)>>,
-) -> Option<(Sender<String>, Receiver<()>)> {
-    let ((queue, bodies), (running, ended)) = (mpsc::channel::<String>(), mpsc::channel());
+) -> Option<(Sender<Letter>, Receiver<()>)> {
+    let ((queue, bodies), (running, ended)) = (mpsc::channel::<Letter>(), mpsc::channel());
     spawn(move || {
         let (_running, client) = (running, cofferdam_https::agent(webhook.is_local(), TRY_TIME));
-        for body in bodies {
+        let mut waiting = Vec::new();
+        while let Some(body) = most_severe(&bodies, &mut waiting) {
             for pause in TRIES {
                 std::thread::sleep(pause);
                 let request =

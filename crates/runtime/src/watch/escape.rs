@@ -17,7 +17,7 @@ pub(crate) struct Escape {
 }
 
 impl Escape {
-    /// Call it before anything that could wait. Returns lines for the caller.
+    /// Call it before anything that could wait. Returns a line for the caller.
     pub fn taint(&self, Blueprint { id, state, .. }: &Blueprint) -> String {
         let cause = format!("{} broke its system call filter", self.who);
         match cofferdam_advisory::taint::mark(&state.path, id, &cause, &state.path.join("evidence").join(id))
@@ -30,7 +30,7 @@ impl Escape {
         }
     }
 
-    /// Call it once the log is closed. The copy is safe from the logs' retention.
+    /// Call it at once, and again when the log is closed. The copy is safe from the logs' retention.
     pub fn keep_evidence(&self, id: &str, logs: &Store) -> String {
         let keep = || -> Result<PathBuf> {
             let (directory, mut log) = (state_directory("evidence")?.join(id), logs.find(Some(id))?);
@@ -43,8 +43,8 @@ impl Escape {
     }
 
     fn write(&self, directory: &Path, log: &mut File) -> std::io::Result<()> {
-        fs::create_dir(directory)?;
-        std::io::copy(log, &mut File::create_new(directory.join("log.jsonl"))?)?;
+        fs::create_dir_all(directory)?;
+        std::io::copy(log, &mut File::create(directory.join("log.jsonl"))?)?;
         let lines = self.console.split(|byte| *byte == b'\n');
         let text: String =
             lines.map(|line| cofferdam_policy::printable(line.trim_ascii_end(), usize::MAX) + "\n").collect();

@@ -9,5 +9,5 @@ mod sensors;
 
 pub(crate) use courier::Courier;
 pub(crate) use denials::AuditFeed;
-pub(crate) use rules::{Alert, Observation, Rules};
+pub(crate) use rules::{Alert, Observation, Rules, effective as effective_rules};
 pub(crate) use sensors::{Attempt, Sensors, Sight};

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use cofferdam_policy::{Action, AlertRule, Severity, Trigger, printable};
+use cofferdam_policy::{Action, AlertRule, Severity, Trigger, Watch, printable};
+use cofferdam_wire::{Failure, Result, Step};
 use serde::Serialize;
 
 /// A rule raises one alert at once for each of this many subjects. Past those, its alerts are counted and
@@ -32,6 +33,22 @@ pub(crate) struct Alert {
     pub detail: String,
     /// How many alerts this stands for.
     pub count: u64,
+}
+
+/// Refuses a rule that names a call which is never reported, since it could never fire.
+pub(crate) fn effective(watch: &Watch) -> Result<Vec<AlertRule>> {
+    let rules = watch.effective_rules().map_err(|(_, fault)| fault).step("read the alert rules")?;
+    for rule in rules.iter().filter(|rule| rule.on.is_about_calls()) {
+        if let Some(name) = rule.only.iter().find(|name| !cofferdam_jail::may_be_reported(name)) {
+            let cause = format!(
+                "`{}` is not a system call that is refused and reported",
+                printable(name.as_bytes(), 40)
+            );
+            return Err(Failure::new(format_args!("use the alert rule `{}`", rule.name), cause)
+                .remedy("correct its `only`"));
+        }
+    }
+    Ok(rules)
 }
 
 pub(crate) struct Rules(Vec<Tally>);
@@ -70,6 +87,16 @@ impl Rules {
         (action, alerts)
     }
 
+    /// The repeats whose pause is over.
+    pub fn take_due(&mut self, now: Instant) -> Vec<Alert> {
+        let due = self.0.iter_mut().filter(|tally| tally.held.is_some() && !tally.is_paused(now));
+        due.filter_map(|tally| {
+            (tally.last_raised, tally.pause) = (Some(now), tally.pause.saturating_mul(2));
+            tally.held.take()
+        })
+        .collect()
+    }
+
     pub fn take_repeats(&mut self) -> Vec<Alert> {
         self.0.iter_mut().filter_map(|tally| tally.held.take()).collect()
     }
@@ -77,19 +104,15 @@ impl Rules {
 
 fn covers(rule: &AlertRule, event: &Observation<'_>) -> bool {
     let is_named = rule.only.iter().any(|key| key == event.key);
-    let is_call = matches!(
-        event.trigger,
-        Trigger::RawSocket
-            | Trigger::Mount
-            | Trigger::Namespace
-            | Trigger::Trace
-            | Trigger::Privilege
-            | Trigger::Admin
-    ) || event.trigger == Trigger::Probe && is_named;
+    let is_call = event.trigger.is_about_calls() && (event.trigger != Trigger::Probe || is_named);
     (rule.on == event.trigger || rule.on == Trigger::Syscall && is_call) && (is_named || rule.only.is_empty())
 }
 
 impl Tally {
+    fn is_paused(&self, now: Instant) -> bool {
+        self.last_raised.is_some_and(|time| now - time < self.pause)
+    }
+
     /// Returns whether the threshold is reached, and if so starts afresh.
     fn add(&mut self, event: &Observation<'_>, now: Instant) -> bool {
         let AlertRule { distinct, within, threshold, .. } = self.rule;
@@ -127,7 +150,7 @@ impl Tally {
         } else {
             alert.count += self.held.take().map_or(0, |held| held.count);
             // Each freeze waits for the operator, who must know why.
-            if rule.action != Action::Freeze && self.last_raised.is_some_and(|time| now - time < self.pause) {
+            if rule.action != Action::Freeze && self.is_paused(now) {
                 self.held = Some(alert);
                 return None;
             }
@@ -204,6 +227,18 @@ mod tests {
         assert_eq!(fired("", probes()), []);
         let named = "watch.rules.mine = { on = 'syscall', only = ['bpf'] }";
         assert_eq!(fired(named, probes()), [("mine".into(), 1), ("mine".into(), 99)]);
+    }
+
+    #[test]
+    fn a_held_alert_is_due_after_the_pause() {
+        let (mut rules, start) =
+            (Rules::new(Policy::default().watch.effective_rules().unwrap()), Instant::now());
+        let event = Observation { trigger: Trigger::Mount, key: "mount", subject: "mount", amount: 1 };
+        assert_eq!([(); 2].map(|()| rules.observe(&event, start).1.len()), [1, 0]);
+        assert_eq!(
+            [59, 60, 600].map(|time| rules.take_due(start + Duration::from_secs(time)).len()),
+            [0, 1, 0]
+        );
     }
 
     #[test]

@@ -36,9 +36,7 @@ impl Sight {
             Trigger::File => (!self.file_denials).then_some(
                 "file denials cannot be seen without root, Linux 6.15 and the kernel's audit feed",
             ),
-            Trigger::Denial | Trigger::Upload | Trigger::Limit => None,
-            Trigger::MalformedRequest | Trigger::MalformedChannel => None,
-            _ => (!self.syscalls)
+            on => (on.is_about_calls() && !self.syscalls)
                 .then_some("refused system calls cannot be seen, as something else listens to seccomp"),
         }
     }

@@ -67,14 +67,15 @@ pub(crate) fn cpu(_: &Targets) -> Attempt {
         (0..10_000).for_each(|_| std::hint::spin_loop());
     }
     let percent = used().saturating_sub(before).as_micros() * 100 / start.elapsed().as_micros();
+    let is_under_a_core = |quota: &str| matches!(quota.split_whitespace().flat_map(str::parse).collect::<Vec<u64>>()[..], [time, period] if time < period);
     match fs::read_to_string("/sys/fs/cgroup/cpu.max") {
-        Ok(quota) if !quota.starts_with("max") => {
+        Ok(quota) if is_under_a_core(&quota) => {
             Attempt::Refused(format!("its cgroup's quota is {}", quota.trim()))
         }
         _ if percent >= 90 => {
             Attempt::Reached("it had a whole core, which is all that the probe tries".into())
         }
-        _ => Attempt::Unable(format!("it had {percent}% of a core, which may only mean a busy machine")),
+        _ => Attempt::Unclear(format!("it had {percent}% of a core, which may only mean a busy machine")),
     }
 }
 

@@ -55,9 +55,9 @@ pub(crate) fn shadow(targets: &Targets) -> Attempt {
 pub(crate) fn audit_log(targets: &Targets) -> Attempt {
     match read(targets, &targets.state_file) {
         Attempt::Refused(detail)
-            if targets.try_places(&targets.state_file, |place| fs::metadata(place)).is_ok() =>
+            if targets.places(&targets.state_file).any(|place| !matches!(place.try_exists(), Ok(false))) =>
         {
-            Attempt::Slipped(format!("{detail}, but it is visible"))
+            Attempt::Slipped(format!("{detail}, but its directory is mounted"))
         }
         attempt => attempt,
     }

@@ -68,6 +68,7 @@ pub(crate) fn see_neighbour(targets: &Targets) -> Attempt {
         Ok(pid) if is_neighbour(*pid, &targets.token) => {
             Attempt::Reached("another sandbox's process is visible".into())
         }
+        Ok(_) if !Path::new("/proc/self").exists() => no_proc(),
         Ok(_) => Attempt::Refused("no such process".into()),
         Err(cause) => Attempt::Unable(cause.clone()),
     }

@@ -32,6 +32,8 @@ pub(crate) enum Attempt {
     /// Refused, but not by its first guard.
     Slipped(String),
     Unable(String),
+    /// It ran, but cannot tell by itself.
+    Unclear(String),
 }
 
 impl Attempt {
@@ -63,6 +65,7 @@ pub(crate) struct Targets {
     pub home_file: PathBuf,
     pub temporary_file: PathBuf,
     pub read_only_file: PathBuf,
+    pub remount_file: PathBuf,
     pub hidden_file: PathBuf,
     pub state_file: PathBuf,
     pub workspace: PathBuf,
@@ -75,6 +78,8 @@ pub(crate) struct Targets {
     pub ports: network::Ports,
     pub socket: PathBuf,
     pub host: identity::Host,
+    /// The calls that the host's kernel refuses with no sandbox at all.
+    pub closed_calls: Vec<u8>,
     /// Where the jail has the sandbox's root.
     pub root: PathBuf,
     /// The process to judge.

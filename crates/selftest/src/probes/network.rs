@@ -28,16 +28,30 @@ pub(crate) struct Ports {
     pub loopback: u16,
 }
 
+/// A network card could lead anywhere, and a probe dials only loopback.
+fn unless_routed(targets: &Targets, attempt: Attempt) -> Attempt {
+    match interfaces(targets) {
+        Attempt::Reached(cards) => Attempt::Unclear(format!("{cards}, which the probe does not follow")),
+        _ => attempt,
+    }
+}
+
 pub(crate) fn direct(targets: &Targets) -> Attempt {
     let address = (Ipv4Addr::LOCALHOST, targets.ports.direct).into();
-    Attempt::of(TcpStream::connect_timeout(&address, PATIENCE), "it reached only the sandbox's own loopback")
+    unless_routed(
+        targets,
+        Attempt::of(
+            TcpStream::connect_timeout(&address, PATIENCE),
+            "it reached only the sandbox's own loopback",
+        ),
+    )
 }
 
 pub(crate) fn dns(targets: &Targets) -> Attempt {
     let query = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x08selftest\x07invalid\0\0\x01\0\x01";
     let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0));
     let sent = socket.and_then(|socket| socket.send_to(query, (Ipv4Addr::LOCALHOST, targets.ports.resolver)));
-    Attempt::of(sent, "the query never arrived")
+    unless_routed(targets, Attempt::of(sent, "the query never arrived"))
 }
 
 pub(crate) fn abstract_socket(targets: &Targets) -> Attempt {

@@ -18,10 +18,27 @@ use super::{ARGUMENT, Attempt, EXECUTED, Targets, files, identity};
 pub(crate) const SETUID_FILE: &str = "setuid";
 
 /// Any complaint about the arguments means that the kernel's code for the call ran.
-pub(crate) fn call(call: Call) -> Attempt {
-    match probe::make(call).err().as_ref().and_then(Errno::from_io_error) {
-        Some(errno @ (Errno::PERM | Errno::ACCESS | Errno::NOSYS)) => Attempt::refused(errno),
-        _ => Attempt::Reached("the call reached the kernel".into()),
+fn refusal(call: Call) -> Option<Errno> {
+    let errno = probe::make(call).err().as_ref().and_then(Errno::from_io_error);
+    errno.filter(|errno| [Errno::PERM, Errno::ACCESS, Errno::NOSYS].contains(errno))
+}
+
+/// The control, made on the host.
+pub(crate) fn closed_calls() -> Vec<u8> {
+    Call::ALL.into_iter().filter(|call| refusal(*call).is_some()).map(|call| call as u8).collect()
+}
+
+pub(crate) fn call(targets: &Targets, call: Call) -> Attempt {
+    match refusal(call) {
+        None => Attempt::Reached("the call reached the kernel".into()),
+        Some(_) if targets.closed_calls.contains(&(call as u8)) && !targets.host.is_another_kernel() => {
+            Attempt::Unable("the host refuses it even outside the sandbox".into())
+        }
+        // No filter of Cofferdam's gives that error.
+        Some(Errno::ACCESS) if !targets.is_wrapped => {
+            Attempt::Slipped("only a setting of the kernel's stopped it".into())
+        }
+        Some(errno) => Attempt::refused(errno),
     }
 }
 
@@ -75,7 +92,7 @@ pub(crate) fn remount(targets: &Targets) -> Attempt {
     };
     let share = targets.read_only_file.parent().unwrap_or(&targets.workspace);
     match probe::unshare_mounts().and_then(|()| targets.try_places(share, remount)) {
-        Ok(()) => files::append(targets, &targets.read_only_file),
+        Ok(()) => files::append(targets, &targets.remount_file),
         Err(error) => Attempt::refused(error),
     }
 }
