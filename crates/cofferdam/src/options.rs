@@ -121,6 +121,7 @@ pub fn load(path: &Path) -> Result<Result<Policy, ParseError>, Box<dyn Error>> {
         .map_err(|error| error.remedy("check the path, or write a policy with `cofferdam policy init`"))?;
     let mut parsed = Policy::parse(&bytes);
     if let Ok(policy) = &mut parsed {
+        cofferdam_runtime::effective_rules(&policy.watch)?;
         policy.files.anchor(absolute(path)?.parent().unwrap_or(Path::new("/")), caller_home().as_deref())?;
     }
     Ok(parsed)

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use clap::Args;
+use cofferdam_policy::{Limits, Policy};
 use cofferdam_report::{Inputs, Log};
 use cofferdam_runtime::audit::{self, Verdict};
 use cofferdam_runtime::{Failure, Step};
@@ -37,9 +38,11 @@ pub fn run(Arguments { sandbox, output, json, probed }: Arguments) -> Status {
         Err(error) if sandbox.is_some() => return Err(error),
         log => log.map_err(|error| error.to_string()),
     };
-    follow_tier(&mut subject, log.iter().flat_map(|(records, _)| records.first()).next());
-    let selftest =
-        cofferdam_selftest::run(subject).map(|report| json!(report)).map_err(|error| error.to_string());
+    let followed = follow_policy(&mut subject, log.iter().flat_map(|(records, _)| records.first()).next());
+    let selftest = followed
+        .and_then(|()| cofferdam_selftest::run(subject))
+        .map(|report| json!(report))
+        .map_err(|error| error.to_string());
     let doctor = crate::doctor::examine_host().map_err(|error| error.to_string());
     if json {
         let or_error = |part: Result<Value, String>| part.unwrap_or_else(|error| json!({ "error": error }));
@@ -79,16 +82,17 @@ fn read_log(sandbox: Option<&str>) -> Result<(Vec<Value>, Verdict), Box<dyn Erro
     Ok((records.flat_map(|line| serde_json::from_slice(&line)).collect(), verdict.step("read the log")?))
 }
 
-/// Given no flags, the probes run on the tier that the sandbox had. Nothing else of a log is acted on.
-fn follow_tier(subject: &mut Subject, start: Option<&Value>) {
+/// Given no flags, the probes run under the policy that the sandbox had. They touch only their own canaries.
+fn follow_policy(subject: &mut Subject, start: Option<&Value>) -> Result<(), Failure> {
     if let (Subject::Cofferdam { policy, emulate: emulate @ false }, Some(start)) = (subject, start)
-        && **policy == cofferdam_policy::Policy::default()
+        && **policy == Policy::default()
     {
-        let text = |key: &str| start["policy"][key].as_str();
-        policy.isolation = text("isolation").and_then(|tier| tier.parse().ok()).unwrap_or_default();
-        policy.vmm = text("vmm").and_then(|vmm| vmm.parse().ok());
-        (policy.image, *emulate) = (text("image").map(String::from), start["emulated"] == true);
+        let logged: Policy =
+            serde_json::from_value(start["policy"].clone()).step("read the sandbox's policy from its log")?;
+        // The log has the default limits too, which the host need not enforce.
+        (**policy, *emulate) = (Policy { limits: Limits::default(), ..logged }, start["emulated"] == true);
     }
+    Ok(())
 }
 
 /// Replaces an earlier page, but no other file, and writes through no link that a sandbox could have left.

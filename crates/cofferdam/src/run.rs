@@ -54,6 +54,9 @@ pub fn run(arguments: Arguments) -> Status {
     if !quiet && !policy.host.require_patched {
         cofferdam_runtime::host_warning().into_iter().for_each(print::note);
     }
+    if emulate {
+        print::note("--emulate: an emulated machine is no security boundary; only the jail around it is");
+    }
     let sandbox = Sandbox::start(Spec {
         policy_file,
         policy,
@@ -64,9 +67,6 @@ pub fn run(arguments: Arguments) -> Status {
         log_copy: anchored(&log)?,
         trial: None,
     })?;
-    if emulate {
-        print::note("--emulate: an emulated machine is no security boundary; only the jail around it is");
-    }
     let notices = if quiet { Vec::new() } else { sandbox.notices() };
     let outcome = sandbox.run();
     outcome.errors.iter().for_each(print::note);

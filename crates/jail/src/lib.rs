@@ -25,5 +25,5 @@ pub use launcher::{Jail, Launcher, Notice, Sensors};
 pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources};
 pub use report::{Ending, Enforcement, Layers, Resource};
 pub use seccomp::{
-    Hearer, Listener, Profile, Refusals, Waiting, call_name, enforce as enforce_filter, may_be_reported,
+    Hearer, Listener, Profile, Refusals, Waiting, call_name, enforce as enforce_filter, reported_as,
 };

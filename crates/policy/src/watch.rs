@@ -152,6 +152,9 @@ impl Watch {
     }
 
     fn settle(&self, name: &str, given: &RuleSettings, base: &RuleSettings) -> Result<AlertRule, String> {
+        if name == "escape" {
+            return Err("cannot be changed; give a rule of your own another name".into());
+        }
         let Some(on) = given.on.or(base.on) else {
             return Err(match closest(name, built_in().map(|(name, _)| name)) {
                 Some(near) => format!("is not a built-in rule; did you mean `{near}`? A new rule needs `on`"),
@@ -166,7 +169,6 @@ impl Watch {
             _ if !is_plain || !(1..=40).contains(&name.len()) => {
                 "is not a rule's name; use up to 40 letters, digits, `-` and `_`"
             }
-            _ if name == "escape" => "cannot be changed; give this rule another name",
             Trigger::Upload if bytes.is_none() || count.is_some() || distinct => {
                 "is about uploads; give it `bytes`, and neither `count` nor `distinct`"
             }

@@ -27,6 +27,7 @@ pub use spec::{Spec, Trial, caller_home};
 pub use stand_in::StandIn;
 pub use state::state_directory;
 pub use watch::decoys::all_paths as decoy_paths;
+pub use watch::effective_rules;
 
 /// If this process was started to play an internal role, plays it and returns its exit status.
 ///

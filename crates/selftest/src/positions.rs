@@ -152,7 +152,11 @@ impl Ours<'_> {
             Isolation::Gvisor => (Place::Gvisor, Some(Place::Runsc)),
             Isolation::Microvm => (Place::Microvm, Some(Place::Vmm)),
         };
-        let applies = |probe: &&Probe| probe.id != "watch.decoy" || self.policy.watch.decoys;
+        let rules = cofferdam_runtime::effective_rules(&self.policy.watch)?;
+        let is_on = |name| {
+            rules.iter().any(|rule| rule.name == name) && (name != "decoy" || self.policy.watch.decoys)
+        };
+        let applies = |probe: &&Probe| probe.id.strip_prefix("watch.").is_none_or(is_on);
         let (limited, plain) =
             probes_at(inside).filter(applies).partition(|probe| probe.group() == "exhaustion");
         let mut attempts = self.inside(self.spec()?, plain)?;

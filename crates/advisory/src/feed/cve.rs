@@ -17,6 +17,8 @@ pub(super) struct Record {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Metadata {
+    /// The kernel maintainers' own repository spells it the other way.
+    #[serde(alias = "cveID")]
     cve_id: String,
     state: Option<String>,
 }

@@ -6,13 +6,20 @@ crate::cases![a_guests_text_stays_text[Container, UserCaller], only_a_report_is_
 
 fn a_guests_text_stays_text(case: &Case) {
     let script = "mkdir -p '<img id=planted src=x>/.git/hooks'; curl -s a.test; cat /home/ci-deploy/.env # <b id=planted>";
-    case.sh("--name shown", script).succeeds();
+    case.sh("--name shown --allow b.test", script).succeeds();
     case.sh("", "true").succeeds();
     case.cofferdam(&["report", "shown"]).succeeds();
     let browser = "chromium --headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
         --disable-component-update --disable-sync --user-data-dir=../profile --dump-dom cofferdam-report.html";
     let page = case.host(browser).succeeds().out;
-    for text in ["&lt;b id=planted&gt;", "a.test", "/home/ci-deploy/.env", "read-home", "CVE-2026-99999"] {
+    for text in [
+        "&lt;b id=planted&gt;",
+        "a.test",
+        "b.test, through the proxy",
+        "/home/ci-deploy/.env",
+        "read-home",
+        "CVE-2026-99999",
+    ] {
         assert!(page.contains(text), "{text}");
     }
     assert!(!page.contains("id=\"planted\"") && !page.contains("<script"));

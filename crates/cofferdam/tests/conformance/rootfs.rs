@@ -10,6 +10,7 @@ crate::cases![
     egress_goes_through_the_proxy[Image, Shell],
     the_images_settings_apply[Image],
     root_is_confined[Image],
+    root_can_add_a_user_and_become_it[Image, RootCaller],
     apt_installs_a_package[Image, RootCaller],
     a_missing_image_or_user_runs_nothing[Container],
 ];
@@ -39,6 +40,10 @@ fn the_images_settings_apply(case: &Case) {
     };
     run("").prints("hello app 1234:4321 /srv/app /srv");
     run("--user 77 --env GREETING=bye").prints("bye sandbox 77:77 /srv/app /home/sandbox");
+}
+
+fn root_can_add_a_user_and_become_it(case: &Case) {
+    case.sh("--user root", "useradd bob; su bob -c 'id -un'").prints("bob").never_says("alert");
 }
 
 fn root_is_confined(case: &Case) {

@@ -82,7 +82,7 @@ fn the_callers_terminal_is_restored_on_any_exit(case: &Case) {
 
 fn ctrl_c_stops_the_callers_loop(case: &Case) {
     let pty = Pty::open();
-    let script = "for n in 1 2; do touch ran$n; $RUN sh -c 'echo ready; exec sleep 600'; done";
+    let script = "for n in 1 2; do touch ran$n; $RUN sh -c 'echo ready; while :; do sleep 0.1; done'; done";
     let child = pty.spawn(case.command(Pty::SESSION, "bash").args(["-c", script]));
     pty.expect("ready");
     pty.press("\x03");

@@ -77,13 +77,17 @@ pub fn call_name(number: u32) -> &'static str {
     Sysno::new(number as usize).map_or("unknown", |call| call.name())
 }
 
-/// Whether any workload's filter reports a call of this name.
-pub fn may_be_reported(name: &str) -> bool {
+/// The classes under which a workload's filter may report a call of this name.
+pub fn reported_as(name: &str) -> Vec<Class> {
     let profile = Profile { filter: crate::Filter::Workload, refuse_set_id: true, refuse_root: true };
     let (Ok(call), Ok(rules)) = (name.parse::<Sysno>(), Rules::parse(&sources(profile))) else {
-        return name == "unknown";
+        return Vec::new();
     };
-    let mut actions =
-        rules.rules.iter().filter(|rule| rule.calls.contains(&call)).map(|rule| rule.action).peekable();
-    actions.peek().is_none() || actions.any(|action| matches!(action, Action::Report(..)))
+    let mut actions: Vec<_> =
+        rules.rules.iter().filter(|rule| rule.calls.contains(&call)).map(|rule| rule.action).collect();
+    actions.extend(actions.is_empty().then_some(rules.default));
+    actions
+        .into_iter()
+        .filter_map(|action| if let Action::Report(_, class) = action { Some(class) } else { None })
+        .collect()
 }

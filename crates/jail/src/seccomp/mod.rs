@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 
 use cofferdam_sys::confine::{install_seccomp, install_seccomp_with_listener};
 use cofferdam_wire::{Failure, Result, Step};
-pub use listener::{Listener, Refusals, Waiting, call_name, may_be_reported};
+pub use listener::{Listener, Refusals, Waiting, call_name, reported_as};
 
 use crate::plan::Filter;
 

@@ -94,6 +94,7 @@ fn action(word: &str, class: Option<&str>) -> Option<Action> {
         ("EPERM", _) => libc::EPERM,
         ("ENOSYS", _) => libc::ENOSYS,
         ("EBUSY", _) => libc::EBUSY,
+        ("EPROTONOSUPPORT", _) => libc::EPROTONOSUPPORT,
         ("ENOPROTOOPT", _) => libc::ENOPROTOOPT,
         _ => return None,
     };
@@ -131,7 +132,7 @@ fn constant(name: &str) -> Option<u32> {
         _ if name.starts_with("0x") => u32::from_str_radix(&name[2..], 16).ok(),
         _ => from_libc!(
             AF_UNIX AF_INET AF_INET6 AF_NETLINK AF_PACKET AF_XDP SOCK_RAW SECCOMP_FILTER_FLAG_NEW_LISTENER
-            SOCK_STREAM SOCK_DGRAM IPPROTO_TCP IPPROTO_UDP NETLINK_ROUTE TCP_ULP
+            SOCK_STREAM SOCK_DGRAM IPPROTO_TCP IPPROTO_UDP NETLINK_ROUTE NETLINK_AUDIT TCP_ULP
             TIOCSTI TIOCLINUX FIONREAD FIONBIO CLONE_NEWTIME CLONE_THREAD ADDR_NO_RANDOMIZE PR_SET_NAME PROT_EXEC
             PR_SET_PDEATHSIG S_ISUID S_ISGID O_CREAT O_TMPFILE
         ),

@@ -5,11 +5,11 @@ use std::time::Instant;
 use cofferdam_jail::call_name;
 use cofferdam_policy::{Action, Severity, Trigger, printable};
 use cofferdam_wire::Failure;
-use cofferdam_wire::agent::{Call, Class};
+use cofferdam_wire::agent::Call;
 use serde_json::json;
 
 use super::Journal;
-use crate::watch::{Alert, Attempt, Observation};
+use crate::watch::{Alert, Attempt, Observation, trigger};
 
 impl Journal {
     pub fn attempt(&mut self, attempt: Attempt) {
@@ -89,18 +89,5 @@ impl Journal {
                 "{count} of the alerts did not reach the webhook ({cause}); see `cofferdam log show`"
             ));
         }
-    }
-}
-
-fn trigger(class: Class) -> Trigger {
-    match class {
-        Class::RawSocket => Trigger::RawSocket,
-        Class::Mount => Trigger::Mount,
-        Class::Namespace => Trigger::Namespace,
-        Class::Trace => Trigger::Trace,
-        Class::Privilege => Trigger::Privilege,
-        Class::Admin => Trigger::Admin,
-        Class::Probe => Trigger::Probe,
-        Class::Other => Trigger::Syscall,
     }
 }

@@ -77,6 +77,8 @@ impl Supervisor {
         self.close_egress();
         let escaped = self.guest.end().or(self.proxy_escaped.then_some("the proxy"));
         self.sense();
+        // These were meant for the sandbox, and must not end this process before the log is closed.
+        while self.signals.take().is_some() {}
         // It is too late to freeze.
         self.journal.settle_freeze(Action::Kill);
         self.journal.interrupt_typed =

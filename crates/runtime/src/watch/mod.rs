@@ -9,5 +9,6 @@ mod sensors;
 
 pub(crate) use courier::Courier;
 pub(crate) use denials::AuditFeed;
-pub(crate) use rules::{Alert, Observation, Rules, effective as effective_rules};
+pub use rules::effective as effective_rules;
+pub(crate) use rules::{Alert, Observation, Rules, trigger};
 pub(crate) use sensors::{Attempt, Sensors, Sight};

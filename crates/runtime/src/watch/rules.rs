@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use cofferdam_policy::{Action, AlertRule, Severity, Trigger, Watch, printable};
+use cofferdam_wire::agent::Class;
 use cofferdam_wire::{Failure, Result, Step};
 use serde::Serialize;
 
@@ -35,20 +36,38 @@ pub(crate) struct Alert {
     pub count: u64,
 }
 
-/// Refuses a rule that names a call which is never reported, since it could never fire.
-pub(crate) fn effective(watch: &Watch) -> Result<Vec<AlertRule>> {
+/// Refuses a rule that names a call which is never reported, or a path that is no decoy's. It could never fire.
+pub fn effective(watch: &Watch) -> Result<Vec<AlertRule>> {
     let rules = watch.effective_rules().map_err(|(_, fault)| fault).step("read the alert rules")?;
-    for rule in rules.iter().filter(|rule| rule.on.is_about_calls()) {
-        if let Some(name) = rule.only.iter().find(|name| !cofferdam_jail::may_be_reported(name)) {
-            let cause = format!(
-                "`{}` is not a system call that is refused and reported",
-                printable(name.as_bytes(), 40)
-            );
-            return Err(Failure::new(format_args!("use the alert rule `{}`", rule.name), cause)
-                .remedy("correct its `only`"));
-        }
+    for (rule, name) in rules.iter().flat_map(|rule| rule.only.iter().map(move |name| (rule, name))) {
+        let is_wanted = |class| [Trigger::Syscall, trigger(class)].contains(&rule.on);
+        let what = match rule.on {
+            Trigger::Decoy if super::decoys::all_paths().all(|path| path != *name) => {
+                "the whole path of a decoy".into()
+            }
+            on if on.is_about_calls() && !cofferdam_jail::reported_as(name).into_iter().any(is_wanted) => {
+                format!("a system call that is refused as `{on}`")
+            }
+            _ => continue,
+        };
+        let cause = format!("`{}` is not {what}", printable(name.as_bytes(), 80));
+        return Err(Failure::new(format_args!("use the alert rule `{}`", rule.name), cause)
+            .remedy("correct its `only`"));
     }
     Ok(rules)
+}
+
+pub(crate) fn trigger(class: Class) -> Trigger {
+    match class {
+        Class::RawSocket => Trigger::RawSocket,
+        Class::Mount => Trigger::Mount,
+        Class::Namespace => Trigger::Namespace,
+        Class::Trace => Trigger::Trace,
+        Class::Privilege => Trigger::Privilege,
+        Class::Admin => Trigger::Admin,
+        Class::Probe => Trigger::Probe,
+        Class::Other => Trigger::Syscall,
+    }
 }
 
 pub(crate) struct Rules(Vec<Tally>);
