@@ -62,7 +62,10 @@ const GROUPS: &[(&str, &[Definition])] = &[
 const LISTED_SKIPS: &str = include_str!("../../../../docs/testing.md");
 
 fn main() -> ExitCode {
-    let arguments = Arguments::from_args();
+    let mut arguments = Arguments::from_args();
+    // Many trials mostly wait.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads.get_or_insert(cores + cores / 2);
     let suite = Suite::prepare(arguments.list);
     let mut trials = Vec::new();
     let cases: Vec<_> =
