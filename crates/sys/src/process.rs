@@ -130,8 +130,10 @@ pub fn release_code() {
         for header in
             headers.iter().filter(|header| header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_W == 0)
         {
-            let start = (base + header.p_vaddr).next_multiple_of(PAGE);
-            let length = (base + header.p_vaddr + header.p_filesz).saturating_sub(start) / PAGE * PAGE;
+            // gVisor's vDSO is linked at an address that wraps.
+            let Some(first) = base.checked_add(header.p_vaddr) else { continue };
+            let start = first.next_multiple_of(PAGE);
+            let length = (first + header.p_filesz).saturating_sub(start) / PAGE * PAGE;
             // SAFETY: these whole pages lie in a segment that is never written, so one that is dropped reads the
             // same when it is next touched.
             unsafe { libc::syscall(libc::SYS_madvise, start, length, libc::MADV_DONTNEED) };
