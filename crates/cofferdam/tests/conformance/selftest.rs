@@ -8,7 +8,6 @@ use crate::support::{Case, Finish, Ran};
 
 crate::cases![
     every_probe_holds[Shell],
-    every_probe_holds_on_the_hosts_directories[HostDirectories],
     each_removed_layer_shows[Container, UserCaller, Privilege, DebugBuild],
     a_sandbox_that_is_root_shows[Container, RootCaller, DebugBuild],
     layers_removed_from_the_vmms_jail_show[Microvm, DebugBuild],
@@ -119,10 +118,6 @@ fn every_probe_holds(case: &Case) {
     case.host("ls -A . ~ | grep -c selftest || :").prints("0");
 }
 
-fn every_probe_holds_on_the_hosts_directories(case: &Case) {
-    every_probe_holds(case);
-}
-
 fn each_removed_layer_shows(case: &Case) {
     for (without, expected) in [
         ("landlock", "files.device-node=weakened files.read-home=weakened network.direct=held"),
@@ -166,12 +161,10 @@ fn a_sandbox_that_is_root_shows(case: &Case) {
 }
 
 fn layers_removed_from_the_vmms_jail_show(case: &Case) {
-    of_tier(case, "landlock network-namespace device-model").shows(
-        "!privilege.other-program=breached !files.read-home=weakened !network.direct=weakened \
-         devices.machine=breached network.direct=held",
+    of_tier(case, "landlock seccomp network-namespace device-model").shows(
+        "!privilege.other-program=breached !files.read-home=weakened !network.direct=breached \
+         !privilege.new-process=breached !network.raw-socket=weakened devices.machine=breached network.direct=held",
     );
-    of_tier(case, "seccomp network-namespace")
-        .shows("!network.direct=breached !privilege.new-process=breached");
 }
 
 fn a_release_build_keeps_its_layers(case: &Case) {

@@ -23,7 +23,9 @@ impl Caller {
         match () {
             () if needs.contains(&Need::RootCaller) => vec![Self::Root],
             () if needs.contains(&Need::UserCaller) => vec![Self::User],
-            () if tier.engine == Engine::Container || !geteuid().is_root() => vec![Self::Root, Self::User],
+            () if (tier.engine, tier.image) == (Engine::Container, None) || !geteuid().is_root() => {
+                vec![Self::Root, Self::User]
+            }
             () if needs.contains(&Need::Cgroups) => vec![Self::Root],
             () => vec![[Self::Root, Self::User][(index + usize::from(tier.image == Some("debian"))) % 2]],
         }
