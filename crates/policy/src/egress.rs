@@ -1,13 +1,17 @@
 //! The egress decision, which is made from the name alone, before any look-up.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use crate::entry::Entry;
 use crate::host::{Host, split_port};
-use crate::policy::Network;
+use crate::network::Network;
+use crate::path::RequestPath;
+use crate::refusal::Refusal;
 use crate::rule::{Rule, url_authority};
 use crate::text::InvalidValue;
 
@@ -15,7 +19,7 @@ use crate::text::InvalidValue;
 pub const LOOPBACK_NAME: &str = "host.cofferdam.internal";
 
 /// Where a connection is meant to go.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Destination {
     pub host: Host,
     pub port: u16,
@@ -33,7 +37,7 @@ impl Destination {
         Self::parse(url_authority(text).unwrap_or(text), if text.starts_with("http://") { 80 } else { 443 })
     }
 
-    fn is_web(&self) -> bool {
+    pub(crate) fn is_web(&self) -> bool {
         matches!(self.port, 80 | 443)
     }
 
@@ -47,15 +51,24 @@ impl Destination {
         }
     }
 
-    /// The `--allow` flag for this destination, ready for a shell.
-    fn allow_flag(&self, name_port: bool) -> String {
+    /// The narrowest rule that covers this destination.
+    pub fn rule(&self) -> Rule {
+        self.rule_with(!self.is_web())
+    }
+
+    fn rule_with(&self, name_port: bool) -> Rule {
         let host = match &self.host {
             Host::Name(name) if name == LOOPBACK_NAME || name == "localhost" => {
                 Host::Address(Ipv4Addr::LOCALHOST.into())
             }
             host => host.clone(),
         };
-        let rule = Rule { host, subdomains: false, port: name_port.then_some(self.port) }.to_string();
+        Rule { host, subdomains: false, port: name_port.then_some(self.port) }
+    }
+
+    /// The `--allow` flag for this destination, ready for a shell.
+    pub(crate) fn allow_flag(&self, name_port: bool) -> String {
+        let rule = self.rule_with(name_port).to_string();
         if rule.starts_with('[') { format!("--allow '{rule}'") } else { format!("--allow {rule}") }
     }
 }
@@ -66,72 +79,19 @@ impl fmt::Display for Destination {
     }
 }
 
-/// Why a connection was refused.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Refusal {
-    HostNotAllowed,
-    PortNotAllowed,
-    /// The name resolved only to addresses that are not public, such as this one.
-    NotPublic(IpAddr),
-    /// The tunnel carried TLS for this other host, or for none that could be read.
-    TlsName(Option<Host>),
-    /// The tunnel carried something other than TLS, to a port that no rule names.
-    NotTls,
-}
-
-impl Refusal {
-    /// The `reason` in the audit log.
-    pub fn code(&self) -> &'static str {
-        match self {
-            Self::HostNotAllowed => "host-not-allowed",
-            Self::PortNotAllowed => "port-not-allowed",
-            Self::NotPublic(_) => "address-not-public",
-            Self::TlsName(_) => "tls-name-mismatch",
-            Self::NotTls => "not-tls",
-        }
-    }
-
-    /// The flag that would permit the connection, if one would.
-    pub fn remedy(&self, destination: &Destination) -> Option<String> {
-        match self {
-            Self::HostNotAllowed | Self::PortNotAllowed => {
-                Some(destination.allow_flag(!destination.is_web()))
-            }
-            Self::NotPublic(address) => Some(format!("--resolve {}={address}", destination.host)),
-            Self::NotTls => Some(destination.allow_flag(true)),
-            Self::TlsName(_) => None,
-        }
-    }
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::HostNotAllowed => write!(formatter, "no rule allows this host"),
-            Self::PortNotAllowed => write!(formatter, "no rule allows this port"),
-            Self::NotPublic(address) => {
-                write!(formatter, "it resolves to {address}, which is not a public address")
-            }
-            Self::TlsName(Some(other)) => {
-                write!(formatter, "the tunnel carried TLS for another host, {other}")
-            }
-            Self::TlsName(None) => write!(formatter, "the tunnel carried TLS that did not name this host"),
-            Self::NotTls => write!(formatter, "the tunnel did not carry TLS, and no rule names its port"),
-        }
-    }
-}
-
 /// Leave to connect.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Permit {
     pub rule: Rule,
     pub route: Route,
+    /// The host has a secret or rules about requests, so the proxy must read each request.
+    pub inspects: bool,
 }
 
 impl Permit {
     /// Whether the tunnel may carry any protocol, and not only TLS.
     pub fn allows_raw_tcp(&self) -> bool {
-        self.rule.port.is_some()
+        self.rule.port.is_some() && !self.inspects
     }
 }
 
@@ -143,40 +103,101 @@ pub enum Route {
     LookUp(String),
 }
 
-/// A policy's network rules, indexed so that a decision takes the same time however many there are.
+type Index = HashMap<(Host, bool), Vec<Entry>>;
+
+/// While learning, a name that is looked up may be connected to on these.
+const WELL_KNOWN_PORTS: [u16; 22] = [
+    21, 22, 25, 80, 389, 443, 465, 587, 636, 873, 993, 1433, 3306, 4222, 5432, 5671, 5672, 6379, 8443, 9092,
+    9418, 27017,
+];
+
+/// A policy's network rules, indexed by host.
 pub struct Egress {
-    rules: HashSet<Rule>,
-    patterns: HashSet<(Host, bool)>,
+    allow: Index,
+    deny: Index,
     pins: HashMap<String, IpAddr>,
+    with_secrets: Vec<Host>,
+    is_learning: bool,
+}
+
+fn index(entries: &[Entry]) -> Index {
+    let mut index = Index::new();
+    for entry in entries {
+        index.entry((entry.hosts.host.clone(), entry.hosts.subdomains)).or_default().push(entry.clone());
+    }
+    index
+}
+
+/// The entries about this host, on any port, the most specific first.
+fn about<'a>(
+    index: &'a Index,
+    destination: &Destination,
+) -> impl Iterator<Item = &'a Entry> + Clone + use<'a> {
+    let hosts = destination.identities();
+    let mut patterns: Vec<_> = hosts.iter().map(|host| (host.clone(), false)).collect();
+    if let [Host::Name(name)] = hosts.as_slice() {
+        patterns.extend(name.match_indices('.').map(|(dot, _)| (Host::Name(name[dot + 1..].into()), true)));
+    }
+    patterns.into_iter().filter_map(|pattern| index.get(&pattern)).flatten()
 }
 
 impl Egress {
     pub fn new(network: &Network) -> Self {
         Self {
-            rules: network.allow.iter().cloned().collect(),
-            patterns: network.allow.iter().map(|rule| (rule.host.clone(), rule.subdomains)).collect(),
+            allow: index(&network.allow),
+            deny: index(&network.deny),
             pins: network.resolve.iter().map(|pin| (pin.name.clone(), pin.address)).collect(),
+            with_secrets: network.secrets.iter().map(|secret| secret.host.clone()).collect(),
+            is_learning: false,
         }
     }
 
+    /// Also allows every name, and every public address, that is not denied.
+    #[must_use]
+    pub fn learning(self) -> Self {
+        Self { is_learning: true, ..self }
+    }
+
+    fn allows(&self, destination: &Destination) -> impl Iterator<Item = &Entry> + Clone {
+        let (port, is_web) = (destination.port, destination.is_web());
+        about(&self.allow, destination)
+            .filter(move |entry| entry.hosts.port.map_or(is_web, |named| named == port))
+    }
+
+    fn denies(&self, destination: &Destination) -> impl Iterator<Item = &Entry> {
+        let (port, now) = (destination.port, SystemTime::now());
+        about(&self.deny, destination)
+            .filter(move |entry| entry.is_live(now) && entry.hosts.port.is_none_or(|named| named == port))
+    }
+
+    /// Refuses what `deny` covers whole. An address that a name has resolved to is checked too.
+    pub fn check_denied(&self, destination: &Destination) -> Result<(), Refusal> {
+        let entry = self.denies(destination).find(|entry| entry.requests.is_none());
+        entry.map_or(Ok(()), |entry| Err(Refusal::Denied(entry.to_string())))
+    }
+
+    pub fn has_request_rules(&self, destination: &Destination) -> bool {
+        about(&self.allow, destination)
+            .chain(about(&self.deny, destination))
+            .any(|entry| entry.requests.is_some())
+    }
+
     pub fn decide(&self, destination: &Destination) -> Result<Permit, Refusal> {
-        let hosts = destination.identities();
-        let mut patterns: Vec<_> = hosts.iter().map(|host| (host.clone(), false)).collect();
-        if let [Host::Name(name)] = hosts.as_slice() {
-            patterns
-                .extend(name.match_indices('.').map(|(dot, _)| (Host::Name(name[dot + 1..].into()), true)));
-        }
-        patterns.retain(|pattern| self.patterns.contains(pattern));
-        if patterns.is_empty() {
-            return Err(Refusal::HostNotAllowed);
-        }
-        let ports = std::iter::once(Some(destination.port)).chain(destination.is_web().then_some(None));
-        let rule = ports
-            .flat_map(|port| {
-                patterns.iter().cloned().map(move |(host, subdomains)| Rule { host, subdomains, port })
-            })
-            .find(|rule| self.rules.contains(rule))
-            .ok_or(Refusal::PortNotAllowed)?;
+        self.check_denied(destination)?;
+        let (now, mut covering) = (SystemTime::now(), self.allows(destination));
+        let best = covering
+            .clone()
+            .filter(|entry| entry.is_live(now))
+            .min_by_key(|entry| entry.hosts.port.is_none());
+        let is_outside =
+            |rule: &Rule| !matches!(rule.host, Host::Address(address) if !crate::is_public(address));
+        let rule = match best {
+            Some(entry) => entry.hosts.clone(),
+            None if covering.next().is_some() => return Err(Refusal::Expired),
+            None if self.is_learning && is_outside(&destination.rule()) => destination.rule(),
+            None if about(&self.allow, destination).next().is_some() => return Err(Refusal::PortNotAllowed),
+            None => return Err(Refusal::HostNotAllowed),
+        };
         let route = match (&rule.host, &destination.host) {
             (Host::Address(address), _) | (_, Host::Address(address)) => Route::Fixed(*address),
             (_, Host::Name(name)) => self
@@ -184,7 +205,63 @@ impl Egress {
                 .get(name)
                 .map_or_else(|| Route::LookUp(name.clone()), |address| Route::Fixed(*address)),
         };
-        Ok(Permit { rule, route })
+        if let Route::Fixed(address) = route {
+            self.check_denied(&Destination { host: Host::Address(address), port: destination.port })?;
+        }
+        let inspects = self.has_request_rules(destination) || self.with_secrets.contains(&destination.host);
+        Ok(Permit { rule, route, inspects })
+    }
+
+    /// For a destination that [`Self::decide`] permits. Returns the path to send, which is the one that was judged.
+    pub fn decide_request(
+        &self,
+        destination: &Destination,
+        method: &str,
+        path: &str,
+    ) -> Result<String, Refusal> {
+        if !self.has_request_rules(destination) {
+            return Ok(path.into());
+        }
+        let (path, now) = (RequestPath::normalise(path).ok_or(Refusal::Ambiguous)?, SystemTime::now());
+        let upper = method.to_ascii_uppercase();
+        let forbids = |entry: &&Entry| {
+            entry.requests.iter().any(|rule| rule.has_method(&upper) && rule.path.may_match(&path))
+        };
+        if let Some(entry) = self.denies(destination).find(forbids) {
+            return Err(Refusal::Denied(entry.to_string()));
+        }
+        // A host's rules about requests hold even where a plain entry covers it too, and even once expired.
+        let mut rules =
+            self.allows(destination).filter_map(|entry| Some((entry, entry.requests.as_ref()?))).peekable();
+        let is_free = rules.peek().is_none();
+        let matching = rules.filter(|(_, rule)| rule.has_method(method) && rule.path.surely_matches(&path));
+        match matching.map(|(entry, _)| entry.is_live(now)).max() {
+            Some(false) => Err(Refusal::Expired),
+            None if !is_free => Err(Refusal::Request(
+                method.chars().take(20).collect(),
+                path.to_string().chars().take(300).collect(),
+            )),
+            _ => Ok(path.to_string()),
+        }
+    }
+
+    /// The ports on which a host may be reached, if any.
+    pub fn ports(&self, host: &Host) -> Result<Vec<u16>, Refusal> {
+        let at = |port| Destination { host: host.clone(), port };
+        let named = about(&self.allow, &at(0)).filter_map(|entry| entry.hosts.port);
+        let mut ports: Vec<_> =
+            named.chain([443, 80]).chain(WELL_KNOWN_PORTS.into_iter().filter(|_| self.is_learning)).collect();
+        let refusal = self.decide(&at(ports[0])).err();
+        ports.sort_unstable();
+        ports.dedup();
+        ports.retain(|port| self.decide(&at(*port)).is_ok());
+        refusal.filter(|_| ports.is_empty()).map_or(Ok(ports), Err)
+    }
+
+    /// When the next of the rules that allow this destination expires.
+    pub fn next_expiry(&self, destination: &Destination) -> Option<SystemTime> {
+        let now = SystemTime::now();
+        self.allows(destination).filter_map(|entry| entry.expires).filter(|expiry| *expiry > now).min()
     }
 }
 
@@ -198,6 +275,7 @@ mod tests {
         let network = Network {
             allow: allow.iter().map(|rule| rule.parse().unwrap()).collect(),
             resolve: resolve.iter().map(|pin| pin.parse().unwrap()).collect(),
+            ..Network::default()
         };
         Egress::new(&network).decide(&Destination::parse(target, 443).unwrap())
     }
@@ -238,6 +316,63 @@ mod tests {
         assert_eq!(decide(&["*.internal:5432"], &[], &target), Err(Refusal::HostNotAllowed));
     }
 
+    fn egress(network: &str) -> Egress {
+        Egress::new(
+            &crate::Policy::parse(format!("version = 1\n[network]\n{network}").as_bytes()).unwrap().network,
+        )
+    }
+
+    fn at(target: &str) -> Destination {
+        Destination::parse(target, 443).unwrap()
+    }
+
+    #[test]
+    fn requests_are_held_to_their_rules() {
+        let egress = egress(
+            "allow = ['*.test', 'a.test:22', 'GET a.test/v1/**', 'b.test:22']
+            deny = ['* a.test/v1/admin/**', 'DELETE b.test']
+            secrets = ['TOKEN@c.test']",
+        );
+        let ask = |target, method, path| {
+            egress.decide_request(&at(target), method, path).map_err(|refusal| refusal.code())
+        };
+        assert_eq!(ask("a.test", "GET", "/v1/x/../%79"), Ok("/v1/y".into()));
+        assert_eq!(ask("a.test", "POST", "/v1/x"), Err("request-not-allowed"));
+        assert_eq!(ask("a.test", "GET", "/v1/../v2"), Err("request-not-allowed"));
+        assert_eq!(ask("a.test", "GET", "/v1/ADMIN/x"), Err("denied-by-rule"));
+        assert_eq!(ask("a.test", "GET", "/v1/..;/v2"), Err("ambiguous-request"));
+        assert_eq!(ask("b.test", "delete", "/"), Err("denied-by-rule"));
+        assert_eq!(ask("b.test", "PUT", "/x"), Ok("/x".into()));
+        assert_eq!(ask("c.test", "PUT", "//signed/../as-it-is"), Ok("//signed/../as-it-is".into()));
+        for target in ["a.test:22", "b.test:22", "c.test"] {
+            assert!(
+                egress.decide(&at(target)).is_ok_and(|permit| permit.inspects && !permit.allows_raw_tcp())
+            );
+        }
+        assert!(!egress.decide(&at("d.test")).unwrap().inspects);
+    }
+
+    #[test]
+    fn an_expired_rule_allows_nothing_and_opens_nothing() {
+        let egress = egress(
+            "allow = ['a.test until 2020-01-01', 'b.test', 'GET b.test/x until 2020-01-01', 'c.test until 2999-01-01']",
+        );
+        assert_eq!(egress.decide(&at("a.test")), Err(Refusal::Expired));
+        assert_eq!(egress.ports(&at("a.test").host), Err(Refusal::Expired));
+        assert_eq!(egress.decide_request(&at("b.test"), "GET", "/x"), Err(Refusal::Expired));
+        assert!(egress.decide_request(&at("b.test"), "GET", "/y").is_err());
+        assert!(egress.decide(&at("c.test")).is_ok() && egress.next_expiry(&at("c.test")).is_some());
+    }
+
+    #[test]
+    fn learning_opens_only_what_is_public_and_not_denied() {
+        let egress = egress("deny = ['b.test']").learning();
+        assert_eq!(egress.decide(&at("a.test:22")).unwrap().route, Route::LookUp("a.test".into()));
+        for target in ["b.test", "10.0.0.1", "127.0.0.1:5432", "[::ffff:169.254.169.254]", LOOPBACK_NAME] {
+            assert!(egress.decide(&at(target)).is_err(), "{target}");
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
@@ -247,6 +382,21 @@ mod tests {
             let beneath = labels.len() > suffix.len() && labels.ends_with(&suffix);
             prop_assert_eq!(decide(&[&format!("*.{domain}")], &[], &name).is_ok(), beneath);
             prop_assert_eq!(decide(&[&domain], &[], &name).is_ok(), name == domain);
+        }
+
+        #[test]
+        fn a_deny_beats_any_allow(
+            allow in prop::collection::vec("(\\*\\.)?[ab](\\.[ab])?(:22|:443)?", 1..4),
+            deny in "(\\*\\.)?[ab](\\.[ab])?",
+            name in "[ab](\\.[ab]){0,2}",
+        ) {
+            let is_denied = decide(&[&deny], &[], &name).is_ok();
+            let (open, closed) = (egress(&format!("allow = {allow:?}")), egress(&format!("allow = {allow:?}\ndeny = [{deny:?}]")));
+            for port in [22, 443] {
+                let target = at(&format!("{name}:{port}"));
+                prop_assert_eq!(closed.decide(&target).is_ok(), open.decide(&target).is_ok() && !is_denied);
+                prop_assert_eq!(closed.ports(&target.host).is_ok_and(|ports| ports.contains(&port)), closed.decide(&target).is_ok());
+            }
         }
 
         #[test]

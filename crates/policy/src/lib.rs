@@ -1,23 +1,33 @@
 //! What a sandbox may do: the policy's types, its TOML form, and the egress decision. No I/O.
 
 mod address;
+mod compose;
 mod egress;
+mod entry;
 mod host;
+mod lint;
+mod network;
 mod parse;
+mod path;
 mod policy;
+mod refusal;
 mod rule;
 mod text;
 mod units;
 mod watch;
 
 pub use address::is_public;
-pub use egress::{Destination, Egress, LOOPBACK_NAME, Permit, Refusal, Route};
+pub use compose::Layers;
+pub use egress::{Destination, Egress, LOOPBACK_NAME, Permit, Route};
+pub use entry::Entry;
 pub use host::Host;
+pub use network::{Network, Publish, Secret, UpstreamProxy};
 pub use parse::{MAX_FILE_BYTES, ParseError};
 pub use policy::{
-    Environment, Files, HostRequirements, Isolation, Limits, Network, Policy, PolicyPath, Variable, Vmm,
-    Workspace, WorkspaceMode, WorkspacePath, defaults,
+    Environment, Files, HostRequirements, Isolation, Limits, Policy, PolicyPath, Programs, Syscalls,
+    Variable, Vmm, Workspace, WorkspaceMode, WorkspacePath, defaults,
 };
+pub use refusal::Refusal;
 pub use rule::{Pin, Rule};
 pub use text::{InvalidValue, printable};
 pub use units::{Cpus, Pids, Size, Timeout};

@@ -49,7 +49,7 @@ impl fmt::Display for ParseError {
 }
 
 impl Policy {
-    /// Parses a policy file. Its paths stay as written: see [`crate::Files::anchor`].
+    /// Parses a policy file. Its paths stay as written: see [`Policy::anchor`].
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
         if bytes.len() > MAX_FILE_BYTES {
             return Err(ParseError::at(
@@ -80,7 +80,7 @@ impl Policy {
 }
 
 /// Decodes UTF-8 or, given its byte order mark, UTF-16, and turns any line ending into `\n`.
-fn decode(bytes: &[u8]) -> Result<String, ParseError> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, ParseError> {
     let fault = |valid: &str| {
         ParseError::at(valid, valid.len(), "this is not UTF-8 text; save the file with the UTF-8 encoding")
     };
@@ -133,7 +133,11 @@ fn check_version(table: &DeTable<'_>) -> Result<(), Spanned<String>> {
 
 /// Serde would fill a table's keys, by position, from a list given in its place.
 fn check_sections(table: &DeTable<'_>) -> Result<(), Spanned<String>> {
-    let Some((key, _)) = table.iter().find(|(_, value)| value.get_ref().is_array()) else { return Ok(()) };
+    let Some((key, _)) =
+        table.iter().find(|(key, value)| value.get_ref().is_array() && key.get_ref() != "extends")
+    else {
+        return Ok(());
+    };
     let advice = match home_of(key.get_ref()) {
         Some(Home::Table(table)) => format!("it belongs under `[{table}]`"),
         Some(Home::Top) | None => format!("write it as a table, `[{key}]`, with its keys beneath"),
@@ -196,7 +200,9 @@ fn home_of(key: &str) -> Option<Home> {
     if top.contains_key(key) {
         return Some(Home::Top);
     }
-    top.iter().find_map(|(table, property)| {
+    // Several tables have an `allow`, and this is the usual one.
+    let network = top.get_key_value("network");
+    network.into_iter().chain(top).find_map(|(table, property)| {
         let definition = schema.pointer(property.get("$ref")?.as_str()?)?;
         definition.get("properties")?.get(key).map(|_| Home::Table(table.clone()))
     })

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::rule::{Pin, Rule};
+use crate::network::Network;
 use crate::text::{InvalidValue, keywords, text_value};
 use crate::units::{Cpus, Pids, Size, Timeout};
 use crate::watch::Watch;
@@ -34,6 +34,9 @@ pub struct Policy {
     /// The version of the policy format.
     #[schemars(extend("const" = Policy::VERSION))]
     pub version: u32,
+    /// Policies that this one adds to and overrides, relative to its own directory.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub extends: Vec<PolicyPath>,
     /// The tier.
     #[serde(default)]
     pub isolation: Isolation,
@@ -56,6 +59,10 @@ pub struct Policy {
     pub network: Network,
     #[serde(default)]
     pub limits: Limits,
+    #[serde(default)]
+    pub syscalls: Syscalls,
+    #[serde(default)]
+    pub programs: Programs,
     #[serde(default)]
     pub watch: Watch,
     #[serde(default)]
@@ -102,14 +109,20 @@ pub struct Environment {
     pub set: Vec<Variable>,
 }
 
-/// Egress. Nothing is reachable unless it is allowed here.
+/// Narrows the system calls that the command may make.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields, expecting = "a table, `[network]`")]
-pub struct Network {
-    /// Hosts that may be reached. No port means 80 and 443.
-    pub allow: Vec<Rule>,
-    /// Names pinned to an address, which may be a private one.
-    pub resolve: Vec<Pin>,
+#[serde(default, deny_unknown_fields, expecting = "a table, `[syscalls]`")]
+pub struct Syscalls {
+    /// If given, only these of the calls that Cofferdam allows.
+    pub allow: Option<Vec<String>>,
+}
+
+/// Narrows the programs that the command may execute.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table, `[programs]`")]
+pub struct Programs {
+    /// If given, only these files and what is beneath these directories, as the sandbox sees them.
+    pub allow: Option<Vec<PolicyPath>>,
 }
 
 /// Limits. One that is set here and that the host cannot enforce stops the launch.
@@ -142,6 +155,9 @@ impl Default for Policy {
             network: Network::default(),
             limits: Limits::default(),
             watch: Watch::default(),
+            extends: Vec::new(),
+            syscalls: Syscalls::default(),
+            programs: Programs::default(),
             host: HostRequirements::default(),
         }
     }
@@ -165,6 +181,13 @@ impl Policy {
         }
     }
 
+    /// Makes every path on the host absolute.
+    pub fn anchor(&mut self, base: &Path, home: Option<&Path>) -> Result<(), InvalidValue> {
+        let Files { read, write, hide } = &mut self.files;
+        let lists = [read, write, hide, &mut self.extends, &mut self.network.upstream_ca];
+        lists.into_iter().flatten().try_for_each(|path| path.anchor(base, home))
+    }
+
     pub fn schema() -> schemars::Schema {
         schemars::schema_for!(Self)
     }
@@ -174,20 +197,18 @@ impl Policy {
     }
 }
 
-impl Files {
-    /// Makes every path absolute: `~` becomes `home`, and a relative path starts at `base`.
+impl PolicyPath {
+    /// Makes it absolute: `~` becomes `home`, and a relative path starts at `base`.
     pub fn anchor(&mut self, base: &Path, home: Option<&Path>) -> Result<(), InvalidValue> {
-        for path in self.read.iter_mut().chain(&mut self.write).chain(&mut self.hide) {
-            let full = match (path.0.strip_prefix("~"), home) {
-                (Ok(rest), Some(home)) => home.join(rest),
-                (Ok(_), None) => {
-                    let problem = "starts with `~`, but HOME is not set; set it, or write the whole path";
-                    return Err(InvalidValue::new(&path.to_string(), problem));
-                }
-                (Err(_), _) => base.join(&path.0),
-            };
-            path.0 = full.components().collect();
-        }
+        let full = match (self.0.strip_prefix("~"), home) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            (Ok(_), None) => {
+                let problem = "starts with `~`, but HOME is not set; set it, or write the whole path";
+                return Err(InvalidValue::new(&self.to_string(), problem));
+            }
+            (Err(_), _) => base.join(&self.0),
+        };
+        self.0 = full.components().collect();
         Ok(())
     }
 }

@@ -18,6 +18,18 @@ pub struct Rule {
     pub(crate) port: Option<u16>,
 }
 
+impl Rule {
+    /// Whatever the port.
+    pub fn covers_host(&self, host: &Host) -> bool {
+        match (&self.host, host) {
+            (Host::Name(domain), Host::Name(name)) if self.subdomains => {
+                name.strip_suffix(domain).is_some_and(|rest| rest.ends_with('.'))
+            }
+            (own, host) => own == host,
+        }
+    }
+}
+
 impl FromStr for Rule {
     type Err = InvalidValue;
 

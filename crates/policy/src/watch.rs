@@ -31,7 +31,7 @@ keywords!(
     /// A sort of event. `syscall` stands for every refused call but a `probe`.
     Trigger, "an event", {
         Syscall = "syscall", RawSocket = "raw-socket", Mount = "mount", Namespace = "namespace", Trace = "trace",
-        Privilege = "privilege", Admin = "admin", Probe = "probe", Decoy = "decoy", File = "file",
+        Privilege = "privilege", Admin = "admin", Probe = "probe", Decoy = "decoy", Leak = "leak", File = "file",
         Denial = "egress-deny", Upload = "upload", Limit = "limit", MalformedRequest = "malformed-request",
         MalformedChannel = "malformed-channel"
     }
@@ -102,7 +102,7 @@ pub struct AlertRule {
     pub action: Action,
 }
 
-fn built_in() -> [(&'static str, RuleSettings); 13] {
+fn built_in() -> [(&'static str, RuleSettings); 14] {
     use Severity::{High, Low, Medium};
     let single =
         |on, severity| RuleSettings { on: Some(on), severity: Some(severity), ..RuleSettings::default() };
@@ -116,6 +116,7 @@ fn built_in() -> [(&'static str, RuleSettings); 13] {
         ("raw-socket", single(Trigger::RawSocket, High)),
         ("mount", single(Trigger::Mount, High)),
         ("decoy", single(Trigger::Decoy, High)),
+        ("leak", single(Trigger::Leak, High)),
         ("admin", single(Trigger::Admin, High)),
         ("malformed-channel", single(Trigger::MalformedChannel, High)),
         ("namespace", single(Trigger::Namespace, Medium)),

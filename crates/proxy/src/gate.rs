@@ -5,14 +5,17 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_policy::{Destination, Egress, Permit, Refusal, Route, is_public};
+use cofferdam_policy::{Destination, Egress, Host, Refusal, Route, is_public};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::Event;
 use crate::meter::{Meter, Upstream};
+use crate::secrets::Secrets;
+use crate::tls::Tls;
+use crate::{Configuration, Event, Via};
 
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(20);
+const SHORT_LOOK_UP_TIMEOUT: Duration = Duration::from_secs(2);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
 /// For an address that has another behind it.
 const SHORT_DIAL_TIMEOUT: Duration = Duration::from_secs(4);
@@ -44,72 +47,171 @@ pub(crate) enum Closed {
     Unreachable(io::Error),
 }
 
+impl From<Refusal> for Closed {
+    fn from(refusal: Refusal) -> Self {
+        Self::Denied(refusal)
+    }
+}
+
+impl From<io::Error> for Closed {
+    fn from(cause: io::Error) -> Self {
+        Self::Unreachable(cause)
+    }
+}
+
+/// What a connection to a server is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    Stream,
+    /// Requests without TLS, which an upstream proxy takes without a tunnel.
+    PlainHttp,
+}
+
 pub(crate) struct Gate<I> {
-    egress: Egress,
+    pub egress: Arc<Egress>,
+    pub secrets: Secrets,
+    pub tls: Option<Tls>,
+    pub via: Option<Via>,
+    pub meter: Arc<Meter>,
     internet: I,
-    meter: Arc<Meter>,
 }
 
 impl<I: Internet> Gate<I> {
-    pub fn new(egress: Egress, internet: I, record: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        Self {
-            egress,
+    pub fn new(
+        configuration: Configuration,
+        internet: I,
+        record: impl Fn(Event) + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let Configuration { network, is_learning, substitutions, marks, authority, roots, via } =
+            configuration;
+        let (egress, meter) = (Egress::new(&network), Arc::new(Meter::new(&network, record)));
+        Ok(Self {
+            egress: Arc::new(if is_learning { egress.learning() } else { egress }),
+            secrets: Secrets::new(substitutions, marks, Arc::clone(&meter)),
+            tls: authority.map(|authority| Tls::new(&authority, roots)).transpose()?,
+            via,
+            meter,
             internet,
-            meter: Arc::new(Meter { unreported: Default::default(), record: Box::new(record) }),
-        }
+        })
     }
 
     pub fn record(&self, event: Event) {
         (self.meter.record)(event);
     }
 
-    pub async fn open(&self, destination: &Destination) -> Result<(Upstream, Permit), Closed> {
-        self.connect(destination).await.inspect_err(|closed| {
-            let destination = destination.clone();
-            self.record(match closed {
-                Closed::Denied(refusal) => Event::Denied { destination, refusal: refusal.clone() },
-                Closed::Unreachable(cause) => Event::Unreachable { destination, cause: cause.to_string() },
-            });
-        })
+    /// Records why a destination is closed, and passes that on.
+    pub fn close(&self, destination: &Destination, closed: impl Into<Closed>) -> Closed {
+        let (destination, closed) = (destination.clone(), closed.into());
+        self.record(match &closed {
+            Closed::Denied(refusal) => Event::Denied { destination, refusal: refusal.clone() },
+            Closed::Unreachable(cause) => {
+                Event::Unreachable { destination, cause: cause.to_string().chars().take(400).collect() }
+            }
+        });
+        closed
     }
 
-    async fn connect(&self, destination: &Destination) -> Result<(Upstream, Permit), Closed> {
-        let permit = self.egress.decide(destination).map_err(Closed::Denied)?;
-        let addresses = match &permit.route {
-            Route::Fixed(address) => vec![*address],
-            Route::LookUp(name) => {
-                self.record(Event::LookingUp(destination.host.clone()));
-                self.public_addresses(name).await?
-            }
-        };
-        let mut failure = io::Error::other("the name has no address");
-        for (index, &address) in addresses.iter().enumerate() {
+    pub async fn open(&self, destination: &Destination, purpose: Use) -> Result<Upstream, Closed> {
+        self.connect(destination, purpose).await.map_err(|closed| self.close(destination, closed))
+    }
+
+    async fn connect(&self, destination: &Destination, purpose: Use) -> Result<Upstream, Closed> {
+        let (permit, slot) = (self.egress.decide(destination)?, self.meter.take_slot()?);
+        let allowed = |address| {
             self.record(Event::Allowed {
                 destination: destination.clone(),
                 rule: permit.rule.clone(),
                 address,
             });
-            let patience = if index + 1 < addresses.len() { SHORT_DIAL_TIMEOUT } else { DIAL_TIMEOUT };
-            match within(patience, self.internet.dial((address, destination.port).into())).await {
-                Ok(stream) => {
-                    let (destination, meter) = (destination.clone(), Arc::clone(&self.meter));
-                    return Ok((Upstream { stream, destination, meter }, permit));
+        };
+        let via = self.via.as_ref().filter(|via| via.covers(&destination.host));
+        let stream = match (&permit.route, via) {
+            (Route::LookUp(name), Some(via)) => {
+                // The upstream proxy looks the name up for itself. Here it may well not resolve.
+                if let Err(refusal @ Closed::Denied(_)) =
+                    self.vetted_addresses(name, destination, SHORT_LOOK_UP_TIMEOUT).await
+                {
+                    return Err(refusal);
                 }
+                allowed(None);
+                let stream = self.dial_proxy(via, (purpose == Use::Stream).then_some(destination)).await?;
+                let mut upstream = Upstream::new(stream, slot, &self.egress, destination, &permit);
+                upstream.is_proxy = purpose == Use::PlainHttp;
+                return Ok(upstream);
+            }
+            (Route::Fixed(address), Some(via)) if is_public(*address) => {
+                allowed(Some(*address));
+                self.dial_proxy(
+                    via,
+                    Some(&Destination { host: Host::Address(*address), port: destination.port }),
+                )
+                .await?
+            }
+            (Route::Fixed(address), _) => {
+                self.dial_any(&[*address], destination.port, |address| allowed(Some(address))).await?
+            }
+            (Route::LookUp(name), None) => {
+                let addresses = self.vetted_addresses(name, destination, LOOK_UP_TIMEOUT).await?;
+                self.dial_any(&addresses, destination.port, |address| allowed(Some(address))).await?
+            }
+        };
+        Ok(Upstream::new(stream, slot, &self.egress, destination, &permit))
+    }
+
+    async fn dial_any(
+        &self,
+        addresses: &[IpAddr],
+        port: u16,
+        announce: impl Fn(IpAddr),
+    ) -> io::Result<TcpStream> {
+        let mut failure = io::Error::other("the name has no address");
+        for (index, &address) in addresses.iter().enumerate() {
+            announce(address);
+            let patience = if index + 1 < addresses.len() { SHORT_DIAL_TIMEOUT } else { DIAL_TIMEOUT };
+            match within(patience, self.internet.dial((address, port).into())).await {
+                Ok(stream) => return Ok(stream),
                 Err(error) => failure = error,
             }
         }
-        Err(Closed::Unreachable(failure))
+        Err(failure)
     }
 
-    async fn public_addresses(&self, name: &str) -> Result<Vec<IpAddr>, Closed> {
-        let found =
-            within(LOOK_UP_TIMEOUT, self.internet.look_up(name.into())).await.map_err(Closed::Unreachable)?;
-        let public: Vec<_> =
-            found.iter().copied().filter(|address| is_public(*address)).take(MAX_ADDRESSES).collect();
-        match found.first() {
-            Some(private) if public.is_empty() => Err(Closed::Denied(Refusal::NotPublic(*private))),
-            _ => Ok(public),
-        }
+    /// The policy names this server, so its address may be a private one.
+    async fn dial_proxy(&self, via: &Via, tunnel_to: Option<&Destination>) -> io::Result<TcpStream> {
+        let dial = async {
+            let addresses = match &via.server.host {
+                Host::Address(address) => vec![*address],
+                Host::Name(name) => within(LOOK_UP_TIMEOUT, self.internet.look_up(name.clone())).await?,
+            };
+            let mut stream = self
+                .dial_any(&addresses[..addresses.len().min(MAX_ADDRESSES)], via.server.port, drop)
+                .await?;
+            if let Some(destination) = tunnel_to {
+                within(DIAL_TIMEOUT, via.open_tunnel(&mut stream, destination)).await?;
+            }
+            io::Result::Ok(stream)
+        };
+        dial.await.map_err(|cause| io::Error::other(format!("the upstream proxy {}: {cause}", via.server)))
+    }
+
+    async fn vetted_addresses(
+        &self,
+        name: &str,
+        destination: &Destination,
+        patience: Duration,
+    ) -> Result<Vec<IpAddr>, Closed> {
+        self.record(Event::LookingUp(destination.host.clone()));
+        let found = within(patience, self.internet.look_up(name.into())).await?;
+        let vet = |address: &IpAddr| match is_public(*address) {
+            true => self
+                .egress
+                .check_denied(&Destination { host: Host::Address(*address), port: destination.port }),
+            false => Err(Refusal::NotPublic(*address)),
+        };
+        let vetted: Vec<_> =
+            found.iter().copied().filter(|address| vet(address).is_ok()).take(MAX_ADDRESSES).collect();
+        found.first().filter(|_| vetted.is_empty()).map_or(Ok(()), vet)?;
+        Ok(vetted)
     }
 }
 

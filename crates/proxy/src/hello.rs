@@ -1,16 +1,15 @@
 //! Reads the start of a tunnel, to learn whether it is TLS and for which host.
 
 use std::io;
-use std::time::Duration;
 
 use cofferdam_policy::Host;
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use crate::PATIENCE;
 use crate::gate::within;
 
 const MAX_HELLO_BYTES: usize = 64 << 10;
-const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) enum Opening {
     /// The client closed without a word.
@@ -31,9 +30,7 @@ pub(crate) async fn read(client: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u
     // Any TLS record type counts, since some servers skip an alert that comes before the hello.
     match seen.first() {
         None => Ok(Opening::Nothing),
-        Some(20..=24) => {
-            Ok(within(HELLO_TIMEOUT, read_hello(client, seen)).await.unwrap_or(Opening::BrokenTls))
-        }
+        Some(20..=24) => Ok(within(PATIENCE, read_hello(client, seen)).await.unwrap_or(Opening::BrokenTls)),
         Some(_) => Ok(Opening::NotTls),
     }
 }

@@ -1,86 +1,178 @@
-//! One client connection: plain requests are forwarded, and CONNECT hands over to a tunnel.
+//! A client's HTTP: to the proxy itself, or inside a tunnel to what it takes for the server.
 
-use std::convert::Infallible;
-use std::sync::Mutex;
-use std::time::Duration;
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use cofferdam_policy::Destination;
+use cofferdam_policy::{Destination, Refusal};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
-use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::header::{self, HeaderValue};
 use hyper::http::uri::Scheme;
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode, Uri};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::TcpStream;
 
-use crate::Event;
-use crate::gate::{Closed, Gate, Internet};
-use crate::meter::Upstream;
+use crate::body::Masked;
+use crate::client::Client;
+use crate::forward::{Failed, Origin};
+use crate::gate::{Closed, Gate, Internet, within};
 use crate::tunnel::Tunnel;
+use crate::{Event, PATIENCE};
 
-const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_BUFFER_BYTES: usize = 64 << 10;
+/// For a head, and for what either side has sent ahead.
+pub(crate) const MAX_HEAD_BYTES: u32 = 64 << 10;
+pub(crate) const WINDOW_BYTES: u32 = 512 << 10;
+const MAX_STREAMS: u32 = 100;
+const HTTP2_PREFACE_BYTES: usize = 24;
 
-type Reply = Response<Either<Incoming, Full<Bytes>>>;
+type Reply = Response<Either<Masked, Full<Bytes>>>;
 
-pub(crate) async fn serve(client: TcpStream, gate: &Gate<impl Internet>) {
-    let opened = Mutex::new(None);
-    let service = service_fn(|request| async { Ok::<_, Infallible>(answer(request, gate, &opened).await) });
-    let mut server = hyper::server::conn::http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(MAX_BUFFER_BYTES);
+fn http1_server() -> http1::Builder {
+    let mut server = http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES as usize);
     server.preserve_header_case(true).auto_date_header(false).half_close(true);
-    let served = server.serve_connection(TokioIo::new(client), service).with_upgrades().await;
+    server
+}
+
+/// Forwards requests for whole URLs. Returns the tunnel that a CONNECT has opened, if one has.
+pub(crate) async fn serve_proxy(
+    mut client: Client<TcpStream>,
+    gate: Arc<Gate<impl Internet>>,
+) -> Option<(Tunnel, Client<TcpStream>)> {
+    let (opened, is_ambiguous, gate) = (Mutex::new(None), client.watch_framing(), &gate);
+    let service = service_fn(|request: Request<Incoming>| async {
+        let destination = match destination_of(&request) {
+            Ok(destination) => destination,
+            Err(problem) => {
+                gate.record(Event::Malformed);
+                return Ok(text(
+                    StatusCode::BAD_REQUEST,
+                    &format!("Cofferdam's proxy cannot read this request: {problem}."),
+                ));
+            }
+        };
+        if request.method() != Method::CONNECT {
+            // A connection for each request, so that none can ride on another's permission.
+            return answer(request, &Origin::new(destination, false), &is_ambiguous, gate).await;
+        }
+        Ok(match Tunnel::open(destination.clone(), gate).await {
+            Ok(tunnel) => {
+                let _ = opened.lock().map(|mut opened| *opened = Some((tunnel, hyper::upgrade::on(request))));
+                Response::new(Either::Right(Full::default()))
+            }
+            Err(closed) => explain(&destination, closed),
+        })
+    });
+    let served = http1_server().serve_connection(TokioIo::new(client), service).with_upgrades().await;
     if served.is_err_and(|error| error.is_parse()) {
         gate.record(Event::Malformed);
     }
-
-    let Ok(Some((tunnel, upgrade))) = opened.into_inner() else { return };
-    let Ok(Ok(parts)) = upgrade.await.map(|upgraded| upgraded.downcast::<TokioIo<TcpStream>>()) else {
-        return;
-    };
-    let destination = tunnel.destination.clone();
-    let refuse = |refusal| gate.record(Event::Denied { destination, refusal });
-    // Either side may hang up at any time, and there is nobody left to tell.
-    let _ = tunnel.run(parts.io.into_inner(), parts.read_buf.into(), refuse).await;
+    let (tunnel, upgrade) = opened.into_inner().ok()??;
+    let parts = upgrade.await.ok()?.downcast::<TokioIo<Client<TcpStream>>>().ok()?;
+    let client = parts.io.into_inner();
+    Some((tunnel, Client::new(client.stream, [parts.read_buf, client.seen].concat())))
 }
 
+/// Forwards requests that must all be for `origin`.
+pub(crate) async fn serve_origin<S>(
+    mut client: Client<S>,
+    origin: Origin,
+    is_http2: bool,
+    gate: Arc<Gate<impl Internet>>,
+) where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let is_ambiguous = if is_http2 { Arc::default() } else { client.watch_framing() };
+    let shared = Arc::new((origin, is_ambiguous, gate));
+    let service = service_fn(|request| {
+        let shared = Arc::clone(&shared);
+        async move {
+            let (origin, is_ambiguous, gate) = &*shared;
+            match names_only(&request, &origin.destination) {
+                true => answer(request, origin, is_ambiguous, gate).await,
+                false => {
+                    Ok(explain(&origin.destination, gate.close(&origin.destination, Refusal::OtherHost)))
+                }
+            }
+        }
+    });
+    let served = if is_http2 {
+        // hyper would wait for this without end.
+        let mut preface = vec![0; HTTP2_PREFACE_BYTES];
+        let Ok(_) = within(PATIENCE, client.read_exact(&mut preface)).await else { return };
+        let mut server = http2::Builder::new(TokioExecutor::new());
+        server
+            .timer(TokioTimer::new())
+            .keep_alive_interval(PATIENCE)
+            .keep_alive_timeout(PATIENCE)
+            .auto_date_header(false);
+        server
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(MAX_HEAD_BYTES)
+            .max_send_buf_size(MAX_HEAD_BYTES as usize);
+        server.initial_connection_window_size(WINDOW_BYTES).initial_stream_window_size(WINDOW_BYTES / 2);
+        server.serve_connection(TokioIo::new(Client::new(client, preface)), service).await
+    } else {
+        http1_server().serve_connection(TokioIo::new(client), service).with_upgrades().await
+    };
+    if served.is_err_and(|error| error.is_parse()) {
+        shared.2.close(&shared.0.destination, Refusal::NotHttp);
+    }
+}
+
+/// Whether the URL and every `Host` header agree with the tunnel. A request that names no host gets the tunnel's.
+fn names_only(request: &Request<Incoming>, destination: &Destination) -> bool {
+    let hosts =
+        request.headers().get_all(header::HOST).iter().map(|value| value.to_str().unwrap_or_default());
+    let mut names = hosts.chain(request.uri().authority().map(|authority| authority.as_str()));
+    request.method() != Method::CONNECT
+        && names.all(|name| Destination::parse(name, destination.port).as_ref() == Ok(destination))
+}
+
+/// An error makes hyper close the connection, or reset the stream.
 async fn answer(
     request: Request<Incoming>,
+    origin: &Origin,
+    is_ambiguous: &AtomicBool,
     gate: &Gate<impl Internet>,
-    opened: &Mutex<Option<(Tunnel, hyper::upgrade::OnUpgrade)>>,
-) -> Reply {
-    let destination = match destination_of(&request) {
-        Ok(destination) => destination,
-        Err(problem) => {
-            gate.record(Event::Malformed);
+) -> io::Result<Reply> {
+    let mut encodings = request.headers().get_all(header::TRANSFER_ENCODING).iter();
+    let is_clear = |encoding: &HeaderValue| {
+        encoding.as_bytes().eq_ignore_ascii_case(b"chunked") && !is_ambiguous.load(Ordering::Relaxed)
+    };
+    if !encodings.next().is_none_or(is_clear) || encodings.next().is_some() {
+        return Ok(explain(&origin.destination, gate.close(&origin.destination, Refusal::Ambiguous)));
+    }
+    match origin.forward(request, gate).await {
+        Ok(response) => Ok(response.map(Either::Left)),
+        Err(Failed::Closed(closed)) => Ok(explain(&origin.destination, closed)),
+        Err(Failed::Stale) => Err(io::ErrorKind::ConnectionReset.into()),
+    }
+}
+
+fn explain(destination: &Destination, closed: Closed) -> Reply {
+    let refusal = match closed {
+        Closed::Denied(refusal) => refusal,
+        Closed::Unreachable(cause) => {
             return text(
-                StatusCode::BAD_REQUEST,
-                &format!("Cofferdam's proxy cannot read this request: {problem}."),
+                StatusCode::BAD_GATEWAY,
+                &format!("Cofferdam allows {destination}, but cannot reach it: {cause}."),
             );
         }
     };
-    match gate.open(&destination).await {
-        Ok((upstream, permit)) if request.method() == Method::CONNECT => {
-            if let Ok(mut opened) = opened.lock() {
-                *opened = Some((Tunnel { destination, permit, upstream }, hyper::upgrade::on(request)));
-            }
-            Response::new(Either::Right(Full::default()))
-        }
-        Ok((upstream, _)) => forward(request, &destination, upstream)
-            .await
-            .unwrap_or_else(|cause| unreachable(&destination, &*cause)),
-        Err(Closed::Unreachable(cause)) => unreachable(&destination, &cause),
-        Err(Closed::Denied(refusal)) => {
-            let remedy = refusal
-                .remedy(&destination)
-                .map(|flag| format!("\nTo permit it, start the sandbox with: {flag}"));
-            let message =
-                format!("Cofferdam blocked {destination}: {refusal}.{}", remedy.unwrap_or_default());
-            text(StatusCode::FORBIDDEN, &message)
-        }
-    }
+    let status = match refusal {
+        Refusal::Capped(_) => StatusCode::TOO_MANY_REQUESTS,
+        Refusal::Ambiguous => StatusCode::BAD_REQUEST,
+        _ => StatusCode::FORBIDDEN,
+    };
+    let remedy =
+        refusal.remedy(destination).map(|flag| format!("\nTo permit it, start the sandbox with: {flag}"));
+    text(status, &format!("Cofferdam blocked {destination}: {refusal}.{}", remedy.unwrap_or_default()))
 }
 
 fn destination_of(request: &Request<Incoming>) -> Result<Destination, String> {
@@ -92,60 +184,6 @@ fn destination_of(request: &Request<Incoming>) -> Result<Destination, String> {
     };
     let authority = uri.authority().ok_or("it names no host")?;
     Destination::parse(authority.as_str(), default_port).map_err(|invalid| invalid.to_string())
-}
-
-/// Sends one request on a connection of its own, so that no request can ride on another's permission.
-async fn forward(
-    mut request: Request<Incoming>,
-    destination: &Destination,
-    upstream: Upstream,
-) -> Result<Reply, Box<dyn std::error::Error + Send + Sync>> {
-    *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
-    remove_hop_headers(request.headers_mut());
-    // The client's own Host header could pick another site on the same server.
-    let host = if destination.port == 80 { destination.host.to_string() } else { destination.to_string() };
-    request.headers_mut().insert(header::HOST, HeaderValue::try_from(host)?);
-
-    let mut client = hyper::client::conn::http1::Builder::new();
-    client.preserve_header_case(true).max_buf_size(MAX_BUFFER_BYTES);
-    let (mut sender, connection) = client.handshake(TokioIo::new(upstream)).await?;
-    tokio::spawn(connection);
-    let mut response = sender.send_request(request).await?;
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        return Err("the server switched protocols, which needs CONNECT".into());
-    }
-    remove_hop_headers(response.headers_mut());
-    Ok(response.map(Either::Left))
-}
-
-/// Leaves the framing headers, which hyper has checked and applies afresh on the next hop.
-fn remove_hop_headers(headers: &mut HeaderMap) {
-    let listed = headers
-        .get_all(header::CONNECTION)
-        .iter()
-        .flat_map(HeaderValue::to_str)
-        .flat_map(|list| list.split(','));
-    let mut names: Vec<_> = listed.map(|name| name.trim().to_ascii_lowercase()).collect();
-    names.retain(|name| name != "content-length" && name != "transfer-encoding");
-    let always = [
-        "connection",
-        "keep-alive",
-        "proxy-connection",
-        "proxy-authorization",
-        "proxy-authenticate",
-        "te",
-        "upgrade",
-    ];
-    for name in names.iter().map(String::as_str).chain(always) {
-        headers.remove(name);
-    }
-    if headers.contains_key(header::TRANSFER_ENCODING) {
-        headers.remove(header::CONTENT_LENGTH);
-    }
-}
-
-fn unreachable(destination: &Destination, cause: &dyn std::error::Error) -> Reply {
-    text(StatusCode::BAD_GATEWAY, &format!("Cofferdam allows {destination}, but cannot reach it: {cause}."))
 }
 
 fn text(status: StatusCode, message: &str) -> Reply {

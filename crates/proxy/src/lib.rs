@@ -1,75 +1,47 @@
-//! The egress proxy: HTTP and CONNECT, for one sandbox, to the hosts that its policy allows.
+//! The egress proxy, for one sandbox, to the hosts that its policy allows.
 //!
 //! It runs in a jail of its own, and reports each decision to the supervisor before acting on it.
 
+mod body;
+mod client;
+mod forward;
+mod front;
 mod gate;
 mod hello;
 mod http;
+mod messages;
 mod meter;
+mod secrets;
+mod socks;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod tunnel;
+mod via;
 
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_policy::{Destination, Egress, Host, Network, Refusal, Rule};
-use cofferdam_wire::{Channel, Message};
-use serde::{Deserialize, Serialize};
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use cofferdam_wire::Channel;
+pub use messages::{Configuration, Event, Order};
+pub use secrets::{Mark, Substitution};
+pub use tls::Authority;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, oneshot};
+pub use via::Via;
 
 use crate::gate::{Gate, Internet, SystemInternet};
 
 /// The name of this role.
 pub const ROLE: &str = "proxy";
 
-/// Further connections wait in the listener's backlog. This bounds the proxy's memory and descriptors.
+/// Of clients, and again of servers. This bounds the proxy's memory and descriptors.
 const MAX_CONNECTIONS: usize = 480;
 const MAX_LOOK_UPS: usize = 16;
-
-/// The one message that the proxy receives.
-#[derive(Serialize, Deserialize)]
-pub struct Configuration(pub Network);
-
-impl Message for Configuration {
-    const MAX_BYTES: usize = 8 << 20;
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Event {
-    /// The proxy is about to look up this allowed name.
-    LookingUp(Host),
-    /// The proxy is about to dial this address.
-    Allowed {
-        destination: Destination,
-        rule: Rule,
-        address: IpAddr,
-    },
-    Denied {
-        destination: Destination,
-        refusal: Refusal,
-    },
-    /// The destination is allowed, but its name did not resolve or nothing answered.
-    Unreachable {
-        destination: Destination,
-        cause: String,
-    },
-    /// A request named no valid destination.
-    Malformed,
-    /// The sandbox has sent this much more to the destination.
-    Uploaded {
-        destination: Destination,
-        bytes: u64,
-    },
-}
-
-impl Message for Event {
-    const MAX_BYTES: usize = 4 << 10;
-}
+/// How long a client may take over a greeting, a handshake or a request's head, or pause in a request's body.
+const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 3 } else { 30 });
 
 /// The role's entry point. Its descriptors are the channel to the supervisor and the sandbox's listener.
 pub fn main(fds: Vec<OwnedFd>) -> i32 {
@@ -79,25 +51,69 @@ pub fn main(fds: Vec<OwnedFd>) -> i32 {
 fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
     let [channel, listener] = fds.try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
     let supervisor = Channel::<Event, Configuration>::new(channel);
-    let Configuration(network) = supervisor.receive().map_err(io::Error::other)?;
+    let configuration = supervisor.receive().map_err(io::Error::other)?;
+    let orders = Arc::new(supervisor.retype::<Event, Order>());
+    let supervisor = Arc::clone(&orders);
     // Sending blocks the whole proxy, so nothing leaves faster than the supervisor can record it.
     let record = move |event: Event| {
         if supervisor.send(&event).is_err() {
             std::process::exit(1);
         }
     };
-    let gate = Gate::new(Egress::new(&network), SystemInternet, record);
+    let gate = Arc::new(Gate::new(configuration, SystemInternet, record)?);
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let listener = std::net::TcpListener::from(listener);
     listener.set_nonblocking(true)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(MAX_LOOK_UPS)
         .build()?;
-    runtime.block_on(async { serve(TcpListener::from_std(listener)?, gate).await })
+
+    // A thread of its own, so that the supervisor's orders never wait behind the proxy's reports.
+    let ((running, finished), shared) =
+        (oneshot::channel::<()>(), (runtime.handle().clone(), gate.clone(), slots.clone()));
+    std::thread::Builder::new().spawn(move || {
+        let (_running, (runtime, gate, slots)) = (running, shared);
+        while let Ok((order @ (Order::Carry(_) | Order::Join), fds)) = orders.receive_with() {
+            if let Ok(slot) = Arc::clone(&slots).try_acquire_owned() {
+                let gate = Arc::clone(&gate);
+                runtime.spawn(async move { (obey(order, fds, gate).await, slot) });
+            }
+        }
+    })?;
+    runtime.block_on(async {
+        tokio::select! {
+            ended = serve(TcpListener::from_std(listener)?, gate, slots) => ended,
+            _ = finished => Ok(()),
+        }
+    })?;
+    // Each open connection reports its byte counts as it is dropped.
+    runtime.shutdown_background();
+    Ok(())
 }
 
-async fn serve(listener: TcpListener, gate: Gate<impl Internet>) -> io::Result<()> {
-    let (gate, slots) = (Arc::new(gate), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+async fn obey(order: Order, fds: Vec<OwnedFd>, gate: Arc<Gate<impl Internet>>) -> io::Result<()> {
+    // From a guest these are Unix sockets, which read, write and shut down alike.
+    let mut streams = fds.into_iter().map(std::net::TcpStream::from);
+    let mut next = || {
+        let stream = streams.next().ok_or(io::ErrorKind::InvalidInput)?;
+        stream.set_nonblocking(true)?;
+        let _ = stream.set_nodelay(true);
+        TcpStream::from_std(stream)
+    };
+    match order {
+        Order::Carry(destination) => front::carry(next()?, destination, gate).await,
+        _ => drop(tokio::io::copy_bidirectional(&mut next()?, &mut next()?).await),
+    }
+    Ok(())
+}
+
+/// Past the slots, connections wait in the listener's backlog.
+async fn serve(
+    listener: TcpListener,
+    gate: Arc<Gate<impl Internet>>,
+    slots: Arc<Semaphore>,
+) -> io::Result<()> {
     loop {
         let slot = Arc::clone(&slots).acquire_owned().await.map_err(io::Error::other)?;
         // An error is a client that has gone, or a passing shortage of descriptors.
@@ -108,7 +124,7 @@ async fn serve(listener: TcpListener, gate: Gate<impl Internet>) -> io::Result<(
         let _ = client.set_nodelay(true);
         let gate = Arc::clone(&gate);
         tokio::spawn(async move {
-            http::serve(client, &gate).await;
+            front::serve(client, gate).await;
             drop(slot);
         });
     }

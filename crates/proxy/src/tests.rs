@@ -6,10 +6,10 @@ use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use cofferdam_policy::{Egress, Network, Refusal};
+use cofferdam_policy::{Policy, Refusal};
 
-use crate::Event;
 use crate::gate::{Gate, Internet};
+use crate::{Authority, Configuration, Event};
 
 const PUBLIC: &str = "93.184.216.34";
 
@@ -68,22 +68,33 @@ fn read_rest(mut stream: TcpStream) -> Vec<u8> {
 
 impl Proxy {
     fn start(allow: &[&str], answers: &[&[&str]]) -> Self {
+        Self::with(&format!("allow = {allow:?}"), answers, Configuration::default())
+    }
+
+    fn with(network: &str, answers: &[&[&str]], configuration: Configuration) -> Self {
         let (listener, upstream) =
             (TcpListener::bind("127.0.0.1:0").unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
         let answers =
             answers.iter().map(|answer| answer.iter().map(|text| text.parse().unwrap()).collect()).collect();
         let traffic = Arc::new(Mutex::new(Traffic { answers, ..Traffic::default() }));
-        let network =
-            Network { allow: allow.iter().map(|rule| rule.parse().unwrap()).collect(), resolve: vec![] };
+        let network = Policy::parse(format!("version = 1\n[network]\n{network}").as_bytes()).unwrap().network;
         let (sender, events) = mpsc::channel();
         let internet = FakeInternet(Arc::clone(&traffic), upstream.local_addr().unwrap());
-        let gate = Gate::new(Egress::new(&network), internet, move |event| drop(sender.send(event)));
+        let gate = Gate::new(Configuration { network, ..configuration }, internet, move |event| {
+            drop(sender.send(event))
+        })
+        .unwrap();
         let address = listener.local_addr().unwrap();
         listener.set_nonblocking(true).unwrap();
         std::thread::spawn(|| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             runtime.block_on(async {
-                crate::serve(tokio::net::TcpListener::from_std(listener).unwrap(), gate).await
+                crate::serve(
+                    tokio::net::TcpListener::from_std(listener).unwrap(),
+                    gate.into(),
+                    Arc::new(tokio::sync::Semaphore::new(8)),
+                )
+                .await
             })
         });
         Self { address, upstream, traffic, events }
@@ -256,7 +267,7 @@ fn bytes_sent_with_the_request_are_checked_too() {
 #[test]
 fn other_protocols_need_a_named_port() {
     let proxy = Proxy::start(&["a.test", "a.test:22"], &[&[PUBLIC][..]; 2]);
-    assert_eq!(proxy.carried("a.test:80", b"GET / HTTP/1.1\r\nHost: b.test\r\n\r\n"), b"");
+    assert_eq!(proxy.carried("a.test:443", b"GET / HTTP/1.1\r\nHost: b.test\r\n\r\n"), b"");
     assert_eq!(proxy.refusals(), [Refusal::NotTls]);
 
     let (mut client, mut server) = proxy.tunnel("a.test:22");
@@ -287,4 +298,109 @@ fn each_plain_request_is_decided_and_gets_its_own_host() {
     client.write_all(b"GET http://b.test/ HTTP/1.1\r\nHost: a.test\r\n\r\n").unwrap();
     assert!(read_head(&mut client).starts_with("HTTP/1.1 403"));
     assert_eq!(read_rest(server), b"hi");
+}
+
+#[test]
+fn a_tunnel_to_port_80_carries_only_http_for_its_host() {
+    let proxy = Proxy::start(&["a.test"], &[&[PUBLIC]]);
+    let ask = |request: &str| proxy.ask(&(connect("a.test:80") + request));
+    assert!(ask("GET / HTTP/1.1\r\nHost: b.test\r\n\r\n").contains("HTTP/1.1 403"));
+    assert!(ask("GET http://b.test/ HTTP/1.1\r\nHost: a.test\r\n\r\n").contains("HTTP/1.1 403"));
+    ask("SSH-2.0-test\r\n");
+    assert_eq!(proxy.refusals(), [Refusal::OtherHost, Refusal::OtherHost, Refusal::NotHttp]);
+    proxy.assert_nothing_left();
+    let _client = proxy.send(connect("a.test:80") + "GET /p HTTP/1.1\r\nHost: A.test\r\n\r\n");
+    assert_eq!(read_head(&mut proxy.accept()), "GET /p HTTP/1.1\r\nHost: a.test\r\n\r\n");
+}
+
+#[test]
+fn ambiguous_framing_is_refused() {
+    let proxy = Proxy::start(&["POST a.test/**"], &[&[PUBLIC]]);
+    let request = |headers: &str| format!("POST http://a.test/ HTTP/1.1\r\n{headers}\r\n\r\n0\r\n\r\n");
+    for headers in [
+        "Content-Length: 5\r\nTransfer-Encoding: chunked",
+        "Transfer-Encoding: chunked\r\nContent-Length: 5",
+        "Content-Length: 5\r\nContent-Length: 6",
+        "Content-Length: +5",
+        "Transfer-Encoding: gzip, chunked",
+        "Transfer-Encoding: chunked\r\nTransfer-Encoding: chunked",
+        "Transfer-Encoding : chunked",
+        "Content-Length: 5\r\nX-HTTP-Method-Override: DELETE",
+    ] {
+        assert!(proxy.ask(&request(headers)).starts_with("HTTP/1.1 400"), "{headers}");
+    }
+    proxy.assert_nothing_left();
+    let _client = proxy.send(request("Transfer-Encoding: chunked"));
+    assert!(read_head(&mut proxy.accept()).starts_with("POST / "));
+}
+
+#[test]
+fn slow_and_half_open_clients_are_let_go() {
+    let authority = Some(Authority::generate("test").unwrap());
+    let proxy = Proxy::with(
+        "allow = ['a.test', '* b.test']",
+        &[&[PUBLIC][..]; 2],
+        Configuration { authority, ..Configuration::default() },
+    );
+    let hello = client_hello(Some("b.test"), 500);
+    let openings: [&[u8]; 7] = [
+        b"",
+        b"GET http://a.test/ HTTP/1.1\r\nX: ",
+        b"POST http://a.test/ HTTP/1.1\r\nContent-Length: 9\r\n\r\nabc",
+        &[5, 1],
+        b"CONNECT a.test:443 HTTP/1.1\r\n\r\n",
+        &[connect("b.test:443").as_bytes(), &hello[..20]].concat(),
+        &[connect("b.test:443").as_bytes(), &hello].concat(),
+    ];
+    // Each read fails the test if the proxy keeps its connection open.
+    drop(openings.map(|opening| proxy.send(opening)).map(read_rest));
+}
+
+#[test]
+fn a_denied_address_is_not_dialled_by_name() {
+    let network = format!("allow = ['a.test']\ndeny = ['{PUBLIC}']");
+    let proxy = Proxy::with(&network, &[&[PUBLIC], &[PUBLIC, "93.184.216.35"]], Configuration::default());
+    assert!(proxy.ask(&connect("a.test:443")).contains("the deny rule"));
+    proxy.tunnel("a.test:443");
+    assert_eq!(proxy.traffic.lock().unwrap().dialled, ["93.184.216.35:443".parse().unwrap()]);
+}
+
+#[test]
+fn socks_connects_and_does_nothing_else() {
+    let proxy = Proxy::start(&["a.test:22"], &[&[PUBLIC]]);
+    let ask = |command: u8, address: &[u8]| {
+        let (mut client, mut reply) =
+            (proxy.send([&[5, 1, 0, 5, command, 0], address, &[0, 22], b"early"].concat()), [0; 12]);
+        client.read_exact(&mut reply).unwrap();
+        let _ = client.shutdown(Shutdown::Write);
+        reply[3]
+    };
+    let (bind, udp, name) = (2, 3, b"\x03\x06a.test");
+    assert_eq!(
+        [ask(bind, name), ask(udp, name), ask(1, b"\x03\x06b.test"), ask(1, &[1, 10, 0, 0, 1])],
+        [7, 7, 2, 2]
+    );
+    proxy.assert_nothing_left();
+    assert_eq!(ask(1, name), 0);
+    assert_eq!(read_rest(proxy.accept()), b"early");
+}
+
+/// As after a restore or a fork, when a running process still has only the first proxy's certificate.
+#[test]
+fn each_proxy_of_one_authority_is_trusted_alike() {
+    let [ours, other] = ["ours", "other"].map(|name| Authority::generate(name).unwrap());
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(ours.certificate.clone().into()).unwrap();
+    let client = rustls::ClientConfig::builder_with_provider(crate::tls::provider())
+        .with_safe_default_protocol_versions();
+    let client = Arc::new(client.unwrap().with_root_certificates(roots).with_no_client_auth());
+    for (authority, is_trusted) in [(&ours, true), (&ours, true), (&other, false)] {
+        let configuration = Configuration { authority: Some(authority.clone()), ..Configuration::default() };
+        let proxy = Proxy::with("allow = ['GET a.test']", &[], configuration);
+        let mut stream = proxy.send(connect("a.test:443"));
+        read_head(&mut stream);
+        let mut session =
+            rustls::ClientConnection::new(Arc::clone(&client), "a.test".try_into().unwrap()).unwrap();
+        assert_eq!(session.complete_io(&mut stream).is_ok(), is_trusted);
+    }
 }

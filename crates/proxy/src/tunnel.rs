@@ -1,50 +1,127 @@
-//! A CONNECT tunnel. No byte of the client's goes upstream until its opening has been checked.
+//! A connection to one destination. No byte of the client's goes upstream until its opening has been checked.
 
 use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
 use cofferdam_policy::{Destination, Host, LOOPBACK_NAME, Permit, Refusal};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use crate::client::Client;
+use crate::forward::Origin;
+use crate::gate::{Closed, Gate, Internet, Use, within};
 use crate::hello::{self, Opening};
 use crate::meter::Upstream;
+use crate::secrets::Scanner;
+use crate::{PATIENCE, http, tls};
 
 /// A relay's buffer starts small, and grows for a stream that fills it.
 const BUFFER_BYTES: std::ops::RangeInclusive<usize> = 8 << 10..=128 << 10;
 
 pub(crate) struct Tunnel {
-    pub destination: Destination,
-    pub permit: Permit,
-    pub upstream: Upstream,
+    destination: Destination,
+    permit: Permit,
+    /// `None` where HTTP is expected, and each request is judged before anything is dialled.
+    upstream: Option<Upstream>,
 }
 
 impl Tunnel {
-    /// Carries both directions to their end. `seen` is what the client sent along with its request.
-    pub async fn run(
-        self,
+    pub async fn open(destination: Destination, gate: &Gate<impl Internet>) -> Result<Self, Closed> {
+        gate.secrets.scanner(&destination, false).scan(destination.host.to_string().as_bytes());
+        let permit = gate.egress.decide(&destination).map_err(|refusal| gate.close(&destination, refusal))?;
+        let expects_http = permit.inspects || destination.port == 80 && !permit.allows_raw_tcp();
+        let upstream = if expects_http { None } else { Some(dial(&destination, gate).await?) };
+        Ok(Self { destination, permit, upstream })
+    }
+
+    /// Carries both directions to their end. `seen` is what the client has sent already.
+    pub async fn run(mut self, client: TcpStream, seen: Vec<u8>, gate: Arc<Gate<impl Internet>>) {
+        // Either side may hang up at any time, and there is nobody left to tell.
+        let _ = match self.upstream.take() {
+            Some(upstream) => self.splice(client, seen, upstream, &gate).await,
+            None => self.read_requests(client, seen, gate).await,
+        };
+    }
+
+    async fn splice(
+        &self,
         mut client: TcpStream,
         mut seen: Vec<u8>,
-        refuse: impl FnOnce(Refusal),
+        upstream: Upstream,
+        gate: &Gate<impl Internet>,
     ) -> io::Result<()> {
         let (mut from_client, to_client) = client.split();
-        let (from_upstream, mut to_upstream) = tokio::io::split(self.upstream);
+        let (from_upstream, mut to_upstream) = tokio::io::split(upstream);
         // Runs from the start, for protocols in which the server speaks first.
-        let mut download = std::pin::pin!(relay(from_upstream, to_client));
+        let mut download = std::pin::pin!(relay(from_upstream, to_client, None));
+        let patience = if self.permit.allows_raw_tcp() { Duration::MAX } else { 2 * PATIENCE };
         let opening = tokio::select! {
             biased;
-            opening = hello::read(&mut from_client, &mut seen) => opening?,
+            opening = within(patience, hello::read(&mut from_client, &mut seen)) => opening?,
             ended = &mut download => return ended,
         };
+        let mut scanner =
+            matches!(opening, Opening::NotTls).then(|| gate.secrets.scanner(&self.destination, false));
         if let Err(refusal) = check(opening, &self.destination.host, &self.permit) {
-            refuse(refusal);
+            gate.close(&self.destination, refusal);
             return Ok(());
         }
         let upload = async {
+            scanner.iter_mut().for_each(|scanner| scanner.scan(&seen));
             to_upstream.write_all(&std::mem::take(&mut seen)).await?;
-            relay(from_client, to_upstream).await
+            relay(from_client, to_upstream, scanner).await
         };
         tokio::try_join!(upload, download).map(drop)
     }
+
+    async fn read_requests(
+        self,
+        mut client: TcpStream,
+        mut seen: Vec<u8>,
+        gate: Arc<Gate<impl Internet>>,
+    ) -> io::Result<()> {
+        let opening = within(2 * PATIENCE, hello::read(&mut client, &mut seen)).await?;
+        let (destination, is_tls) = (&self.destination, matches!(opening, Opening::Tls(_)));
+        if matches!(opening, Opening::NotTls) {
+            http::serve_origin(Client::new(client, seen), Origin::new(self.destination, false), false, gate)
+                .await;
+            return Ok(());
+        }
+        match (check(opening, &destination.host, &self.permit), &gate.tls) {
+            (Err(refusal), _) => drop(gate.close(destination, refusal)),
+            (Ok(()), _) if !is_tls => {}
+            (Ok(()), _) if !self.permit.inspects => {
+                if let Ok(upstream) = dial(destination, &gate).await {
+                    self.splice(client, seen, upstream, &gate).await?;
+                }
+            }
+            (Ok(()), None) => {
+                drop(gate.close(destination, io::Error::other("the proxy has no certificate authority")))
+            }
+            (Ok(()), Some(tls)) => {
+                match within(PATIENCE, tls.accept(&destination.host, Client::new(client, seen))).await {
+                    Ok(stream) => {
+                        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(tls::HTTP2);
+                        http::serve_origin(
+                            Client::new(stream, Vec::new()),
+                            Origin::new(self.destination, true),
+                            is_http2,
+                            gate,
+                        )
+                        .await;
+                    }
+                    Err(_) => drop(gate.close(destination, Refusal::Distrusted)),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn dial(destination: &Destination, gate: &Gate<impl Internet>) -> Result<Upstream, Closed> {
+    gate.meter.count_request().map_err(|refusal| gate.close(destination, refusal))?;
+    gate.open(destination, Use::Stream).await
 }
 
 fn check(opening: Opening, host: &Host, permit: &Permit) -> Result<(), Refusal> {
@@ -62,9 +139,14 @@ fn check(opening: Opening, host: &Host, permit: &Permit) -> Result<(), Refusal> 
     }
 }
 
-async fn relay(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+async fn relay(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    mut scanner: Option<Scanner>,
+) -> io::Result<()> {
     let mut buffer = Vec::with_capacity(*BUFFER_BYTES.start());
     while from.read_buf(&mut buffer).await? > 0 {
+        scanner.iter_mut().for_each(|scanner| scanner.scan(&buffer));
         to.write_all(&buffer).await?;
         if buffer.len() == buffer.capacity() && buffer.len() < *BUFFER_BYTES.end() {
             buffer = Vec::with_capacity(buffer.len() * 2);

@@ -1,0 +1,100 @@
+//! What the supervisor and the proxy say to each other.
+
+use std::net::IpAddr;
+
+use cofferdam_policy::{Destination, Host, Network, Refusal, Rule};
+use cofferdam_wire::Message;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::{Authority, Mark, Substitution, Via};
+
+/// The first message that the proxy receives.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Configuration {
+    #[serde(serialize_with = "as_json", deserialize_with = "from_json")]
+    pub network: Network,
+    pub is_learning: bool,
+    pub substitutions: Vec<Substitution>,
+    pub marks: Vec<Mark>,
+    /// Only where some host's requests must be read.
+    pub authority: Option<Authority>,
+    /// The authorities that vouch for those hosts, in DER.
+    pub roots: Vec<Vec<u8>>,
+    pub via: Option<Via>,
+}
+
+// A policy's values need a format that describes itself.
+fn as_json<S: Serializer>(network: &Network, serializer: S) -> Result<S::Ok, S::Error> {
+    serde_json::to_string(network).map_err(serde::ser::Error::custom)?.serialize(serializer)
+}
+
+fn from_json<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Network, D::Error> {
+    serde_json::from_str(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+}
+
+impl Message for Configuration {
+    const MAX_BYTES: usize = 16 << 20;
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// With a connection that the workload made to this destination's address inside.
+    Carry(Destination),
+    /// With two connections, of which one came to a published port.
+    Join,
+    /// Close every connection, report it, and exit.
+    Finish,
+}
+
+impl Message for Order {
+    const MAX_BYTES: usize = 1 << 10;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Event {
+    /// The proxy is about to look up this allowed name.
+    LookingUp(Host),
+    /// The proxy is about to dial this address, or with none, to have the upstream proxy look the name up.
+    Allowed {
+        destination: Destination,
+        rule: Rule,
+        address: Option<IpAddr>,
+    },
+    Denied {
+        destination: Destination,
+        refusal: Refusal,
+    },
+    /// The destination is allowed, but its name did not resolve, nothing answered, or its certificate was bad.
+    Unreachable {
+        destination: Destination,
+        cause: String,
+    },
+    /// A request named no valid destination.
+    Malformed,
+    /// The sandbox has sent this much more to the destination.
+    Uploaded {
+        destination: Destination,
+        bytes: u64,
+    },
+    /// A request is about to go to a host whose requests are read. The path has no query.
+    Request {
+        destination: Destination,
+        method: String,
+        path: String,
+        secrets: Vec<String>,
+    },
+    /// The mark with this name was on its way to where it does not belong.
+    Leak {
+        destination: Destination,
+        mark: String,
+    },
+    Closed {
+        destination: Destination,
+        sent: u64,
+        received: u64,
+    },
+}
+
+impl Message for Event {
+    const MAX_BYTES: usize = 64 << 10;
+}
