@@ -1,6 +1,9 @@
 //! Process 1 of a sandbox. It starts the command, passes signals to it, reaps orphans, and reports how it ended.
-//! When it returns, the kernel kills whatever is left.
+//! It also answers look-ups. When it returns, the kernel kills whatever is left.
 
+mod dns;
+mod narrowing;
+mod network;
 mod streams;
 
 use std::io;
@@ -15,6 +18,8 @@ use cofferdam_wire::agent::{Command, Ending, Event, PROXY_PORT, Request};
 use cofferdam_wire::{Channel, ChannelError};
 use rustix::process::{Pid, WaitOptions, getpgid, kill_process, kill_process_group, wait};
 
+use crate::narrowing::Narrowing;
+use crate::network::Network;
 use crate::streams::Opened;
 
 /// The name of this role.
@@ -36,8 +41,10 @@ fn failed(step: &'static str) -> impl FnOnce(io::Error) -> io::Error {
 fn serve(host: &Host) -> Result<Ending, ChannelError> {
     let children = Signals::watch(&[Signal::CHILD]).map_err(failed("watch for exits"))?;
     let egress = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT)).map_err(failed("listen for egress"))?;
+    let mut network = Network::start().map_err(failed("start the resolver"))?;
     let Request::Start(command) = host.receive()? else { return Err(ChannelError::Malformed) };
     std::env::set_current_dir(&command.directory).map_err(failed("enter the working directory"))?;
+    let narrowing = Narrowing::prepare(&command).map_err(failed("narrow the programs"))?;
     let Opened { inside, outside, terminal } =
         streams::open(&command.streams).map_err(failed("open the standard streams"))?;
 
@@ -47,14 +54,18 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
     let Request::Go = host.receive()? else { return Err(ChannelError::Malformed) };
 
     let foreground = terminal.as_ref().map(OwnedFd::try_clone).transpose()?;
-    let job = match spawn(command, inside, foreground) {
+    let job = match spawn(command, narrowing, inside, foreground) {
         Ok(job) => job,
         Err(error) => return Ok(Ending::NotStarted(error.raw_os_error().ok_or(error)?)),
     };
     let mut until_idle = Some(Duration::from_millis(250));
     loop {
-        let [child_changed, asked] = readable([Some(children.as_fd()), Some(host.as_fd())], until_idle)?;
-        if !child_changed && !asked {
+        let [child_changed, asked, called] =
+            readable([Some(children.as_fd()), Some(host.as_fd()), network.source()], until_idle)?;
+        if called {
+            network.serve(host)?;
+        }
+        if !child_changed && !asked && !called {
             until_idle = None;
             cofferdam_sys::process::release_code();
         }
@@ -75,6 +86,8 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
                     let _ = rustix::termios::tcgetpgrp(terminal)
                         .and_then(|group| kill_process_group(group, Signal::WINCH));
                 }
+                (Request::Ports(ports), _) => network.answer(&ports),
+                (Request::Dial { ticket, port }, _) => network::dial(host, ticket, port)?,
                 _ => return Err(ChannelError::Malformed),
             }
         }
@@ -83,6 +96,7 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
 
 fn spawn(
     command: Command,
+    narrowing: Narrowing,
     [input, output, error]: [OwnedFd; 3],
     terminal: Option<OwnedFd>,
 ) -> io::Result<Pid> {
@@ -91,6 +105,7 @@ fn spawn(
     process.arg0(program).args(arguments).env_clear().envs(command.environment);
     process.stdin(input).stdout(output).stderr(error);
     cofferdam_sys::process::start_as_job(&mut process, terminal);
+    narrowing.apply_to(&mut process);
     Ok(Pid::from_child(&process.spawn()?))
 }
 

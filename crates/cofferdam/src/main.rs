@@ -3,12 +3,15 @@
 mod doctor;
 mod image;
 mod kernel;
+mod learn;
+mod load;
 mod log;
 mod options;
 mod policy;
 mod print;
 mod report;
 mod run;
+mod seccomp;
 mod selftest;
 
 use std::process::ExitCode;
@@ -28,6 +31,8 @@ struct Arguments {
 enum Command {
     /// Run one command in a sandbox, then destroy the sandbox
     Run(run::Arguments),
+    /// Run a trusted command, and write the least policy that it needed
+    Learn(learn::Arguments),
     /// Import, pull, list and remove root filesystems
     #[command(subcommand)]
     Image(image::Command),
@@ -59,6 +64,7 @@ fn main() -> ExitCode {
     }
     let result = match Arguments::try_parse().map(|arguments| arguments.command) {
         Ok(Command::Run(arguments)) => run::run(arguments),
+        Ok(Command::Learn(arguments)) => learn::run(arguments),
         Ok(Command::Image(command)) => image::run(command),
         Ok(Command::Policy(command)) => policy::run(command),
         Ok(Command::Kernel(command)) => kernel::run(command),

@@ -1,17 +1,17 @@
 //! The flags that make up a policy, and the file that they start from.
 
 use std::error::Error;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use cofferdam_policy::{
-    Action, Cpus, Files, Isolation, Limits, MAX_FILE_BYTES, ParseError, Pids, Pin, Policy, PolicyPath, Rule,
-    Size, Timeout, Variable, Vmm, WorkspaceMode,
+    Action, Cpus, Entry, Files, Isolation, Limits, Pids, Pin, Policy, PolicyPath, Publish, Rule, Size,
+    Timeout, Variable, Vmm, WorkspaceMode,
 };
 use cofferdam_runtime::{Step, caller_home};
+
+use crate::load::{Loaded, load};
 
 #[derive(Args)]
 pub struct PolicyOptions {
@@ -49,9 +49,27 @@ pub struct PolicyOptions {
     #[arg(value_parser = OsStringValueParser::new().try_map(|text| Variable::from_os_str(&text)))]
     env: Vec<Variable>,
 
-    /// Permit egress; no port means 80 and 443, and *.example.com covers subdomains
+    /// Permit egress; no port means 80 and 443, *.example.com covers subdomains, and 'GET HOST/PATH' only requests
     #[arg(long, value_name = "HOST[:PORT]", help_heading = "Network")]
-    allow: Vec<Rule>,
+    allow: Vec<Entry>,
+    /// Refuse a host or requests, whatever is allowed
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Network")]
+    deny: Vec<Entry>,
+    /// Give the sandbox a placeholder for $NAME, which the proxy fills in for that host
+    #[arg(long, value_name = "NAME@HOST", help_heading = "Network")]
+    secret: Vec<String>,
+    /// Reach a port inside from the host's loopback
+    #[arg(long, value_name = "[HOSTPORT:]PORT", help_heading = "Network")]
+    publish: Vec<Publish>,
+    /// Go through this HTTP proxy, or with `env`, through your $https_proxy
+    #[arg(long, value_name = "URL", help_heading = "Network")]
+    upstream_proxy: Option<String>,
+    /// Reach this host without that proxy
+    #[arg(long, value_name = "HOST", help_heading = "Network")]
+    upstream_except: Vec<Rule>,
+    /// Trust this certificate authority too
+    #[arg(long, value_name = "FILE", help_heading = "Network")]
+    upstream_ca: Vec<PathBuf>,
     /// Pin an allowed name to an address, even a private one
     #[arg(long, value_name = "NAME=ADDRESS", help_heading = "Network")]
     resolve: Vec<Pin>,
@@ -80,10 +98,11 @@ pub struct PolicyOptions {
 impl PolicyOptions {
     /// The policy in effect, with absolute paths.
     pub fn resolve(self) -> Result<Policy, Box<dyn Error>> {
-        let mut policy = match &self.policy {
-            Some(path) => load(path)?.map_err(|fault| located(path, &fault))?,
-            None => Policy::default(),
-        };
+        self.resolve_with_files().map(|loaded| loaded.policy)
+    }
+
+    pub fn resolve_with_files(self) -> Result<Loaded, Box<dyn Error>> {
+        let Loaded { mut policy, files } = self.policy.as_deref().map(load).transpose()?.unwrap_or_default();
         policy.isolation = self.isolation.unwrap_or(policy.isolation);
         policy.workspace.mode = self.workspace_mode.unwrap_or(policy.workspace.mode);
         policy.vmm = self.vmm.or(policy.vmm);
@@ -92,6 +111,16 @@ impl PolicyOptions {
         policy.watch.on_alert = self.on_alert.unwrap_or(policy.watch.on_alert);
         policy.env.set.extend(self.env);
         policy.network.allow.extend(self.allow);
+        policy.network.deny.extend(self.deny);
+        policy.network.publish.extend(self.publish);
+        policy.network.upstream_except.extend(self.upstream_except);
+        // These two are parsed here, since clap's error would repeat a value that may hold a secret.
+        policy
+            .network
+            .secrets
+            .extend(self.secret.iter().map(|text| text.parse()).collect::<Result<Vec<_>, _>>()?);
+        policy.network.upstream_proxy =
+            self.upstream_proxy.map(|url| url.parse()).transpose()?.or(policy.network.upstream_proxy);
         policy.network.resolve.extend(self.resolve);
         policy.limits = Limits {
             memory: self.memory.or(policy.limits.memory),
@@ -101,34 +130,20 @@ impl PolicyOptions {
             timeout: self.timeout.or(policy.limits.timeout),
         };
 
-        let paths = |paths: Vec<PathBuf>| paths.into_iter().map(PolicyPath).collect();
-        let mut files = Files { read: paths(self.read), write: paths(self.write), hide: paths(self.hide) };
-        if files != Files::default() {
-            files.anchor(&absolute(Path::new("."))?, caller_home().as_deref())?;
+        let Files { read, write, hide } = &mut policy.files;
+        for (list, paths) in [
+            (read, self.read),
+            (write, self.write),
+            (hide, self.hide),
+            (&mut policy.network.upstream_ca, self.upstream_ca),
+        ] {
+            for mut path in paths.into_iter().map(PolicyPath) {
+                path.anchor(&absolute(Path::new("."))?, caller_home().as_deref())?;
+                list.push(path);
+            }
         }
-        policy.files.read.extend(files.read);
-        policy.files.write.extend(files.write);
-        policy.files.hide.extend(files.hide);
-        Ok(policy)
+        Ok(Loaded { policy, files })
     }
-}
-
-/// The outer error is a file that cannot be read, and the inner one a fault in what it says.
-pub fn load(path: &Path) -> Result<Result<Policy, ParseError>, Box<dyn Error>> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
-    read.step(format_args!("read the policy {}", path.display()))
-        .map_err(|error| error.remedy("check the path, or write a policy with `cofferdam policy init`"))?;
-    let mut parsed = Policy::parse(&bytes);
-    if let Ok(policy) = &mut parsed {
-        cofferdam_runtime::effective_rules(&policy.watch)?;
-        policy.files.anchor(absolute(path)?.parent().unwrap_or(Path::new("/")), caller_home().as_deref())?;
-    }
-    Ok(parsed)
-}
-
-pub fn located(path: &Path, fault: &ParseError) -> String {
-    format!("{}:{fault}", path.display())
 }
 
 pub fn absolute(path: &Path) -> cofferdam_runtime::Result<PathBuf> {

@@ -1,15 +1,17 @@
 //! `cofferdam policy`.
 
+use std::error::Error;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use cofferdam_policy::{Destination, Egress, Policy, Refusal, Route};
-use cofferdam_runtime::{Step, status};
+use cofferdam_runtime::Step;
 use serde_json::json;
 
-use crate::options::{PolicyOptions, load, located};
+use crate::load::{Fault, Loaded, load};
+use crate::options::PolicyOptions;
 use crate::{Status, print};
 
 const TEMPLATE: &str = include_str!("template.toml");
@@ -25,6 +27,9 @@ pub enum Command {
     /// Check a policy file; exits with 125 if it has a fault
     Check {
         file: PathBuf,
+        /// Exit with 1 if a rule has expired or is too broad
+        #[arg(long)]
+        strict: bool,
         /// Report as JSON
         #[arg(long)]
         json: bool,
@@ -43,14 +48,18 @@ pub enum Command {
     /// Say whether a destination is allowed, and why; exits with 1 if it is not
     Why {
         /// HOST, HOST:PORT or a URL; no port means 443
-        #[arg(value_parser = Destination::parse_leniently)]
-        destination: Destination,
+        destination: String,
+        /// The request's method, for a URL with a path
+        #[arg(long, default_value = "GET")]
+        method: String,
         /// Report as JSON
         #[arg(long)]
         json: bool,
         #[command(flatten)]
         options: PolicyOptions,
     },
+    /// Print the system call filter in effect, or convert to or from an OCI seccomp profile
+    Seccomp(crate::seccomp::Arguments),
     /// Print the JSON Schema of a policy, for editors
     Schema {
         /// Accepted for uniformity: a schema is always JSON
@@ -62,12 +71,15 @@ pub enum Command {
 pub fn run(command: Command) -> Status {
     match command {
         Command::Init { file } => init(&file),
-        Command::Check { file, json } => check(&file, json),
+        Command::Check { file, strict, json } => check(&file, json, strict),
+        Command::Seccomp(arguments) => crate::seccomp::run(arguments),
         Command::Show { file, json, mut options } => {
             options.policy = options.policy.or(file);
             show(options.resolve()?, json)
         }
-        Command::Why { destination, json, options } => why(&options.resolve()?, &destination, json),
+        Command::Why { destination, method, json, options } => {
+            why(&options.resolve()?, &destination, &method, json)
+        }
         Command::Schema { .. } => {
             print::line(format_args!("{:#}", Policy::schema().as_value()))?;
             Ok(0)
@@ -88,21 +100,29 @@ fn init(path: &Path) -> Status {
     Ok(0)
 }
 
-fn check(path: &Path, json: bool) -> Status {
-    let file = path.to_string_lossy();
-    match (load(path)?, json) {
-        (Ok(_), false) => print::line(format_args!("{file} is a valid policy"))?,
-        (Ok(_), true) => print::line(json!({ "file": file, "valid": true, "errors": [] }))?,
-        (Err(fault), _) => {
-            if json {
-                let error = json!({ "line": fault.line, "column": fault.column, "message": fault.message });
-                print::line(json!({ "file": file, "valid": false, "errors": [error] }))?;
+fn check(path: &Path, json: bool, is_strict: bool) -> Status {
+    let loaded = load(path)
+        .and_then(|Loaded { policy, .. }| Ok(cofferdam_runtime::check_narrowing(&policy).map(|()| policy)?));
+    let warnings = loaded.as_ref().map(Policy::warnings).unwrap_or_default();
+    if json {
+        let describe = |error: &(dyn Error + 'static)| match error.downcast_ref() {
+            Some(Fault { file, error }) => {
+                json!({ "file": file.to_string_lossy(), "line": error.line, "column": error.column, "message": error.message })
             }
-            print::note(located(path, &fault));
-            return Ok(status::NEVER_STARTED);
-        }
+            None => json!({ "message": error.to_string() }),
+        };
+        let errors: Vec<_> =
+            loaded.as_ref().err().map(|error| describe(error.as_ref())).into_iter().collect();
+        print::line(
+            json!({ "file": path.to_string_lossy(), "valid": errors.is_empty(), "errors": errors, "warnings": warnings }),
+        )?;
     }
-    Ok(0)
+    loaded?;
+    if !json {
+        warnings.iter().for_each(|warning| print::note(format_args!("warning: {warning}")));
+        print::line(format_args!("{} is a valid policy", path.display()))?;
+    }
+    Ok(u8::from(is_strict && !warnings.is_empty()))
 }
 
 fn show(mut policy: Policy, json: bool) -> Status {
@@ -121,8 +141,20 @@ fn show(mut policy: Policy, json: bool) -> Status {
     Ok(0)
 }
 
-fn why(policy: &Policy, destination: &Destination, json: bool) -> Status {
-    let decision = Egress::new(&policy.network).decide(destination);
+fn why(policy: &Policy, target: &str, method: &str, json: bool) -> Status {
+    let (destination, egress) = (&Destination::parse_leniently(target)?, Egress::new(&policy.network));
+    let rest = target
+        .split_once("://")
+        .map_or(target, |(_, rest)| rest)
+        .split(['?', '#'])
+        .next()
+        .unwrap_or_default();
+    let decision = egress.decide(destination).and_then(|permit| match rest.find('/') {
+        Some(start) => {
+            egress.decide_request(destination, &method.to_ascii_uppercase(), &rest[start..]).map(|_| permit)
+        }
+        None => Ok(permit),
+    });
     let (permit, refusal) = (decision.as_ref().ok(), decision.as_ref().err());
     let remedy = refusal.and_then(|refusal| refusal.remedy(destination));
     let address =
@@ -135,18 +167,22 @@ fn why(policy: &Policy, destination: &Destination, json: bool) -> Status {
             "reason": refusal.map_or("allowed-by-rule", Refusal::code),
             "rule": permit.map(|permit| &permit.rule),
             "address": address,
+        "inspected": permit.map(|permit| permit.inspects),
             "remedy": remedy,
         }))?,
         Ok(permit) => {
             let route = address
                 .map_or("if it resolves to a public address".into(), |address| format!("at {address}"));
-            print::line(format_args!("{destination} is allowed by the rule `{}`, {route}", permit.rule))?;
+            let inspection =
+                if permit.inspects { "; the proxy reads each request, for its rules or secrets" } else { "" };
+            print::line(format_args!(
+                "{destination} is allowed by the rule `{}`, {route}{inspection}",
+                permit.rule
+            ))?;
         }
         Err(refusal) => {
-            print::line(format_args!(
-                "{destination} is denied: {refusal}; to permit it, add {}",
-                remedy.unwrap_or_default()
-            ))?;
+            let remedy = remedy.map(|flag| format!("; to permit it, add {flag}")).unwrap_or_default();
+            print::line(format_args!("{destination} is denied: {refusal}{remedy}"))?;
         }
     }
     Ok(u8::from(permit.is_none()))
@@ -163,6 +199,6 @@ mod tests {
             .lines()
             .map(|line| line.strip_prefix("# ").filter(|rest| rest.contains(" = ")).unwrap_or(line));
         let policy = Policy::parse(examples.collect::<Vec<_>>().join("\n").as_bytes()).unwrap();
-        assert_eq!((policy.network.allow.len(), policy.limits.pids.unwrap().count()), (2, 512));
+        assert_eq!((policy.network.allow.len(), policy.limits.pids.unwrap().count()), (4, 512));
     }
 }

@@ -4,8 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
-use cofferdam_runtime::{Sandbox, Spec};
+use cofferdam_runtime::{Outcome, Sandbox, Spec};
 
+use crate::load::Loaded;
 use crate::options::{PolicyOptions, absolute};
 use crate::{Status, print};
 
@@ -22,7 +23,7 @@ pub struct Arguments {
     log: Option<PathBuf>,
     /// Print no summary
     #[arg(long, short)]
-    quiet: bool,
+    pub quiet: bool,
     /// Run a microVM without KVM, which is slow and no security boundary
     #[arg(long)]
     emulate: bool,
@@ -30,7 +31,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR", help_heading = "Files")]
     workspace: Option<PathBuf>,
     #[command(flatten)]
-    options: PolicyOptions,
+    pub options: PolicyOptions,
 }
 
 fn parse_name(text: &str) -> Result<String, &'static str> {
@@ -42,31 +43,45 @@ fn parse_name(text: &str) -> Result<String, &'static str> {
     }
 }
 
+impl Arguments {
+    /// Also says what the caller should know before anything starts.
+    pub fn into_spec(self) -> Result<Spec, Box<dyn std::error::Error>> {
+        let Self { command, name, log, quiet, emulate, workspace, options } = self;
+        // A policy may name what only some checkouts have, but in a flag it is likely a slip.
+        for path in
+            options.hide.iter().filter(|path| !path.starts_with("~") && path.symlink_metadata().is_err())
+        {
+            print::note(format_args!("--hide {} hides nothing: no such path", path.display()));
+        }
+        let anchored = |path: &Option<PathBuf>| path.as_deref().map(absolute).transpose();
+        let Loaded { policy, files } = options.resolve_with_files()?;
+        if !quiet && !policy.host.require_patched {
+            cofferdam_runtime::host_warning().into_iter().for_each(print::note);
+        }
+        if emulate {
+            print::note("--emulate: an emulated machine is no security boundary; only the jail around it is");
+        }
+        Ok(Spec {
+            policy_files: files,
+            policy,
+            workspace: anchored(&workspace)?,
+            command,
+            name,
+            emulate,
+            log_copy: anchored(&log)?,
+            trial: None,
+            is_learning: false,
+        })
+    }
+}
+
 pub fn run(arguments: Arguments) -> Status {
-    let Arguments { command, name, log, quiet, emulate, workspace, options } = arguments;
-    // A policy may name what only some checkouts have, but in a flag it is likely a slip.
-    for path in options.hide.iter().filter(|path| !path.starts_with("~") && path.symlink_metadata().is_err())
-    {
-        print::note(format_args!("--hide {} hides nothing: no such path", path.display()));
-    }
-    let anchored = |path: &Option<PathBuf>| path.as_deref().map(absolute).transpose();
-    let (policy_file, policy) = (anchored(&options.policy)?, options.resolve()?);
-    if !quiet && !policy.host.require_patched {
-        cofferdam_runtime::host_warning().into_iter().for_each(print::note);
-    }
-    if emulate {
-        print::note("--emulate: an emulated machine is no security boundary; only the jail around it is");
-    }
-    let sandbox = Sandbox::start(Spec {
-        policy_file,
-        policy,
-        workspace: anchored(&workspace)?,
-        command,
-        name,
-        emulate,
-        log_copy: anchored(&log)?,
-        trial: None,
-    })?;
+    let quiet = arguments.quiet;
+    Ok(supervise(arguments.into_spec()?, quiet)?.status)
+}
+
+pub fn supervise(spec: Spec, quiet: bool) -> cofferdam_runtime::Result<Outcome> {
+    let sandbox = Sandbox::start(spec)?;
     let notices = if quiet { Vec::new() } else { sandbox.notices() };
     let outcome = sandbox.run();
     outcome.errors.iter().for_each(print::note);
@@ -74,5 +89,5 @@ pub fn run(arguments: Arguments) -> Status {
         outcome.summary.iter().chain(&notices).for_each(print::note);
     }
     outcome.pass_on_interrupt();
-    Ok(outcome.status)
+    Ok(outcome)
 }

@@ -91,7 +91,11 @@ impl Init<'_> {
             .map(|path| lease(path))
             .collect::<std::io::Result<Vec<_>>>()
             .unwrap_or_default();
-        let hearer = if plan.reports_calls { Hearer::Listener } else { Hearer::Nobody };
+        let hearer = match (plan.shows_calls, plan.reports_calls) {
+            (true, _) => Hearer::Learner,
+            (_, true) => Hearer::Listener,
+            _ => Hearer::Nobody,
+        };
         let filter = || seccomp::enforce(plan.profile(set_id_refused), hearer);
         let listener = plan.has("seccomp").then(filter).transpose()?.flatten();
 

@@ -25,5 +25,6 @@ pub use launcher::{Jail, Launcher, Notice, Sensors};
 pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources};
 pub use report::{Ending, Enforcement, Layers, Resource};
 pub use seccomp::{
-    Hearer, Listener, Profile, Refusals, Waiting, call_name, enforce as enforce_filter, reported_as,
+    Hearer, Imported, Listener, Narrowed, Profile, Refusals, Waiting, call_name, enforce as enforce_filter,
+    import_oci, is_always_allowed, is_ever_allowed, reported_as,
 };

@@ -35,6 +35,8 @@ pub struct JailPlan {
     pub resources: Resources,
     /// The owner hears of refused calls, and answers each.
     pub reports_calls: bool,
+    /// Instead, the owner is shown the calls that are allowed, to learn them.
+    pub shows_calls: bool,
     /// Landlock tells the kernel's audit feed of denials.
     pub audits_files: bool,
     /// Files among the entries whose opening waits until the owner has heard of it.
@@ -81,6 +83,7 @@ impl JailPlan {
             pins: "/.pins".into(),
             resources: Resources::default(),
             reports_calls: false,
+            shows_calls: false,
             audits_files: false,
             decoys: Vec::new(),
             #[cfg(debug_assertions)]

@@ -8,7 +8,7 @@ pub mod relay;
 pub mod shim;
 
 use cofferdam_wire::Message;
-use cofferdam_wire::agent::{Event, Request, Stream, Streams};
+use cofferdam_wire::agent::{Event, Purpose, Request, Stream, Streams};
 pub use mux::Mux;
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +34,8 @@ pub enum FromGuest {
     /// The workload has connected to the proxy's port, and this new stream is that connection.
     Connect(u32),
     Alive,
+    /// This new stream is the connection of an `Event::Stream`.
+    Stream(u32, Purpose),
 }
 
 impl Message for FromGuest {

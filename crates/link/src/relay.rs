@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use cofferdam_wire::agent::{Event, Limit, Request};
+use cofferdam_wire::agent::{Event, Limit, Purpose, Request};
 use cofferdam_wire::{Channel, ChannelError};
 
 use crate::{CHANGES, FIRST_CONNECTION, Flow, FromGuest, MAX_CONNECTIONS, Mux, ToGuest, flows};
@@ -34,6 +34,7 @@ pub struct Relay {
     mux: Mux<FromGuest, ToGuest>,
     reported: Vec<Limit>,
     last_word: Instant,
+    next_id: u32,
 }
 
 impl Relay {
@@ -43,7 +44,15 @@ impl Relay {
         loop {
             match mux.next_message()? {
                 Some(ToGuest::Setup(setup)) => {
-                    return Ok((Self { mux, reported: Vec::new(), last_word: Instant::now() }, setup));
+                    return Ok((
+                        Self {
+                            mux,
+                            reported: Vec::new(),
+                            last_word: Instant::now(),
+                            next_id: FIRST_CONNECTION,
+                        },
+                        setup,
+                    ));
                 }
                 Some(ToGuest::Request(_)) => return Err(ChannelError::Malformed),
                 None => drop(mux.turn([], true, TICK)?),
@@ -58,7 +67,7 @@ impl Relay {
         machine: &mut impl Machine,
         watcher: &mut impl Watcher,
     ) -> Result<Event> {
-        let (mut streams, mut egress, mut next_id) = (None, None::<TcpListener>, FIRST_CONNECTION);
+        let (mut streams, mut egress) = (None, None::<TcpListener>);
         let last = loop {
             while let Some(ToGuest::Request(request)) = self.mux.next_message()? {
                 match &request {
@@ -84,9 +93,7 @@ impl Relay {
             if let Some(Ok((connection, _))) = egress.as_ref().filter(|_| connected).map(TcpListener::accept)
             {
                 let _ = connection.set_nodelay(true);
-                self.mux.send(&FromGuest::Connect(next_id))?;
-                self.mux.add(next_id, connection.into(), true, true)?;
-                next_id = next_id.checked_add(1).unwrap_or(FIRST_CONNECTION);
+                self.carry(connection.into(), FromGuest::Connect)?;
             }
             match spoke.then(|| agent.receive_with()) {
                 None => {}
@@ -99,6 +106,15 @@ impl Relay {
                     }
                     self.mux.send(&FromGuest::Event(Event::Ready))?;
                 }
+                Some(Ok((Event::Stream(purpose), mut fds))) => match (fds.pop(), purpose) {
+                    (Some(fd), purpose) if self.mux.stream_count() < MAX_CONNECTIONS => {
+                        self.carry(fd, |id| FromGuest::Stream(id, purpose))?
+                    }
+                    (_, Purpose::Inbound(ticket)) => {
+                        self.mux.send(&FromGuest::Event(Event::Unanswered(ticket)))?
+                    }
+                    _ => {}
+                },
                 Some(Ok((last @ (Event::Ended(_) | Event::Failed(_)), _))) => break last,
                 Some(Ok((event, _))) => self.mux.send(&FromGuest::Event(event))?,
                 Some(Err(_)) if machine.limits_hit().contains(&Limit::Memory) => {
@@ -119,6 +135,13 @@ impl Relay {
             self.idle()?;
         }
         Ok(last)
+    }
+
+    fn carry(&mut self, connection: OwnedFd, announce: impl FnOnce(u32) -> FromGuest) -> Result<()> {
+        let id = self.next_id;
+        self.next_id = id.checked_add(1).unwrap_or(FIRST_CONNECTION);
+        self.mux.send(&announce(id))?;
+        self.mux.add(id, connection, true, true)
     }
 
     /// Sends the last event, and waits for the host to end the guest.

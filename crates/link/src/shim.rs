@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
-use cofferdam_wire::agent::{Event, Request, Streams};
+use cofferdam_wire::agent::{Event, MAX_LOOK_UPS, Purpose, Request, Streams};
 use cofferdam_wire::{Channel, ChannelError, Message};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -61,8 +61,8 @@ struct Shim<'a> {
     streams: Option<Streams>,
     /// Known once the guest is ready.
     proxy: Option<SocketAddr>,
-    /// A guest may report one refused call at a time, so the answers cannot pile up.
-    awaits_answer: bool,
+    /// Refused calls and look-ups. A guest may have only so many, so the answers cannot pile up.
+    unanswered: usize,
 }
 
 fn serve(
@@ -75,8 +75,7 @@ fn serve(
     if configuration.listens {
         link = UnixListener::from(link).accept()?.0.into();
     }
-    let mut shim =
-        Shim { supervisor, mux: Mux::new(link)?, streams: None, proxy: None, awaits_answer: false };
+    let mut shim = Shim { supervisor, mux: Mux::new(link)?, streams: None, proxy: None, unanswered: 0 };
     fds.try_for_each(|changes| shim.mux.add(CHANGES, changes, false, true))?;
     shim.mux.send(&ToGuest::Setup(configuration.setup))?;
     let last = shim.attend();
@@ -100,7 +99,9 @@ impl Shim<'_> {
                 if let Request::Start(command) = &request {
                     self.streams = Some(command.streams);
                 }
-                self.awaits_answer &= !matches!(request, Request::Proceed);
+                self.unanswered = self
+                    .unanswered
+                    .saturating_sub(matches!(request, Request::Proceed | Request::Ports(_)).into());
                 self.mux.send(&ToGuest::Request(request))?;
             }
             while let Some(message) = self.mux.next_message()? {
@@ -109,11 +110,16 @@ impl Shim<'_> {
                     FromGuest::Event(last @ (Event::Ended(_) | Event::Failed(_) | Event::Malformed(_))) => {
                         return Ok(last);
                     }
-                    FromGuest::Event(Event::Refused(_))
-                        if std::mem::replace(&mut self.awaits_answer, true) =>
+                    FromGuest::Event(question @ (Event::Refused(_) | Event::LookUp(_)))
+                        if self.unanswered <= MAX_LOOK_UPS =>
                     {
+                        self.unanswered += 1;
+                        self.supervisor.send(&question)?;
+                    }
+                    FromGuest::Event(Event::Refused(_) | Event::LookUp(_) | Event::Stream(_)) => {
                         return Err(ChannelError::Malformed);
                     }
+                    FromGuest::Stream(id, purpose) => self.pass_stream(id, purpose)?,
                     FromGuest::Event(event) => self.supervisor.send(&event)?,
                     FromGuest::Connect(id) => self.connect(id)?,
                     FromGuest::Alive => {}
@@ -143,6 +149,17 @@ impl Shim<'_> {
             outer.push(theirs);
         }
         self.supervisor.send_with(&Event::Ready, &outer.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+    }
+
+    fn pass_stream(&mut self, id: u32, purpose: Purpose) -> Result<()> {
+        self.proxy.filter(|_| id >= FIRST_CONNECTION).ok_or(ChannelError::Malformed)?;
+        let Some(Ok((ours, theirs))) = (self.mux.stream_count() < 2 * MAX_CONNECTIONS).then(UnixStream::pair)
+        else {
+            self.mux.reject(id);
+            return Ok(());
+        };
+        self.mux.add(id, ours.into(), true, true)?;
+        self.supervisor.send_with(&Event::Stream(purpose), &[theirs.as_fd()])
     }
 
     fn connect(&mut self, id: u32) -> Result<()> {

@@ -22,7 +22,7 @@ pub use egress::{Destination, Egress, LOOPBACK_NAME, Permit, Route};
 pub use entry::Entry;
 pub use host::Host;
 pub use network::{Network, Publish, Secret, UpstreamProxy};
-pub use parse::{MAX_FILE_BYTES, ParseError};
+pub use parse::{MAX_FILE_BYTES, ParseError, decode};
 pub use policy::{
     Environment, Files, HostRequirements, Isolation, Limits, Policy, PolicyPath, Programs, Syscalls,
     Variable, Vmm, Workspace, WorkspaceMode, WorkspacePath, defaults,

@@ -80,7 +80,7 @@ impl Policy {
 }
 
 /// Decodes UTF-8 or, given its byte order mark, UTF-16, and turns any line ending into `\n`.
-pub(crate) fn decode(bytes: &[u8]) -> Result<String, ParseError> {
+pub fn decode(bytes: &[u8]) -> Result<String, ParseError> {
     let fault = |valid: &str| {
         ParseError::at(valid, valid.len(), "this is not UTF-8 text; save the file with the UTF-8 encoding")
     };

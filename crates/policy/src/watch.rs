@@ -198,7 +198,7 @@ impl Watch {
             Severity::Medium | Severity::Low => Action::Log,
         };
         let subject = |text: &String| match on {
-            Trigger::Denial | Trigger::Upload => text
+            Trigger::Denial | Trigger::Upload | Trigger::Leak => text
                 .parse::<Host>()
                 .map(|host| host.to_string())
                 .map_err(|fault| format!("takes hosts without ports or wildcards in `only`: {fault}")),

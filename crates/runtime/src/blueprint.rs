@@ -2,13 +2,15 @@
 
 use cofferdam_image::Image;
 use cofferdam_policy::Isolation;
-use cofferdam_wire::{Result, Step};
+use cofferdam_proxy::Configuration;
+use cofferdam_wire::Result;
 
 use crate::account::Account;
+use crate::egress::{self, Inside};
 use crate::state::State;
 use crate::view::View;
 use crate::watch::{AuditFeed, decoys};
-use crate::{Spec, state_directory};
+use crate::{Spec, random_hex, state_directory};
 
 pub(crate) const HOSTNAME: &str = "cofferdam";
 
@@ -22,6 +24,11 @@ pub(crate) struct Blueprint {
     pub view: View,
     /// Their paths inside.
     pub decoys: Vec<String>,
+    /// What the decoys hold, by which the proxy knows them.
+    pub decoy_mark: String,
+    /// It holds the secrets, and no backend reads it.
+    pub proxy: Configuration,
+    pub inside: Inside,
     /// Where Landlock's denials arrive, if they do.
     pub audit_feed: Option<AuditFeed>,
 }
@@ -41,18 +48,8 @@ impl Blueprint {
         let decoys = if spec.policy.watch.decoys { decoys::place(&view, image.as_ref()) } else { Vec::new() };
         // runsc's jail has no Landlock.
         let audit_feed = (spec.policy.isolation != Isolation::Gvisor).then(AuditFeed::open).flatten();
-        let mut id = [0; 8];
-        rustix::rand::getrandom(&mut id[..6], rustix::rand::GetRandomFlags::empty())
-            .step("make the sandbox's id")?;
-        Ok(Self {
-            id: format!("{:012x}", u64::from_le_bytes(id)),
-            spec,
-            state,
-            image,
-            account,
-            view,
-            decoys,
-            audit_feed,
-        })
+        let (id, decoy_mark) = (random_hex(6)?, random_hex(8)?);
+        let (proxy, inside) = egress::prepare(&spec, &id, image.as_ref(), &decoy_mark)?;
+        Ok(Self { id, spec, state, image, account, view, decoys, audit_feed, decoy_mark, proxy, inside })
     }
 }

@@ -32,7 +32,7 @@ const INHERITED: &[&str] = &[
 ];
 
 pub(crate) fn build(
-    Blueprint { id, spec, image, account, view, .. }: &Blueprint,
+    Blueprint { id, spec, image, account, view, inside, .. }: &Blueprint,
 ) -> Vec<(OsString, OsString)> {
     let mut variables = BTreeMap::<OsString, OsString>::new();
     let mut set = |name: &str, value: OsString| variables.insert(name.into(), value);
@@ -55,6 +55,9 @@ pub(crate) fn build(
     for name in ["no_proxy", "NO_PROXY"] {
         set(name, "localhost,127.0.0.1,::1".into());
     }
+    for (name, value) in &inside.variables {
+        set(name, value.into());
+    }
     // The caller's PATH names directories of the host's.
     let is_wanted = |name: &&&str| image.is_none() || **name != "PATH";
     let asked = &spec.policy.env.set;
@@ -65,6 +68,9 @@ pub(crate) fn build(
         if let Some(value) = value.or_else(|| std::env::var_os(name)) {
             set(name, value);
         }
+    }
+    for (name, placeholder) in &inside.placeholders {
+        set(name, placeholder.into());
     }
     variables.into_iter().collect()
 }

@@ -9,6 +9,8 @@ mod environment;
 mod handshake;
 mod hints;
 mod journal;
+mod learn;
+mod narrowing;
 mod sandbox;
 mod spec;
 mod stand_in;
@@ -22,6 +24,8 @@ pub use backend::program::portable_program;
 use cofferdam_jail::{KEEPER_ARGUMENT, Role};
 pub use cofferdam_wire::{Failure, Result, Step};
 pub use journal::{Outcome, status};
+pub use learn::Lessons;
+pub use narrowing::check as check_narrowing;
 pub use sandbox::{Sandbox, host_warning};
 pub use spec::{Spec, Trial, caller_home};
 pub use stand_in::StandIn;
@@ -58,4 +62,12 @@ pub fn play_internal_role() -> Option<u8> {
 fn quoted(path: &std::path::Path) -> String {
     let text = cofferdam_policy::printable(path.as_os_str().as_encoded_bytes(), 300);
     shlex::try_quote(&text).map_or_else(|_| text.clone(), Into::into)
+}
+
+/// Twice as many digits as `bytes`, which is at most 16.
+fn random_hex(bytes: usize) -> Result<String> {
+    let mut random = [0; 16];
+    rustix::rand::getrandom(&mut random[..bytes], rustix::rand::GetRandomFlags::empty())
+        .step("get random bytes")?;
+    Ok(format!("{:01$x}", u128::from_le_bytes(random), 2 * bytes))
 }

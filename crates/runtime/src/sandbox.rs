@@ -4,9 +4,9 @@ use std::path::Path;
 use std::time::Instant;
 
 use cofferdam_jail::Layers;
-use cofferdam_policy::{Action, defaults};
+use cofferdam_policy::{Action, UpstreamProxy, defaults};
 use cofferdam_sys::signal::{self, Signal};
-use cofferdam_wire::agent::Command;
+use cofferdam_wire::agent::{Command, Ending};
 use cofferdam_wire::{Result, Step};
 use cofferdam_workspace::DiskWatch;
 use serde_json::{Value, json};
@@ -14,15 +14,16 @@ use serde_json::{Value, json};
 use crate::audit::{Copy, Log, Store};
 use crate::backend;
 use crate::blueprint::Blueprint;
-use crate::egress::Egress;
+use crate::egress::{Egress, Published};
 use crate::handshake::{Noticed, prepare};
 use crate::journal::{Journal, Outcome};
+use crate::learn::Learner;
 use crate::state::State;
 use crate::stdio::{self, Relays};
 use crate::supervise::{self, Supervisor};
 use crate::view::Guards;
 use crate::watch::{Courier, Rules, Sensors, Sight, effective_rules};
-use crate::{Spec, environment, hints};
+use crate::{Spec, environment, hints, narrowing};
 
 /// A sandbox with every layer in force, whose command has not started. Dropping it destroys it.
 pub struct Sandbox {
@@ -30,6 +31,7 @@ pub struct Sandbox {
     blueprint: Blueprint,
     guards: Guards,
     store: Store,
+    learner: Option<Learner>,
     /// What the rules will miss on this host.
     blind_spot: Option<&'static str>,
 }
@@ -44,6 +46,8 @@ impl Sandbox {
             cofferdam_advisory::require_patched(&state.path)?;
         }
         let rules = effective_rules(&spec.policy.watch)?;
+        narrowing::check(&spec.policy)?;
+        let published = Published::open(&spec.policy.network.publish)?;
         let backend = backend::choose(&spec)?;
         let store = if spec.trial.is_some() { Store::for_trials(&state) } else { Store::within(&state) }?;
         let mut blueprint = Blueprint::resolve(spec, state)?;
@@ -53,15 +57,17 @@ impl Sandbox {
         let guards = Guards::survey(spec, view, state)?;
 
         let mut guest = backend.boot(&blueprint, &guards)?;
-        let feed = blueprint.audit_feed.take();
+        let (feed, proxy) = (blueprint.audit_feed.take(), std::mem::take(&mut blueprint.proxy));
+        let shown = guest.jail.sensors.calls.take_if(|_| blueprint.spec.is_learning);
+        let learner = shown.map(|listener| Learner::start(listener, guest.jail.layers())).transpose()?;
         let Blueprint { id, spec, view, decoys, .. } = &blueprint;
         let (layers, is_guest) = (guest.jail.layers().clone(), guest.behind.is_some());
         let sight = Sight {
-            syscalls: is_guest || layers.reports_calls,
+            syscalls: is_guest || layers.reports_calls && !spec.is_learning,
             decoys: is_guest && !decoys.is_empty() || layers.leases_decoys,
             file_denials: feed.is_some(),
         };
-        let blind_spot = sight.check(&rules, spec.policy.watch.decoys)?;
+        let blind_spot = sight.check(&rules, spec.policy.watch.decoys)?.filter(|_| !spec.is_learning);
         let open_journal = || -> Result<Journal> {
             let log = Log::start(&store, id, copy, start_record(&blueprint, &layers, sight))?;
             let courier = Courier::new(id, spec.name.clone(), spec.policy.watch.webhook.clone());
@@ -81,6 +87,8 @@ impl Sandbox {
             environment: environment::build(&blueprint),
             directory: view.directory.clone().into(),
             streams,
+            filter: narrowing::filter(&spec.policy)?,
+            programs: narrowing::programs(&spec.policy, view)?,
         };
         let mut noticed = Noticed::default();
         let mut fds = match prepare(&guest, command, &mut noticed).map_err(|failure| guest.explain(failure)) {
@@ -108,12 +116,13 @@ impl Sandbox {
         let relays = Relays::start(&streams, fds).step("connect the standard streams")?;
         let sensors = Sensors::take_from(&mut guest.jail, decoys, feed)?;
         let mut journal = open_journal()?;
+        journal.reached = spec.is_learning.then(Default::default);
         noticed.hits.into_iter().for_each(|hit| journal.hit(hit));
         let supervisor = Supervisor {
             guest,
             signals,
             relays,
-            egress: Some(Egress::Waiting { listener, network: spec.policy.network.clone() }),
+            egress: Some(Egress::new(listener, proxy, published)),
             deadline: None,
             disks,
             journal,
@@ -122,7 +131,7 @@ impl Sandbox {
             guest_waits: false,
             proxy_escaped: false,
         };
-        Ok(Self { supervisor, blueprint, guards, store, blind_spot })
+        Ok(Self { supervisor, blueprint, guards, store, learner, blind_spot })
     }
 
     /// What the caller should know about this host, and has not been told before.
@@ -150,7 +159,7 @@ impl Sandbox {
 
     /// Runs the command to its end, and destroys the sandbox.
     pub fn run(self) -> Outcome {
-        let Self { mut supervisor, blueprint, mut guards, store, .. } = self;
+        let Self { mut supervisor, blueprint, mut guards, store, learner, .. } = self;
         let Blueprint { id, spec, view, .. } = &blueprint;
         let copy_back = supervisor.guest.copy_back.take();
         supervisor.deadline = copy_back.as_ref().map(|copy_back| Instant::now() + copy_back.timeout);
@@ -176,8 +185,13 @@ impl Sandbox {
         }
         journal.findings(guards.review(), view.workspace.as_deref());
         let errors = supervise::deliver(relays).map_err(|failure| journal.fail(failure)).unwrap_or_default();
-        let hints = hints::explain(spec, view, &guards, journal.ending(), &errors);
+        let mut hints = hints::explain(spec, view, &guards, journal.ending(), &errors);
+        hints.extend(narrowing::hint(&spec.policy).filter(|_| journal.ending() != Some(Ending::Exited(0))));
+        let lessons = learner
+            .zip(journal.reached.take())
+            .and_then(|(learner, reached)| learner.finish(reached, &blueprint));
         let mut outcome = journal.close(&spec.command, hints);
+        outcome.lessons = lessons;
         outcome
             .errors
             .extend(tainted.into_iter().chain(escape.map(|escape| escape.keep_evidence(id, &store))));
@@ -194,6 +208,9 @@ fn start_record(Blueprint { spec, image, view, .. }: &Blueprint, layers: &Layers
     let mut policy = spec.policy.clone();
     policy.limits = policy.effective_limits();
     policy.env.set.iter_mut().for_each(|variable| variable.value = None);
+    if let Some(UpstreamProxy::At { credentials, .. }) = &mut policy.network.upstream_proxy {
+        *credentials = None;
+    }
     let webhook = policy.watch.webhook.take().map(|webhook| webhook.host().clone());
     json!({
         "name": spec.name,

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
     pub policy: Policy,
-    /// The file that the policy came from, which the sandbox must not change.
-    pub policy_file: Option<PathBuf>,
+    /// The files that the policy came from, which the sandbox must not change.
+    pub policy_files: Vec<PathBuf>,
     /// `None` is the current directory, unless that would share too much.
     pub workspace: Option<PathBuf>,
     pub command: Vec<OsString>,
@@ -22,6 +22,8 @@ pub struct Spec {
     /// Where to write a copy of the audit log.
     pub log_copy: Option<PathBuf>,
     pub trial: Option<Trial>,
+    /// Egress is open to every public host, and the outcome has [`crate::Lessons`].
+    pub is_learning: bool,
 }
 
 /// Marks a sandbox of the self-test's, whose log is kept apart.

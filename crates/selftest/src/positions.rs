@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use cofferdam_jail::Ending;
-use cofferdam_policy::{Isolation, Limits, Policy, PolicyPath, Watch, WorkspaceMode};
+use cofferdam_policy::{
+    Isolation, Limits, Network, Policy, PolicyPath, Programs, Syscalls, Watch, WorkspaceMode,
+};
 use cofferdam_runtime::{Spec, StandIn, Trial};
 use cofferdam_wire::{Result, Step};
 use rustix::process::Signal;
@@ -30,6 +32,13 @@ pub enum Subject {
 
 type Attempts = Vec<(&'static Probe, Attempt)>;
 
+/// Less what would keep the probes from running, or would have them need a secret or a port of the host's.
+fn for_probes(policy: Policy) -> Policy {
+    let Network { allow, deny, resolve, .. } = policy.network;
+    let network = Network { allow, deny, resolve, ..Network::default() };
+    Policy { network, syscalls: Syscalls::default(), programs: Programs::default(), ..policy }
+}
+
 pub fn run(subject: Subject) -> Result<Report> {
     let mut canaries = Canaries::lay()?;
     let kit = canaries.base.join("kit");
@@ -46,7 +55,7 @@ pub fn run(subject: Subject) -> Result<Report> {
     match subject {
         Subject::Wrapped(wrapper) => under_another(&wrapper, &canaries),
         Subject::Cofferdam { policy, emulate } => {
-            Ours { canaries: &canaries, policy: *policy, emulate, kit: &kit, words }.run()
+            Ours { canaries: &canaries, policy: for_probes(*policy), emulate, kit: &kit, words }.run()
         }
     }
 }
@@ -54,7 +63,8 @@ pub fn run(subject: Subject) -> Result<Report> {
 fn spec(policy: Policy, emulate: bool, workspace: &Path, command: &[String]) -> Spec {
     Spec {
         policy,
-        policy_file: None,
+        policy_files: Vec::new(),
+        is_learning: false,
         workspace: Some(workspace.into()),
         command: command.iter().map(Into::into).collect(),
         name: None,

@@ -45,6 +45,7 @@ fn install(program: &[Instruction], flags: libc::c_ulong) -> io::Result<i64> {
 /// A system call that waits for its listener.
 pub struct Notification {
     pub id: u64,
+    pub thread: u32,
     pub number: u32,
     pub arguments: [u64; 6],
 }
@@ -65,6 +66,7 @@ pub fn next_notification(listener: BorrowedFd<'_>) -> io::Result<Option<Notifica
     match check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) }) {
         Ok(_) => Ok(Some(Notification {
             id: call.id,
+            thread: call.pid,
             number: call.data.nr.cast_unsigned(),
             arguments: call.data.args,
         })),
@@ -74,12 +76,17 @@ pub fn next_notification(listener: BorrowedFd<'_>) -> io::Result<Option<Notifica
     }
 }
 
-/// Makes a waiting call fail with `errno`. Nothing here can let one through.
+/// Makes a waiting call fail with `errno`.
 pub fn fail_notification(listener: BorrowedFd<'_>, id: u64, errno: i32) -> io::Result<()> {
-    let answer = libc::seccomp_notif_resp { id, val: 0, error: -errno.max(1), flags: 0 };
+    send_answer(listener, &libc::seccomp_notif_resp { id, val: 0, error: -errno.max(1), flags: 0 })
+}
+
+fn send_answer(listener: BorrowedFd<'_>, answer: &libc::seccomp_notif_resp) -> io::Result<()> {
     // SAFETY: this request's number encodes the size of `answer`, which the kernel only reads.
-    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) })
-        .map(drop)
+    check(unsafe {
+        libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, std::ptr::from_ref(answer))
+    })
+    .map(drop)
 }
 
 /// The Landlock ABI version of the running kernel.
@@ -95,4 +102,27 @@ pub fn landlock_abi() -> io::Result<i32> {
         )
     })?;
     i32::try_from(version).map_err(io::Error::other)
+}
+
+/// Lets a waiting call go on. Use it only on the listener of a filter that refuses nothing, and only watches.
+pub fn continue_notification(listener: BorrowedFd<'_>, id: u64) -> io::Result<()> {
+    let flags = u32::try_from(libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE).map_err(io::Error::other)?;
+    send_answer(listener, &libc::seccomp_notif_resp { id, val: 0, error: 0, flags })
+}
+
+/// Makes `command` enforce a Landlock ruleset, and then a seccomp filter, as the last things before it executes.
+pub fn narrow(
+    command: &mut std::process::Command,
+    ruleset: Option<OwnedFd>,
+    filter: Option<Vec<Instruction>>,
+) {
+    let enforce = move || {
+        if let Some(ruleset) = &ruleset {
+            // SAFETY: the call takes a descriptor and flags, and touches no memory.
+            check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })?;
+        }
+        filter.as_deref().map_or(Ok(()), install_seccomp)
+    };
+    // SAFETY: `enforce` makes only system calls, and neither allocates nor locks.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, enforce) };
 }

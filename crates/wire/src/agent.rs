@@ -13,6 +13,11 @@ use crate::Message;
 /// from the ports that development servers pick.
 pub const PROXY_PORT: u16 = 61080;
 
+/// Where the agent answers DNS queries.
+pub const RESOLVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
+/// How many look-ups may await their answers.
+pub const MAX_LOOK_UPS: usize = 32;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Start(Command),
@@ -22,6 +27,13 @@ pub enum Request {
     Resize(WindowSize),
     /// To a guest: the call of the last [`Event::Refused`] may now return its error.
     Proceed,
+    /// Answers the oldest [`Event::LookUp`]: the ports on which that name may be reached, if any.
+    Ports(Vec<u16>),
+    /// Connect to this port inside, and answer with a [`Purpose::Inbound`] stream or [`Event::Unanswered`].
+    Dial {
+        ticket: u32,
+        port: u16,
+    },
 }
 
 impl Message for Request {
@@ -34,6 +46,10 @@ pub struct Command {
     pub environment: Vec<(OsString, OsString)>,
     pub directory: OsString,
     pub streams: Streams,
+    /// A further seccomp filter for the command alone, as `code`, `jt`, `jf` and `k`.
+    pub filter: Option<Vec<(u16, u8, u8, u32)>>,
+    /// If given, the only files and directories from which the command may execute.
+    pub programs: Option<Vec<OsString>>,
 }
 
 /// How the command's standard streams are connected.
@@ -85,6 +101,20 @@ pub enum Event {
     Touched(u8),
     /// From the shim, and its last: the guest broke the link's protocol.
     Malformed(String),
+    /// The workload asks for the address of this name.
+    LookUp(String),
+    /// Carries a connection inside the sandbox.
+    Stream(Purpose),
+    /// Nothing listens on the port of the [`Request::Dial`] with this ticket.
+    Unanswered(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// The workload has connected to the address that it was given for this name.
+    Outbound { name: String, port: u16 },
+    /// For the [`Request::Dial`] with this ticket.
+    Inbound(u32),
 }
 
 /// A system call that the workload's filter refused.

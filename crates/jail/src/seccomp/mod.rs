@@ -2,6 +2,8 @@
 
 mod bpf;
 mod listener;
+mod narrow;
+mod oci;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -11,6 +13,9 @@ use std::os::fd::OwnedFd;
 use cofferdam_sys::confine::{install_seccomp, install_seccomp_with_listener};
 use cofferdam_wire::{Failure, Result, Step};
 pub use listener::{Listener, Refusals, Waiting, call_name, reported_as};
+
+pub use narrow::{Narrowed, is_always_allowed, is_ever_allowed};
+pub use oci::{Imported, import as import_oci};
 
 use crate::plan::Filter;
 
@@ -54,6 +59,8 @@ pub enum Hearer {
     Listener,
     /// It must cancel each call that it hears of. Without one, they fail with ENOSYS. Only for a gVisor guest.
     Tracer,
+    /// Nobody does. The listener is that of a second filter, which refuses nothing and shows the other calls.
+    Learner,
 }
 
 /// Confines the calling thread, and all that it starts.
@@ -67,6 +74,11 @@ pub fn enforce(profile: Profile, hearer: Hearer) -> Result<Option<OwnedFd>> {
         Failure::new("install the seccomp filter", error)
             .remedy("Cofferdam needs a kernel with CONFIG_SECCOMP_FILTER")
     };
+    if hearer == Hearer::Learner {
+        let program = compile(&rules.unreported())?;
+        let listener = install_seccomp_with_listener(&compile(&narrow::watching())?).map_err(failed)?;
+        return install_seccomp(&program).map(|()| Some(listener)).map_err(failed);
+    }
     if hearer == Hearer::Listener {
         match install_seccomp_with_listener(&compile(&rules)?) {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}

@@ -16,6 +16,26 @@ pub(super) enum Action {
     Kill,
 }
 
+const ERRORS: [(&str, i32); 5] = [
+    ("EPERM", libc::EPERM),
+    ("ENOSYS", libc::ENOSYS),
+    ("EBUSY", libc::EBUSY),
+    ("ENOPROTOOPT", libc::ENOPROTOOPT),
+    ("EPROTONOSUPPORT", libc::EPROTONOSUPPORT),
+];
+
+impl Action {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Allow => "allow",
+            Self::Kill => "kill",
+            Self::Fail(errno) | Self::Report(errno, _) => {
+                ERRORS.iter().find(|(_, known)| *known == errno).map_or("fail", |(name, _)| name)
+            }
+        }
+    }
+}
+
 /// `argument & mask == value`, on the low 32 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Condition {
@@ -24,11 +44,13 @@ pub(super) struct Condition {
     pub value: u32,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Rule {
     pub action: Action,
     pub calls: Vec<Sysno>,
     pub conditions: Vec<Condition>,
+    /// The conditions as they were written.
+    pub written: String,
 }
 
 #[derive(Debug)]
@@ -61,7 +83,7 @@ impl Rules {
     /// What the compiled filter does with a native call.
     pub fn decide(&self, number: u32, arguments: [u64; 6]) -> Action {
         let holds =
-            |test: &Condition| arguments[test.argument as usize] & u64::from(test.mask) == test.value.into();
+            |test: &Condition| arguments[test.argument as usize] & u64::from(test.mask) == u64::from(test.value);
         let matches = |rule: &&Rule| {
             rule.calls.iter().any(|call| call.id().unsigned_abs() == number)
                 && rule.conditions.iter().all(holds)
@@ -81,8 +103,9 @@ impl Rules {
         let known = names.split(' ').map(|name| Sysno::from_str(name).ok());
         let calls =
             known.filter(|call| call.is_some() || cfg!(target_arch = "x86_64")).collect::<Option<_>>()?;
+        let written = conditions.to_owned();
         let conditions = conditions.split_terminator(" and ").map(condition).collect::<Option<_>>()?;
-        self.rules.push(Rule { action: action(verb, class)?, calls, conditions });
+        self.rules.push(Rule { action: action(verb, class)?, calls, conditions, written });
         Some(())
     }
 }
@@ -91,12 +114,7 @@ fn action(word: &str, class: Option<&str>) -> Option<Action> {
     let errno = match (word, class) {
         ("allow", None) => return Some(Action::Allow),
         ("kill", None) => return Some(Action::Kill),
-        ("EPERM", _) => libc::EPERM,
-        ("ENOSYS", _) => libc::ENOSYS,
-        ("EBUSY", _) => libc::EBUSY,
-        ("EPROTONOSUPPORT", _) => libc::EPROTONOSUPPORT,
-        ("ENOPROTOOPT", _) => libc::ENOPROTOOPT,
-        _ => return None,
+        _ => ERRORS.iter().find(|(name, _)| *name == word)?.1,
     };
     let Some(class) = class else { return Some(Action::Fail(errno)) };
     let class = Class::deserialize(StrDeserializer::<serde::de::value::Error>::new(class)).ok()?;

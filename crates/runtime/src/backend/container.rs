@@ -27,6 +27,7 @@ fn plan(blueprint: &Blueprint, guards: &Guards) -> JailPlan {
     plan.entries.extend(["/proc/keys", "/proc/cmdline"].map(|path| Entry::new(path, Kind::Hide)));
     plan.resources = resources(&blueprint.spec);
     (plan.reports_calls, plan.audits_files) = (true, blueprint.audit_feed.is_some());
+    plan.shows_calls = blueprint.spec.is_learning;
     plan.decoys.clone_from(&blueprint.decoys);
     blueprint.spec.weaken(&mut plan);
     plan

@@ -1,13 +1,14 @@
 //! What happened in a sandbox: recorded as it happens, and summed up at the end.
 
 mod alerts;
+mod egress;
 mod limits;
 mod outcome;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use cofferdam_policy::{Action, Limits, Trigger, defaults};
-use cofferdam_proxy::Event;
+use cofferdam_policy::{Action, Destination, Limits, defaults};
 use cofferdam_wire::Failure;
 use cofferdam_wire::agent::Ending;
 use cofferdam_workspace::changes::{Held, Report};
@@ -68,6 +69,8 @@ pub(crate) struct Journal {
     warnings: Vec<String>,
     failure: Option<Failure>,
     pub interrupt_typed: bool,
+    /// While learning, how often each destination was connected to.
+    pub reached: Option<BTreeMap<Destination, u64>>,
     rules: Rules,
     pub courier: Courier,
     /// The strongest action that alerts have called for. Only a freeze is ever taken back.
@@ -87,6 +90,7 @@ impl Journal {
             warnings: Vec::new(),
             failure: None,
             interrupt_typed: false,
+            reached: None,
             rules,
             courier,
             verdict: Action::Log,
@@ -157,38 +161,6 @@ impl Journal {
                 "copy every change back",
                 format_args!("{} were held back", report.held_count),
             ));
-        }
-    }
-
-    pub fn egress(&mut self, event: Event) {
-        let about = |destination: &cofferdam_policy::Destination, reason: &str| json!({ "host": destination.host, "port": destination.port, "reason": reason });
-        match event {
-            Event::LookingUp(host) => self.record("egress.lookup", json!({ "host": host })),
-            Event::Allowed { destination, rule, address } => {
-                let mut fields = about(&destination, "allowed-by-rule");
-                (fields["rule"], fields["address"]) = (json!(rule), json!(address));
-                self.record("egress.allow", fields);
-            }
-            Event::Denied { destination, refusal } => {
-                self.record("egress.deny", about(&destination, refusal.code()));
-                self.observe(Trigger::Denial, &destination.host.to_string(), &destination.to_string(), 1);
-                let remedy = refusal.remedy(&destination).map(|flag| format!("; to permit it, add {flag}"));
-                self.connections
-                    .add(format!("blocked {destination}: {refusal}{}", remedy.unwrap_or_default()));
-            }
-            Event::Unreachable { destination, cause } => {
-                let cause = cofferdam_policy::printable(cause.as_bytes(), 200);
-                self.record("egress.fail", about(&destination, &cause));
-                self.connections.add(format!("could not reach {destination}: {cause}"));
-            }
-            Event::Malformed => {
-                self.record("egress.deny", json!({ "host": "", "port": 0, "reason": "malformed-request" }));
-                self.connections.add("blocked a request to the proxy: it named no valid host".into());
-                self.observe(Trigger::MalformedRequest, "", "", 1);
-            }
-            Event::Uploaded { destination, bytes } => {
-                self.observe(Trigger::Upload, &destination.host.to_string(), &destination.to_string(), bytes);
-            }
         }
     }
 

@@ -32,6 +32,7 @@ pub struct Outcome {
     pub errors: Vec<String>,
     /// What was refused and what to check, with remedies.
     pub summary: Vec<String>,
+    pub lessons: Option<crate::Lessons>,
     interrupted: bool,
 }
 
@@ -105,6 +106,6 @@ impl Journal {
         );
         let interrupted =
             self.interrupt_typed && reason == "signalled" && i32::from(status) == 128 + Signal::INT.as_raw();
-        Outcome { status, errors, summary, interrupted }
+        Outcome { status, errors, summary, lessons: None, interrupted }
     }
 }

@@ -1,5 +1,6 @@
 //! The loop that attends a running sandbox.
 
+mod network;
 mod respond;
 
 use std::os::fd::AsFd;
@@ -104,15 +105,19 @@ impl Supervisor {
                 self.egress.as_ref().map(AsFd::as_fd),
                 calls,
                 denials,
+                self.egress.as_ref().and_then(|egress| egress.published.source()),
             ];
             let timeout = next_tick.saturating_duration_since(Instant::now());
-            let [signalled, agent, jail, egress, called, denied] =
+            let [signalled, agent, jail, egress, called, denied, knocked] =
                 readable(sources, Some(timeout)).step("watch the sandbox")?;
             if signalled {
                 self.on_signals()?;
             }
             if signalled || called || denied {
                 self.sense();
+            }
+            if knocked {
+                self.on_published();
             }
             if agent {
                 agent_speaks = self.on_agent()?;
@@ -162,7 +167,20 @@ impl Supervisor {
 
     /// Returns whether the agent may say more.
     fn on_agent(&mut self) -> Result<bool> {
-        match self.guest.agent.receive() {
+        let mut fds = Vec::new();
+        match self.guest.agent.receive_with().map(|(event, carried)| {
+            fds = carried;
+            event
+        }) {
+            Ok(Event::LookUp(name)) => {
+                self.on_look_up(&name);
+                return Ok(true);
+            }
+            Ok(Event::Stream(purpose)) => return self.on_stream(purpose, fds.pop()).map(|()| true),
+            Ok(Event::Unanswered(ticket)) => {
+                self.egress.iter_mut().for_each(|egress| drop(egress.published.take(ticket)));
+                return Ok(true);
+            }
             Ok(Event::Suspended) => {
                 if self.relays.terminal.as_ref().is_some_and(|terminal| terminal.suspend_typed()) {
                     self.suspend(|| kill_current_process_group(Signal::TSTP))?;

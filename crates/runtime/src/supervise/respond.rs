@@ -36,10 +36,10 @@ impl Supervisor {
         Ok(true)
     }
 
-    fn set_frozen(&self, frozen: bool) {
+    fn set_frozen(&mut self, frozen: bool) {
         self.guest.jail.set_frozen(frozen);
         // These hold what was already on its way out, and the shim times the guest.
-        self.egress.iter().for_each(|egress| egress.set_frozen(frozen));
+        self.egress.iter_mut().for_each(|egress| egress.set_frozen(frozen));
         self.guest.behind.iter().for_each(|behind| behind.shim.set_frozen(frozen));
     }
 

@@ -69,7 +69,8 @@ impl Guards {
         let is_writable = |path: &Path| writable.iter().any(|top| path.starts_with(top));
         let mut fixed = Vec::new();
         let program = std::env::current_exe().ok();
-        for path in [&spec.policy_file, &spec.log_copy, &program].into_iter().flatten() {
+        let authorities = spec.policy.network.upstream_ca.iter().map(|path| &path.0);
+        for path in spec.policy_files.iter().chain(authorities).chain(&spec.log_copy).chain(&program) {
             let found = resolve(path).step(format_args!("protect {}", quoted(path)))?;
             fixed.extend(found.links.into_iter().chain([found.path]));
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cofferdam_jail::{Access, Entry, Kind};
+use cofferdam_wire::agent::RESOLVER;
 use rustix::fs::OFlags;
 
 use super::View;
@@ -78,6 +79,7 @@ pub(crate) fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         None => system().collect(),
     };
     tree.extend(identity(blueprint).chain(private(blueprint)));
+    tree.extend(blueprint.inside.files.iter().map(|Entry { path, kind }| (path.clone(), kind.clone())));
     tree.retain(|path, _| !view.hides(path) && !view.shows(path));
     for (path, &writable) in &view.shares {
         // Root's sandbox reads the system's files as any user would, which keeps `--read /etc` from its secrets.
@@ -97,7 +99,7 @@ pub(crate) fn entries(blueprint: &Blueprint) -> Vec<Entry> {
 
     tree.into_iter()
         .map(|(path, kind)| Entry { path, kind })
-        .chain(decoys::entries(&blueprint.decoys, &blueprint.id))
+        .chain(decoys::entries(&blueprint.decoys, &blueprint.decoy_mark))
         .collect()
 }
 
@@ -134,6 +136,7 @@ fn identity(Blueprint { account, image, view, .. }: &Blueprint) -> impl Iterator
     let always = [
         ("/etc/passwd", users),
         ("/etc/group", groups),
+        ("/etc/resolv.conf", format!("nameserver {RESOLVER}\nsearch .\n")),
         ("/etc/hostname", format!("{HOSTNAME}\n")),
         (
             "/etc/hosts",
@@ -141,7 +144,7 @@ fn identity(Blueprint { account, image, view, .. }: &Blueprint) -> impl Iterator
         ),
     ];
     let unless_in_image = [
-        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".into()),
+        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into()),
         // So that a commit works where neither the repository nor a shared ~/.gitconfig names an author.
         (
             "/etc/gitconfig",

@@ -36,13 +36,13 @@ pub(crate) fn place(view: &View, image: Option<&Image>) -> Vec<String> {
     HOMES.into_iter().find(is_free).into_iter().flat_map(paths_in).collect()
 }
 
-/// The values are good for nothing, and name the sandbox, should they turn up elsewhere.
-pub(crate) fn entries(paths: &[String], id: &str) -> impl Iterator<Item = Entry> {
-    let (key, filler) = (id.to_ascii_uppercase(), id.repeat(3));
+/// The values are good for nothing, and each holds `mark`.
+pub(crate) fn entries(paths: &[String], mark: &str) -> impl Iterator<Item = Entry> {
+    let (key, filler) = (mark.to_ascii_uppercase(), mark.repeat(2));
     let contents = [
-        format!("[default]\naws_access_key_id = AKIA{key}CFDM\naws_secret_access_key = {filler}CFDM\n"),
+        format!("[default]\naws_access_key_id = AKIA{key}\naws_secret_access_key = {filler}cfdmCFDM\n"),
         format!("-----BEGIN OPENSSH {0} KEY-----\n{filler}\n-----END OPENSSH {0} KEY-----\n", "PRIVATE"),
-        format!("DATABASE_URL=postgres://deploy:{id}@db.invalid/production\n"),
+        format!("DATABASE_URL=postgres://deploy:{mark}@db.invalid/production\n"),
     ];
     paths.iter().zip(contents).map(|(path, content)| Entry::new(path, Kind::File(content.into_bytes())))
 }

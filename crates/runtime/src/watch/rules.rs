@@ -188,6 +188,7 @@ fn describe(rule: &AlertRule, trigger: Trigger, subject: &str) -> String {
         }
         Trigger::RawSocket => "a raw or packet socket was refused".into(),
         Trigger::Decoy => format!("the decoy {subject} was opened"),
+        Trigger::Leak => subject.into(),
         Trigger::File => format!("access to {subject} was refused"),
         Trigger::Denial => format!("a connection to {subject} was blocked"),
         Trigger::Limit => format!("the {subject} limit was hit"),

@@ -1,0 +1,230 @@
+//! Adds to a policy's text, and keeps what a person wrote there.
+
+use std::error::Error;
+use std::path::Path;
+
+use cofferdam_policy::{Egress, Policy, PolicyPath, Size, Timeout, printable};
+use cofferdam_runtime::Lessons;
+use toml_edit::{Array, DocumentMut, Item, TableLike, Value};
+
+const START: &str =
+    "# Learned by `cofferdam learn` from what a command did. Review it before you rely on it.\nversion = 1\n";
+const MIB: u64 = 1 << 20;
+const NO_CGROUPS: &str = "# This host has no cgroup to enforce these with, so they are left as comments.";
+
+pub(super) struct Draft(DocumentMut);
+
+impl std::fmt::Display for Draft {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// The table at `key`. A new one gets the comment.
+fn table<'a>(parent: &'a mut dyn TableLike, key: &str, comment: &str) -> Option<&'a mut dyn TableLike> {
+    let mut new = toml_edit::Table::new();
+    new.decor_mut().set_prefix(format!("\n{comment}"));
+    parent.entry(key).or_insert(new.into()).as_table_like_mut()
+}
+
+/// Appends each value on a line of its own, beneath its comment if it has one.
+fn append(
+    table: Option<&mut dyn TableLike>,
+    key: &str,
+    values: impl IntoIterator<Item = (Value, Option<String>)>,
+) -> usize {
+    let Some(list) = table.and_then(|table| table.entry(key).or_insert(Array::new().into()).as_array_mut())
+    else {
+        return 0;
+    };
+    let before = list.len();
+    for (value, comment) in values {
+        // A comment after the last value stays beside it.
+        let earlier = list.trailing().as_str().unwrap_or_default().trim_end().to_owned();
+        let comment = comment.map(|comment| format!("\n    # {comment}")).unwrap_or_default();
+        list.push_formatted(value.decorated(format!("{earlier}{comment}\n    "), ""));
+        list.set_trailing("\n");
+        list.set_trailing_comma(true);
+    }
+    list.len() - before
+}
+
+/// Writes into `into` whatever `after` has that `before` lacks.
+fn add_changes(into: &mut dyn TableLike, before: Option<&dyn TableLike>, after: &dyn TableLike) {
+    let same = |first: &Value, second: &Value| first.to_string().trim() == second.to_string().trim();
+    for (key, item) in after.iter() {
+        let old = before.and_then(|before| before.get(key));
+        match item {
+            _ if old.is_some_and(|old| old.to_string() == item.to_string()) => {}
+            Item::Table(inner) => table(into, key, "")
+                .into_iter()
+                .for_each(|into| add_changes(into, old.and_then(Item::as_table_like), inner)),
+            Item::Value(Value::Array(list)) => {
+                let is_new = |value: &&Value| {
+                    !old.and_then(Item::as_array)
+                        .is_some_and(|old| old.iter().any(|known| same(known, value)))
+                };
+                append(Some(into), key, list.iter().filter(is_new).map(|value| (value.clone(), None)));
+            }
+            _ => drop(into.insert(key, item.clone())),
+        }
+    }
+}
+
+impl Draft {
+    /// `base` is a policy for a new one to extend.
+    pub fn open(existing: Option<&[u8]>, base: Option<&Path>) -> Result<Self, Box<dyn Error>> {
+        let text = existing.map(cofferdam_policy::decode).transpose()?;
+        let mut document: DocumentMut = text.as_deref().unwrap_or(START).parse()?;
+        if let Some(base) = base {
+            document["extends"] =
+                Array::from_iter([base.to_str().ok_or("the path of --policy is not UTF-8")?]).into();
+        }
+        Ok(Self(document))
+    }
+
+    /// So that the command needs no flag but the policy. A variable's value may be a secret, and is left out.
+    pub fn add_flags(&mut self, before: &Policy, after: &Policy) -> Result<(), Box<dyn Error>> {
+        let mut after = after.clone();
+        after
+            .env
+            .set
+            .iter_mut()
+            .filter(|variable| !before.env.set.contains(variable))
+            .for_each(|variable| variable.value = None);
+        if let Some(cofferdam_policy::UpstreamProxy::At { credentials, .. }) = after
+            .network
+            .upstream_proxy
+            .as_mut()
+            .filter(|proxy| Some(&**proxy) != before.network.upstream_proxy.as_ref())
+        {
+            *credentials = None;
+        }
+        let (before, after): (DocumentMut, DocumentMut) =
+            (before.to_toml()?.parse()?, after.to_toml()?.parse()?);
+        add_changes(self.0.as_table_mut(), Some(before.as_table()), after.as_table());
+        Ok(())
+    }
+
+    /// `known` is the policy so far. Returns what was added, in words.
+    pub fn add_lessons(&mut self, known: &Policy, lessons: &Lessons) -> String {
+        let egress = Egress::new(&known.network);
+        let mut hosts = std::collections::BTreeMap::<String, Vec<String>>::new();
+        for (destination, count) in
+            lessons.destinations.iter().filter(|(destination, _)| egress.decide(destination).is_err())
+        {
+            let plural = if *count == 1 { "" } else { "s" };
+            hosts
+                .entry(destination.rule().to_string())
+                .or_default()
+                .push(format!("{count} connection{plural} to port {}", destination.port));
+        }
+        let hosts = hosts.into_iter().map(|(rule, uses)| (rule.into(), Some(uses.join(", "))));
+        let hosts = append(
+            table(
+                self.0.as_table_mut(),
+                "network",
+                "# Each of these hosts can receive whatever the sandbox can read.\n",
+            ),
+            "allow",
+            hosts,
+        );
+
+        let is_listed = |path: &Path| {
+            known.programs.allow.iter().flatten().any(|PolicyPath(listed)| {
+                path.starts_with(listed)
+                    || listed == Path::new(".") && path.is_relative() && !path.starts_with("~")
+            })
+        };
+        let program = |path: &Path| {
+            let is_directory =
+                [".", "~", "/tmp", "/var/tmp", "/dev/shm"].iter().any(|own| path == Path::new(own))
+                    || path.is_dir();
+            // A name that a policy cannot hold is allowed by its directory.
+            let text = path
+                .ancestors()
+                .find_map(|path| path.to_str().filter(|text| text.parse::<PolicyPath>().is_ok()))?;
+            let comment = format!(
+                "Any program beneath {}: one ran there, and it is writable.",
+                printable(text.as_bytes(), 80)
+            );
+            Some((text.into(), is_directory.then_some(comment)))
+        };
+        let programs =
+            lessons.programs.iter().filter(|path| !is_listed(path)).filter_map(|path| program(path));
+        let comment = "# What may be executed. An interpreter that is listed runs any script. gVisor cannot enforce this.\n";
+        let programs = append(table(self.0.as_table_mut(), "programs", comment), "allow", programs);
+
+        let calls = lessons
+            .calls
+            .iter()
+            .filter(|name| !known.syscalls.allow.iter().flatten().any(|listed| listed == **name));
+        let comment =
+            "# A run that takes another path, as after an error, may need more. Learn that run too.\n";
+        let calls = append(
+            table(self.0.as_table_mut(), "syscalls", comment),
+            "allow",
+            calls.map(|name| ((*name).into(), None)),
+        );
+        self.add_limits(known, lessons);
+        format!("{hosts} hosts, {programs} programs and {calls} system calls")
+    }
+
+    /// A limit is only ever raised.
+    fn add_limits(&mut self, known: &Policy, lessons: &Lessons) {
+        let roomy = |used: u64, times: u64, least: u64| (used * times).next_power_of_two().max(least);
+        // Private files are memory too.
+        let (used, written) = (
+            (lessons.memory_bytes + lessons.written_bytes).div_ceil(MIB),
+            lessons.written_bytes.div_ceil(MIB),
+        );
+        let (minutes, limits) = ((lessons.time.as_secs() * 10).div_ceil(60).max(5), known.limits);
+        let mib = |size: Option<Size>| size.map(|size| size.bytes() / MIB);
+        let wanted = [
+            ("disk", roomy(written, 4, 256), "MiB", mib(limits.disk), format!("wrote {written} MiB"), true),
+            (
+                "timeout",
+                minutes,
+                "m",
+                limits.timeout.map(Timeout::duration).map(|time| time.as_secs() / 60),
+                format!("took {:.1} s", lessons.time.as_secs_f64()),
+                true,
+            ),
+            (
+                "memory",
+                roomy(used, 2, 256),
+                "MiB",
+                mib(limits.memory),
+                format!("used up to {used} MiB"),
+                lessons.has_cgroups,
+            ),
+            (
+                "pids",
+                roomy(lessons.threads, 4, 64),
+                "",
+                limits.pids.map(|pids| pids.count()),
+                format!("had {} processes and threads", lessons.threads),
+                lessons.has_cgroups,
+            ),
+        ];
+        let mut suggested = String::new();
+        let Some(section) = table(self.0.as_table_mut(), "limits", "# With room to spare.\n") else { return };
+        for (key, amount, unit, old, seen, is_enforceable) in
+            wanted.into_iter().filter(|(_, amount, _, old, ..)| old.is_none_or(|old| old < *amount))
+        {
+            let value = i64::try_from(amount)
+                .ok()
+                .filter(|_| unit.is_empty())
+                .map_or_else(|| format!("{amount}{unit}").into(), Value::from);
+            if is_enforceable || old.is_some() {
+                section.insert(key, value.decorated(" ", format!("  # {seen}")).into());
+            } else {
+                suggested += &format!("# {key} = {value}  # {seen}\n");
+            }
+        }
+        let rest = self.0.trailing().as_str().unwrap_or_default().to_owned();
+        if !suggested.is_empty() && !self.to_string().contains(NO_CGROUPS) {
+            self.0.set_trailing(format!("{NO_CGROUPS}\n{suggested}{rest}"));
+        }
+    }
+}

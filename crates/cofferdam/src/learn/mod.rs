@@ -1,0 +1,107 @@
+//! `cofferdam learn`.
+
+mod draft;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use cofferdam_policy::{Isolation, Limits, Policy};
+use cofferdam_runtime::{Failure, Step, status};
+
+use self::draft::Draft;
+use crate::options::absolute;
+use crate::{Status, load, print, run};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The policy to write. If it exists, the command runs under it, and what it lacks is added
+    #[arg(long, short, value_name = "FILE")]
+    output: PathBuf,
+    #[command(flatten)]
+    run: run::Arguments,
+}
+
+pub fn run(Arguments { output, mut run }: Arguments) -> Status {
+    let (output, quiet) = (absolute(&output)?, run.quiet);
+    let step = format_args!("write the policy {}", output.display());
+    let existing = match output.symlink_metadata() {
+        Ok(found) if !found.is_file() => {
+            return Err(Failure::new(step, "it is not a regular file")
+                .remedy("give --output another path")
+                .into());
+        }
+        Ok(found) if found.len() > 0 => Some(load::read(&output)?),
+        _ => None,
+    };
+    let is_output = |path: &PathBuf| path.canonicalize().ok() == output.canonicalize().ok();
+    if existing.is_some() && !run.options.policy.as_ref().is_none_or(is_output) {
+        return Err(Failure::new(step, "it exists, and --policy names another")
+            .remedy("leave --policy out, and use `extends`")
+            .into());
+    }
+    let base =
+        run.options.policy.clone().filter(|_| existing.is_none()).as_deref().map(absolute).transpose()?;
+    run.options.policy = base.clone().or(existing.as_ref().map(|_| output.clone()));
+    let before = run.options.policy.as_deref().map(load::load).transpose()?.unwrap_or_default().policy;
+    let mut draft = Draft::open(existing.as_deref(), base.as_deref()).step(step)?;
+    // Its directory must take a file before the command runs, and not only after.
+    tempfile::tempfile_in(output.parent().unwrap_or(Path::new("/"))).step(step)?;
+
+    let mut spec = run.into_spec()?;
+    if spec.policy.isolation != Isolation::Container {
+        let remedy =
+            "learn with `--isolation container` and the same image; the policy then works on another tier";
+        return Err(Failure::new("learn", "only the container tier shows its calls and programs")
+            .remedy(remedy)
+            .into());
+    }
+    let asked = spec.policy.clone();
+    draft.add_flags(&before, &asked).step(step)?;
+    // What an earlier run needed is no bound on this one.
+    let limits = if existing.is_some() {
+        Limits { cpus: asked.limits.cpus, ..Limits::default() }
+    } else {
+        asked.limits
+    };
+    spec.policy =
+        Policy { limits, syscalls: Default::default(), programs: Default::default(), ..asked.clone() };
+    spec.is_learning = true;
+    spec.policy_files.push(output.clone());
+    let outcome = run::supervise(spec, quiet)?;
+
+    let Some(lessons) = outcome.lessons.as_ref().filter(|_| !(122..=127).contains(&outcome.status)) else {
+        print::note("the command did not run its course, so nothing was learned");
+        return Ok(if outcome.status == 0 { status::FAILED_AFTER_START } else { outcome.status });
+    };
+    let added = draft.add_lessons(&asked, lessons);
+    if let Err(failure) = save(&output, &draft.to_string()).step(step) {
+        print::note(failure);
+        return Ok(status::FAILED_AFTER_START);
+    }
+    if outcome.status != 0 {
+        print::note("the command failed, so it may need more than was learned");
+    }
+    print::note(format_args!(
+        "added {added} to {0}; review it, then use `cofferdam run --policy {0}`",
+        output.display()
+    ));
+    Ok(outcome.status)
+}
+
+/// In one step, and through no link that the command may have left there.
+fn save(path: &Path, text: &str) -> std::io::Result<()> {
+    Policy::parse(text.as_bytes()).map_err(std::io::Error::other)?;
+    let mut file = tempfile::Builder::new();
+    let usual = std::os::unix::fs::PermissionsExt::from_mode(0o666);
+    file.permissions(
+        path.symlink_metadata()
+            .ok()
+            .filter(std::fs::Metadata::is_file)
+            .map_or(usual, |old| old.permissions()),
+    );
+    let mut file = file.tempfile_in(path.parent().unwrap_or(Path::new("/")))?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(path).map(drop).map_err(Into::into)
+}

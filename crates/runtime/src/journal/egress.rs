@@ -1,0 +1,93 @@
+//! Records what the proxy and the resolver decide.
+
+use cofferdam_policy::{Destination, Host, Publish, Refusal, Trigger, printable};
+use cofferdam_proxy::Event;
+use serde_json::json;
+
+use super::Journal;
+
+impl Journal {
+    pub fn egress(&mut self, event: Event) {
+        let about = |destination: &Destination, reason: &str| json!({ "host": destination.host, "port": destination.port, "reason": reason });
+        match event {
+            Event::LookingUp(host) => self.record("egress.lookup", json!({ "host": host })),
+            Event::Allowed { destination, rule, address } => {
+                let mut fields = about(&destination, "allowed-by-rule");
+                (fields["rule"], fields["address"]) = (json!(rule), json!(address));
+                self.record("egress.allow", fields);
+                self.reached
+                    .iter_mut()
+                    .for_each(|reached| *reached.entry(destination.clone()).or_default() += 1);
+            }
+            Event::Denied { destination, refusal } => {
+                let mut fields = about(&destination, refusal.code());
+                if let Refusal::Request(method, path) = &refusal {
+                    (fields["method"], fields["path"]) = (json!(method), json!(path));
+                }
+                self.record("egress.deny", fields);
+                self.observe(Trigger::Denial, &destination.host.to_string(), &destination.to_string(), 1);
+                let remedy = refusal.remedy(&destination).map(|flag| format!("; to permit it, add {flag}"));
+                self.connections
+                    .add(format!("blocked {destination}: {refusal}{}", remedy.unwrap_or_default()));
+            }
+            Event::Unreachable { destination, cause } => {
+                let cause = printable(cause.as_bytes(), 200);
+                self.record("egress.fail", about(&destination, &cause));
+                self.connections.add(format!("could not reach {destination}: {cause}"));
+            }
+            Event::Malformed => {
+                self.record("egress.deny", json!({ "host": "", "port": 0, "reason": "malformed-request" }));
+                self.connections.add("blocked a request to the proxy: it named no valid host".into());
+                self.observe(Trigger::MalformedRequest, "", "", 1);
+            }
+            Event::Request { destination: Destination { host, port }, method, path, secrets } => {
+                self.record(
+                    "egress.request",
+                    json!({ "host": host, "port": port, "method": method, "path": path, "secrets": secrets }),
+                );
+            }
+            Event::Closed { destination: Destination { host, port }, sent, received } => {
+                self.record(
+                    "egress.close",
+                    json!({ "host": host, "port": port, "sent": sent, "received": received }),
+                );
+            }
+            Event::Leak { destination, mark } => {
+                self.leak(&mark, &destination.host.to_string(), destination.port)
+            }
+            Event::Uploaded { destination, bytes } => {
+                self.observe(Trigger::Upload, &destination.host.to_string(), &destination.to_string(), bytes);
+            }
+        }
+    }
+
+    /// A name that is no valid host is shown escaped, and gets no remedy.
+    pub fn refused_look_up(&mut self, name: &str, refusal: &Refusal) {
+        let destination = name
+            .parse()
+            .ok()
+            .filter(|host| matches!(host, Host::Name(_)))
+            .map(|host| Destination { host, port: 443 });
+        let name =
+            destination.as_ref().map_or_else(|| printable(name.as_bytes(), 260), |to| to.host.to_string());
+        self.record(
+            "egress.deny",
+            json!({ "host": name, "port": 0, "reason": refusal.code(), "lookup": true }),
+        );
+        self.observe(Trigger::Denial, &name, &name, 1);
+        let remedy = destination.and_then(|destination| refusal.remedy(&destination));
+        let remedy =
+            remedy.map(|flag| format!("; to permit it, add {flag}, with :PORT if it is not 80 or 443"));
+        self.connections.add(format!("blocked a look-up of {name}: {refusal}{}", remedy.unwrap_or_default()));
+    }
+
+    pub fn leak(&mut self, mark: &str, host: &str, port: u16) {
+        let (mark, host) = (printable(mark.as_bytes(), 100), printable(host.as_bytes(), 260));
+        self.record("secret.leak", json!({ "what": mark, "host": host, "port": port }));
+        self.observe(Trigger::Leak, &host, &format!("{mark} was on its way to {host}"), 1);
+    }
+
+    pub fn inbound(&mut self, Publish { outside, inside }: Publish) {
+        self.record("ingress.open", json!({ "host_port": outside, "port": inside }));
+    }
+}

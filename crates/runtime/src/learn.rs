@@ -1,0 +1,177 @@
+//! Watches a trusted command, to learn what it needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use cofferdam_jail::{Enforcement, Layers, Listener, call_name};
+use cofferdam_policy::Destination;
+use cofferdam_sys::confine::{continue_notification, next_notification};
+use cofferdam_sys::wait::readable;
+use cofferdam_wire::{Result, Step};
+
+use crate::blueprint::Blueprint;
+
+const SAMPLE_TIME: Duration = Duration::from_millis(50);
+/// In the auxiliary vector: where the name is by which the program was executed.
+const AT_EXECFN: u64 = 31;
+
+/// What a command used.
+#[derive(Debug, Default)]
+pub struct Lessons {
+    /// With the number of connections to each.
+    pub destinations: BTreeMap<Destination, u64>,
+    /// As a policy names them. A directory stands for the programs that may be made in it.
+    pub programs: BTreeSet<PathBuf>,
+    pub calls: BTreeSet<&'static str>,
+    /// Sampled peaks.
+    pub memory_bytes: u64,
+    pub threads: u64,
+    /// To files, pipes and sockets together.
+    pub written_bytes: u64,
+    pub time: Duration,
+    /// Whether this host could enforce limits on memory and processes.
+    pub has_cgroups: bool,
+}
+
+pub(crate) struct Learner(JoinHandle<Lessons>);
+
+impl Learner {
+    /// The jail's calls wait for this, so start it at once.
+    pub fn start(listener: Listener, layers: &Layers) -> Result<Self> {
+        let has_cgroups = [layers.memory, layers.pids].iter().all(|how| *how != Enforcement::Rlimit);
+        let agent = layers.pid.unsigned_abs();
+        let work = move || {
+            let _ = crate::supervise::leave_signals();
+            Lessons { has_cgroups, ..watch(&listener, agent) }
+        };
+        std::thread::Builder::new().spawn(work).map(Self).step("start learning")
+    }
+
+    /// Call it once the sandbox is gone.
+    pub fn finish(self, destinations: BTreeMap<Destination, u64>, blueprint: &Blueprint) -> Option<Lessons> {
+        let lessons = self.0.join().ok()?;
+        let programs = lessons.programs.iter().map(|path| as_rule(path, blueprint)).collect();
+        Some(Lessons { destinations, programs, ..lessons })
+    }
+}
+
+/// A rule holds a file by its identity at launch, so a program in a writable place is allowed by its directory.
+fn as_rule(path: &Path, Blueprint { view, image, .. }: &Blueprint) -> PathBuf {
+    let is_in_image = |image: &cofferdam_image::Image| {
+        crate::account::open_in(image, path, rustix::fs::OFlags::PATH).is_some()
+    };
+    let share = path.ancestors().find(|above| view.shares.contains_key(*above));
+    match share {
+        Some(share) if Some(share) == view.workspace.as_deref() => match view.is_writable(path) {
+            true => ".".into(),
+            false => path.strip_prefix(share).unwrap_or(path).into(),
+        },
+        Some(share) if view.is_writable(path) => share.into(),
+        Some(_) => path.into(),
+        None if image.as_ref().is_some_and(is_in_image) => path.into(),
+        None if path.starts_with(&view.home) => "~".into(),
+        None => {
+            let private =
+                ["/tmp", "/var/tmp", "/dev/shm"].into_iter().map(Path::new).find(|top| path.starts_with(top));
+            let in_image = image.as_ref().and_then(|image| {
+                path.ancestors()
+                    .find(|above| crate::account::open_in(image, above, rustix::fs::OFlags::PATH).is_some())
+            });
+            private.or(in_image).unwrap_or(path).into()
+        }
+    }
+}
+
+fn watch(listener: &Listener, agent: u32) -> Lessons {
+    let (mut lessons, mut start, mut sampled) = (Lessons::default(), None, Instant::now());
+    let (mut executing, mut threads) = (BTreeSet::new(), BTreeSet::new());
+    while readable([Some(listener.as_fd())], Some(SAMPLE_TIME)).is_ok() {
+        let Ok(call) = next_notification(listener.as_fd()) else { break };
+        // Before the first program, the calls are the agent's own.
+        if let Some(call) = call.as_ref().filter(|call| call.thread != agent) {
+            let name = call_name(call.number);
+            if executing.remove(&call.thread) {
+                lessons.programs.extend(programs_of(call.thread));
+            }
+            if name.starts_with("execve") {
+                executing.insert(call.thread);
+                start.get_or_insert_with(Instant::now);
+            }
+            lessons.calls.extend(start.map(|_| name));
+            threads.insert(call.thread);
+        }
+        if sampled.elapsed() >= SAMPLE_TIME
+            || call.as_ref().is_some_and(|call| call_name(call.number) == "exit_group")
+        {
+            sample(&mut threads, &mut lessons);
+            sampled = Instant::now();
+        }
+        // The filter that refuses calls is another one, and has had its say.
+        let _ = call.map(|call| continue_notification(listener.as_fd(), call.id));
+    }
+    lessons
+        .calls
+        .retain(|name| cofferdam_jail::is_ever_allowed(name) && !cofferdam_jail::is_always_allowed(name));
+    Lessons { time: start.map(|start| start.elapsed()).unwrap_or_default(), ..lessons }
+}
+
+/// The program that a thread now runs, and the script, if that is what it executed.
+fn programs_of(thread: u32) -> impl Iterator<Item = PathBuf> {
+    let proc = PathBuf::from(format!("/proc/{thread}"));
+    let script = || {
+        let vector = fs::read(proc.join("auxv")).ok()?;
+        let words: Vec<_> = vector.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
+        let (address, mut name) = (words.chunks_exact(2).find(|pair| pair[0] == AT_EXECFN)?[1], [0; 4096]);
+        File::open(proc.join("mem")).ok()?.read_at(&mut name, address).ok()?;
+        let name = OsStr::from_bytes(name.split(|byte| *byte == 0).next()?);
+        let (root, path) =
+            (File::open(proc.join("root")).ok()?, fs::read_link(proc.join("cwd")).ok()?.join(name));
+        let flags = rustix::fs::OFlags::PATH | rustix::fs::OFlags::CLOEXEC;
+        let found = rustix::fs::openat2(
+            root,
+            path,
+            flags,
+            rustix::fs::Mode::empty(),
+            rustix::fs::ResolveFlags::IN_ROOT,
+        )
+        .ok()?;
+        fs::read_link(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&found))).ok()
+    };
+    // After an execve that failed, the first child is still the agent's copy.
+    let is_own = |path: &PathBuf| std::env::current_exe().is_ok_and(|own| own == *path);
+    fs::read_link(proc.join("exe"))
+        .ok()
+        .filter(|path| !is_own(path))
+        .map(|path| [Some(path), script()])
+        .into_iter()
+        .flatten()
+        .flatten()
+}
+
+fn sample(threads: &mut BTreeSet<u32>, lessons: &mut Lessons) {
+    let field = |text: &str, name: &str| {
+        text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok())
+    };
+    let mut processes = BTreeMap::new();
+    threads.retain(|thread| {
+        let read = |file| fs::read_to_string(format!("/proc/{thread}/{file}"));
+        let Ok(status) = read("status") else { return false };
+        // A process's count includes the children that it has waited for.
+        let written = read("io").ok().and_then(|io| field(&io, "wchar:"));
+        let uses = [field(&status, "VmHWM:").map(|kib| kib << 10), field(&status, "Threads:"), written];
+        processes.insert(field(&status, "Tgid:"), uses.map(Option::unwrap_or_default));
+        true
+    });
+    for (index, peak) in
+        [&mut lessons.memory_bytes, &mut lessons.threads, &mut lessons.written_bytes].into_iter().enumerate()
+    {
+        *peak = (*peak).max(processes.values().map(|uses| uses[index]).sum());
+    }
+}
