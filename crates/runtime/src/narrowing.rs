@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use cofferdam_jail::Narrowed;
 use cofferdam_policy::{Isolation, Policy};
+use cofferdam_wire::agent::Bpf;
 use cofferdam_wire::{Failure, Result, Step};
 
 use crate::view::View;
@@ -17,7 +18,7 @@ pub fn check(policy: &Policy) -> Result<()> {
     filter(policy).map(drop)
 }
 
-pub(crate) fn filter(policy: &Policy) -> Result<Option<Vec<(u16, u8, u8, u32)>>> {
+pub(crate) fn filter(policy: &Policy) -> Result<Option<Bpf>> {
     let Some(names) = &policy.syscalls.allow else { return Ok(None) };
     let program = Narrowed::new(Some(names))?.stacked()?;
     Ok(program.map(|program| {

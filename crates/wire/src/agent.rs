@@ -46,11 +46,14 @@ pub struct Command {
     pub environment: Vec<(OsString, OsString)>,
     pub directory: OsString,
     pub streams: Streams,
-    /// A further seccomp filter for the command alone, as `code`, `jt`, `jf` and `k`.
-    pub filter: Option<Vec<(u16, u8, u8, u32)>>,
+    /// A further seccomp filter, for the command alone.
+    pub filter: Option<Bpf>,
     /// If given, the only files and directories from which the command may execute.
     pub programs: Option<Vec<OsString>>,
 }
+
+/// Instructions, as `code`, `jt`, `jf` and `k`.
+pub type Bpf = Vec<(u16, u8, u8, u32)>;
 
 /// How the command's standard streams are connected.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

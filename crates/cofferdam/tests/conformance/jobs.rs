@@ -44,6 +44,22 @@ fn clone_install_and_build(case: &Case) {
     assert_eq!(case.alerts(), [""; 0]);
     assert_ne!(case.read("../site/connections"), "");
     case.host("hello/hello; ls node_modules").prints("hello from C\nis-number");
+
+    // With rules about requests, the proxy ends TLS, and no client is told whom to trust.
+    let rules = hosts.map(|host| format!("'GET,POST {host}'")).join(", ");
+    case.write(
+        "../policy.toml",
+        &format!("version = 1\nnetwork = {{ allow = [{rules}], upstream_ca = ['{ca}'] }}"),
+    );
+    case.host("rm -rf hello node_modules package-lock.json; venv/bin/pip uninstall -qy six").succeeds();
+    let steps = STEPS.join(" && ").replace("python3 -m venv venv && ", "");
+    case.sh(&format!("--policy ../policy.toml {}", pins.join(" ")), &steps)
+        .prints("hello from C\n1.16.0\ntrue");
+    assert!(
+        hosts
+            .iter()
+            .all(|host| case.records("egress.request").iter().any(|request| request["host"] == *host))
+    );
     server.finish().succeeds();
 }
 

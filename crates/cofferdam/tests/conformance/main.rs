@@ -13,6 +13,7 @@ mod images;
 mod jobs;
 mod kernels;
 mod layers;
+mod learn;
 mod lifecycle;
 mod limits;
 mod log;
@@ -20,11 +21,14 @@ mod policy;
 mod process;
 mod protected;
 mod report;
+mod requests;
 mod rootfs;
+mod secrets;
 mod selftest;
 mod support;
 mod syscalls;
 mod terminal;
+mod transparent;
 
 use std::process::ExitCode;
 
@@ -39,6 +43,10 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("jobs", jobs::CASES),
     ("selftest", selftest::CASES),
     ("report", report::CASES),
+    ("transparent", transparent::CASES),
+    ("secrets", secrets::CASES),
+    ("requests", requests::CASES),
+    ("learn", learn::CASES),
     ("alerts", alerts::CASES),
     ("escapes", escapes::CASES),
     ("egress", egress::CASES),

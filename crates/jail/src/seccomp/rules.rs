@@ -82,8 +82,9 @@ impl Rules {
 
     /// What the compiled filter does with a native call.
     pub fn decide(&self, number: u32, arguments: [u64; 6]) -> Action {
-        let holds =
-            |test: &Condition| arguments[test.argument as usize] & u64::from(test.mask) == u64::from(test.value);
+        let holds = |test: &Condition| {
+            arguments[test.argument as usize] & u64::from(test.mask) == u64::from(test.value)
+        };
         let matches = |rule: &&Rule| {
             rule.calls.iter().any(|call| call.id().unsigned_abs() == number)
                 && rule.conditions.iter().all(holds)

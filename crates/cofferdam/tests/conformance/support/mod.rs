@@ -4,6 +4,7 @@ mod case;
 mod mock;
 mod pty;
 mod ran;
+mod servers;
 mod suite;
 mod tier;
 
@@ -13,6 +14,7 @@ pub use case::Case;
 pub use mock::{Mock, unused_address};
 pub use pty::Pty;
 pub use ran::{Finish, Ran};
+pub use servers::{Servers, Site};
 pub use suite::{Caller, Need, Suite};
 pub use tier::{Engine, Tier};
 
