@@ -14,6 +14,7 @@ use crate::options::absolute;
 use crate::{Status, load, print, run};
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Arguments {
     /// The policy to write. If it exists, the command runs under it, and what it lacks is added
     #[arg(long, short, value_name = "FILE")]

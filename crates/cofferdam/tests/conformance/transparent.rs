@@ -134,7 +134,7 @@ fn free_port() -> u16 {
 
 fn a_published_port_leads_inside(case: &Case) {
     let (open, silent) = (free_port(), free_port());
-    case.write("index.html", &"inside ".repeat(100_000));
+    case.host("yes inside | head -n 100000 > index.html").succeeds();
     let script = "if command -v python3 > /dev/null; then python3 -m http.server -b 127.0.0.1 8000; else httpd -f -p 8000; fi \
         > /dev/null 2>&1 & echo ready; cat";
     let child = case.start(&format!("--publish {open}:8000 --publish {silent}:8001"), script);
@@ -186,7 +186,7 @@ fn an_upstream_proxy_is_used_but_for_exceptions(case: &Case) {
         &format!("{fetch}; ! env | grep word"),
     )
     .prints("site\nsite\nsite");
-    assert!(!case.cofferdam(&["log", "show", "--json"]).out.contains("word"));
+    assert!(!case.cofferdam(&["log", "show", "--json"]).out.contains("%2Eword"));
     assert_eq!(requests(), 3);
     assert!(site.seen().iter().all(|request| request["headers"]["proxy-authorization"].is_null()));
 

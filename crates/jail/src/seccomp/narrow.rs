@@ -13,7 +13,7 @@ use crate::plan::Filter;
 
 /// Calls that no list removes. Starting and ending need some. Whether a program makes the others depends on its
 /// timing, its memory and the machine's clock, so no run could learn them.
-const ALWAYS: &str = "execve exit exit_group write close sendmsg seccomp rt_sigreturn restart_syscall futex sched_yield \
+const ALWAYS: &str = "execve exit exit_group write close fcntl sendmsg seccomp rt_sigreturn restart_syscall futex sched_yield \
     brk mmap munmap mremap mprotect madvise clock_gettime clock_getres gettimeofday time getcpu clock_nanosleep nanosleep";
 
 pub fn is_always_allowed(name: &str) -> bool {

@@ -17,7 +17,7 @@ use crate::quoted;
 
 const BUNDLE: &str = "/etc/cofferdam/ca-bundle.pem";
 const JAVA_STORE: &str = "/etc/cofferdam/ca-bundle.jks";
-const BUNDLE_VARIABLES: [&str; 9] = [
+const BUNDLE_VARIABLES: [&str; 10] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
@@ -26,7 +26,7 @@ const BUNDLE_VARIABLES: [&str; 9] = [
     "NODE_EXTRA_CA_CERTS",
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",
-    "DENO_CERT",
+    "DENO_CERT", "npm_config_cafile",
 ];
 const IMAGE_BUNDLES: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
 const MAX_FILE_BYTES: u64 = 1 << 20;
