@@ -22,6 +22,19 @@ const SAMPLE_TIME: Duration = Duration::from_millis(50);
 /// In the auxiliary vector: where the name is by which the program was executed.
 const AT_EXECFN: u64 = 31;
 
+/// Each line's calls do one job, and a program or its C library picks among them as it goes.
+const FAMILIES: [&str; 9] = [
+    "rename renameat renameat2",
+    "stat lstat fstat newfstatat statx",
+    "access faccessat faccessat2",
+    "unlink unlinkat",
+    "poll ppoll",
+    "select pselect6",
+    "epoll_wait epoll_pwait",
+    "wait4 waitid",
+    "rt_sigaction rt_sigprocmask rt_sigsuspend",
+];
+
 /// What a command used.
 #[derive(Debug, Default)]
 pub struct Lessons {
@@ -115,6 +128,11 @@ fn watch(listener: &Listener, agent: u32) -> Lessons {
         }
         // The filter that refuses calls is another one, and has had its say.
         let _ = call.map(|call| continue_notification(listener.as_fd(), call.id));
+    }
+    for family in FAMILIES.map(|family| family.split(' ')) {
+        if family.clone().any(|name| lessons.calls.contains(name)) {
+            lessons.calls.extend(family);
+        }
     }
     lessons
         .calls

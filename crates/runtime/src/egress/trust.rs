@@ -26,7 +26,8 @@ const BUNDLE_VARIABLES: [&str; 10] = [
     "NODE_EXTRA_CA_CERTS",
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",
-    "DENO_CERT", "npm_config_cafile",
+    "DENO_CERT",
+    "npm_config_cafile",
 ];
 const IMAGE_BUNDLES: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
 const MAX_FILE_BYTES: u64 = 1 << 20;

@@ -1,0 +1,105 @@
+#!/usr/bin/env python3
+"""Measures CONNECT tunnels on loopback beside squid and tinyproxy, interleaved, and prints a Markdown table.
+
+Run it through scripts/isolated.
+"""
+
+import argparse
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+SERVER = ("127.0.0.2", 7000)
+MEBIBYTES = 1000
+CONNECTIONS = 1500
+
+
+def serve() -> None:
+    """Sends a client as many MiB as its first line asks for, and a last byte."""
+    block = bytes(1 << 20)
+    with socket.create_server(SERVER) as server:
+        while True:
+            with server.accept()[0] as client:
+                for _ in range(int(client.recv(16))):
+                    client.sendall(block)
+                client.sendall(b"!")
+
+
+def fetch(port: int, mebibytes: int, buffer: bytearray) -> None:
+    with socket.create_connection(("127.0.0.1", port)) as proxy:
+        proxy.sendall(b"CONNECT %s:%d HTTP/1.1\r\n\r\n" % (SERVER[0].encode(), SERVER[1]))
+        head = b""
+        while not head.endswith(b"\r\n\r\n"):
+            head += proxy.recv(4096) or sys.exit("the proxy hung up")
+        proxy.sendall(b"%d\n" % mebibytes)
+        left = (mebibytes << 20) + 1
+        while left > 0:
+            left -= proxy.recv_into(buffer) or sys.exit("the tunnel closed early")
+
+
+def load(port: int) -> None:
+    """Prints MiB a second through one tunnel, and serial connections a second."""
+    buffer = bytearray(1 << 20)
+    fetch(port, 0, buffer)
+    start = time.perf_counter()
+    fetch(port, MEBIBYTES, buffer)
+    middle = time.perf_counter()
+    for _ in range(CONNECTIONS):
+        fetch(port, 0, buffer)
+    print(MEBIBYTES / (middle - start), CONNECTIONS / (time.perf_counter() - middle))
+
+
+def compare(binary: Path, runs: int, top: Path) -> None:
+    top.chmod(0o777)
+    squid = "http_port 127.0.0.1:3128\nhttp_access allow all\ncache deny all\npid_filename none\npinger_enable off\n"
+    logs = f"access_log {top}/squid.log\ncache_log /dev/null\nshutdown_lifetime 0 seconds\n"
+    (top / "squid.conf").write_text(squid + logs)
+    (top / "tiny.conf").write_text(f'Listen 127.0.0.1\nPort 8888\nLogLevel Connect\nLogFile "{top}/tiny.log"\n')
+    own = [sys.executable, str(Path(__file__).resolve())]
+    sandbox = [str(binary), "run", "--quiet", "--workspace-mode", "none", "--read", own[1]]
+    clients = {
+        "Cofferdam": [*sandbox, "--allow", f"{SERVER[0]}:{SERVER[1]}", "--", *own, "--load", "61080"],
+        "squid": [*own, "--load", "3128"],
+        "tinyproxy": [*own, "--load", "8888"],
+    }
+    servers = [[*own, "--serve"], ["squid", "-N", "-f", "squid.conf"], ["tinyproxy", "-d", "-c", "tiny.conf"]]
+    running = [subprocess.Popen(words, cwd=top) for words in servers]
+    try:
+        time.sleep(3)
+        rounds = [
+            {name: subprocess.check_output(words).split() for name, words in clients.items()} for _ in range(runs)
+        ]
+    finally:
+        for process in running:
+            process.terminate()
+            process.wait()
+    print("| Measure | Cofferdam | squid | tinyproxy | Ratio to the faster peer |\n|---|---|---|---|---|")
+    for index, measure in enumerate(["One tunnel, MiB/s", "Serial connections/s"]):
+        ours, *peers = (statistics.median(float(each[name][index]) for each in rounds) for name in clients)
+        print(f"| {measure} | {ours:.0f} | {peers[0]:.0f} | {peers[1]:.0f} | {ours / max(peers):.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path, nargs="?", default=Path("target/release/cofferdam"))
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--load", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.serve:
+        serve()
+    elif arguments.load:
+        load(arguments.load)
+    else:
+        os.environ["PATH"] += ":/usr/sbin"
+        with tempfile.TemporaryDirectory() as top:
+            compare(arguments.binary.resolve(), arguments.runs, Path(top))
+
+
+if __name__ == "__main__":
+    main()
