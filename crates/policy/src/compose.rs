@@ -35,8 +35,9 @@ fn merge(into: &mut Table, values: Table, written: &Table) {
         match (written.get(&key), into.get_mut(&key), value) {
             (None, ..) => {}
             (_, Some(Value::Array(list)), Value::Array(more)) => {
-                let new: Vec<_> = more.into_iter().filter(|item| !list.contains(item)).collect();
-                list.extend(new);
+                // In some lists the last entry for a name wins.
+                list.retain(|item| !more.contains(item));
+                list.extend(more);
             }
             (Some(Value::Table(written)), _, Value::Table(values)) => {
                 if let Value::Table(inner) = into.entry(key).or_insert(Table::new().into()) {

@@ -84,16 +84,28 @@ impl PathPattern {
 
     /// Whether it matches however a server reads the path.
     pub(crate) fn surely_matches(&self, path: &RequestPath) -> bool {
-        self.0.readings().iter().zip(path.readings()).all(|(pattern, path)| matches(pattern, &path, glob))
+        let strictly = |pattern: &str, segment: &str| {
+            glob(pattern, segment)
+                && (pattern.contains(';')
+                    || pieces(segment).all(|piece| segment.contains("%2F") || glob(pattern, piece)))
+        };
+        self.0.readings().iter().zip(path.readings()).all(|(pattern, path)| matches(pattern, &path, strictly))
     }
 
-    /// Whether it matches as any server may read the path: also in another case, or less a `;` and what follows.
+    /// Whether it matches as any server may read the path: also in another case, decoded twice, or less a `;` and what follows.
     pub(crate) fn may_match(&self, path: &RequestPath) -> bool {
         let loosely = |pattern: &str, segment: &str| {
             let (pattern, segment) = (loose(pattern), loose(segment));
             glob(&pattern, &segment) || glob(&pattern, segment.split(';').next().unwrap_or_default())
         };
-        self.0.readings().iter().zip(path.readings()).any(|(pattern, path)| matches(pattern, &path, loosely))
+        let twice_decoded = RequestPath::normalise(&path.0.replace("%25", "%"));
+        std::iter::once(path).chain(&twice_decoded).any(|path| {
+            self.0
+                .readings()
+                .iter()
+                .zip(path.readings())
+                .any(|(pattern, path)| matches(pattern, &path, loosely))
+        })
     }
 }
 
@@ -167,7 +179,8 @@ mod tests {
         assert_eq!(verdicts("/a/**", "/ab"), (false, false));
         assert_eq!(verdicts("/a/*.t*z", "/a/b.tar.gz"), (true, true));
         assert_eq!(verdicts("/a/*", "/a/b/c"), (false, false));
-        for path in ["/A/b:c", "/a%2fb:c", "/a;x/b:c", "/a/b%3ac"] {
+        assert_eq!(verdicts("/a/*.txt", "/a/other.jsp;.txt"), (false, true));
+        for path in ["/%2561/b:c", "/A/b:c", "/a%2fb:c", "/a;x/b:c", "/a/b%3ac"] {
             assert_eq!(verdicts("/a/b:c", path), (false, true), "{path}");
         }
     }

@@ -8,12 +8,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{HeaderMap, HeaderValue};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Sleep, sleep};
 
 use crate::secrets::{Scanner, mask};
 
 /// How long the end of a piece is held back because a secret may begin with it.
-const HOLD: Duration = Duration::from_millis(200);
+const HOLD: Duration = Duration::from_millis(50);
 
 type Polled = Poll<Option<io::Result<Frame<Bytes>>>>;
 
@@ -28,11 +29,18 @@ pub(crate) struct Scanned {
     /// How long the client may pause.
     patience: Option<Duration>,
     timer: Option<Pin<Box<Sleep>>>,
+    /// It goes with the request, wherever that is queued.
+    _place: OwnedSemaphorePermit,
 }
 
 impl Scanned {
-    pub fn new(body: Incoming, scanner: Scanner, patience: Option<Duration>) -> Self {
-        Self { body, scanner, patience, timer: None }
+    pub fn new(
+        body: Incoming,
+        scanner: Scanner,
+        patience: Option<Duration>,
+        place: OwnedSemaphorePermit,
+    ) -> Self {
+        Self { body, scanner, patience, timer: None, _place: place }
     }
 }
 

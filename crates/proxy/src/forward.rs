@@ -44,11 +44,13 @@ pub(crate) struct Origin {
     pub destination: Destination,
     is_tls: bool,
     kept: Mutex<Vec<Sender>>,
+    /// One dial at a time, since the first may give a connection that all can share.
+    dialling: tokio::sync::Mutex<()>,
 }
 
 impl Origin {
     pub fn new(destination: Destination, is_tls: bool) -> Self {
-        Self { destination, is_tls, kept: Mutex::default() }
+        Self { destination, is_tls, kept: Mutex::default(), dialling: Default::default() }
     }
 
     pub async fn forward(
@@ -66,14 +68,8 @@ impl Origin {
             .get(header::UPGRADE)
             .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
         let socket = wants_socket.then(|| hyper::upgrade::on(&mut request));
-        let kept = self.take_kept().filter(|_| !wants_socket);
-        let (was_kept, sender) = (
-            kept.is_some(),
-            match kept {
-                Some(sender) => sender,
-                None => self.connect(gate, !wants_socket).await?,
-            },
-        );
+        let place = gate.meter.take_place().map_err(|refusal| gate.close(&self.destination, refusal))?;
+        let (was_kept, sender) = self.sender(gate, wants_socket).await?;
 
         let given = self
             .rewrite(&mut request, &path, &sender, wants_socket, gate)
@@ -91,7 +87,7 @@ impl Origin {
         // An HTTP/2 stream may rest, as gRPC's do, and pings show that its client lives.
         let patience = (request.version() != Version::HTTP_2).then_some(2 * PATIENCE);
         let mut response =
-            match self.send(sender, request.map(|body| Scanned::new(body, scanner, patience))).await {
+            match self.send(sender, request.map(|body| Scanned::new(body, scanner, patience, place))).await {
                 Ok(response) => response,
                 Err(_) if was_kept => return Err(Failed::Stale),
                 Err(cause) => return Err(gate.close(&self.destination, io::Error::other(cause)).into()),
@@ -127,9 +123,17 @@ impl Origin {
     ) -> Result<(String, bool), Refusal> {
         let permit = gate.egress.decide(&self.destination)?;
         if gate.egress.has_request_rules(&self.destination)
-            && OVERRIDES.iter().any(|name| request.headers().contains_key(*name))
+            && request
+                .headers()
+                .keys()
+                .any(|name| OVERRIDES.contains(&name.as_str().replace('_', "-").as_str()))
         {
             return Err(Refusal::Ambiguous);
+        }
+        // Its answer would be the request, with whatever credentials were added.
+        if request.method().as_str().eq_ignore_ascii_case("trace") && (permit.inspects || gate.via.is_some())
+        {
+            return Err(Refusal::Denied("TRACE *".into()));
         }
         let path =
             gate.egress.decide_request(&self.destination, request.method().as_str(), request.uri().path())?;
@@ -156,7 +160,14 @@ impl Origin {
         let headers = request.headers_mut();
         let wants_trailers = headers.get(header::TE).is_some_and(|value| value == "trailers");
         remove_hop_headers(headers);
-        let given = if self.is_tls { gate.secrets.substitute(host, headers) } else { Given::default() };
+        let mut given = if self.is_tls { gate.secrets.substitute(host, headers) } else { Given::default() };
+        let login = gate
+            .via
+            .as_ref()
+            .and_then(|via| via.authorization.as_ref())
+            .filter(|_| matches!(sender, Sender::Http1 { is_proxy: true, .. }));
+        // A proxy's error page may quote the request.
+        given.values.extend(login.map(|login| login.trim_start_matches("Basic ").into()));
         if !given.values.is_empty() {
             // A secret could not be found in a compressed answer.
             headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
@@ -166,7 +177,7 @@ impl Origin {
                 headers.remove(header::HOST);
                 headers.extend(wants_trailers.then_some((header::TE, HeaderValue::from_static("trailers"))));
             }
-            Sender::Http1 { is_proxy, .. } => {
+            Sender::Http1 { .. } => {
                 headers.insert(header::HOST, authority.try_into()?);
                 // HTTP/2 may split this one.
                 let cookies: Vec<_> =
@@ -174,9 +185,7 @@ impl Origin {
                 if cookies.len() > 1 {
                     headers.insert(header::COOKIE, cookies.join(&b"; "[..]).try_into()?);
                 }
-                if let Some(login) =
-                    gate.via.as_ref().and_then(|via| via.authorization.as_ref()).filter(|_| *is_proxy)
-                {
+                if let Some(login) = login {
                     headers.insert(header::PROXY_AUTHORIZATION, login.try_into()?);
                 }
                 if wants_socket {
@@ -186,6 +195,15 @@ impl Origin {
             }
         }
         Ok(given)
+    }
+
+    /// Also says whether it was kept from an earlier request.
+    async fn sender(&self, gate: &Gate<impl Internet>, wants_socket: bool) -> Result<(bool, Sender), Closed> {
+        let _turn = self.dialling.lock().await;
+        match (!wants_socket).then(|| self.take_kept()).flatten() {
+            Some(sender) => Ok((true, sender)),
+            None => Ok((false, self.connect(gate, !wants_socket).await?)),
+        }
     }
 
     fn take_kept(&self) -> Option<Sender> {

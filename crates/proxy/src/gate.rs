@@ -128,8 +128,7 @@ impl<I: Internet> Gate<I> {
         let stream = match (&permit.route, via) {
             (Route::LookUp(name), Some(via)) => {
                 // The upstream proxy looks the name up for itself. Here it may well not resolve.
-                if let Err(refusal @ Closed::Denied(_)) =
-                    self.vetted_addresses(name, destination, SHORT_LOOK_UP_TIMEOUT).await
+                if let Err(refusal @ Closed::Denied(_)) = self.vetted_addresses(name, destination, true).await
                 {
                     return Err(refusal);
                 }
@@ -151,7 +150,7 @@ impl<I: Internet> Gate<I> {
                 self.dial_any(&[*address], destination.port, |address| allowed(Some(address))).await?
             }
             (Route::LookUp(name), None) => {
-                let addresses = self.vetted_addresses(name, destination, LOOK_UP_TIMEOUT).await?;
+                let addresses = self.vetted_addresses(name, destination, false).await?;
                 self.dial_any(&addresses, destination.port, |address| allowed(Some(address))).await?
             }
         };
@@ -198,8 +197,9 @@ impl<I: Internet> Gate<I> {
         &self,
         name: &str,
         destination: &Destination,
-        patience: Duration,
+        is_for_proxy: bool,
     ) -> Result<Vec<IpAddr>, Closed> {
+        let patience = if is_for_proxy { SHORT_LOOK_UP_TIMEOUT } else { LOOK_UP_TIMEOUT };
         self.record(Event::LookingUp(destination.host.clone()));
         let found = within(patience, self.internet.look_up(name.into())).await?;
         let vet = |address: &IpAddr| match is_public(*address) {
@@ -210,7 +210,8 @@ impl<I: Internet> Gate<I> {
         };
         let vetted: Vec<_> =
             found.iter().copied().filter(|address| vet(address).is_ok()).take(MAX_ADDRESSES).collect();
-        found.first().filter(|_| vetted.is_empty()).map_or(Ok(()), vet)?;
+        // Another proxy may pick any of them.
+        found.iter().filter(|_| is_for_proxy || vetted.is_empty()).try_for_each(vet)?;
         Ok(vetted)
     }
 }

@@ -24,6 +24,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cofferdam_policy::Refusal;
 use cofferdam_wire::Channel;
 pub use messages::{Configuration, Event, Order};
 pub use secrets::{Mark, Substitution};
@@ -75,8 +76,14 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
     std::thread::Builder::new().spawn(move || {
         let (_running, (runtime, gate, slots)) = (running, shared);
         while let Ok((order @ (Order::Carry(_) | Order::Join), fds)) = orders.receive_with() {
-            if let Ok(slot) = Arc::clone(&slots).try_acquire_owned() {
-                let gate = Arc::clone(&gate);
+            let (gate, slot) = (Arc::clone(&gate), Arc::clone(&slots).try_acquire_owned());
+            if slot.is_err() {
+                // Reports come from the runtime's thread alone.
+                runtime.spawn(async move {
+                    let Order::Carry(destination) = order else { return };
+                    gate.close(&destination, Refusal::Capped("limit of connections".into()));
+                });
+            } else {
                 runtime.spawn(async move { (obey(order, fds, gate).await, slot) });
             }
         }

@@ -11,12 +11,15 @@ use std::time::{Duration, Instant, SystemTime};
 use cofferdam_policy::{Destination, Egress, Network, Permit, Refusal};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{Event, MAX_CONNECTIONS};
 
 /// Uploads are reported when all connections together have sent this much, so that small ones add up.
 const REPORT_BYTES: u64 = 1 << 20;
 const MAX_DESTINATIONS: usize = 256;
+/// Requests that are yet to be sent in full. This bounds the memory that HTTP/2's streams take.
+const MAX_IN_FLIGHT: usize = 1024;
 
 #[derive(Default)]
 struct Counts {
@@ -31,6 +34,7 @@ pub(crate) struct Meter {
     max_connections: usize,
     max_rate: Option<NonZeroU32>,
     max_upload: u64,
+    in_flight: Arc<Semaphore>,
     pub record: Box<dyn Fn(Event) + Send + Sync>,
 }
 
@@ -42,6 +46,7 @@ impl Meter {
     pub fn new(network: &Network, record: impl Fn(Event) + Send + Sync + 'static) -> Self {
         Self {
             counts: Mutex::default(),
+            in_flight: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
             max_connections: network
                 .max_connections
                 .map_or(usize::MAX, |cap| cap.get() as usize)
@@ -68,6 +73,10 @@ impl Meter {
         }
         counts.requests.push_back(now);
         Ok(())
+    }
+
+    pub fn take_place(&self) -> Result<OwnedSemaphorePermit, Refusal> {
+        Arc::clone(&self.in_flight).try_acquire_owned().or_else(|_| capped("limit of requests in flight"))
     }
 
     pub fn take_slot(self: &Arc<Self>) -> Result<Slot, Refusal> {

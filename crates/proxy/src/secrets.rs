@@ -132,11 +132,24 @@ impl Secrets {
 }
 
 /// Overwrites each of `values` in `bytes`. Returns how many bytes at the end could be the start of another.
+///
+/// That count never depends on what a value starts with, or the cut of an answer would confirm guesses at it.
 pub(crate) fn mask(bytes: &mut [u8], values: &[Vec<u8>]) -> usize {
     for value in values {
         let starts: Vec<_> = memmem::find_iter(bytes, value).collect();
         starts.into_iter().for_each(|start| bytes[start..start + value.len()].fill(b'*'));
     }
-    let begun = |value: &Vec<u8>| (1..value.len()).rev().find(|length| bytes.ends_with(&value[..*length]));
-    values.iter().filter_map(begun).max().unwrap_or(0)
+    let longest = values.iter().map(Vec::len).max().unwrap_or(0);
+    bytes.iter().rev().take(longest.saturating_sub(1)).take_while(|byte| !byte.is_ascii_control()).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::mask;
+
+    #[test]
+    fn what_is_held_back_says_nothing_of_the_value() {
+        let held = |text: &str| mask(&mut text.as_bytes().to_vec(), &[b"secret".into()]);
+        assert_eq!(["a guess: sec", "a guess: sex", "event\n", "\nse"].map(held), [5, 5, 0, 2]);
+    }
 }

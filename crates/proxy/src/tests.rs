@@ -404,3 +404,11 @@ fn each_proxy_of_one_authority_is_trusted_alike() {
         assert_eq!(session.complete_io(&mut stream).is_ok(), is_trusted);
     }
 }
+
+#[test]
+fn a_half_closed_tunnel_does_not_rest_for_ever() {
+    let proxy = Proxy::start(&["a.test:22"], &[&[PUBLIC]]);
+    let (client, _silent_server) = proxy.tunnel("a.test:22");
+    client.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(read_rest(client), b"");
+}

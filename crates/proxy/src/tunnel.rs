@@ -1,7 +1,9 @@
 //! A connection to one destination. No byte of the client's goes upstream until its opening has been checked.
 
 use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use cofferdam_policy::{Destination, Host, LOOPBACK_NAME, Permit, Refusal};
@@ -18,6 +20,8 @@ use crate::{PATIENCE, http, tls};
 
 /// A relay's buffer starts small, and grows for a stream that fills it.
 const BUFFER_BYTES: std::ops::RangeInclusive<usize> = 8 << 10..=128 << 10;
+
+const HALF_CLOSED_TIME: Duration = if cfg!(test) { PATIENCE } else { Duration::from_mins(5) };
 
 pub(crate) struct Tunnel {
     destination: Destination,
@@ -53,8 +57,9 @@ impl Tunnel {
     ) -> io::Result<()> {
         let (mut from_client, to_client) = client.split();
         let (from_upstream, mut to_upstream) = tokio::io::split(upstream);
+        let has_moved = AtomicBool::new(false);
         // Runs from the start, for protocols in which the server speaks first.
-        let mut download = std::pin::pin!(relay(from_upstream, to_client, None));
+        let mut download = std::pin::pin!(relay(from_upstream, to_client, None, &has_moved));
         let patience = if self.permit.allows_raw_tcp() { Duration::MAX } else { 2 * PATIENCE };
         let opening = tokio::select! {
             biased;
@@ -70,9 +75,24 @@ impl Tunnel {
         let upload = async {
             scanner.iter_mut().for_each(|scanner| scanner.scan(&seen));
             to_upstream.write_all(&std::mem::take(&mut seen)).await?;
-            relay(from_client, to_upstream, scanner).await
+            relay(from_client, to_upstream, scanner, &has_moved).await
         };
-        tokio::try_join!(upload, download).map(drop)
+        let mut upload = std::pin::pin!(upload);
+        let rest: Pin<&mut (dyn Future<Output = io::Result<()>> + Send)> = tokio::select! {
+            ended = &mut upload => { ended?; download }
+            ended = &mut download => { ended?; upload }
+        };
+        // One side has closed, so the other may not rest for ever.
+        let stall = async {
+            while has_moved.swap(false, Ordering::Relaxed) {
+                tokio::time::sleep(HALF_CLOSED_TIME).await;
+            }
+        };
+        has_moved.store(true, Ordering::Relaxed);
+        tokio::select! {
+            ended = rest => ended,
+            () = stall => Ok(()),
+        }
     }
 
     async fn read_requests(
@@ -143,10 +163,12 @@ async fn relay(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     mut scanner: Option<Scanner>,
+    has_moved: &AtomicBool,
 ) -> io::Result<()> {
     let mut buffer = Vec::with_capacity(*BUFFER_BYTES.start());
     while from.read_buf(&mut buffer).await? > 0 {
         scanner.iter_mut().for_each(|scanner| scanner.scan(&buffer));
+        has_moved.store(true, Ordering::Relaxed);
         to.write_all(&buffer).await?;
         if buffer.len() == buffer.capacity() && buffer.len() < *BUFFER_BYTES.end() {
             buffer = Vec::with_capacity(buffer.len() * 2);

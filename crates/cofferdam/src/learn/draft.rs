@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::path::Path;
 
-use cofferdam_policy::{Egress, Policy, PolicyPath, Size, Timeout, printable};
+use cofferdam_policy::{Egress, Isolation, Policy, PolicyPath, Size, Timeout, printable};
 use cofferdam_runtime::Lessons;
 use toml_edit::{Array, DocumentMut, Item, TableLike, Value};
 
@@ -83,15 +83,12 @@ impl Draft {
         Ok(Self(document))
     }
 
-    /// So that the command needs no flag but the policy. A variable's value may be a secret, and is left out.
+    /// So that the command needs no flag but the policy. A variable with a value, which may be a secret, is left out.
     pub fn add_flags(&mut self, before: &Policy, after: &Policy) -> Result<(), Box<dyn Error>> {
         let mut after = after.clone();
-        after
-            .env
-            .set
-            .iter_mut()
-            .filter(|variable| !before.env.set.contains(variable))
-            .for_each(|variable| variable.value = None);
+        after.env.set.retain(|variable| variable.value.is_none() || before.env.set.contains(variable));
+        // Learning is no reason to weaken the tier.
+        after.isolation = before.isolation;
         if let Some(cofferdam_policy::UpstreamProxy::At { credentials, .. }) = after
             .network
             .upstream_proxy
@@ -152,8 +149,11 @@ impl Draft {
         };
         let programs =
             lessons.programs.iter().filter(|path| !is_listed(path)).filter_map(|path| program(path));
-        let comment = "# What may be executed. An interpreter that is listed runs any script. gVisor cannot enforce this.\n";
-        let programs = append(table(self.0.as_table_mut(), "programs", comment), "allow", programs);
+        let comment =
+            "# What may be executed. An interpreter or the loader runs more. gVisor cannot enforce this.\n";
+        let section =
+            (known.isolation != Isolation::Gvisor).then(|| table(self.0.as_table_mut(), "programs", comment));
+        let programs = append(section.flatten(), "allow", programs);
 
         let calls = lessons
             .calls
@@ -170,7 +170,7 @@ impl Draft {
         format!("{hosts} hosts, {programs} programs and {calls} system calls")
     }
 
-    /// A limit is only ever raised.
+    /// A limit that is set is raised only if the run came within half of it.
     fn add_limits(&mut self, known: &Policy, lessons: &Lessons) {
         let roomy = |used: u64, times: u64, least: u64| (used * times).next_power_of_two().max(least);
         // Private files are memory too.
@@ -207,10 +207,15 @@ impl Draft {
                 lessons.has_cgroups,
             ),
         ];
+        let needs = [written, lessons.time.as_secs() / 60, used, lessons.threads];
+        let is_due =
+            |old: Option<u64>, need: u64, amount: u64| old.is_none_or(|old| old < 2 * need && old < amount);
         let mut suggested = String::new();
         let Some(section) = table(self.0.as_table_mut(), "limits", "# With room to spare.\n") else { return };
-        for (key, amount, unit, old, seen, is_enforceable) in
-            wanted.into_iter().filter(|(_, amount, _, old, ..)| old.is_none_or(|old| old < *amount))
+        for ((key, amount, unit, old, seen, is_enforceable), _) in wanted
+            .into_iter()
+            .zip(needs)
+            .filter(|((_, amount, _, old, ..), need)| is_due(*old, *need, *amount))
         {
             let value = i64::try_from(amount)
                 .ok()

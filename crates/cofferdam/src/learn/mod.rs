@@ -60,10 +60,16 @@ pub fn run(Arguments { output, mut run }: Arguments) -> Status {
     let asked = spec.policy.clone();
     draft.add_flags(&before, &asked).step(step)?;
     // What an earlier run needed is no bound on this one.
-    let limits = if existing.is_some() {
-        Limits { cpus: asked.limits.cpus, ..Limits::default() }
-    } else {
-        asked.limits
+    fn flag<T: PartialEq>(asked: Option<T>, stored: Option<T>) -> Option<T> {
+        asked.filter(|asked| stored.as_ref() != Some(asked))
+    }
+    let (given, stored) = (asked.limits, if existing.is_some() { before.limits } else { Limits::default() });
+    let limits = Limits {
+        memory: flag(given.memory, stored.memory),
+        pids: flag(given.pids, stored.pids),
+        disk: flag(given.disk, stored.disk),
+        timeout: flag(given.timeout, stored.timeout),
+        cpus: given.cpus,
     };
     spec.policy =
         Policy { limits, syscalls: Default::default(), programs: Default::default(), ..asked.clone() };
@@ -75,10 +81,18 @@ pub fn run(Arguments { output, mut run }: Arguments) -> Status {
         print::note("the command did not run its course, so nothing was learned");
         return Ok(if outcome.status == 0 { status::FAILED_AFTER_START } else { outcome.status });
     };
-    let added = draft.add_lessons(&asked, lessons);
+    let added = draft.add_lessons(&Policy { isolation: before.isolation, ..asked.clone() }, lessons);
     if let Err(failure) = save(&output, &draft.to_string()).step(step) {
         print::note(failure);
         return Ok(status::FAILED_AFTER_START);
+    }
+    for variable in
+        asked.env.set.iter().filter(|variable| variable.value.is_some() && !before.env.set.contains(variable))
+    {
+        print::note(format_args!(
+            "--env {}=... is not in the policy, as its value may be a secret",
+            variable.name
+        ));
     }
     if outcome.status != 0 {
         print::note("the command failed, so it may need more than was learned");

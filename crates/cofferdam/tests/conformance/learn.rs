@@ -52,11 +52,17 @@ fn runs_add_up_and_comments_stay(case: &Case) {
     learn(case, "", "curl -fsS https://b.test; mkdir made").succeeds().says("added 1 hosts, 1 programs");
     let text = case.read("../learned.toml");
     assert!(
-        text.starts_with("# Mine.") && text.contains("'c.test', # Why.") && !text.contains("hunter2"),
+        text.starts_with("# Mine.") && text.contains("'c.test', # Why.") && !text.contains("KEY"),
         "{text}"
     );
     case.sh(LEARNED, "curl -fsS https://a.test https://b.test; mkdir other").prints("site\nsite");
     learn(case, "", "curl -fsS https://b.test").succeeds().says("added 0 hosts, 0 programs");
+
+    case.write("../learned.toml", "version = 1\nisolation = 'gvisor'\nlimits.timeout = '1m'");
+    learn(case, "--isolation container", "true").succeeds();
+    let text = case.read("../learned.toml");
+    assert!(text.contains("'gvisor'") && text.contains("'1m'") && !text.contains("[programs]"), "{text}");
+    learn(case, "--isolation container --timeout 1s", "sleep 600").exits(124);
 
     case.write("../learned.toml", "not a policy");
     learn(case, "", "touch ran").exits(125);

@@ -116,6 +116,12 @@ impl Supervisor {
             if signalled || called || denied {
                 self.sense();
             }
+            // Before the agent, whose stream may start the proxy and so change what is readable.
+            if let Some(event) =
+                self.egress.as_mut().filter(|_| egress).map(Egress::advance).transpose()?.flatten()
+            {
+                self.journal.egress(event);
+            }
             if knocked {
                 self.on_published();
             }
@@ -137,11 +143,6 @@ impl Supervisor {
                         break;
                     }
                 }
-            }
-            if let Some(event) =
-                self.egress.as_mut().filter(|_| egress).map(Egress::advance).transpose()?.flatten()
-            {
-                self.journal.egress(event);
             }
             if self.deadline.take_if(|deadline| Instant::now() >= *deadline).is_some() {
                 self.journal.hit(Hit::Time);
