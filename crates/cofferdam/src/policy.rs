@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-use cofferdam_policy::{Destination, Egress, Policy, Refusal, Route};
+use cofferdam_policy::{Destination, Egress, Permit, Policy, Refusal, Route, UpstreamProxy};
 use cofferdam_runtime::Step;
 use serde_json::json;
 
@@ -49,9 +49,9 @@ pub enum Command {
     Why {
         /// HOST, HOST:PORT or a URL; no port means 443
         destination: String,
-        /// The request's method, for a URL with a path
-        #[arg(long, default_value = "GET")]
-        method: String,
+        /// Ask about a request with this method [default: GET, if there is a path]
+        #[arg(long)]
+        method: Option<String>,
         /// Report as JSON
         #[arg(long)]
         json: bool,
@@ -78,7 +78,7 @@ pub fn run(command: Command) -> Status {
             show(options.resolve()?, json)
         }
         Command::Why { destination, method, json, options } => {
-            why(&options.resolve()?, &destination, &method, json)
+            why(&options.resolve()?, &destination, method.as_deref(), json)
         }
         Command::Schema { .. } => {
             print::line(format_args!("{:#}", Policy::schema().as_value()))?;
@@ -126,6 +126,10 @@ fn check(path: &Path, json: bool, is_strict: bool) -> Status {
 }
 
 fn show(mut policy: Policy, json: bool) -> Status {
+    if let Some(UpstreamProxy::At { credentials: Some(credentials), .. }) = &mut policy.network.upstream_proxy
+    {
+        *credentials = "HIDDEN".into();
+    }
     let asked: std::collections::HashSet<_> = policy.to_toml()?.lines().map(String::from).collect();
     policy.limits = policy.effective_limits();
     // Written out, a default limit would become one that the host must enforce.
@@ -141,7 +145,7 @@ fn show(mut policy: Policy, json: bool) -> Status {
     Ok(0)
 }
 
-fn why(policy: &Policy, target: &str, method: &str, json: bool) -> Status {
+fn why(policy: &Policy, target: &str, method: Option<&str>, json: bool) -> Status {
     let (destination, egress) = (&Destination::parse_leniently(target)?, Egress::new(&policy.network));
     let rest = target
         .split_once("://")
@@ -149,12 +153,22 @@ fn why(policy: &Policy, target: &str, method: &str, json: bool) -> Status {
         .split(['?', '#'])
         .next()
         .unwrap_or_default();
-    let decision = egress.decide(destination).and_then(|permit| match rest.find('/') {
-        Some(start) => {
-            egress.decide_request(destination, &method.to_ascii_uppercase(), &rest[start..]).map(|_| permit)
-        }
+    let path = rest.find('/').map(|start| &rest[start..]).or(method.map(|_| "/"));
+    let method = method.unwrap_or("GET").to_ascii_uppercase();
+    let decision = egress.decide(destination).and_then(|permit| match path {
+        Some(path) => egress.decide_request(destination, &method, path).map(|_| permit),
         None => Ok(permit),
     });
+    // Rules about requests are named whole.
+    let rule = |permit: &Permit| {
+        let about_requests = policy
+            .network
+            .allow
+            .iter()
+            .filter(|entry| entry.hosts == permit.rule && entry.requests.is_some());
+        let names: Vec<_> = about_requests.map(ToString::to_string).collect();
+        if names.is_empty() { vec![permit.rule.to_string()] } else { names }
+    };
     let (permit, refusal) = (decision.as_ref().ok(), decision.as_ref().err());
     let remedy = refusal.and_then(|refusal| refusal.remedy(destination));
     let address =
@@ -165,7 +179,7 @@ fn why(policy: &Policy, target: &str, method: &str, json: bool) -> Status {
             "port": destination.port,
             "allowed": permit.is_some(),
             "reason": refusal.map_or("allowed-by-rule", Refusal::code),
-            "rule": permit.map(|permit| &permit.rule),
+            "rule": permit.map(|permit| rule(permit).join(" or ")),
             "address": address,
         "inspected": permit.map(|permit| permit.inspects),
             "remedy": remedy,
@@ -177,7 +191,7 @@ fn why(policy: &Policy, target: &str, method: &str, json: bool) -> Status {
                 if permit.inspects { "; the proxy reads each request, for its rules or secrets" } else { "" };
             print::line(format_args!(
                 "{destination} is allowed by the rule `{}`, {route}{inspection}",
-                permit.rule
+                rule(permit).join("` or `")
             ))?;
         }
         Err(refusal) => {

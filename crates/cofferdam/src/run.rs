@@ -58,6 +58,9 @@ impl Arguments {
         if !quiet && !policy.host.require_patched {
             cofferdam_runtime::host_warning().into_iter().for_each(print::note);
         }
+        if !quiet {
+            policy.unreachable_secrets().for_each(print::note);
+        }
         if emulate {
             print::note("--emulate: an emulated machine is no security boundary; only the jail around it is");
         }

@@ -62,6 +62,21 @@ fn parse_time(text: &str) -> Result<SystemTime, InvalidValue> {
     })
 }
 
+/// The advice for a URL keeps its path, since a rule without one covers more.
+fn parse_hosts(text: &str, methods: &str) -> Result<Rule, InvalidValue> {
+    text.parse().map_err(|fault| {
+        let rest = text.split_once("://").map_or(text, |(_, rest)| rest).split(['?', '#']).next().unwrap_or_default();
+        let path = rest.split_once('/').map(|(_, path)| path.trim_end_matches(['/', '*'])).filter(|path| !path.is_empty());
+        match crate::rule::url_authority(text.trim()).and_then(|authority| authority.parse::<Rule>().ok()).zip(path) {
+            Some((hosts, path)) => {
+                let path = crate::printable(path.as_bytes(), 80);
+                InvalidValue::new(text, format!("is a URL; write `{hosts}` for the whole host, or `{methods} {hosts}/{path}/**` for requests"))
+            }
+            None => fault,
+        }
+    })
+}
+
 impl FromStr for Entry {
     type Err = InvalidValue;
 
@@ -80,24 +95,24 @@ impl FromStr for Entry {
         let Some(methods) =
             words.map(method).collect::<Option<Vec<_>>>().filter(|methods| !methods.is_empty())
         else {
-            return Ok(Self { hosts: rule.parse()?, requests: None, expires });
+            return Ok(Self { hosts: parse_hosts(rule, "GET")?, requests: None, expires });
         };
         let near = |method: &String| {
-            crate::text::closest(method, ["get", "post", "put", "patch", "delete"])
-                .filter(|_| method != "PROPPATCH")
+            METHODS.into_iter().find(|known| *known != "*" && strsim::osa_distance(known, method) <= 1)
         };
         if let Some(near) = methods.iter().filter(|method| !METHODS.contains(&method.as_str())).find_map(near)
         {
-            return Err(InvalidValue::new(
-                text,
-                format!("has an unknown method; did you mean `{}`?", near.to_uppercase()),
-            ));
+            return Err(InvalidValue::new(text, format!("has an unknown method; did you mean `{near}`?")));
         }
         let start = target.find('/').filter(|_| !target.contains("://"));
         let (hosts, path) = start.map_or((target, "/**"), |start| target.split_at(start));
         let problem = "has a bad path; write one without a query, with `**` only at its end, as in `GET example.com/v1/**`";
         let path = PathPattern::parse(path).ok_or_else(|| InvalidValue::new(text, problem))?;
-        Ok(Self { hosts: hosts.parse()?, requests: Some(Requests { methods, path }), expires })
+        Ok(Self {
+            hosts: parse_hosts(hosts, &methods.join(","))?,
+            requests: Some(Requests { methods, path }),
+            expires,
+        })
     }
 }
 
@@ -202,7 +217,8 @@ mod tests {
     fn mistakes_say_what_to_write() {
         for (text, advice) in [
             ("'a.test b.test'", "several hosts"),
-            ("'GET https://a.test/x'", "is a URL"),
+            ("'PUT https://a.test/x/**'", "`PUT a.test/x/**`"),
+            ("'GTE a.test'", "did you mean `GET`"),
             ("'GET a.test/**/x'", "bad path"),
             ("'GET a.test/x?y'", "bad path"),
             ("'DELTE a.test'", "did you mean `DELETE`"),

@@ -18,8 +18,17 @@ fn is_open(domain: &str) -> bool {
 }
 
 impl Policy {
+    pub fn unreachable_secrets(&self) -> impl Iterator<Item = String> {
+        let unreachable = self
+            .network
+            .secrets
+            .iter()
+            .filter(|secret| Egress::new(&self.network).ports(&secret.host).is_err());
+        unreachable.map(|secret| format!("no rule allows the host of the secret `{secret}`"))
+    }
+
     pub fn warnings(&self) -> Vec<String> {
-        let (network, now, egress) = (&self.network, SystemTime::now(), Egress::new(&self.network));
+        let (network, now) = (&self.network, SystemTime::now());
         let expired = network.allow.iter().chain(&network.deny).filter(|entry| !entry.is_live(now));
         let expired = expired.map(|entry| format!("`{entry}` has expired; remove it, or give it a new date"));
         let broad = |entry: &Entry| match (&entry.hosts.host, &entry.requests) {
@@ -31,8 +40,6 @@ impl Policy {
             }
             _ => None,
         };
-        let unused = network.secrets.iter().filter(|secret| egress.ports(&secret.host).is_err());
-        let unused = unused.map(|secret| format!("no rule allows the host of the secret `{secret}`"));
-        expired.chain(network.allow.iter().filter_map(broad)).chain(unused).collect()
+        expired.chain(network.allow.iter().filter_map(broad)).chain(self.unreachable_secrets()).collect()
     }
 }

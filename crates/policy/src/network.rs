@@ -129,7 +129,7 @@ impl FromStr for UpstreamProxy {
         match Destination::parse(server.trim_end_matches('/'), 80) {
             Ok(server) if scheme.eq_ignore_ascii_case("http") => Ok(Self::At { server, credentials }),
             _ => Err(InvalidValue::new(
-                server,
+                &format!("{scheme}://{server}"),
                 "is not an HTTP proxy; write `http://[USER:PASSWORD@]HOST:PORT`, or `env`",
             )),
         }

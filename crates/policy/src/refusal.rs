@@ -60,6 +60,10 @@ impl Refusal {
     /// The flag that would permit the connection, if one would.
     pub fn remedy(&self, destination: &Destination) -> Option<String> {
         match self {
+            // One of the resolver's own, as a SOCKS client sends that looks names up for itself.
+            _ if matches!(destination.host, Host::Address(IpAddr::V4(address)) if matches!(address.octets(), [127, 128..=255, ..])) => {
+                None
+            }
             Self::HostNotAllowed | Self::PortNotAllowed => {
                 Some(destination.allow_flag(!destination.is_web()))
             }

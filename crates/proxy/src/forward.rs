@@ -89,6 +89,9 @@ impl Origin {
         let mut response =
             match self.send(sender, request.map(|body| Scanned::new(body, scanner, patience, place))).await {
                 Ok(response) => response,
+                Err(_) if gate.meter.is_spent() => {
+                    return Err(Closed::Denied(Refusal::Capped("max_upload".into())).into());
+                }
                 Err(_) if was_kept => return Err(Failed::Stale),
                 Err(cause) => return Err(gate.close(&self.destination, io::Error::other(cause)).into()),
             };

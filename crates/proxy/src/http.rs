@@ -93,12 +93,15 @@ pub(crate) async fn serve_origin<S>(
         let shared = Arc::clone(&shared);
         async move {
             let (origin, is_ambiguous, gate) = &*shared;
-            match names_only(&request, &origin.destination) {
-                true => answer(request, origin, is_ambiguous, gate).await,
-                false => {
-                    Ok(explain(&origin.destination, gate.close(&origin.destination, Refusal::OtherHost)))
-                }
-            }
+            let is_head = request.method() == Method::HEAD;
+            let reply = match names_only(&request, &origin.destination) {
+                true => answer(request, origin, is_ambiguous, gate).await?,
+                false => explain(&origin.destination, gate.close(&origin.destination, Refusal::OtherHost)),
+            };
+            // Over HTTP/2, hyper would send a refusal's text even in answer to HEAD.
+            io::Result::Ok(
+                reply.map(|body| if is_head && is_http2 { Either::Right(Full::default()) } else { body }),
+            )
         }
     });
     let served = if is_http2 {

@@ -75,6 +75,10 @@ impl Meter {
         Ok(())
     }
 
+    pub fn is_spent(&self) -> bool {
+        self.counts().uploaded >= self.max_upload
+    }
+
     pub fn take_place(&self) -> Result<OwnedSemaphorePermit, Refusal> {
         Arc::clone(&self.in_flight).try_acquire_owned().or_else(|_| capped("limit of requests in flight"))
     }

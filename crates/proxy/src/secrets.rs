@@ -90,10 +90,15 @@ impl Secrets {
 
     /// A placeholder belongs only in TLS to its own host.
     pub fn scanner(&self, destination: &Destination, is_tls: bool) -> Scanner {
-        let belongs = |mark: &Mark| {
-            is_tls && self.of_host(&destination.host).any(|secret| secret.placeholder.contains(&mark.text))
+        let is_own = |mark: &Mark| {
+            self.of_host(&destination.host).any(|secret| secret.placeholder.contains(&mark.text))
         };
-        let unseen = self.marks.iter().filter(|mark| !belongs(mark)).cloned().collect();
+        let unseen = self.marks.iter().filter(|mark| !is_tls || !is_own(mark));
+        let told = |mark: &Mark| Mark {
+            name: format!("{}{}", mark.name, if is_own(mark) { ", without TLS," } else { "" }),
+            text: mark.text.clone(),
+        };
+        let unseen = unseen.map(told).collect();
         Scanner { unseen, tail: Vec::new(), destination: destination.clone(), meter: Arc::clone(&self.meter) }
     }
 

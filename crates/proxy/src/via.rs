@@ -56,7 +56,9 @@ impl Via {
         match String::from_utf8_lossy(&head).split_whitespace().nth(1).and_then(|status| status.parse().ok())
         {
             Some(200..300) => Ok(()),
-            Some(407) => Err(io::Error::other("it answered 407; give it a user and password in its URL")),
+            Some(status @ (401 | 407)) => {
+                Err(io::Error::other(format!("it answered {status}; check the user and password in its URL")))
+            }
             Some(status) => Err(io::Error::other(format!("it answered {status}"))),
             None::<u16> => Err(io::Error::other("its answer is not HTTP")),
         }

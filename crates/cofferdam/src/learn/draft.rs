@@ -1,9 +1,11 @@
 //! Adds to a policy's text, and keeps what a person wrote there.
 
 use std::error::Error;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use cofferdam_policy::{Egress, Isolation, Policy, PolicyPath, Size, Timeout, printable};
+use cofferdam_policy::{
+    Egress, Files, Isolation, Policy, PolicyPath, Size, Timeout, UpstreamProxy, printable,
+};
 use cofferdam_runtime::Lessons;
 use toml_edit::{Array, DocumentMut, Item, TableLike, Value};
 
@@ -18,6 +20,11 @@ impl std::fmt::Display for Draft {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.fmt(formatter)
     }
+}
+
+fn counted(count: impl ToString, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
 /// The table at `key`. A new one gets the comment.
@@ -71,6 +78,11 @@ fn add_changes(into: &mut dyn TableLike, before: Option<&dyn TableLike>, after: 
     }
 }
 
+/// Relative to the policy's directory, if it was named from there.
+pub(super) fn portable(path: &Path, directory: &Path) -> PathBuf {
+    path.strip_prefix(directory).map_or(path.into(), |rest| Path::new(".").join(rest).components().collect())
+}
+
 impl Draft {
     /// `base` is a policy for a new one to extend.
     pub fn open(existing: Option<&[u8]>, base: Option<&Path>) -> Result<Self, Box<dyn Error>> {
@@ -84,18 +96,30 @@ impl Draft {
     }
 
     /// So that the command needs no flag but the policy. A variable with a value, which may be a secret, is left out.
-    pub fn add_flags(&mut self, before: &Policy, after: &Policy) -> Result<(), Box<dyn Error>> {
-        let mut after = after.clone();
+    pub fn add_flags(
+        &mut self,
+        before: &Policy,
+        after: &Policy,
+        directory: &Path,
+    ) -> Result<(), Box<dyn Error>> {
+        let [before, mut after] = [before, after].map(|policy| {
+            let mut policy = policy.clone();
+            let Files { read, write, hide } = &mut policy.files;
+            for path in [read, write, hide, &mut policy.network.upstream_ca].into_iter().flatten() {
+                path.0 = portable(&path.0, directory);
+            }
+            policy
+        });
         after.env.set.retain(|variable| variable.value.is_none() || before.env.set.contains(variable));
         // Learning is no reason to weaken the tier.
         after.isolation = before.isolation;
-        if let Some(cofferdam_policy::UpstreamProxy::At { credentials, .. }) = after
-            .network
-            .upstream_proxy
-            .as_mut()
-            .filter(|proxy| Some(&**proxy) != before.network.upstream_proxy.as_ref())
+        if after.network.upstream_proxy != before.network.upstream_proxy
+            && let Some(UpstreamProxy::At { credentials, .. }) = &mut after.network.upstream_proxy
+            && credentials.take().is_some()
         {
-            *credentials = None;
+            crate::print::note(
+                "the upstream proxy's password is not in the policy; `upstream_proxy = \"env\"` takes it from $https_proxy",
+            );
         }
         let (before, after): (DocumentMut, DocumentMut) =
             (before.to_toml()?.parse()?, after.to_toml()?.parse()?);
@@ -110,11 +134,11 @@ impl Draft {
         for (destination, count) in
             lessons.destinations.iter().filter(|(destination, _)| egress.decide(destination).is_err())
         {
-            let plural = if *count == 1 { "" } else { "s" };
-            hosts
-                .entry(destination.rule().to_string())
-                .or_default()
-                .push(format!("{count} connection{plural} to port {}", destination.port));
+            hosts.entry(destination.rule().to_string()).or_default().push(format!(
+                "{} to port {}",
+                counted(*count, "connection"),
+                destination.port
+            ));
         }
         let hosts = hosts.into_iter().map(|(rule, uses)| (rule.into(), Some(uses.join(", "))));
         let hosts = append(
@@ -167,7 +191,12 @@ impl Draft {
             calls.map(|name| ((*name).into(), None)),
         );
         self.add_limits(known, lessons);
-        format!("{hosts} hosts, {programs} programs and {calls} system calls")
+        format!(
+            "{}, {} and {}",
+            counted(hosts, "host"),
+            counted(programs, "program"),
+            counted(calls, "system call")
+        )
     }
 
     /// A limit that is set is raised only if the run came within half of it.

@@ -45,9 +45,12 @@ pub fn run(Arguments { output, mut run }: Arguments) -> Status {
         run.options.policy.clone().filter(|_| existing.is_none()).as_deref().map(absolute).transpose()?;
     run.options.policy = base.clone().or(existing.as_ref().map(|_| output.clone()));
     let before = run.options.policy.as_deref().map(load::load).transpose()?.unwrap_or_default().policy;
-    let mut draft = Draft::open(existing.as_deref(), base.as_deref()).step(step)?;
+    let directory = output.parent().unwrap_or(Path::new("/"));
+    let mut draft =
+        Draft::open(existing.as_deref(), base.map(|base| draft::portable(&base, directory)).as_deref())
+            .step(step)?;
     // Its directory must take a file before the command runs, and not only after.
-    tempfile::tempfile_in(output.parent().unwrap_or(Path::new("/"))).step(step)?;
+    tempfile::tempfile_in(directory).step(step)?;
 
     let mut spec = run.into_spec()?;
     if spec.policy.isolation != Isolation::Container {
@@ -58,7 +61,7 @@ pub fn run(Arguments { output, mut run }: Arguments) -> Status {
             .into());
     }
     let asked = spec.policy.clone();
-    draft.add_flags(&before, &asked).step(step)?;
+    draft.add_flags(&before, &asked, directory).step(step)?;
     // What an earlier run needed is no bound on this one.
     fn flag<T: PartialEq>(asked: Option<T>, stored: Option<T>) -> Option<T> {
         asked.filter(|asked| stored.as_ref() != Some(asked))

@@ -49,7 +49,7 @@ fn runs_add_up_and_comments_stay(case: &Case) {
         "\u{feff}# Mine.\r\nversion = 1\r\n[network]\r\nallow = [\r\n  'c.test', # Why.\r\n]\r\n",
     );
     learn(case, &format!("{} --env KEY=hunter2", site.flags), "curl -fsS https://a.test").succeeds();
-    learn(case, "", "curl -fsS https://b.test; mkdir made").succeeds().says("added 1 hosts, 1 programs");
+    learn(case, "", "curl -fsS https://b.test; mkdir made").succeeds().says("added 1 host, 1 program");
     let text = case.read("../learned.toml");
     assert!(
         text.starts_with("# Mine.") && text.contains("'c.test', # Why.") && !text.contains("KEY"),

@@ -109,7 +109,10 @@ fn placeholders_and_decoys_that_stray_raise_alerts(case: &Case) {
     let flags = format!("{} --policy ../policy.toml", site.flags);
     for (script, expected) in [
         ("curl -H \"X: $TOKEN\" -d $TOKEN https://a.test", ""),
-        ("curl -H \"X: $TOKEN\" http://a.test", "the placeholder for TOKEN was on its way to a.test"),
+        (
+            "curl -H \"X: $TOKEN\" http://a.test",
+            "the placeholder for TOKEN, without TLS, was on its way to a.test",
+        ),
         ("curl -u me:$TOKEN https://b.test", "the placeholder for TOKEN was on its way to b.test"),
         ("curl http://c.test/$TOKEN", "the placeholder for TOKEN was on its way to c.test"),
         ("getent hosts $TOKEN.c.test", "the placeholder for TOKEN was on its way to cofferdam_"),
