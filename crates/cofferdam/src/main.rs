@@ -21,7 +21,7 @@ use cofferdam_runtime::status;
 
 /// A sandbox for code that AI agents run
 #[derive(Parser)]
-#[command(name = "cofferdam", version)]
+#[command(name = "cofferdam", version, args_override_self = true)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,

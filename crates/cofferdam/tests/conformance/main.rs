@@ -79,9 +79,9 @@ fn main() -> ExitCode {
     let cases: Vec<_> =
         GROUPS.iter().flat_map(|(group, cases)| cases.iter().map(move |case| (group, case))).collect();
     for tier in Tier::all() {
-        let chosen = cases.iter().enumerate().filter(|(_, (_, (_, needs, _)))| tier.runs(needs));
+        let chosen = cases.iter().enumerate().filter(|(_, (group, (_, needs, _)))| tier.runs(group, needs));
         let chosen = chosen.flat_map(|(index, &(group, case))| {
-            Caller::for_case(tier, index, case.1).into_iter().map(move |caller| (group, case, caller))
+            Caller::for_case(tier, group, index, case.1).into_iter().map(move |caller| (group, case, caller))
         });
         for (group, &(name, needs, body), caller) in chosen {
             let suite = suite.clone();

@@ -18,12 +18,16 @@ pub enum Caller {
 }
 
 impl Caller {
-    /// Both, unless the case is about one. Where sandboxes are slow to start, the cases take turns.
-    pub fn for_case(tier: Tier, index: usize, needs: &[Need]) -> Vec<Self> {
+    /// Both, unless the case is about one. Where sandboxes are slow to start, or the caller makes little
+    /// difference, the cases take turns.
+    pub fn for_case(tier: Tier, group: &str, index: usize, needs: &[Need]) -> Vec<Self> {
+        let is_alike = ["transparent", "secrets", "requests", "policy"].contains(&group);
         match () {
             () if needs.contains(&Need::RootCaller) => vec![Self::Root],
             () if needs.contains(&Need::UserCaller) => vec![Self::User],
-            () if (tier.engine, tier.image) == (Engine::Container, None) || !geteuid().is_root() => {
+            () if (tier.engine, tier.image) == (Engine::Container, None) && !is_alike
+                || !geteuid().is_root() =>
+            {
                 vec![Self::Root, Self::User]
             }
             () if needs.contains(&Need::Cgroups) => vec![Self::Root],

@@ -45,7 +45,7 @@ impl Tier {
         matches!(self.engine, Engine::Qemu | Engine::Firecracker)
     }
 
-    pub fn runs(self, needs: &[Need]) -> bool {
+    pub fn runs(self, group: &str, needs: &[Need]) -> bool {
         let is_busybox = self.image == Some("busybox");
         let suits = |need: &Need| match need {
             Need::Container => self.engine == Engine::Container && self.image.is_none(),
@@ -59,8 +59,14 @@ impl Tier {
             Need::Guest => self.engine != Engine::Container,
             _ => true,
         };
-        // Emulation is slow, so a case that busybox can run is not run again there with Debian.
-        let is_repeat = self.engine == Engine::Emulated && !is_busybox && needs.contains(&Need::Shell);
+        // A case that busybox can run is not run again with Debian. On gVisor, only cases about files are run both
+        // with an image and without.
+        let is_about_files =
+            ["files", "protected"].contains(&group) || needs.contains(&Need::HostDirectories);
+        let is_repeat = match self.image {
+            Some(_) => !is_busybox && needs.contains(&Need::Shell),
+            None => self.is_gvisor() && !is_about_files,
+        };
         needs.iter().all(suits) && (!is_busybox || needs.contains(&Need::Shell)) && !is_repeat
     }
 
@@ -68,7 +74,8 @@ impl Tier {
         let engine = match self.engine {
             Engine::Container => "container",
             Engine::Gvisor | Engine::OldGvisor => "gvisor",
-            Engine::Emulated => "microvm --emulate",
+            // A smaller machine boots sooner.
+            Engine::Emulated => "microvm --emulate --memory 512m",
             Engine::Qemu => "microvm --vmm qemu",
             Engine::Firecracker => "microvm --vmm firecracker",
         };
