@@ -27,8 +27,8 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
                 .step(format_args!("write {file}"))?;
         }
     }
-    // One more for the relay.
-    let pids = Some(setup.pids + 1);
+    // Two more, for the relay and the tracer.
+    let pids = Some(setup.pids + 2);
     rustix::process::setrlimit(Resource::Nproc, Rlimit { current: pids, maximum: pids })
         .step("limit processes")?;
     let decoys = watch_decoys(setup)?;

@@ -34,6 +34,7 @@ pub(crate) fn build(plan: &JailPlan, mut trees: Vec<Option<OwnedFd>>) -> Result<
     rustix::mount::mount_change("/", private).step("make the mount namespace private")?;
     if !plan.has("mounts") {
         let root = Root::new(0).step("make the jail's root")?;
+        configure_namespaces(&File::open("/proc").step("open /proc")?.into(), plan).step("set sysctls")?;
         // This uncovers the site.
         return [(); 2]
             .iter()

@@ -22,7 +22,7 @@ crate::cases![
     a_frozen_process_cannot_be_woken[Container],
     bursts_raise_alerts[Container],
     a_policys_own_rule_acts[Container],
-    a_flood_is_coalesced_and_hides_nothing[HostDirectories],
+    a_flood_is_coalesced_and_hides_nothing[Container],
     the_webhook_is_tried_again_and_given_up_on[Container],
     a_host_with_a_seccomp_listener_still_refuses[Container],
     a_workload_gets_no_listener[Container],

@@ -68,7 +68,7 @@ fn selftest(case: &Case, without: &str, flags: &[&str]) -> Report {
         "--mount-proc",
         "sh",
         "-ec",
-        r#"ip link set lo up; "$@""#,
+        r#"ip link set lo up; echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start; "$@""#,
         "sh",
     ];
     let mut command =
