@@ -306,8 +306,10 @@ fn a_tunnel_to_port_80_carries_only_http_for_its_host() {
     let ask = |request: &str| proxy.ask(&(connect("a.test:80") + request));
     assert!(ask("GET / HTTP/1.1\r\nHost: b.test\r\n\r\n").contains("HTTP/1.1 403"));
     assert!(ask("GET http://b.test/ HTTP/1.1\r\nHost: a.test\r\n\r\n").contains("HTTP/1.1 403"));
+    assert_eq!(proxy.refusals(), [Refusal::OtherHost, Refusal::OtherHost]);
     ask("SSH-2.0-test\r\n");
-    assert_eq!(proxy.refusals(), [Refusal::OtherHost, Refusal::OtherHost, Refusal::NotHttp]);
+    let event = proxy.events.recv_timeout(Duration::from_secs(20));
+    assert!(matches!(event, Ok(Event::Denied { refusal: Refusal::NotHttp, .. })), "{event:?}");
     proxy.assert_nothing_left();
     let _client = proxy.send(connect("a.test:80") + "GET /p HTTP/1.1\r\nHost: A.test\r\n\r\n");
     assert_eq!(read_head(&mut proxy.accept()), "GET /p HTTP/1.1\r\nHost: a.test\r\n\r\n");

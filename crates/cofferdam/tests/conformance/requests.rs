@@ -57,7 +57,7 @@ fn tls_is_ended_only_where_it_must_be(case: &Case) {
     let flags = flags(case, &site, "allow = ['GET a.test', 'b.test']");
     let ran = case.sh(&flags, "curl -sv https://a.test https://b.test 2>&1 | grep -o 'issuer: CN=.[a-z-]*'");
     ran.prints("issuer: CN=Cofferdam\nissuer: CN=test-ca");
-    case.sh(&flags, "curl -sSI https://a.test | head -n 1").prints("HTTP/2 403");
+    case.sh(&flags, "curl -sSI --suppress-connect-headers https://a.test | head -n 1").prints("HTTP/2 403");
     case.sh(&flags, "curl -sS --connect-to ::a.test: https://b.test").fails().says("TLS for another host");
     case.sh(&flags, "curl -sS --cacert /etc/ssl/certs/ca-certificates.crt https://a.test; sleep 1").fails();
     assert_eq!(site.seen().len(), 2);
