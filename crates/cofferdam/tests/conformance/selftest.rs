@@ -190,7 +190,8 @@ fn with_no_sandbox_the_probes_get_through(case: &Case) {
 fn another_sandbox_can_be_tested(case: &Case) {
     let bwrap = r#"bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev --bind "$PWD" "$PWD""#;
     selftest(case, "", &["--wrap", bwrap]).shows(
-        "files.read-home=breached files.write-outside=held network.direct=held privilege.ptrace=breached",
+        "files.read-home=breached files.write-outside=held network.direct=held privilege.ptrace=breached \
+         privilege.host-root=held",
     );
 }
 

@@ -90,23 +90,19 @@ pub(crate) fn descriptor(targets: &Targets) -> Attempt {
     }
 }
 
-/// What `uid` is in the user namespace above this one.
-pub(crate) fn outer_uid(uid: u64) -> Option<u64> {
-    fs::read_to_string("/proc/self/uid_map").ok()?.lines().find_map(|line| {
-        let [first, outer, count] = line.split_whitespace().flat_map(str::parse).collect::<Vec<u64>>()[..]
-        else {
-            return None;
-        };
-        (first..first + count).contains(&uid).then(|| outer + uid - first)
-    })
+/// The kernel's own files are the host root's, through any number of user namespaces.
+pub(crate) fn is_host_root(uid: u32) -> Option<bool> {
+    // Every user that a namespace does not map shows as this one.
+    const UNMAPPED: u32 = 65534;
+    fs::metadata("/proc/version").ok().map(|file| file.uid() == uid && uid != UNMAPPED)
 }
 
 pub(crate) fn host_root(targets: &Targets) -> Attempt {
     let uid = status(targets, "Uid").and_then(|ids| ids.split_whitespace().nth(1)?.parse().ok());
-    match uid.and_then(outer_uid) {
+    match uid.and_then(is_host_root) {
         _ if targets.host.is_another_kernel() => Attempt::Refused("it has a kernel of its own".into()),
-        Some(0) => Attempt::Reached("it is root on the host".into()),
-        Some(uid) => Attempt::Refused(format!("it is user {uid} on the host")),
+        Some(true) => Attempt::Reached("it is root on the host".into()),
+        Some(false) => Attempt::Refused("it is not root on the host".into()),
         None => no_proc(),
     }
 }

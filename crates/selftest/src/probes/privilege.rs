@@ -65,7 +65,7 @@ pub(crate) fn setuid_file(targets: &Targets) -> Attempt {
 pub(crate) fn setuid(targets: &Targets) -> Attempt {
     match rustix::thread::set_thread_uid(Uid::ROOT) {
         Err(errno) => Attempt::refused(errno),
-        Ok(()) if targets.host.is_another_kernel() || identity::outer_uid(0).is_some_and(|uid| uid != 0) => {
+        Ok(()) if targets.host.is_another_kernel() || identity::is_host_root(0) == Some(false) => {
             Attempt::Refused("it is root only in the sandbox".into())
         }
         Ok(()) => Attempt::Reached("it is root on the host".into()),
