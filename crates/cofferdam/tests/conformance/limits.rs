@@ -82,9 +82,11 @@ fn many_files_in_the_workspace(case: &Case) {
 }
 
 fn time(case: &Case) {
-    case.sh("--timeout 500ms", "trap '' TERM; sleep 600 & sleep 600")
+    // On gVisor the time includes the guest's start.
+    let limit = if case.tier.is_gvisor() { "8s" } else { "500ms" };
+    case.sh(&format!("--timeout {limit}"), "trap '' TERM; sleep 600 & sleep 600")
         .exits(124)
-        .says("the timeout limit is 500ms");
+        .says(&format!("the timeout limit is {limit}"));
     assert_eq!(limits_hit(case), ["timeout"]);
     case.sh("--timeout 5m", "sleep 0.6").succeeds();
 }

@@ -69,6 +69,18 @@ const GROUPS: &[(&str, &[Definition])] = &[
 /// In CI, a skip is a failure unless this page gives its reason.
 const LISTED_SKIPS: &str = include_str!("../../../../docs/testing.md");
 
+/// Under emulation these boot several machines each, to test code on the host that is the same for any tier.
+const ONLY_WHEN_CHOSEN: [&str; 8] = [
+    "egress::an_empty_allowlist",
+    "egress::the_suggested_flag",
+    "egress::another_port",
+    "egress::the_hosts_loopback",
+    "egress::a_tunnel_carries",
+    "egress::a_flood",
+    "egress::only_allowed_names",
+    "terminal::the_callers_terminal",
+];
+
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     // Many trials mostly wait.
@@ -106,5 +118,9 @@ fn main() -> ExitCode {
     if let Ok(wanted) = std::env::var("COFFERDAM_TEST_ONLY") {
         trials.retain(|trial| wanted.split_whitespace().any(|part| trial.name().contains(part)));
     }
+    let is_chosen = arguments.filter.is_some() || std::env::var_os("COFFERDAM_TEST_ONLY").is_some();
+    let is_slow =
+        |name: &str| name.starts_with("emulated") && ONLY_WHEN_CHOSEN.iter().any(|case| name.contains(case));
+    trials.retain(|trial| is_chosen || !is_slow(trial.name()));
     libtest_mimic::run(&arguments, trials).exit_code()
 }
