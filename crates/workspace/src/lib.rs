@@ -4,10 +4,11 @@
 
 pub mod changes;
 mod git;
-mod names;
+pub mod names;
+pub mod place;
 mod resolve;
 mod survey;
-mod tree;
+pub mod tree;
 mod usage;
 
 pub use git::shared_repository;

@@ -1,7 +1,7 @@
 //! Finds the protected paths in a tree before a sandbox starts, and again after it has ended.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io;
 
 use std::path::{Path, PathBuf};
@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{FileType, Stat};
 use rustix::io::Errno;
 
-use crate::names::{IN_GIT_DIRECTORY, REBASE_PLAN, is_setting};
+use crate::names::{
+    IN_GIT_DIRECTORY, REBASE_PLAN, has_repository_shape, in_packages, is_dot_git, is_setting,
+};
 use crate::tree::{Time, Tree, a_moment_ago, changed_at};
 use crate::{git, resolve};
 
@@ -59,6 +61,7 @@ struct Directory {
     is_git: bool,
     children: Vec<OsString>,
     protected: Vec<OsString>,
+    links: Vec<OsString>,
 }
 
 /// The protected paths of one tree at one time.
@@ -68,6 +71,8 @@ pub struct Survey {
     directories: HashMap<OsString, Directory>,
     marks: BTreeMap<PathBuf, Mark>,
     elsewhere: BTreeSet<PathBuf>,
+    sought: BTreeSet<PathBuf>,
+    links: Vec<PathBuf>,
 }
 
 impl Survey {
@@ -79,6 +84,8 @@ impl Survey {
             directories: HashMap::new(),
             marks: BTreeMap::new(),
             elsewhere: BTreeSet::new(),
+            sought: BTreeSet::new(),
+            links: Vec::new(),
         };
         survey.scan();
         Ok(survey)
@@ -87,6 +94,22 @@ impl Survey {
     /// Where protected paths lead outside this tree.
     pub fn elsewhere(&self) -> impl Iterator<Item = &PathBuf> {
         self.elsewhere.iter()
+    }
+
+    /// The paths that are protected, or would be if they existed, leaving aside names that count anywhere.
+    pub fn sought(&self) -> impl Iterator<Item = PathBuf> {
+        self.sought.iter().cloned()
+    }
+
+    /// The git directories.
+    pub fn repositories(&self) -> impl Iterator<Item = PathBuf> {
+        let repositories = self.marks.iter().filter(|(_, mark)| mark.role == Role::Repository);
+        repositories.map(|(path, _)| self.tree.top.join(path))
+    }
+
+    /// The symbolic links, apart from those deep in a git directory.
+    pub fn links(&self) -> impl Iterator<Item = PathBuf> {
+        self.links.iter().cloned()
     }
 
     pub fn protect(&mut self, paths: &[PathBuf]) {
@@ -144,6 +167,7 @@ impl Survey {
 
     fn scan(&mut self) {
         let mut known = std::mem::take(&mut self.directories);
+        self.links.clear();
         let settled = a_moment_ago();
         let mut sealed = self.protection.add.clone();
         let mut configs = git::ConfigReader::default();
@@ -168,11 +192,8 @@ impl Survey {
                     self.mark(&path.join(REBASE_PLAN), Role::Watched);
                 }
             }
-            let git_file = directory
-                .protected
-                .iter()
-                .find(|name| name.eq_ignore_ascii_case(".git"))
-                .map(|name| path.join(name));
+            let git_file =
+                directory.protected.iter().find(|name| is_dot_git(name)).map(|name| path.join(name));
             if let Some(repository) = git_file.or_else(|| directory.is_git.then(|| path.clone())) {
                 match configs.referenced_paths(&self.tree.top.join(&repository)) {
                     Some(paths) => sealed.extend(paths),
@@ -180,6 +201,7 @@ impl Survey {
                 }
             }
             sealed.extend(directory.protected.iter().map(|name| place.join(name)));
+            self.links.extend(directory.links.iter().map(|name| place.join(name)));
             pending.extend(directory.children.iter().map(|name| path.join(name)));
             // A directory that changed just now could change again without its time moving on.
             if directory.identity.2 < settled {
@@ -192,23 +214,22 @@ impl Survey {
     fn read(&self, path: &Path) -> Result<Directory, Errno> {
         let listing = self.tree.list(path)?;
         let has = |wanted: &str| listing.entries.iter().any(|(name, _)| name.eq_ignore_ascii_case(wanted));
-        let is_dot_git = |name: &OsStr| name.eq_ignore_ascii_case(".git");
-        // Git takes any directory of this shape for a repository, whatever its name.
-        let is_git = path.file_name().is_some_and(is_dot_git)
-            || has("HEAD") && (has("commondir") || has("objects") && has("refs"));
+        let is_git = path.file_name().is_some_and(is_dot_git) || has_repository_shape(has);
         let is_private = is_git && path.iter().chain(self.tree.top.file_name()).any(is_dot_git);
         let has_settings = !in_packages(path);
 
-        let (mut children, mut protected) = (Vec::new(), Vec::new());
+        let (mut children, mut protected, mut links) = (Vec::new(), Vec::new(), Vec::new());
         for (name, kind) in listing.entries {
             if has_settings && is_setting(&name) || is_dot_git(&name) && !kind.is_dir() {
                 protected.push(name.clone());
             }
-            if kind.is_dir() && (!is_private || name == "modules" || name == "worktrees") {
+            if kind.is_symlink() {
+                links.push(name);
+            } else if kind.is_dir() && (!is_private || name == "modules" || name == "worktrees") {
                 children.push(name);
             }
         }
-        Ok(Directory { identity: identity(&listing.stat), is_git, children, protected })
+        Ok(Directory { identity: identity(&listing.stat), is_git, children, protected, links })
     }
 
     /// Marks each of these absolute paths, the links that lead to it, and where the links inside it lead.
@@ -225,7 +246,10 @@ impl Survey {
                 match place.strip_prefix(&self.tree.top) {
                     // A hook directory that is the whole tree cannot be sealed without sealing the work.
                     Ok(inside) if inside.as_os_str().is_empty() => {}
-                    Ok(inside) => pending.extend(self.mark(inside, Role::Sealed)),
+                    Ok(inside) => {
+                        pending.extend(self.mark(inside, Role::Sealed));
+                        self.sought.insert(place);
+                    }
                     Err(_) => drop(self.elsewhere.insert(place)),
                 }
             }
@@ -281,12 +305,9 @@ fn identity(stat: &Stat) -> (u64, u64, Time) {
     (stat.st_dev, stat.st_ino, changed_at(stat))
 }
 
-fn in_packages(path: &Path) -> bool {
-    path.iter().any(|name| name == "node_modules")
-}
-
 #[cfg(test)]
 mod tests {
+    use std::ffi::OsStr;
     use std::fs;
     use std::os::unix::fs::symlink;
 

@@ -3,16 +3,17 @@
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat, fstat, openat2, statat};
+use rustix::io::Errno;
 
 /// A change time, as seconds and nanoseconds. No unprivileged process can set one.
 pub type Time = (i64, u64);
 
-pub(crate) fn changed_at(stat: &Stat) -> Time {
+pub fn changed_at(stat: &Stat) -> Time {
     (stat.st_ctime, stat.st_ctime_nsec)
 }
 
@@ -31,28 +32,38 @@ pub(crate) fn a_moment_ago() -> Time {
     (rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse).tv_sec - 1, 0)
 }
 
-pub(crate) struct Listing {
+/// Whether the error means that nothing is at a path, unless a link is followed.
+pub fn is_gone(errno: Errno) -> bool {
+    matches!(errno, Errno::NOENT | Errno::NOTDIR | Errno::LOOP)
+}
+
+/// The target of a symbolic link that was opened with `O_PATH`.
+pub fn link_target(link: impl AsFd) -> rustix::io::Result<OsString> {
+    Ok(OsString::from_vec(rustix::fs::readlinkat(link, "", Vec::new())?.into_bytes()))
+}
+
+pub(crate) fn open_exactly(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+pub struct Listing {
     pub directory: OwnedFd,
     pub stat: Stat,
     pub entries: Vec<(OsString, FileType)>,
 }
 
 /// Paths given to its methods are relative to the top, which is the empty path.
-pub(crate) struct Tree {
+pub struct Tree {
     pub top: PathBuf,
     directory: OwnedFd,
 }
 
 impl Tree {
     pub fn open(top: &Path) -> io::Result<Self> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Ok(Self {
-            top: top.into(),
-            directory: openat2(CWD, top, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?,
-        })
+        Ok(Self { top: top.into(), directory: open_exactly(top, OFlags::PATH | OFlags::DIRECTORY)? })
     }
 
-    fn reach(&self, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    pub fn reach(&self, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
         let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         openat2(&self.directory, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), resolve)

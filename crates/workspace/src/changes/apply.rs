@@ -2,19 +2,16 @@
 //! descriptor that was reached without following a link.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::fd::OwnedFd;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{
-    AtFlags, CWD, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Stat, Timespec, Timestamps, Uid,
-};
-use rustix::io::Errno;
+use rustix::fs::{AtFlags, FileType, OFlags, Stat, Timespec, Timestamps};
 
-use super::{MAX_RECORD_BYTES, Operation, Record};
-use crate::tree::{Time, Tree, changed_at};
+use super::{Operation, incomplete, is_plain, read_change};
+use crate::place::{Place, Stamp};
+use crate::tree::{Tree, open_exactly};
 
 /// Each costs the host memory and perhaps an inode.
 const MAX_CHANGES: u64 = 2_000_000;
@@ -56,29 +53,6 @@ pub struct Report {
     pub kept_any: bool,
 }
 
-/// A file's identity and its state. Of a directory, only the identity counts.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Stamp {
-    inode: u64,
-    file: Option<(Time, Time, i64, u32)>,
-    links: u64,
-}
-
-impl Stamp {
-    fn of(stat: &Stat) -> Self {
-        let is_directory = FileType::from_raw_mode(stat.st_mode).is_dir();
-        // Replacing one name of a file moves the change time of its others.
-        let links = if is_directory { 1 } else { stat.st_nlink };
-        let file = (changed_at(stat), (stat.st_mtime, stat.st_mtime_nsec), stat.st_size, stat.st_mode);
-        Self { inode: stat.st_ino, file: (!is_directory).then_some(file), links }
-    }
-
-    fn matches(self, now: Self) -> bool {
-        let content = |stamp: Self| stamp.file.map(|(_, modified, size, mode)| (modified, size, mode));
-        self == now || self.inode == now.inode && self.links > now.links && content(self) == content(now)
-    }
-}
-
 /// The host's files as they were when they were copied.
 #[derive(Default)]
 pub struct Baseline {
@@ -115,9 +89,7 @@ impl Baseline {
         kept: &Path,
     ) -> io::Result<Report> {
         let check = |path: &Path| {
-            let is_plain = path.is_absolute()
-                && path.components().skip(1).all(|part| matches!(part, Component::Normal(_)));
-            (is_plain && judge(path) != Verdict::Foreign)
+            (is_plain(path) && judge(path) != Verdict::Foreign)
                 .then_some(())
                 .ok_or_else(|| io::Error::other("the guest named a path outside its shares"))
         };
@@ -158,7 +130,7 @@ impl Baseline {
 
     fn change(&mut self, path: &Path, operation: &Operation, content: &mut impl Read) -> Result<(), Held> {
         let (above, name) = path.parent().zip(path.file_name()).ok_or(Held::Conflict)?;
-        let parent = open_directory(above).map_err(|_| Held::Conflict)?;
+        let parent = open_exactly(above, OFlags::PATH | OFlags::DIRECTORY).map_err(|_| Held::Conflict)?;
         let owner = rustix::fs::fstat(&parent).map_err(failed)?;
         let now = rustix::fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW).ok();
         let (before, stamp) = (self.stamps.get(path).copied(), now.as_ref().map(Stamp::of));
@@ -174,19 +146,11 @@ impl Baseline {
             return Err(Held::Conflict);
         }
 
-        let is_directory = stamp.is_some_and(|stamp| stamp.file.is_none());
-        match operation {
-            Operation::Remove if now.is_none() => {}
-            Operation::Remove => {
-                let how = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-                rustix::fs::unlinkat(&parent, name, how)
-                    .map_err(|errno| if errno == Errno::NOTEMPTY { Held::Conflict } else { failed(errno) })?;
-            }
-            Operation::Directory { mode } => {
-                set_directory(&parent, name, *mode, now.as_ref(), &owner).map_err(failed)?
-            }
-            _ => replace(&parent, name, operation, content, now.as_ref(), &owner).map_err(failed)?,
-        }
+        let place = Place { parent: &parent, name, old: now.as_ref() };
+        perform(&place, operation, content).map_err(|error| match error.kind() {
+            io::ErrorKind::DirectoryNotEmpty => Held::Conflict,
+            _ => failed(error),
+        })?;
         match rustix::fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
             Ok(stat) => self.stamps.insert(path.into(), Stamp::of(&stat)),
             Err(_) => self.stamps.remove(path),
@@ -204,100 +168,40 @@ fn each_change<S: Read + Seek>(
     mut visit: impl FnMut(&Path, &Operation, &mut S) -> io::Result<()>,
 ) -> io::Result<()> {
     let end = stream.seek(SeekFrom::End(0))?;
-    let mut position = stream.seek(SeekFrom::Start(0))?;
-    let incomplete = || io::Error::other("the guest's changes are incomplete or malformed");
+    stream.rewind()?;
     let mut path_bytes = 0;
     for _ in 0..MAX_CHANGES {
-        let mut length = [0; 4];
-        stream.read_exact(&mut length).map_err(|_| incomplete())?;
-        let mut bytes = vec![0; (u32::from_le_bytes(length) as usize).min(MAX_RECORD_BYTES)];
-        stream.read_exact(&mut bytes).map_err(|_| incomplete())?;
-        let Record::Change(path, operation) = postcard::from_bytes(&bytes).map_err(|_| incomplete())? else {
-            return Ok(());
-        };
+        let Some((path, operation)) = read_change(stream)? else { return Ok(()) };
         let size = if let Operation::File { size, .. } = operation { size } else { 0 };
-        position = (position + 4 + bytes.len() as u64)
-            .checked_add(size)
-            .filter(|next| *next <= end)
-            .ok_or_else(incomplete)?;
-        path_bytes += path.len();
+        let next =
+            stream.stream_position()?.checked_add(size).filter(|next| *next <= end).ok_or_else(incomplete)?;
+        path_bytes += path.as_os_str().len();
         if path_bytes > MAX_PATH_BYTES {
             break;
         }
-        visit(Path::new(&path), &operation, stream)?;
-        stream.seek(SeekFrom::Start(position))?;
+        if !matches!(operation, Operation::Special) {
+            visit(&path, &operation, stream)?;
+        }
+        stream.seek(SeekFrom::Start(next))?;
     }
     Err(io::Error::other("the guest made too many changes"))
 }
 
-fn open_directory(path: &Path) -> rustix::io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
-}
-
-/// What root makes belongs to the owner of what it replaces, or of its directory.
-fn give_away(parent: &OwnedFd, name: &OsStr, like: &Stat) -> rustix::io::Result<()> {
-    if !rustix::process::geteuid().is_root() {
-        return Ok(());
-    }
-    let (uid, gid) = (Uid::from_raw(like.st_uid), Gid::from_raw(like.st_gid));
-    rustix::fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)
-}
-
-/// The owner keeps every right, or what the directory holds could not follow.
-fn set_directory(
-    parent: &OwnedFd,
-    name: &OsStr,
-    mode: u32,
-    old: Option<&Stat>,
-    above: &Stat,
-) -> rustix::io::Result<()> {
-    if old.is_none() {
-        rustix::fs::mkdirat(parent, name, Mode::RWXU)?;
-        give_away(parent, name, above)?;
-    }
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    rustix::fs::fchmod(
-        rustix::fs::openat(parent, name, flags, Mode::empty())?,
-        Mode::from_raw_mode(mode & 0o1777 | 0o700),
-    )
-}
-
-/// Writes beside the path and renames, so that it is never half written and no other link to it changes.
-fn replace(
-    parent: &OwnedFd,
-    name: &OsStr,
-    operation: &Operation,
-    content: &mut impl Read,
-    old: Option<&Stat>,
-    above: &Stat,
-) -> io::Result<()> {
-    let temporary = std::ffi::OsString::from(format!(".cofferdam-{}", std::process::id()));
-    let mut write = || -> io::Result<()> {
-        match operation {
-            Operation::File { mode, modified, size } => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let mut file =
-                    File::from(rustix::fs::openat(parent, &temporary, flags, Mode::RUSR | Mode::WUSR)?);
-                io::copy(&mut content.take(*size), &mut file)?;
-                rustix::fs::fchmod(&file, Mode::from_raw_mode(mode & 0o777))?;
-                let time = Timespec { tv_sec: modified.0, tv_nsec: (modified.1 % 1_000_000_000).into() };
-                rustix::fs::futimens(&file, &Timestamps { last_access: time, last_modification: time })?;
-            }
-            Operation::Symlink(target) => rustix::fs::symlinkat(target, parent, &temporary)?,
-            Operation::Directory { .. } | Operation::Remove => return Err(io::ErrorKind::InvalidInput.into()),
+fn perform(place: &Place, operation: &Operation, content: &mut impl Read) -> io::Result<()> {
+    let temporary = OsString::from(format!(".cofferdam-{}", std::process::id()));
+    match operation {
+        Operation::Special => Ok(()),
+        Operation::Remove => place.remove(),
+        Operation::Directory { mode } => place.set_directory(*mode),
+        Operation::Symlink(target) => {
+            place.replace(&temporary, |new| Ok(rustix::fs::symlinkat(target, new.parent, new.name)?))
         }
-        give_away(parent, &temporary, old.unwrap_or(above))?;
-        let now = rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).ok();
-        if now.as_ref().map(Stamp::of) != old.map(Stamp::of) {
-            return Err(io::Error::other("it changed on the host during the copy"));
-        }
-        let how = if old.is_some() { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
-        Ok(rustix::fs::renameat_with(parent, &temporary, parent, name, how)?)
-    };
-    write().inspect_err(|_| {
-        let _ = rustix::fs::unlinkat(parent, &temporary, AtFlags::empty());
-    })
+        Operation::File { mode, modified, size } => place.replace(&temporary, |new| {
+            let file = new.create(*mode, |file| io::copy(&mut content.take(*size), file).map(drop))?;
+            let time = Timespec { tv_sec: modified.0, tv_nsec: (modified.1 % 1_000_000_000).into() };
+            Ok(rustix::fs::futimens(&file, &Timestamps { last_access: time, last_modification: time })?)
+        }),
+    }
 }
 
 /// Only plain, unexecutable files are made here, so no path beneath `top` can lead out of it.

@@ -1,23 +1,45 @@
-//! Compares a tree with what it was, in the guest, once the workload is gone.
+//! Compares a tree with what it was, in the guest. The workload may still be writing to it.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, Metadata};
+use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+use rustix::io::Errno;
 
 use super::{Operation, Record};
+use crate::tree::{Tree, is_gone, link_target, open_exactly};
 
 pub struct Writer<W>(W);
 
-/// What can be copied back. Pipes, sockets and devices cannot.
-fn look(path: &Path) -> io::Result<Option<Metadata>> {
-    match fs::symlink_metadata(path) {
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-            Ok(None)
-        }
-        found => Ok(Some(found?).filter(|file| file.is_file() || file.is_dir() || file.is_symlink())),
+/// What stood at a path. Holding it open keeps it the same thing, whatever happens to the path.
+struct Found {
+    handle: File,
+    metadata: Metadata,
+}
+
+impl Found {
+    fn at(path: &Path, flags: OFlags) -> io::Result<Option<Self>> {
+        let handle = match open_exactly(path, flags | OFlags::NOFOLLOW) {
+            // The second is a socket that took a file's place.
+            Err(errno) if is_gone(errno) || errno == Errno::NXIO => return Ok(None),
+            opened => File::from(opened?),
+        };
+        Ok(Some(Self { metadata: handle.metadata()?, handle }))
     }
+
+    /// Pipes, sockets and devices cannot be copied back.
+    fn is_special(&self) -> bool {
+        !(self.metadata.is_file() || self.metadata.is_dir() || self.metadata.is_symlink())
+    }
+}
+
+/// Resolves the links above `path`, which are the caller's own.
+fn settled(path: &Path) -> PathBuf {
+    let resolved = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    resolved().unwrap_or_else(|| path.into())
 }
 
 impl<W: Write> Writer<W> {
@@ -28,7 +50,7 @@ impl<W: Write> Writer<W> {
     /// Writes what turns `old` into `new`, as changes to `path`. `layer` is where an overlay keeps all that
     /// was touched, which spares reading the rest.
     pub fn compare(&mut self, path: &Path, old: &Path, new: &Path, layer: Option<&Path>) -> io::Result<()> {
-        self.step(path, Some(old), Some(new), layer)
+        self.step(path, Some(&settled(old)), Some(&settled(new)), layer)
     }
 
     pub fn finish(mut self) -> io::Result<()> {
@@ -43,34 +65,51 @@ impl<W: Write> Writer<W> {
         new: Option<&Path>,
         layer: Option<&Path>,
     ) -> io::Result<()> {
-        let (before, after) = (old.map_or(Ok(None), look)?, new.map_or(Ok(None), look)?);
+        let look = |path: Option<&Path>| path.map_or(Ok(None), |path| Found::at(path, OFlags::PATH));
+        let (before, after) = (look(old)?, look(new)?);
         let [was_directory, is_directory] =
-            [&before, &after].map(|file| file.as_ref().is_some_and(Metadata::is_dir));
-        let stamp =
-            |file: &Option<Metadata>| file.as_ref().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
+            [&before, &after].map(|found| found.as_ref().is_some_and(|found| found.metadata.is_dir()));
+        let stamp = |found: &Option<Found>| {
+            found.as_ref().map(|Found { metadata: file, .. }| (file.ino(), file.ctime(), file.ctime_nsec()))
+        };
         if stamp(&before) == stamp(&after) && (!is_directory || layer.is_some_and(|layer| !layer.exists())) {
             return Ok(());
         }
+        // Only the metadata is kept, or a deep tree would use up the descriptors.
+        let before = before.filter(|found| !found.is_special()).map(|found| found.metadata);
         if was_directory && !is_directory {
             self.children(path, old, None, None)?;
         }
-        if before.is_some() && (after.is_none() || was_directory != is_directory) {
+        if before.is_some() && (after.as_ref().is_none_or(Found::is_special) || was_directory != is_directory)
+        {
             self.change(path, Operation::Remove)?;
         }
         let Some((after, new)) = after.zip(new) else { return Ok(()) };
-        let mode = after.mode();
+        let mode = after.metadata.mode();
         if is_directory {
+            drop(after);
             if before.is_none_or(|before| before.mode() != mode) {
                 self.change(path, Operation::Directory { mode })?;
             }
             self.children(path, old.filter(|_| was_directory), Some(new), layer)
-        } else if after.is_symlink() {
-            self.change(path, Operation::Symlink(fs::read_link(new)?.into()))
+        } else if after.is_special() {
+            self.change(path, Operation::Special)
+        } else if after.metadata.is_symlink() {
+            self.change(path, Operation::Symlink(link_target(&after.handle)?))
         } else {
-            let modified = (after.mtime(), after.mtime_nsec().try_into().unwrap_or(0));
-            self.change(path, Operation::File { mode, modified, size: after.len() })?;
-            io::copy(&mut File::open(new)?.take(after.len()), &mut self.0).map(drop)
+            self.file(path, new)
         }
+    }
+
+    /// A file that has just gone is left for the next comparison, and one that shrinks is padded with zeros.
+    fn file(&mut self, path: &Path, new: &Path) -> io::Result<()> {
+        let found = Found::at(new, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
+        let Some(Found { handle, metadata }) = found.filter(|found| found.metadata.is_file()) else {
+            return Ok(());
+        };
+        let modified = (metadata.mtime(), metadata.mtime_nsec().try_into().unwrap_or(0));
+        self.change(path, Operation::File { mode: metadata.mode(), modified, size: metadata.len() })?;
+        io::copy(&mut handle.chain(io::repeat(0)).take(metadata.len()), &mut self.0).map(drop)
     }
 
     fn children(
@@ -81,15 +120,11 @@ impl<W: Write> Writer<W> {
         layer: Option<&Path>,
     ) -> io::Result<()> {
         let mut names = BTreeSet::new();
-        for entry in old
-            .into_iter()
-            .chain(new)
-            .map(fs::read_dir)
-            .collect::<io::Result<Vec<_>>>()?
-            .into_iter()
-            .flatten()
-        {
-            names.insert(entry?.file_name());
+        for directory in old.into_iter().chain(new) {
+            match Tree::open(directory).and_then(|tree| Ok(tree.list(Path::new(""))?)) {
+                Err(error) if Errno::from_io_error(&error).is_some_and(is_gone) => {}
+                listing => names.extend(listing?.entries.into_iter().map(|(name, _)| name)),
+            }
         }
         names.iter().try_for_each(|name| {
             let [old, new, layer] = [old, new, layer].map(|parent| parent.map(|parent| parent.join(name)));
@@ -97,11 +132,12 @@ impl<W: Write> Writer<W> {
         })
     }
 
-    fn change(&mut self, path: &Path, operation: Operation) -> io::Result<()> {
+    /// Writes one record. That of a file must be followed by its content.
+    pub fn change(&mut self, path: &Path, operation: Operation) -> io::Result<()> {
         self.record(&Record::Change(path.into(), operation))
     }
 
-    pub(super) fn record(&mut self, record: &Record) -> io::Result<()> {
+    fn record(&mut self, record: &Record) -> io::Result<()> {
         let bytes = postcard::to_stdvec(record).map_err(io::Error::other)?;
         self.0.write_all(&u32::try_from(bytes.len()).map_err(io::Error::other)?.to_le_bytes())?;
         self.0.write_all(&bytes)

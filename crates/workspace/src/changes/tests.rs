@@ -4,7 +4,7 @@ use std::io::Cursor;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{Baseline, Held, Operation, Record, Report, Verdict, Writer};
+use super::{Baseline, Held, Operation, Report, Verdict, Writer};
 
 struct Scene {
     top: PathBuf,
@@ -43,7 +43,7 @@ impl Scene {
         let mut stream = Vec::new();
         let mut writer = Writer::new(&mut stream);
         for (path, operation) in changes {
-            writer.record(&Record::Change(self.top.join(path).into(), operation)).unwrap();
+            writer.change(&self.top.join(path), operation).unwrap();
         }
         writer.finish().unwrap();
         stream
@@ -120,4 +120,44 @@ fn a_bad_stream_changes_nothing() {
     let whole = scene.edited("echo content > file");
     (0..whole.len()).for_each(|cut| assert!(scene.apply(whole[..cut].to_vec()).is_err()));
     assert_eq!(sh(&scene.top, "ls host"), "");
+}
+
+#[test]
+fn a_pipe_is_reported_and_not_copied_back() {
+    let mut scene = Scene::new("echo old > was-file");
+    let stream = scene.edited("rm was-file; mkfifo new was-file");
+    let mut rest = &stream[..];
+    let changes = std::iter::from_fn(|| super::read_change(&mut rest).unwrap());
+    assert_eq!(changes.filter(|(_, operation)| matches!(operation, Operation::Special)).count(), 2);
+    assert_eq!(scene.apply(stream).unwrap().held, []);
+    assert_eq!(sh(&scene.top, "ls -A host"), "");
+}
+
+#[test]
+fn a_tree_that_changes_while_it_is_read_gives_a_whole_stream() {
+    /// Runs the workload once the first record has begun.
+    struct Racing<'a>(Vec<u8>, &'a Path);
+
+    impl std::io::Write for Racing<'_> {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            if self.0.is_empty() {
+                sh(self.1, "cd new/d; printf x > a; rm b c; mkfifo c; cd ..; mv d e; ln -s .. d");
+            }
+            self.0.write(bytes)
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let mut scene = Scene::new("mkdir d");
+    sh(&scene.top, "cp -a host old; cp -a host new; cd new/d; echo long | tee a b c canary");
+    let mut stream = Racing(Vec::new(), &scene.top);
+    let mut writer = Writer::new(&mut stream);
+    writer.compare(&scene.top.join("host"), &scene.top.join("old"), &scene.top.join("new"), None).unwrap();
+    writer.finish().unwrap();
+    let stream = stream.0;
+    assert_eq!(scene.apply(stream).unwrap().held, []);
+    assert_eq!(sh(&scene.top, "ls host/d; cat host/d/a"), "a\nx\0\0\0\0");
 }

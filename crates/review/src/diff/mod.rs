@@ -1,0 +1,236 @@
+//! Changes as a person reads them.
+
+mod binary;
+mod hunks;
+mod patch;
+mod stat;
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use cofferdam_workspace::names::is_dot_git;
+use cofferdam_workspace::tree::Tree;
+use hunks::Comparer;
+
+use crate::Hold;
+use crate::blobs::Blobs;
+use crate::difference::Difference;
+use crate::judge::guarded_in_git;
+use crate::text::cannot;
+use crate::version::{Version, open_file};
+
+/// A larger file is taken as binary, and never held in memory.
+const MAX_TEXT_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Added,
+    Modified,
+    Deleted,
+    Renamed { from: PathBuf },
+}
+
+#[derive(Clone, Debug)]
+pub struct Change {
+    /// Relative to the top.
+    pub path: PathBuf,
+    pub kind: Kind,
+    /// What a plain `apply` would hold it back for. A tree that is held, and not named, is one change.
+    pub held: Option<Hold>,
+    /// A patch has no place for what is in `.git`, for directories, or for most permission bits.
+    pub in_patch: bool,
+    /// Lines, counted only for what is shown.
+    pub insertions: usize,
+    pub deletions: usize,
+    pub is_binary: bool,
+    /// False for what is only listed as held.
+    is_shown: bool,
+    /// Named, protected and within `.git`: shown in the patch, but as a comment.
+    is_remark: bool,
+    old: Version,
+    new: Version,
+}
+
+impl Change {
+    fn new(path: &Path, old: Version, new: Version, held: Option<Hold>) -> Self {
+        let kind = match (old.is_leaf(), new.is_leaf()) {
+            _ if old.is_absent() => Kind::Added,
+            _ if new.is_absent() => Kind::Deleted,
+            (false, true) if old.is_directory() => Kind::Added,
+            (true, false) if new.is_directory() => Kind::Deleted,
+            _ => Kind::Modified,
+        };
+        let (in_patch, is_binary, is_shown, is_remark) = Default::default();
+        Self {
+            path: path.into(),
+            kind,
+            held,
+            in_patch,
+            insertions: 0,
+            deletions: 0,
+            is_binary,
+            is_shown,
+            is_remark,
+            old,
+            new,
+        }
+    }
+
+    fn shown(difference: &Difference) -> Self {
+        let Difference { path, old, new, waived, .. } = difference;
+        let held = waived.clone().or(new.is_set_id().then_some(Hold::SetId));
+        let mut change = Self::new(path, old.version.clone(), new.applied(), held);
+        let shows = patch::can_show(&change.old, &change.new);
+        let is_guarded =
+            || path.ancestors().any(|above| path.strip_prefix(above).ok().and_then(guarded_in_git).is_some());
+        change.is_shown = true;
+        change.in_patch = shows && !change.is_in_git();
+        change.is_remark = shows
+            && change.is_in_git()
+            && waived.is_some()
+            && (path.file_name().is_some_and(is_dot_git) || new.is_symlink() || is_guarded());
+        change
+    }
+
+    /// Whether it is at or within a `.git`, where `git apply` refuses to write.
+    pub fn is_in_git(&self) -> bool {
+        self.path.iter().any(is_dot_git)
+    }
+
+    fn old_path(&self) -> &Path {
+        if let Kind::Renamed { from } = &self.kind { from } else { &self.path }
+    }
+}
+
+/// It reads the host and the frozen copies again as it is written, and fails if either has changed.
+pub struct Diff {
+    /// In path order. A directory that comes or goes with its contents is left out.
+    pub changes: Vec<Change>,
+    host: Tree,
+    blobs: Blobs,
+}
+
+impl Diff {
+    pub(crate) fn new(host: Tree, blobs: Blobs, judged: &[Difference]) -> io::Result<Self> {
+        let mut changes = BTreeMap::new();
+        for difference in judged {
+            let Difference { path, old, new, .. } = difference;
+            match &difference.held {
+                None if difference.is_implied => {}
+                None => drop(changes.insert(path, Change::shown(difference))),
+                Some((root, hold)) if root == path => {
+                    changes.insert(
+                        root,
+                        Change::new(root, old.version.clone(), new.clone(), Some(hold.clone())),
+                    );
+                }
+                Some((root, hold)) => drop(changes.entry(root).or_insert_with(|| {
+                    Change::new(root, Version::Unreadable, Version::Unreadable, Some(hold.clone()))
+                })),
+            }
+        }
+        let mut changes = pair_renames(changes.into_values().collect());
+        let mut diff = Self { changes: Vec::new(), host, blobs };
+        let mut comparer = Comparer::default();
+        for change in changes.iter_mut().filter(|change| change.in_patch || change.is_remark) {
+            let [old, new] = diff.sides(change);
+            if old.is_same_content(&new) {
+                continue;
+            }
+            match old.text()?.zip(new.text()?) {
+                Some((old, new)) => {
+                    (change.deletions, change.insertions) = comparer.compare(&old, &new).counts()
+                }
+                None => change.is_binary = true,
+            }
+        }
+        diff.changes = changes;
+        Ok(diff)
+    }
+
+    /// Writes what `git apply` takes, or `for_terminal` a form that is safe to look at and only for that.
+    pub fn write_patch(&self, out: &mut dyn Write, for_terminal: bool) -> io::Result<()> {
+        patch::write(self, out, for_terminal)
+    }
+
+    /// Writes a line for each change, and their sum. It is always safe for a terminal.
+    pub fn write_stat(&self, out: &mut dyn Write) -> io::Result<()> {
+        stat::write(&self.changes, out)
+    }
+
+    fn sides<'a>(&'a self, change: &'a Change) -> [Side<'a>; 2] {
+        [
+            Side { diff: self, path: change.old_path(), version: &change.old, is_host: true },
+            Side { diff: self, path: &change.path, version: &change.new, is_host: false },
+        ]
+    }
+}
+
+/// Joins the removal and the addition of the same content.
+fn pair_renames(mut changes: Vec<Change>) -> Vec<Change> {
+    let is_plain = |change: &Change| change.in_patch && change.held.is_none();
+    let mut removed: HashMap<_, VecDeque<_>> = HashMap::new();
+    for change in changes.iter().filter(|change| is_plain(change) && change.new.is_absent()) {
+        if let Some(content) = change.old.content().filter(|content| content.size > 0) {
+            removed.entry(content.clone()).or_default().push_back((change.path.clone(), change.old.clone()));
+        }
+    }
+    let mut moved = HashSet::new();
+    for change in changes.iter_mut().filter(|change| is_plain(change) && change.old.is_absent()) {
+        if let Some((from, old)) =
+            change.new.content().and_then(|content| removed.get_mut(content)?.pop_front())
+        {
+            moved.insert(from.clone());
+            (change.kind, change.old) = (Kind::Renamed { from }, old);
+        }
+    }
+    changes.retain(|change| !moved.contains(&change.path));
+    changes
+}
+
+/// The content before or after a change. That of a link is its target.
+#[derive(Clone, Copy)]
+struct Side<'a> {
+    diff: &'a Diff,
+    path: &'a Path,
+    version: &'a Version,
+    is_host: bool,
+}
+
+impl Side<'_> {
+    fn size(&self) -> u64 {
+        match self.version {
+            Version::File { content, .. } => content.size,
+            Version::Symlink(target) => target.len() as u64,
+            _ => 0,
+        }
+    }
+
+    fn is_same_content(&self, other: &Self) -> bool {
+        self.version.content().is_some() && self.version.content() == other.version.content()
+    }
+
+    fn copy(&self, out: &mut dyn Write) -> io::Result<()> {
+        let copied = match self.version {
+            Version::File { content, .. } if self.is_host => open_file(&self.diff.host, self.path)
+                .map_err(io::Error::from)
+                .and_then(|(file, _)| content.copy_checked(file, out)),
+            Version::File { content, .. } => self.diff.blobs.copy(content, out),
+            Version::Symlink(target) => out.write_all(target.as_bytes()),
+            _ => Ok(()),
+        };
+        copied.map_err(cannot("show", self.path))
+    }
+
+    /// Nothing if it is binary.
+    fn text(&self) -> io::Result<Option<Vec<u8>>> {
+        if self.size() > MAX_TEXT_BYTES {
+            return Ok(None);
+        }
+        let mut bytes = Vec::new();
+        self.copy(&mut bytes)?;
+        Ok(Some(bytes).filter(|bytes| !bytes.contains(&0)))
+    }
+}

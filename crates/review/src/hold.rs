@@ -1,0 +1,55 @@
+//! Why a change is not applied.
+
+use std::fmt;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Hold {
+    Protected,
+    NewlyProtected,
+    Special,
+    /// Only the bits are held back. The content is applied.
+    SetId,
+    LeavesTree,
+    Conflict,
+    Unreadable,
+    Failed(String),
+}
+
+impl Hold {
+    /// A stable name, for programs.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Protected => "protected",
+            Self::NewlyProtected => "newly-protected",
+            Self::Special => "special",
+            Self::SetId => "set-id",
+            Self::LeavesTree => "leaves-tree",
+            Self::Conflict => "conflict",
+            Self::Unreadable => "unreadable",
+            Self::Failed(_) => "failed",
+        }
+    }
+}
+
+impl fmt::Display for Hold {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(match self {
+            Self::Protected => "it is protected, or holds what is; make this change by hand if you want it",
+            Self::NewlyProtected => {
+                "tools on the host would take commands from it; name it in `diff` to read it, and in `apply` to take it"
+            }
+            Self::Special => "it is a device, pipe or socket; make it by hand if you need it",
+            Self::SetId => "its content is applied without the setuid or setgid bit; set that by hand if you need it",
+            Self::LeavesTree => {
+                "it makes a symbolic link lead out of the workspace; make it by hand if you trust the target"
+            }
+            Self::Conflict => {
+                "the host changed it too; name it in `diff` to compare, and in `apply --overwrite` to replace the host's"
+            }
+            Self::Unreadable => {
+                "it cannot be read, or lies too deep; fix its permissions or its place, in the sandbox or on the host"
+            }
+            Self::Failed(cause) => return write!(out, "{cause}; fix that and apply again"),
+        })
+    }
+}

@@ -1,0 +1,112 @@
+//! Decides which changes are held back.
+
+mod links;
+mod protection;
+
+use std::io;
+
+use cofferdam_workspace::tree::Tree;
+use cofferdam_workspace::{Protection, Survey};
+use protection::Guards;
+pub use protection::guarded_in_git;
+
+use crate::difference::{Difference, position};
+use crate::ledger::Ledger;
+use crate::paths::{Selection, parent};
+use crate::text::cannot;
+use crate::version::Version;
+use crate::{Hold, Scope};
+
+pub struct Judge<'a> {
+    pub scope: &'a Scope,
+    pub host: &'a Tree,
+    pub ledger: &'a Ledger,
+    pub selection: &'a Selection,
+    /// Whether naming a path lifts a conflict.
+    pub overwrite: bool,
+}
+
+impl Judge<'_> {
+    /// Returns what is selected, with its holds. The rest counts too, since it may be applied later.
+    pub fn rule(&self, mut all: Vec<Difference>) -> io::Result<Vec<Difference>> {
+        if all.is_empty() {
+            return Ok(all);
+        }
+        let Scope { top, protect, release, .. } = self.scope;
+        let survey = Survey::take(top, Protection { add: protect.clone(), release: release.clone() })
+            .map_err(cannot("look through", top))?;
+        let guards = Guards::new(self, &survey, &all);
+        let leaving = links::leaving(self.host, survey.links(), &all);
+        self.select(&mut all);
+        for change in &mut all {
+            match guards.hold(change) {
+                Some((root, Hold::NewlyProtected)) if guards.is_named(&root, &change.path) => {
+                    change.waived = Some(Hold::NewlyProtected);
+                }
+                held => change.held = held,
+            }
+            if change.held.is_none() {
+                let hold = self.own_hold(change, leaving.contains(&change.path));
+                change.held = hold.map(|hold| (change.path.clone(), hold));
+            }
+        }
+        spread(&mut all);
+        Ok(all)
+    }
+
+    /// Keeps what is covered, and the new directories that it needs.
+    fn select(&self, all: &mut Vec<Difference>) {
+        let mut chosen: Vec<_> = all.iter().map(|change| self.selection.covers(&change.path)).collect();
+        for (index, change) in all.iter().enumerate().rev() {
+            if chosen[index]
+                && !change.new.is_absent()
+                && let Some(above) = position(all, parent(&change.path))
+            {
+                chosen[above] |= all[above].makes_directory();
+            }
+        }
+        let mut chosen = chosen.into_iter();
+        all.retain(|_| chosen.next() == Some(true));
+    }
+
+    fn own_hold(&self, change: &mut Difference, leaves: bool) -> Option<Hold> {
+        let Difference { path, old, new, seen, .. } = &*change;
+        let has_moved_on =
+            seen.as_ref().is_some_and(|seen| *seen != old.version && !self.ledger.knows(path, &old.version));
+        // A directory that the host lacks can come back with what is named in it.
+        let may_overwrite = self.overwrite
+            && (self.selection.names(path) || !self.selection.covers(path) && old.version.is_absent());
+        match new {
+            _ if *new == Version::Unreadable || old.version == Version::Unreadable => Some(Hold::Unreadable),
+            Version::Special => Some(Hold::Special),
+            _ if leaves => Some(Hold::LeavesTree),
+            _ if !has_moved_on && !self.ledger.is_edited(path, old, self.scope.since) => None,
+            _ if may_overwrite => {
+                change.waived = Some(Hold::Conflict);
+                None
+            }
+            _ => Some(Hold::Conflict),
+        }
+    }
+}
+
+/// Holds what needs a held change: the contents of a directory that is not made, and the removal of one that
+/// is not emptied.
+fn spread(list: &mut [Difference]) {
+    for index in 0..list.len() {
+        let above = position(list, parent(&list[index].path)).map(|above| &list[above]);
+        let is_missing = |above: &&Difference| !above.old.version.is_directory();
+        if let Some(held) = above.filter(is_missing).and_then(|above| above.held.clone()) {
+            list[index].held = Some(held);
+        }
+    }
+    for index in (0..list.len()).rev() {
+        let Some((root, hold)) = list[index].held.clone() else { continue };
+        let Some(above) = position(list, parent(&list[index].path)) else { continue };
+        let above = &mut list[above];
+        if above.removes_directory() && above.held.is_none() {
+            let root = if above.is_implied { root } else { above.path.clone() };
+            above.held = Some((root, hold));
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The versions that diffs have frozen and that are not yet applied.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use cofferdam_workspace::tree::Tree;
+use serde::{Deserialize, Serialize};
+
+use crate::difference::{Difference, find, mark_implied};
+use crate::paths::{Selection, within};
+use crate::version::{Content, Found, Version};
+use crate::{Hold, encoding};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Manifest {
+    #[serde(with = "encoding::keys")]
+    paths: BTreeMap<PathBuf, Frozen>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Frozen {
+    new: Version,
+    /// What the host had.
+    seen: Version,
+    /// Whether the diff showed it, rather than list it as held.
+    was_shown: bool,
+}
+
+impl Manifest {
+    pub fn contents(&self) -> impl Iterator<Item = &Content> {
+        self.paths.values().filter_map(|frozen| frozen.new.content())
+    }
+
+    pub fn has_within(&self, top: &Path) -> bool {
+        within(&self.paths, top).next().is_some()
+    }
+
+    /// Replaces what the selection covers.
+    pub fn freeze(&mut self, judged: &[Difference], selection: &Selection) {
+        // What was read by name stays as it was read: a diff that only lists it must not swap it.
+        let mut was_read = HashMap::new();
+        let mut stays = Vec::new();
+        for difference in judged {
+            stays.push(match &difference.held {
+                Some((root, Hold::NewlyProtected)) => *was_read
+                    .entry(root)
+                    .or_insert_with(|| within(&self.paths, root).any(|(_, frozen)| frozen.was_shown)),
+                Some((_, Hold::Conflict)) => {
+                    self.paths.get(&difference.path).is_some_and(|frozen| frozen.was_shown)
+                }
+                _ => false,
+            });
+        }
+        self.paths.retain(|path, _| !selection.covers(path) || find(judged, path).is_some());
+        for (difference, _) in judged.iter().zip(stays).filter(|(_, stays)| !stays) {
+            let Difference { path, old, new, held, .. } = difference;
+            let frozen = Frozen { new: new.clone(), seen: old.version.clone(), was_shown: held.is_none() };
+            self.paths.insert(path.clone(), frozen);
+        }
+        // An earlier diff may have frozen the removal of a directory that this one fills.
+        for named in &selection.named {
+            if within(&self.paths, named).any(|(_, frozen)| !frozen.new.is_absent()) {
+                for above in named.ancestors().skip(1) {
+                    if self.paths.get(above).is_some_and(|frozen| !frozen.new.is_directory()) {
+                        self.paths.remove(above);
+                    }
+                }
+            }
+        }
+    }
+
+    /// What the host still lacks. The rest is forgotten.
+    pub fn differences(&mut self, host: &Tree) -> Vec<Difference> {
+        let mut list = Vec::new();
+        self.paths.retain(|path, frozen| {
+            let difference = Difference::between(path.clone(), Found::at(host, path), frozen.new.clone());
+            difference
+                .map(|found| list.push(Difference { seen: Some(frozen.seen.clone()), ..found }))
+                .is_some()
+        });
+        mark_implied(&mut list);
+        list
+    }
+
+    pub fn forget(&mut self, path: &Path) {
+        self.paths.remove(path);
+    }
+}
+
+/// At how many of the selected paths the sandbox no longer has what was frozen, or has something that never was.
+pub fn count_unreviewed(frozen: &[Difference], present: &[Difference], selection: &Selection) -> usize {
+    let newer = present.iter().filter(|now| find(frozen, &now.path).is_none_or(|then| then.new != now.new));
+    let undone = frozen.iter().filter(|then| find(present, &then.path).is_none());
+    newer.chain(undone).filter(|change| !change.is_implied && selection.covers(&change.path)).count()
+}
