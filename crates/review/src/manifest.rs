@@ -1,6 +1,6 @@
 //! The versions that diffs have frozen and that are not yet applied.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use cofferdam_workspace::tree::Tree;
@@ -82,14 +82,28 @@ impl Manifest {
         list
     }
 
+    /// Takes out what a diff only listed as held, if the hold has since lapsed without the user naming it.
+    pub fn take_unseen(&self, judged: &mut Vec<Difference>) -> BTreeSet<PathBuf> {
+        let is_waived = |path| find(judged, path).is_some_and(|change| change.waived.is_some());
+        let is_unseen = |path: &Path| self.paths.get(path).is_some_and(|frozen| !frozen.was_shown);
+        let free = judged.iter().filter(|change| change.held.is_none() && !change.is_implied);
+        let unseen: BTreeSet<_> = free
+            .filter(|change| is_unseen(&change.path) && !change.path.ancestors().any(is_waived))
+            .map(|change| change.path.clone())
+            .collect();
+        judged.retain(|change| !unseen.contains(&change.path));
+        unseen
+    }
+
     pub fn forget(&mut self, path: &Path) {
         self.paths.remove(path);
     }
 }
 
-/// At how many of the selected paths the sandbox no longer has what was frozen, or has something that never was.
-pub fn count_unreviewed(frozen: &[Difference], present: &[Difference], selection: &Selection) -> usize {
+/// The selected paths at which the sandbox no longer has what was frozen, or has something that never was.
+pub fn unreviewed(frozen: &[Difference], present: &[Difference], selection: &Selection) -> BTreeSet<PathBuf> {
     let newer = present.iter().filter(|now| find(frozen, &now.path).is_none_or(|then| then.new != now.new));
     let undone = frozen.iter().filter(|then| find(present, &then.path).is_none());
-    newer.chain(undone).filter(|change| !change.is_implied && selection.covers(&change.path)).count()
+    let counted = newer.chain(undone).filter(|change| !change.is_implied && selection.covers(&change.path));
+    counted.map(|change| change.path.clone()).collect()
 }

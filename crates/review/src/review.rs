@@ -12,7 +12,7 @@ use crate::blobs::Blobs;
 use crate::difference::{Difference, at_or_beneath};
 use crate::judge::Judge;
 use crate::ledger::Ledger;
-use crate::manifest::{Manifest, count_unreviewed};
+use crate::manifest::{self, Manifest};
 use crate::paths::{Selection, invalid};
 use crate::source::Collector;
 use crate::text::cannot;
@@ -106,9 +106,13 @@ impl Review {
                 || manifest.as_ref().is_some_and(|manifest| manifest.has_within(path))
         })?;
         let frozen = manifest.as_mut().map(|manifest| manifest.differences(&host));
-        let unreviewed = frozen.as_ref().map_or(0, |frozen| count_unreviewed(frozen, &present, selection));
+        let mut unreviewed = frozen
+            .as_ref()
+            .map(|frozen| manifest::unreviewed(frozen, &present, selection))
+            .unwrap_or_default();
         let judge = Judge { scope: &self.scope, host: &host, ledger: &ledger, selection, overwrite };
-        let judged = judge.rule(frozen.unwrap_or(present))?;
+        let mut judged = judge.rule(frozen.unwrap_or(present))?;
+        unreviewed.extend(manifest.iter().flat_map(|manifest| manifest.take_unseen(&mut judged)));
 
         let mut applier = Applier::new(&host, &self.blobs, &judged);
         let free: Vec<&Difference> = judged.iter().filter(|change| change.held.is_none()).collect();
@@ -124,7 +128,7 @@ impl Review {
             applier.done.keys().for_each(|path| manifest.forget(path));
             stored::save(&self.directory.join(MANIFEST), manifest)?;
         }
-        Ok(applier.report(unreviewed))
+        Ok(applier.report(unreviewed.len()))
     }
 
     /// The host's tree, and a ledger in which no apply is under way.
