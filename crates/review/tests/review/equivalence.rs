@@ -94,7 +94,7 @@ fn check(tier: Tier, seed: u64) {
         let case = format!("{tier:?}, seed {seed}, round {round}");
         let before = scene.host(LISTING);
         scene.edit(&edits(random, direct.path(), 8));
-        if seed % 4 != 0 {
+        if !seed.is_multiple_of(4) {
             fs::write(scene.top.join("patch"), patch(&scene.diff(&[]), false)).unwrap();
             let prepare = "rm -rf git; cp -a host git; cd git; find . -mindepth 1 -type d -empty -delete";
             let patched =
