@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use cofferdam_wire::agent::{Stream, Streams, Terminal, WindowSize};
+use rustix::process::{Pid, Signal, kill_process_group};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use rustix::termios::{InputModes, LocalModes, OptionalActions, OutputModes, Winsize, tcgetattr, tcsetattr};
 
@@ -12,7 +13,7 @@ pub(crate) struct Opened {
     pub inside: [OwnedFd; 3],
     /// The host's ends, in the order that `Event::Ready` gives.
     pub outside: Vec<OwnedFd>,
-    /// The inner side of the terminal, which now controls the agent's session.
+    /// The inner side of the terminal.
     pub terminal: Option<OwnedFd>,
 }
 
@@ -39,7 +40,7 @@ fn open_terminal(wanted: Terminal) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let outer = openpt(flags)?;
     unlockpt(&outer)?;
-    // By name, since gVisor has no TIOCGPTPEER. Nothing else runs in the sandbox yet.
+    // By name, since gVisor has no TIOCGPTPEER.
     let inner = rustix::fs::open(ptsname(&outer, Vec::new())?, flags.into(), rustix::fs::Mode::empty())?;
     let mut modes = tcgetattr(&inner)?;
     modes.input_modes |= InputModes::IUTF8;
@@ -49,11 +50,16 @@ fn open_terminal(wanted: Terminal) -> io::Result<(OwnedFd, OwnedFd)> {
     }
     tcsetattr(&inner, OptionalActions::Now, &modes)?;
     resize(&inner, wanted.size)?;
-    rustix::process::ioctl_tiocsctty(&inner)?;
     Ok((outer, inner))
 }
 
-pub(crate) fn resize(terminal: &OwnedFd, size: WindowSize) -> io::Result<()> {
+pub(crate) fn resize_running(terminal: &OwnedFd, size: WindowSize, leader: Pid) {
+    let _ = resize(terminal, size);
+    // Linux has sent this already, but gVisor has not. Only the terminal's own session may ask for its foreground.
+    let _ = kill_process_group(rustix::termios::tcgetpgrp(terminal).unwrap_or(leader), Signal::WINCH);
+}
+
+fn resize(terminal: &OwnedFd, size: WindowSize) -> io::Result<()> {
     let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
     Ok(rustix::termios::tcsetwinsize(terminal, size)?)
 }

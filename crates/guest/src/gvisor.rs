@@ -18,7 +18,7 @@ pub(crate) fn link() -> Result<OwnedFd> {
 
 /// The agent is a thread of process 1 here. gVisor lets a workload stop or kill that, which ends its own sandbox.
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
-    let (tracer, leash) = crate::tracer::start(setup.profile())?;
+    let (tracer, leash) = crate::tracer::start(setup.profile(), setup.is_long_lived)?;
     // To runsc the jail's user is root, and so the owner of its files. This makes them the sandbox user's.
     if setup.uid != 0 {
         cofferdam_sys::process::unshare_user().step("make the guest's user namespace")?;
@@ -70,9 +70,9 @@ impl Machine for Gvisor {
         vec![Limit::Memory]
     }
 
-    fn finish(&mut self) -> std::io::Result<Option<OwnedFd>> {
+    fn finish(&mut self) -> std::io::Result<()> {
         // It fails when there is nobody left to kill.
         let _ = cofferdam_sys::process::kill_all_others();
-        Ok(None)
+        Ok(())
     }
 }

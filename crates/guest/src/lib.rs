@@ -1,5 +1,6 @@
 //! The first process of a gVisor or microVM guest. It sets the guest up, starts the agent, and relays for it.
 
+mod boot;
 mod gvisor;
 mod microvm;
 mod root;
@@ -8,9 +9,8 @@ mod watcher;
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
 
-use cofferdam_jail::{Entry, Filter, Hearer, Profile, drop_privileges, enforce_filter};
+use cofferdam_jail::{Access, Entry, Filter, Hearer, Kind, Profile, drop_privileges, enforce_filter};
 use cofferdam_link::relay::Relay;
 use cofferdam_wire::agent::Event;
 use cofferdam_wire::{Result, Step};
@@ -27,7 +27,14 @@ pub const VSOCK_PORT: u32 = 1;
 /// The label of a microVM's writable disk. The other holds the image.
 pub const WORK_LABEL: &str = "work";
 
-/// Where the writable disk holds a share, by its place among the [`Setup::entries`].
+/// The entries that are shares, whose numbers are their places in this list.
+pub fn shares(entries: &[Entry]) -> impl Iterator<Item = &Entry> {
+    entries
+        .iter()
+        .filter(|entry| matches!(entry.kind, Kind::Host { access: Access::Read | Access::Write, .. }))
+}
+
+/// Where the writable disk holds the share with this number.
 pub fn share_path(index: usize) -> String {
     format!("shares/{index}/top")
 }
@@ -47,8 +54,10 @@ pub struct Setup {
     pub polls_memory: bool,
     pub pids: u64,
     pub file_bytes: u64,
-    /// Since 1970.
-    pub time: Duration,
+    /// The agent will start more than one command.
+    pub is_long_lived: bool,
+    /// What is written to the disk must outlast a crash of the guest or the host.
+    pub is_durable: bool,
 }
 
 impl Setup {
@@ -63,13 +72,16 @@ impl Setup {
 
 /// Returns only on failure, which the caller prints to the guest's console.
 pub fn main(kind: Option<OsString>) -> Result<()> {
-    let on_gvisor = kind.as_ref().is_some_and(|kind| kind == ON_GVISOR);
-    let link =
-        if on_gvisor { gvisor::link() } else { microvm::boot(kind.is_some_and(|kind| kind == ON_VSOCK)) }?;
-    let (mut relay, setup) = Relay::connect(link).step("hear from the host")?;
+    let (on_gvisor, over_vsock) = (kind == Some(ON_GVISOR.into()), kind == Some(ON_VSOCK.into()));
+    let link = if on_gvisor { gvisor::link() } else { boot::boot(over_vsock) }?;
+    let (mut relay, setup, present) =
+        Relay::connect(link, over_vsock.then_some(boot::dial)).step("hear from the host")?;
     let setup = postcard::from_bytes(&setup).step("read the guest's description")?;
-    let served =
-        if on_gvisor { gvisor::serve(&mut relay, &setup) } else { microvm::serve(&mut relay, &setup) };
+    let served = if on_gvisor {
+        gvisor::serve(&mut relay, &setup)
+    } else {
+        microvm::serve(&mut relay, &setup, present)
+    };
     Err(relay.close(served.unwrap_or_else(|failure| Event::Failed(failure.to_string()))))
         .step("talk to the host")
 }

@@ -1,12 +1,12 @@
-//! A microVM's init: it loads the drivers, finds the link, and runs the agent in a pid namespace.
+//! A microVM's init: it runs the agent in a pid namespace, and answers for the machine.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use cofferdam_jail::{Hearer, Listener};
+use cofferdam_link::Present;
 use cofferdam_link::relay::{Machine, Relay};
 use cofferdam_sys::process::{Forked, fork};
 use cofferdam_wire::agent::{Event, Limit, Request};
@@ -14,66 +14,20 @@ use cofferdam_wire::{Channel, Result, Step};
 use cofferdam_workspace::changes;
 use rustix::process::{Gid, Signal, Uid, WaitOptions};
 use rustix::thread::UnshareFlags;
-use rustix::time::{ClockId, Timespec};
 
-use crate::root::{self, Layered, WORK, mount};
+use crate::root::{self, Layered, WORK};
 use crate::watcher::{Calls, Sensors, watch_decoys};
-use crate::{Setup, VSOCK_PORT};
+use crate::{Setup, boot};
 
 const CGROUP: &str = "/cgroup/workload";
 
-/// Devices appear a moment after their drivers load.
-pub(crate) fn await_device<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> Result<T> {
-    let deadline = Instant::now() + Duration::from_secs(20);
-    while Instant::now() < deadline {
-        if let Some(found) = look() {
-            return Ok(found);
-        }
-        std::thread::sleep(Duration::from_millis(2));
-    }
-    Err("it did not appear").step(format_args!("find {what}"))
-}
-
-pub(crate) fn boot(over_vsock: bool) -> Result<OwnedFd> {
-    mount("devtmpfs", "devtmpfs", "/dev", "")?;
-    mount("proc", "proc", "/proc", "")?;
-    let mut modules: Vec<_> =
-        fs::read_dir("/modules").into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    modules.retain(|module| over_vsock || !module.to_string_lossy().contains("vsock"));
-    modules.sort();
-    for module in modules {
-        let step = format_args!("load {}", module.display());
-        rustix::system::finit_module(File::open(&module).step(step)?, c"", 0).step(step)?;
-    }
-    if over_vsock {
-        return await_device("the vsock device", || cofferdam_sys::net::connect_to_host(VSOCK_PORT).ok());
-    }
-    await_device("the serial port", || {
-        let port = fs::read_dir("/dev")
-            .ok()?
-            .flatten()
-            .find(|entry| entry.file_name().as_encoded_bytes().starts_with(b"vport"))?;
-        let port = File::options().read(true).write(true).open(port.path()).ok()?;
-        // Until the host's side is connected, the port only reads as closed.
-        let hung_up = cofferdam_sys::wait::ready(
-            [Some((port.as_fd(), rustix::event::PollFlags::empty()))],
-            Some(Duration::ZERO),
-        );
-        (hung_up.ok()? == [false]).then(|| port.into())
-    })
-}
-
-pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
-    let time = Timespec::try_from(setup.time).step("read the time")?;
-    // The host's time is as old as the boot.
-    rustix::time::clock_settime(ClockId::Realtime, time + rustix::time::clock_gettime(ClockId::Boottime))
-        .step("set the clock")?;
+pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Result<Event> {
+    boot::catch_up(present).step("set the clock and the random state")?;
     rustix::system::sethostname(setup.hostname.as_bytes()).step("set the host name")?;
-    cofferdam_sys::net::raise_loopback().step("bring up the loopback interface")?;
-    mount("cgroup2", "cgroup2", "/cgroup", "")?;
     let settings = [
         ("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0".into()),
         ("/proc/sys/user/max_user_namespaces", "0".into()),
+        ("/proc/sys/vm/dirty_expire_centisecs", if setup.is_durable { "500" } else { "3000" }.into()),
         ("/cgroup/cgroup.subtree_control", "+pids +memory".into()),
         ("/cgroup/workload/memory.max", setup.memory_bytes.to_string()),
         ("/cgroup/workload/pids.max", setup.pids.to_string()),
@@ -104,7 +58,9 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
         fds.next().map(|fd| Calls::Listener(Listener::new(fd, setup.profile()), None)),
         fds.next(),
     );
-    relay.serve(&agent, &mut Microvm { process, shares }, &mut sensors).step("relay for the agent")
+    relay
+        .serve(&agent, &mut Microvm { process, shares, is_durable: setup.is_durable }, &mut sensors)
+        .step("relay for the agent")
 }
 
 /// Sends the sensors over `handover`, to where the workload cannot reach them.
@@ -128,6 +84,7 @@ fn become_user(setup: &Setup, handover: OwnedFd) -> Result<()> {
 struct Microvm {
     process: Forked,
     shares: Vec<(PathBuf, Layered)>,
+    is_durable: bool,
 }
 
 impl Machine for Microvm {
@@ -146,11 +103,35 @@ impl Machine for Microvm {
         hits.into_iter().filter_map(|(limit, hit)| hit.then_some(limit)).collect()
     }
 
-    fn finish(&mut self) -> io::Result<Option<OwnedFd>> {
+    fn finish(&mut self) -> io::Result<()> {
         let _ = rustix::process::pidfd_send_signal(&self.process.pidfd, Signal::KILL);
         rustix::process::waitpid(Some(self.process.pid), WaitOptions::empty())?;
-        let (reader, writer) = io::pipe()?;
-        let shares = std::mem::take(&mut self.shares);
+        self.flush();
+        Ok(())
+    }
+
+    fn flush(&mut self) {
+        self.is_durable.then(rustix::fs::sync);
+    }
+
+    fn sleep(&mut self) -> io::Result<()> {
+        fs::write(format!("{CGROUP}/cgroup.freeze"), "1")?;
+        let is_still =
+            || fs::read_to_string(format!("{CGROUP}/cgroup.events")).ok()?.contains("frozen 1").then_some(());
+        // A process that is slow to stop is in the kernel, and stops before it returns from there.
+        let _ = boot::await_device("the workload at rest", is_still);
+        // So that the snapshot's disk is whole without its memory.
+        rustix::fs::sync();
+        Ok(())
+    }
+
+    fn wake(&mut self, present: Present) -> io::Result<()> {
+        boot::catch_up(present)?;
+        fs::write(format!("{CGROUP}/cgroup.freeze"), "0")
+    }
+
+    fn changes(&mut self) -> io::Result<Option<OwnedFd>> {
+        let ((reader, writer), shares) = (io::pipe()?, self.shares.clone());
         std::thread::Builder::new().spawn(move || {
             let mut out = changes::Writer::new(BufWriter::new(writer));
             let collect = |(path, layers): &(PathBuf, Layered)| {

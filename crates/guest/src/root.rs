@@ -12,8 +12,8 @@ use cofferdam_wire::{Result, Step};
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
 
-use crate::microvm::await_device;
-use crate::{Setup, WORK_LABEL, share_path};
+use crate::boot::{await_device, switch_disks};
+use crate::{Setup, WORK_LABEL, share_path, shares};
 
 pub(crate) const WORK: &str = "/work";
 const ROOT: &str = "/merged/root";
@@ -21,6 +21,7 @@ const ROOT: &str = "/merged/root";
 const LABEL_OFFSET: u64 = 1024 + 120;
 
 /// A share as it came, as it is now, and the layer that holds the difference.
+#[derive(Clone)]
 pub(crate) struct Layered {
     pub lower: PathBuf,
     pub merged: PathBuf,
@@ -38,41 +39,46 @@ pub(crate) fn mount(kind: &str, source: &str, target: impl AsRef<Path>, options:
 
 fn overlay(lower: &str, name: &str, setup: &Setup) -> Result<()> {
     let [upper, work] = ["upper", "work"].map(|layer| format!("{WORK}/{layer}/{name}"));
+    // A volatile layer leaves a mark that bars it from being mounted again.
+    let haste = if setup.is_durable || setup.is_long_lived { "" } else { ",volatile" };
     let made = fs::create_dir_all(&upper).and_then(|()| fs::create_dir_all(&work));
     made.and_then(|()| chown(&upper, Some(setup.uid), Some(setup.gid))).step("make a writable layer")?;
-    let options = format!("lowerdir={lower},upperdir={upper},workdir={work},redirect_dir=on,volatile");
+    let options = format!("lowerdir={lower},upperdir={upper},workdir={work},redirect_dir=on{haste}");
     mount("overlay", "overlay", format!("/merged/{name}"), &options)
 }
 
 /// Returns the writable shares, by their paths on the host.
 pub(crate) fn mount_disks(setup: &Setup) -> Result<Vec<(PathBuf, Layered)>> {
+    switch_disks("bind")?;
+    let writing = if setup.is_durable { "noinit_itable" } else { "noinit_itable,nobarrier" };
     for disk in ["/dev/vda", "/dev/vdb"] {
         let mut label = [0; WORK_LABEL.len()];
         await_device(disk, || File::open(disk).ok())?
             .read_exact_at(&mut label, LABEL_OFFSET)
             .step("read a disk")?;
         let (target, options) =
-            if label == WORK_LABEL.as_bytes() { (WORK, "noinit_itable,nobarrier") } else { ("/image", "ro") };
+            if label == WORK_LABEL.as_bytes() { (WORK, writing) } else { ("/image", "ro") };
         mount("ext4", disk, target, options)?;
     }
     overlay("/image", "root", setup)?;
-    let mut shares = Vec::new();
-    for (index, entry) in setup.entries.iter().enumerate() {
+    let mut layered = Vec::new();
+    for (index, entry) in shares(&setup.entries).enumerate() {
         if let Kind::Host { access: Access::Write, .. } = entry.kind {
             // The layer is over the share's parent, since a share may be a file.
             overlay(&format!("{WORK}/shares/{index}"), &index.to_string(), setup)?;
             let lower = Path::new(WORK).join(share_path(index));
             let (merged, upper) =
                 (format!("/merged/{index}/top").into(), format!("{WORK}/upper/{index}/top").into());
-            shares.push((entry.path.clone(), Layered { lower, merged, upper }));
+            layered.push((entry.path.clone(), Layered { lower, merged, upper }));
         }
     }
-    Ok(shares)
+    Ok(layered)
 }
 
 /// Moves the calling process, which has a mount namespace of its own, into the finished root.
 pub(crate) fn enter(setup: &Setup) -> Result<()> {
-    let copy = |(index, entry): (usize, &Entry)| {
+    let copy = |entry: &Entry| {
+        let index = shares(&setup.entries).position(|share| share.path == entry.path).unwrap_or(0);
         let source = match &entry.kind {
             Kind::Host { access: Access::Write, .. } => format!("/merged/{index}/top").into(),
             Kind::Host { access: Access::Read, .. } => Path::new(WORK).join(share_path(index)),
@@ -82,7 +88,7 @@ pub(crate) fn enter(setup: &Setup) -> Result<()> {
         let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         rustix::mount::open_tree(CWD, &source, how).map(Some).step(format_args!("open {}", source.display()))
     };
-    let trees = setup.entries.iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
+    let trees = setup.entries.iter().map(copy).collect::<Result<Vec<_>>>()?;
     rustix::process::chroot(ROOT).and_then(|()| rustix::process::chdir("/")).step("enter the root")?;
     mount("sysfs", "sysfs", "/sys", "ro")?;
     for (entry, tree) in setup.entries.iter().zip(trees) {

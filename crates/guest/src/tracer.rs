@@ -14,7 +14,8 @@ use rustix::process::{Pid, Signal};
 pub(crate) struct Leash(UnixStream);
 
 impl Leash {
-    /// The next process that the calling thread starts is traced, with all its descendants.
+    /// The next process that the calling thread starts is traced, with all its descendants. If the leash is
+    /// lasting, so is every later one.
     pub fn put_on(mut self) -> io::Result<()> {
         self.0.write_all(&rustix::thread::gettid().as_raw_pid().to_ne_bytes())?;
         self.0.read_exact(&mut [0])
@@ -22,15 +23,22 @@ impl Leash {
 }
 
 /// Call it with one thread, and with the capability to trace. The channel speaks of refused calls.
-pub(crate) fn start(profile: Profile) -> Result<(Channel<Request, Event>, Leash)> {
+pub(crate) fn start(profile: Profile, is_lasting: bool) -> Result<(Channel<Request, Event>, Leash)> {
     let step = "start the tracer";
     let ((channel, socket), (leash, theirs)) = (Channel::pair().step(step)?, UnixStream::pair().step(step)?);
-    trace::fork_tracer(move || i32::from(follow(&Channel::new(socket), theirs, profile).is_err()))
-        .step(step)?;
+    trace::fork_tracer(move || {
+        i32::from(follow(&Channel::new(socket), theirs, profile, is_lasting).is_err())
+    })
+    .step(step)?;
     Ok((channel, Leash(leash)))
 }
 
-fn follow(relay: &Channel<Event, Request>, mut leash: UnixStream, profile: Profile) -> io::Result<()> {
+fn follow(
+    relay: &Channel<Event, Request>,
+    mut leash: UnixStream,
+    profile: Profile,
+    is_lasting: bool,
+) -> io::Result<()> {
     // So that a `kill -1` of the workload's, short of SIGKILL, passes it by.
     cofferdam_sys::signal::block(&[Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM])?;
     let mut bytes = [0; 4];
@@ -39,7 +47,7 @@ fn follow(relay: &Channel<Event, Request>, mut leash: UnixStream, profile: Profi
     trace::seize(agent)?;
     leash.write_all(&[1])?;
 
-    let (refusals, mut agent) = (Refusals::new(profile), Some(agent));
+    let (refusals, mut agent) = (Refusals::new(profile), Some(agent).filter(|_| !is_lasting));
     loop {
         let (thread, stop) = trace::next_stop()?;
         match stop {

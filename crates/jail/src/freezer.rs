@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use cofferdam_wire::{Failure, Result, Step};
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, Signal};
+
+use crate::family::{Process, family};
 
 /// How long processes may take to stop.
 const SETTLING: Duration = Duration::from_secs(5);
@@ -26,17 +28,13 @@ pub(crate) enum Frozen<'a> {
 /// How often each thread has left a CPU.
 type Switches = BTreeMap<String, u64>;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Process {
-    pid: Pid,
-    /// Tells it from a later process with the same pid.
-    started: u64,
-}
-
 impl<'a> Frozen<'a> {
     pub fn new(first: Pid, cgroup: Option<BorrowedFd<'a>>) -> Result<Self> {
         if let Some(cgroup) = cgroup {
-            return set_freeze(cgroup, b"1").step("freeze the sandbox").map(|()| Self::Cgroup(cgroup));
+            return set_freeze(cgroup, b"1")
+                .and_then(|()| settle(cgroup))
+                .step("freeze the sandbox")
+                .map(|()| Self::Cgroup(cgroup));
         }
         let (deadline, mut signalled, mut previous) = (Instant::now() + SETTLING, Vec::new(), None);
         while Instant::now() < deadline {
@@ -83,48 +81,23 @@ impl<'a> Frozen<'a> {
     }
 }
 
+/// Gives writes that are under way time to end. A process that is slower stops before it returns from the kernel.
+fn settle(cgroup: BorrowedFd<'_>) -> rustix::io::Result<()> {
+    let events = rustix::fs::openat(cgroup, "cgroup.events", OFlags::CLOEXEC, Mode::empty())?;
+    let (deadline, mut text) = (Instant::now() + SETTLING, [0; 64]);
+    while Instant::now() < deadline {
+        let count = rustix::io::pread(&events, &mut text, 0)?;
+        if text[..count].windows(8).any(|part| part == b"frozen 1") {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
 fn set_freeze(cgroup: BorrowedFd<'_>, value: &[u8]) -> rustix::io::Result<()> {
     let file = rustix::fs::openat(cgroup, "cgroup.freeze", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
     rustix::io::write(file, value).map(drop)
-}
-
-impl Process {
-    /// The process, its parent and its state.
-    fn read(pid: Pid) -> Option<(Self, i32, char)> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        // The name before these fields is the process's own to choose.
-        let stat = String::from_utf8_lossy(&stat);
-        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-        let process = Self { pid, started: fields.get(19)?.parse().ok()? };
-        Some((process, fields.get(1)?.parse().ok()?, fields.first()?.chars().next()?))
-    }
-
-    fn signal(self, signal: Signal) {
-        if let Ok(handle) = pidfd_open(self.pid, PidfdFlags::empty())
-            && Self::read(self.pid).is_some_and(|(now, ..)| now == self)
-        {
-            let _ = pidfd_send_signal(handle, signal);
-        }
-    }
-}
-
-/// `first` and its descendants with their states, parents before children. Orphans stay in it, as the first
-/// process of a pid namespace adopts them.
-fn family(first: Pid) -> Vec<(Process, char)> {
-    let pids = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let all =
-        pids.filter_map(|entry| Process::read(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?));
-    let (mut children, mut family) = (BTreeMap::<i32, Vec<_>>::new(), Vec::new());
-    for (process, parent, state) in all {
-        if process.pid == first { &mut family } else { children.entry(parent).or_default() }
-            .push((process, state));
-    }
-    let mut next = 0;
-    while let Some((process, _)) = family.get(next) {
-        family.extend(children.remove(&process.pid.as_raw_pid()).unwrap_or_default());
-        next += 1;
-    }
-    family
 }
 
 /// `None` if any thread is running or could be woken. One in an uninterruptible wait stops when that ends.

@@ -23,7 +23,7 @@ impl Message for Mapped {
     const MAX_BYTES: usize = 0;
 }
 
-/// To the keeper. If all went well, it carries the scratch filesystem and then the sensors.
+/// To the keeper. If all went well, it carries the scratch filesystem, the layer if any, and then the sensors.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Outcome(pub Result<Layers>);
 
@@ -35,15 +35,16 @@ pub(crate) struct Init<'a> {
     pub plan: &'a JailPlan,
     pub identity: &'a Identity,
     pub cgroups: &'a Cgroups,
-    /// For each of the plan's entries, its tree if the keeper had to open it.
+    /// For each of the plan's sources, its tree if the keeper had to open it.
     pub trees: Vec<Option<OwnedFd>>,
+    pub archive: Option<OwnedFd>,
     pub keeper: Channel<Outcome, Mapped>,
 }
 
 impl Init<'_> {
     /// The descriptors that must survive the fork. `confine` closes them all.
     pub fn descriptors(&self) -> Vec<RawFd> {
-        let trees = self.trees.iter().flatten().map(AsRawFd::as_raw_fd);
+        let trees = self.trees.iter().flatten().chain(&self.archive).map(AsRawFd::as_raw_fd);
         trees.chain([self.keeper.as_fd().as_raw_fd()]).collect()
     }
 
@@ -69,7 +70,8 @@ impl Init<'_> {
         self.keeper.receive().step("wait for the id maps")?;
         let restricted = |error: Failure| error.remedy(namespace_remedy());
         self.enter_namespaces().map_err(restricted)?;
-        let root = rootfs::build(plan, std::mem::take(&mut self.trees)).map_err(restricted)?;
+        let root =
+            rootfs::build(plan, std::mem::take(&mut self.trees), self.archive.take()).map_err(restricted)?;
         self.limit_resources()?;
 
         if plan.has("capabilities") {
@@ -80,8 +82,9 @@ impl Init<'_> {
         }
         let landlock_abi =
             (!plan.nests && plan.has("landlock")).then(|| landlock::enforce(plan)).transpose()?;
-        let writes_as_owner =
-            |kind: &Kind| matches!(kind, Kind::Host { access: Access::Write, as_owner: true, .. });
+        let writes_as_owner = |kind: &Kind| {
+            matches!(kind, Kind::Host { access: Access::Write, as_owner: true, .. } | Kind::Layered { .. })
+        };
         let set_id_refused =
             self.identity.from_root && plan.entries.iter().any(|entry| writes_as_owner(&entry.kind));
         // A host may have turned leases off.
@@ -111,7 +114,7 @@ impl Init<'_> {
             cpu: self.cgroups.enforcement(Controller::Cpu),
             fallback: self.cgroups.fallback().map(ToString::to_string),
         };
-        Ok((layers, [root.scratch].into_iter().chain(listener).chain(decoys).collect()))
+        Ok((layers, [root.scratch].into_iter().chain(root.layer).chain(listener).chain(decoys).collect()))
     }
 
     fn enter_namespaces(&self) -> Result<()> {

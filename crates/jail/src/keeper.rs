@@ -17,6 +17,8 @@ use crate::init::{Init, Mapped, Outcome};
 use crate::mounts;
 use crate::plan::{JailPlan, Network};
 use crate::report::{Ending, Layers, Order, Report, Resource};
+use crate::usage::{self, Usage};
+use crate::written::Written;
 
 /// The first argument with which the binary must call [`keep`], before it does anything else.
 pub const KEEPER_ARGUMENT: &str = "__keeper";
@@ -65,7 +67,7 @@ impl Drop for FirstProcess {
     }
 }
 
-fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]) -> Result<Ending> {
+fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Role)]) -> Result<Ending> {
     let (_, role) = roles
         .iter()
         .find(|(name, _)| *name == plan.role)
@@ -74,10 +76,12 @@ fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]
     let signals = Signals::watch(&[Signal::TERM, Signal::INT, Signal::HUP]).step("watch signals")?;
     let identity = Identity::choose(plan)?;
     let cgroups = Cgroups::create(&plan.resources)?;
-    let trees = mounts::open_as_owners(&plan.entries, &identity)?;
+    let trees = mounts::open_as_owners(plan, &identity)?;
+    let archive = plan.restores.and_then(|_| fds.pop());
     let (channel, socket) = Channel::<Mapped, Outcome>::pair().step("make the jail's channel")?;
 
-    let init = Init { plan, identity: &identity, cgroups: &cgroups, trees, keeper: Channel::new(socket) };
+    let init =
+        Init { plan, identity: &identity, cgroups: &cgroups, trees, archive, keeper: Channel::new(socket) };
     let mut kept = init.descriptors();
     kept.extend(fds.iter().map(AsRawFd::as_raw_fd));
     let mut namespaces = UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWUTS;
@@ -92,9 +96,15 @@ fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]
     let exited = exited.step("watch the jail")?;
 
     identity.map(pid)?;
+    // Once the process has shielded itself, this is closed to an ordinary user.
+    let namespace =
+        std::fs::File::open(format!("/proc/{pid}/ns/user")).step("open the jail's user namespace")?;
     let (layers, mut sensors) = await_layers(&channel, &mut first)?;
     let scratch = (!sensors.is_empty()).then(|| sensors.remove(0));
+    let layer = plan.sources().last().flatten().filter(|_| !sensors.is_empty()).map(|_| sensors.remove(0));
     drop(channel);
+    let (scratch, layer) = (scratch.as_ref(), layer.as_ref());
+    let written = Written { plan, identity: &identity, namespace, scratch, layer };
     // From here on, a failed send means that the owner has gone, which the loop sees.
     let started = Report::Started(Layers { pid: pid.as_raw_pid(), ..layers });
     let _ = owner.send_with(&started, &sensors.iter().map(AsFd::as_fd).collect::<Vec<_>>());
@@ -109,9 +119,16 @@ fn run(owner: &Owner, plan: &JailPlan, fds: Vec<OwnedFd>, roles: &[(&str, Role)]
         let reasons = [Some(exited.as_fd()), Some(owner.as_fd()), Some(signals.as_fd())];
         match readable(reasons, Some(left.min(TICK))).step("watch the jail")? {
             [false, false, false] => frozen.iter().try_for_each(Frozen::check)?,
-            [false, true, false] => match owner.receive() {
-                Ok(Order::Freeze) if frozen.is_none() => frozen = Some(Frozen::new(pid, cgroups.unified())?),
-                Ok(Order::Thaw) => frozen.take().map_or(Ok(()), Frozen::thaw)?,
+            [false, true, false] => match owner.receive_with().map(|(order, mut fds)| (order, fds.pop())) {
+                Ok((Order::Freeze, _)) if frozen.is_none() => {
+                    frozen = Some(Frozen::new(pid, cgroups.unified())?)
+                }
+                Ok((Order::Freeze, _)) => {}
+                Ok((Order::Thaw, _)) => frozen.take().map_or(Ok(()), Frozen::thaw)?,
+                Ok((Order::Pack(top), Some(out))) => drop(written.pack(top.as_ref(), &out.into())),
+                Ok((Order::Measure, Some(out))) => {
+                    drop(Channel::<Usage, Usage>::new(out).send(&usage::measure(pid, scratch)))
+                }
                 _ => break,
             },
             _ => break,
@@ -148,13 +165,13 @@ fn await_layers(
 struct Hits<'a> {
     owner: &'a Owner,
     cgroups: &'a Cgroups,
-    scratch: Option<OwnedFd>,
+    scratch: Option<&'a OwnedFd>,
     reported: Vec<Resource>,
 }
 
 impl Hits<'_> {
     fn check(&mut self) {
-        let space = self.scratch.as_ref().and_then(|scratch| rustix::fs::fstatvfs(scratch).ok());
+        let space = self.scratch.and_then(|scratch| rustix::fs::fstatvfs(scratch).ok());
         let full = space.is_some_and(|space| space.f_bfree == 0 || space.f_ffree == 0);
         for resource in self.cgroups.limits_hit().chain(full.then_some(Resource::Scratch)) {
             self.report(resource);

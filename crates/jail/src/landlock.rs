@@ -83,9 +83,10 @@ fn rights(kind: &Kind, abi: ABI) -> Option<BitFlags<AccessFs>> {
     let contents = AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::WriteFile | AccessFs::Truncate;
     match kind {
         Kind::Host { access: Access::Read, .. } | Kind::File(_) => Some(AccessFs::from_read(abi)),
-        Kind::Host { access: Access::Write, .. } | Kind::Scratch { .. } | Kind::Image(_) => {
-            Some(AccessFs::from_all(abi) & !never)
-        }
+        Kind::Host { access: Access::Write, .. }
+        | Kind::Scratch { .. }
+        | Kind::Image(_)
+        | Kind::Layered { .. } => Some(AccessFs::from_all(abi) & !never),
         Kind::Host { access: Access::Device, .. } | Kind::Terminals => Some(contents | AccessFs::IoctlDev),
         Kind::Proc => Some(contents),
         Kind::Symlink(_) | Kind::Pin | Kind::Lock | Kind::Hide => None,

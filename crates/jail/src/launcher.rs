@@ -14,6 +14,7 @@ use crate::keeper::KEEPER_ARGUMENT;
 use crate::plan::{JailPlan, Resources};
 use crate::report::{Ending, Layers, Order, Report, Resource};
 use crate::seccomp::{Listener, Profile};
+use crate::usage::Usage;
 
 const PATIENCE: Duration = Duration::from_mins(1);
 
@@ -159,6 +160,22 @@ impl Jail {
     /// Holds every process still, or lets them go on. A jail that cannot be held is killed.
     pub fn set_frozen(&self, frozen: bool) {
         let _ = self.keeper.channel.send(if frozen { &Order::Freeze } else { &Order::Thaw });
+    }
+
+    /// An archive of what the jail has written at or beneath `top`. Hold it still until that has been read.
+    pub fn pack(&self, top: &str) -> Result<io::PipeReader> {
+        let step = "pack the sandbox's files";
+        let (reader, writer) = io::pipe().step(step)?;
+        self.keeper.channel.send_with(&Order::Pack(top.into()), &[writer.as_fd()]).step(step)?;
+        Ok(reader)
+    }
+
+    /// By its answer, every earlier order has been carried out.
+    pub fn measure(&self) -> Result<Usage> {
+        let step = "hear from the jail's keeper";
+        let (channel, socket) = Channel::<Usage, Usage>::pair().step(step)?;
+        self.keeper.channel.send_with(&Order::Measure, &[{ socket }.as_fd()]).step(step)?;
+        channel.with_patience(PATIENCE).receive().step(step)
     }
 
     /// Kills the jail if it still runs, and says how its first process ended, unless the keeper failed.

@@ -6,6 +6,7 @@
 //! then removes the cgroups.
 
 mod cgroup;
+mod family;
 mod freezer;
 mod id_range;
 mod identity;
@@ -18,13 +19,16 @@ mod plan;
 mod report;
 mod rootfs;
 mod seccomp;
+mod usage;
+mod written;
 
 pub use init::drop_privileges;
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
 pub use launcher::{Jail, Launcher, Notice, Sensors};
-pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources};
+pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources, Restore};
 pub use report::{Ending, Enforcement, Layers, Resource};
 pub use seccomp::{
     Hearer, Imported, Listener, Narrowed, Profile, Refusals, Waiting, call_name, enforce as enforce_filter,
     import_oci, is_always_allowed, is_ever_allowed, reported_as,
 };
+pub use usage::Usage;

@@ -15,7 +15,7 @@ use rustix::mount::{
 };
 
 use crate::identity::Identity;
-use crate::plan::{Access, Entry};
+use crate::plan::{Access, JailPlan};
 
 pub(crate) fn flags(access: Access) -> MountAttrFlags {
     MountAttrFlags::MOUNT_ATTR_NOSUID
@@ -68,11 +68,11 @@ pub(crate) fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
 }
 
 /// For a jail that root starts, opens the entries that it sees as their owner. Only the keeper can: an
-/// id-mapped mount needs privilege on the host. The result has a slot for each entry.
-pub(crate) fn open_as_owners(entries: &[Entry], identity: &Identity) -> Result<Vec<Option<OwnedFd>>> {
+/// id-mapped mount needs privilege on the host. The result has a slot for each of the plan's sources.
+pub(crate) fn open_as_owners(plan: &JailPlan, identity: &Identity) -> Result<Vec<Option<OwnedFd>>> {
     let mut namespaces = HashMap::new();
-    let open = |entry: &Entry| {
-        let (true, Some((source, access, true))) = (identity.from_root, entry.kind.source()) else {
+    let open = |source: Option<(&Path, Access, bool)>| {
+        let (true, Some((source, access, true))) = (identity.from_root, source) else {
             return Ok(None);
         };
         let tree = copy_from_host(source, access)?;
@@ -95,5 +95,5 @@ pub(crate) fn open_as_owners(entries: &[Entry], identity: &Identity) -> Result<V
             _ => Ok(Some(tree)),
         }
     };
-    entries.iter().map(open).collect()
+    plan.sources().map(open).collect()
 }

@@ -41,6 +41,8 @@ pub struct JailPlan {
     pub audits_files: bool,
     /// Files among the entries whose opening waits until the owner has heard of it.
     pub decoys: Vec<String>,
+    /// The launch's last descriptor is an archive from [`crate::Jail::pack`], for the jail to start with.
+    pub restores: Option<Restore>,
     /// Layers to leave out, for the tests of the self-test. A release build has no such field.
     #[cfg(debug_assertions)]
     pub without: Vec<String>,
@@ -86,10 +88,18 @@ impl JailPlan {
             shows_calls: false,
             audits_files: false,
             decoys: Vec::new(),
+            restores: None,
             #[cfg(debug_assertions)]
             without: Vec::new(),
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Restore {
+    Whole,
+    /// A damaged archive is read as far as it goes.
+    Salvage,
 }
 
 /// A seccomp allowlist, from the files in `seccomp/`.
@@ -126,9 +136,20 @@ impl Kind {
     pub(crate) fn source(&self) -> Option<(&std::path::Path, Access, bool)> {
         match self {
             Self::Host { source, access, as_owner } => Some((source, *access, *as_owner)),
-            Self::Image(source) => Some((source, Access::Read, true)),
+            Self::Image(source) | Self::Layered { source, .. } => Some((source, Access::Read, true)),
             _ => None,
         }
+    }
+}
+
+impl JailPlan {
+    /// What the entries take from the host, a slot for each, and then a slot for the layer.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = Option<(&std::path::Path, Access, bool)>> {
+        let layer = self.entries.iter().find_map(|entry| match &entry.kind {
+            Kind::Layered { layer, .. } => Some((layer.as_path(), Access::Write, true)),
+            _ => None,
+        });
+        self.entries.iter().map(|entry| entry.kind.source()).chain([layer])
     }
 }
 
@@ -150,6 +171,14 @@ pub enum Kind {
     },
     /// A tree of the host's under a private, writable layer, which counts as scratch space.
     Image(#[serde(with = "path_bytes")] PathBuf),
+    /// A tree of the host's that stays as it is. Changes go to `upper` in the host's directory `layer`, which
+    /// must have that and `work`. A plan has at most one.
+    Layered {
+        #[serde(with = "path_bytes")]
+        source: PathBuf,
+        #[serde(with = "path_bytes")]
+        layer: PathBuf,
+    },
     /// A private, writable directory in memory. All of them share [`Resources::scratch_bytes`].
     Scratch {
         mode: u32,

@@ -12,6 +12,10 @@ pub(crate) enum Order {
     Stop,
     Freeze,
     Thaw,
+    /// Carries a pipe for the archive of what was written at or beneath this path.
+    Pack(String),
+    /// Carries a channel for the answer.
+    Measure,
 }
 
 impl Message for Order {

@@ -14,7 +14,8 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, UnmountFlags};
 
 use crate::mounts::{attach, copy, copy_from_host, flags, locate, new_filesystem};
-use crate::plan::{Access, Entry, JailPlan, Kind, Network};
+use crate::plan::{Access, Entry, JailPlan, Kind, Network, Restore};
+use crate::written;
 
 /// A directory of the host's to build on. It is covered only in the jail's namespace.
 const SITE: &str = "/dev";
@@ -26,10 +27,15 @@ pub(crate) struct Root {
     read_only: bool,
     /// Holds the scratch directories and the empty stand-ins. Its own top is never visible in the jail.
     pub scratch: OwnedFd,
+    pub layer: Option<OwnedFd>,
 }
 
-/// `trees` has a slot for each entry, filled where the keeper has opened it.
-pub(crate) fn build(plan: &JailPlan, mut trees: Vec<Option<OwnedFd>>) -> Result<Root> {
+/// `trees` has a slot for each of the plan's sources, filled where the keeper has opened it.
+pub(crate) fn build(
+    plan: &JailPlan,
+    mut trees: Vec<Option<OwnedFd>>,
+    archive: Option<OwnedFd>,
+) -> Result<Root> {
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
     rustix::mount::mount_change("/", private).step("make the mount namespace private")?;
     if !plan.has("mounts") {
@@ -42,21 +48,30 @@ pub(crate) fn build(plan: &JailPlan, mut trees: Vec<Option<OwnedFd>>) -> Result<
             .step("leave the mounts out")
             .map(|()| root);
     }
-    for (entry, tree) in plan.entries.iter().zip(&mut trees) {
-        if let (Some((source, access, _)), None) = (entry.kind.source(), &tree) {
+    for (source, tree) in plan.sources().zip(&mut trees) {
+        if let (Some((source, access, _)), None) = (source, &tree) {
             *tree = Some(copy_from_host(source, access)?);
         }
     }
 
     let umask = rustix::process::umask(Mode::empty());
     let mut root = Root::new(plan.resources.scratch_bytes).step("make the jail's root")?;
-    for (index, (entry, tree)) in plan.entries.iter().zip(trees).enumerate() {
-        let added =
-            root.add(entry, index, tree, plan).step(format_args!("set up {:?} in the jail", entry.path));
+    root.layer = trees.pop().flatten();
+    if let Some((archive, restore)) = archive.zip(plan.restores) {
+        written::unpack(archive, &root.scratch, root.layer.as_ref())
+            .or_else(|error| (restore == Restore::Salvage).then_some(()).ok_or(error))
+            .step("restore the snapshot's files")?;
+    }
+    for (entry, tree) in plan.entries.iter().zip(trees) {
+        let added = root.add(entry, tree, plan).step(format_args!("set up {:?} in the jail", entry.path));
         added.map_err(|error| match entry.kind {
             Kind::Proc => error.remedy(
                 "the kernel allows a new /proc only where the old one is fully visible; in Docker, pass \
                  `--security-opt systempaths=unconfined`, and see docs/hosts.md",
+            ),
+            Kind::Layered { .. } => error.remedy(
+                "review mode needs a workspace with no mount point in it, and a state directory outside it, on a \
+                 filesystem such as ext4, XFS or Btrfs; move it with COFFERDAM_HOME, or use a microVM",
             ),
             _ => error,
         })?;
@@ -79,16 +94,23 @@ impl Root {
         attach(&top, &scratch)?;
         create(&scratch, Path::new("directory"), true)?;
         create(&scratch, Path::new("file"), false)?;
-        Ok(Self { own: vec![fstat(&top)?.st_dev, fstat(&scratch)?.st_dev], read_only: true, top, scratch })
+        Ok(Self {
+            own: vec![fstat(&top)?.st_dev, fstat(&scratch)?.st_dev],
+            read_only: true,
+            top,
+            scratch,
+            layer: None,
+        })
     }
 
-    fn add(&mut self, entry: &Entry, index: usize, tree: Option<OwnedFd>, plan: &JailPlan) -> io::Result<()> {
+    fn add(&mut self, entry: &Entry, tree: Option<OwnedFd>, plan: &JailPlan) -> io::Result<()> {
         let path = entry.path.as_path();
         let no_exec = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NOEXEC;
         match &entry.kind {
             Kind::Host { .. } => self.mount(&tree.ok_or(Errno::BADF)?, path),
             Kind::Image(_) => {
-                let overlay = self.overlay(&tree.ok_or(Errno::BADF)?)?;
+                self.hold("image", &tree.ok_or(Errno::BADF)?)?;
+                let overlay = self.overlay("image", written::IMAGE_LAYER, "work")?;
                 self.mount(&overlay, path)?;
                 self.own.push(fstat(&overlay)?.st_dev);
                 if path.parent().is_none() {
@@ -96,9 +118,14 @@ impl Root {
                 }
                 Ok(())
             }
+            Kind::Layered { .. } => {
+                self.hold("source", &tree.ok_or(Errno::BADF)?)?;
+                self.hold("layer", self.layer.as_ref().ok_or(Errno::BADF)?)?;
+                self.mount(&self.overlay("source", "layer/upper", "layer/work")?, path)
+            }
             Kind::Scratch { mode } => {
-                let name = index.to_string();
-                mkdirat(&self.scratch, &name, Mode::from_raw_mode(*mode))?;
+                let name = written::scratch_name(path);
+                self.ensure_in_scratch(&name, *mode)?;
                 self.mount(&self.copy_from_scratch(&name, Access::Write)?, path)
             }
             Kind::Proc => {
@@ -167,13 +194,24 @@ impl Root {
         }
     }
 
-    fn overlay(&self, lower: &OwnedFd) -> io::Result<OwnedFd> {
-        for name in ["lower", "upper", "work"] {
-            create(&self.scratch, Path::new(name), true)?;
+    /// A snapshot may have put the directory there already.
+    fn ensure_in_scratch(&self, name: impl AsRef<Path>, mode: u32) -> io::Result<()> {
+        match mkdirat(&self.scratch, name.as_ref(), Mode::from_raw_mode(mode)) {
+            Ok(()) | Err(Errno::EXIST) => Ok(()),
+            Err(errno) => Err(errno.into()),
         }
-        attach(lower, locate(&self.scratch, Path::new("lower"), ResolveFlags::BENEATH)?)?;
+    }
+
+    /// Gives a tree a name in the scratch filesystem, for an overlay to find it by.
+    fn hold(&self, name: &str, tree: &OwnedFd) -> io::Result<()> {
+        create(&self.scratch, Path::new(name), true)?;
+        attach(tree, locate(&self.scratch, Path::new(name), ResolveFlags::BENEATH)?)
+    }
+
+    fn overlay(&self, lower: &str, upper: &str, work: &str) -> io::Result<OwnedFd> {
+        [upper, work].into_iter().try_for_each(|name| self.ensure_in_scratch(name, 0o755))?;
         rustix::process::fchdir(&self.scratch)?;
-        let options = [("lowerdir", "lower"), ("upperdir", "upper"), ("workdir", "work"), ("userxattr", "")];
+        let options = [("lowerdir", lower), ("upperdir", upper), ("workdir", work), ("userxattr", "")];
         new_filesystem("overlay", &options, flags(Access::Write))
     }
 
@@ -181,8 +219,8 @@ impl Root {
         attach(tree, self.ensure(path, is_directory(tree)?)?)
     }
 
-    fn copy_from_scratch(&self, name: &str, access: Access) -> io::Result<OwnedFd> {
-        copy(locate(&self.scratch, Path::new(name), ResolveFlags::BENEATH)?, access)
+    fn copy_from_scratch(&self, name: impl AsRef<Path>, access: Access) -> io::Result<OwnedFd> {
+        copy(locate(&self.scratch, name.as_ref(), ResolveFlags::BENEATH)?, access)
     }
 
     fn cover(&self, place: &OwnedFd) -> io::Result<()> {

@@ -2,13 +2,20 @@
 //!
 //! The [`relay`] in the guest turns the agent's descriptors into streams. The [`shim`] on the host, in a jail of
 //! its own, turns them back. So the supervisor sees the same channel in every tier, and never decodes the link.
+//!
+//! A guest starts *parked*: it has said so, and neither end sends more until the host greets it. It is parked again
+//! for each snapshot, so no frame is ever caught half-way. Snapshots hold this protocol, so it only ever grows.
 
+mod jobs;
 mod mux;
 pub mod relay;
 pub mod shim;
 
+use std::time::Duration;
+
 use cofferdam_wire::Message;
 use cofferdam_wire::agent::{Event, Purpose, Request, Stream, Streams};
+use cofferdam_wire::job::JobId;
 pub use mux::Mux;
 use serde::{Deserialize, Serialize};
 
@@ -19,9 +26,27 @@ const MAX_CONNECTIONS: usize = 512;
 
 #[derive(Serialize, Deserialize)]
 pub enum ToGuest {
-    /// First, and opaque to the shim.
-    Setup(Vec<u8>),
+    /// The only message for a parked guest, which answers [`FromGuest::Awake`].
+    Greeting(Occasion, Present),
     Request(Request),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Occasion {
+    /// The guest has only booted. This describes it, and is opaque to the shim.
+    Setup(Vec<u8>),
+    /// The same shim is still there, with its streams.
+    Wake,
+    /// The guest was restored from a snapshot, and all that it knew of the host is gone.
+    Rebirth,
+}
+
+/// What a guest that has been asleep, or cloned, cannot know.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Present {
+    /// Since 1970.
+    pub time: Duration,
+    pub seed: [u8; 32],
 }
 
 impl Message for ToGuest {
@@ -36,6 +61,13 @@ pub enum FromGuest {
     Alive,
     /// This new stream is the connection of an `Event::Stream`.
     Stream(u32, Purpose),
+    Awake,
+    /// A job's streams have the numbers from `first` on.
+    Started {
+        job: JobId,
+        pid: u32,
+        first: u32,
+    },
 }
 
 impl Message for FromGuest {

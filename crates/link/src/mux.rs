@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -19,6 +20,9 @@ const WINDOW_BYTES: usize = 256 << 10;
 /// With this much unsent, streams are not read. With four times as much, nor is the link.
 const BACKLOG_BYTES: usize = 256 << 10;
 
+/// More than a pipe holds.
+const DRAIN_BYTES: usize = 2 << 20;
+
 const MESSAGE: u8 = 0;
 const DATA: u8 = 1;
 /// The receiver has passed on this many bytes.
@@ -33,8 +37,8 @@ type Result<T> = std::result::Result<T, ChannelError>;
 struct Stream {
     fd: OwnedFd,
     sending: bool,
-    /// Nothing can write to `fd` any more, so running dry is its end.
-    draining: bool,
+    /// Its writer has ended, so it ends when it runs dry, or after this many bytes more.
+    draining: Option<usize>,
     credit: usize,
     receiving: bool,
     peer_ended: bool,
@@ -44,6 +48,8 @@ struct Stream {
 pub struct Mux<Out, In> {
     link: OwnedFd,
     outbox: VecDeque<u8>,
+    /// While parked, how much of the outbox may still be sent.
+    gate: Option<usize>,
     inbox: Vec<u8>,
     streams: BTreeMap<u32, Stream>,
     types: PhantomData<fn(Out) -> In>,
@@ -67,6 +73,7 @@ impl<Out: Message, In: Message> Mux<Out, In> {
         Ok(Self {
             link,
             outbox: VecDeque::new(),
+            gate: None,
             inbox: Vec::new(),
             streams: BTreeMap::new(),
             types: PhantomData,
@@ -79,6 +86,42 @@ impl<Out: Message, In: Message> Mux<Out, In> {
         Ok(())
     }
 
+    /// Holds back all that is sent from now on.
+    pub(crate) fn park(&mut self) {
+        self.gate = Some(self.outbox.len());
+    }
+
+    /// While parked, sends a message before what is held back.
+    pub(crate) fn send_ahead(&mut self, message: &Out) -> Result<()> {
+        let mut held = self.outbox.split_off(self.gate.unwrap_or(0));
+        self.send(message)?;
+        self.park();
+        self.outbox.append(&mut held);
+        Ok(())
+    }
+
+    pub(crate) fn unpark(&mut self) {
+        self.gate = None;
+    }
+
+    /// While parked, goes on over a new connection.
+    pub(crate) fn reconnect(&mut self, link: OwnedFd) -> Result<()> {
+        rustix::io::ioctl_fionbio(&link, true)?;
+        self.outbox.drain(..self.gate.replace(0).unwrap_or(0));
+        (self.link, self.inbox) = (link, Vec::new());
+        Ok(())
+    }
+
+    pub(crate) fn hang_up(&self) {
+        let _ = rustix::net::shutdown(&self.link, rustix::net::Shutdown::Both);
+    }
+
+    /// While parked, closes every stream and drops what is held back.
+    pub(crate) fn forget(&mut self) {
+        self.streams.clear();
+        self.outbox.truncate(self.gate.unwrap_or(0));
+    }
+
     /// Sends what can be read from `fd`, or writes to it what arrives, or both. It is closed when all that is over.
     pub(crate) fn add(&mut self, id: u32, fd: OwnedFd, sending: bool, receiving: bool) -> Result<()> {
         rustix::io::ioctl_fionbio(&fd, true)?;
@@ -86,7 +129,7 @@ impl<Out: Message, In: Message> Mux<Out, In> {
         let stream = Stream {
             fd,
             sending,
-            draining: false,
+            draining: None,
             credit: WINDOW_BYTES,
             receiving,
             peer_ended: false,
@@ -105,15 +148,18 @@ impl<Out: Message, In: Message> Mux<Out, In> {
         self.streams.len()
     }
 
-    pub(crate) fn drain_below(&mut self, id: u32) {
-        self.streams.range_mut(..id).for_each(|(_, stream)| stream.draining = true);
+    pub(crate) fn drain(&mut self, ids: Range<u32>) {
+        self.streams.range_mut(ids).for_each(|(_, stream)| stream.draining = Some(DRAIN_BYTES));
     }
 
-    /// Whether the streams below `id` have sent all that they had, and written all that they were given.
-    pub(crate) fn is_quiet_below(&self, id: u32, sent_too: bool) -> bool {
-        self.streams
-            .range(..id)
-            .all(|(_, stream)| !(sent_too && stream.sending) && (sent_too || stream.received.is_empty()))
+    /// Whether these streams have sent all that they had.
+    pub(crate) fn has_sent(&self, ids: Range<u32>) -> bool {
+        self.streams.range(ids).all(|(_, stream)| !stream.sending)
+    }
+
+    /// Whether these streams have written all that they were given.
+    pub(crate) fn has_written(&self, ids: Range<u32>) -> bool {
+        self.streams.range(ids).all(|(_, stream)| stream.received.is_empty())
     }
 
     /// Acts on the frames that have arrived, up to and including the next message.
@@ -162,15 +208,14 @@ impl<Out: Message, In: Message> Mux<Out, In> {
         timeout: Duration,
     ) -> Result<[bool; N]> {
         let closed_any = self.close_finished();
-        let has_room = self.outbox.len() < BACKLOG_BYTES;
+        let has_room = self.outbox.len() < BACKLOG_BYTES && self.gate.is_none();
         let interest = |reads: bool, writes: bool| {
             let mut flags = PollFlags::empty();
             flags.set(PollFlags::IN, reads);
             flags.set(PollFlags::OUT, writes);
             flags
         };
-        let link =
-            interest(listen && self.outbox.len() < 4 * BACKLOG_BYTES, listen && !self.outbox.is_empty());
+        let link = interest(listen && self.sendable() < 4 * BACKLOG_BYTES, listen && self.sendable() > 0);
         let mut wanted = vec![(std::os::fd::AsFd::as_fd(&self.link), link)];
         wanted.extend(self.streams.values().map(|stream| {
             (
@@ -185,7 +230,7 @@ impl<Out: Message, In: Message> Mux<Out, In> {
             .collect();
         polled.extend(others.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)));
         let hurry = closed_any
-            || has_room && self.streams.values().any(|stream| stream.draining && stream.can_send());
+            || has_room && self.streams.values().any(|stream| stream.draining.is_some() && stream.can_send());
         let timeout = Timespec::try_from(if hurry { Duration::ZERO } else { timeout })
             .map_err(std::io::Error::other)?;
         rustix::io::retry_on_intr(|| poll(&mut polled, Some(&timeout)))?;
@@ -195,7 +240,7 @@ impl<Out: Message, In: Message> Mux<Out, In> {
         let others = others.map(|fd| fd.is_some() && results.next() == Some(true));
 
         for ((id, stream), ready) in self.streams.iter_mut().zip(&ready[1..]) {
-            if *ready || stream.draining {
+            if *ready || stream.draining.is_some() {
                 stream.pump(*id, &mut self.outbox, has_room);
             }
         }
@@ -205,13 +250,19 @@ impl<Out: Message, In: Message> Mux<Out, In> {
                 return Err(ChannelError::Closed);
             }
         }
-        if listen && !self.outbox.is_empty() {
+        if listen && self.sendable() > 0 {
             let (front, _) = self.outbox.as_slices();
-            let sent = attempt(write(&self.link, &front[..front.len().min(4 * CHUNK_BYTES)]));
+            let front = &front[..front.len().min(self.sendable()).min(4 * CHUNK_BYTES)];
             // A closed link shows at the next read, after what is still to be read from it.
-            self.outbox.drain(..sent.map_or(0, |sent| sent.unwrap_or(front.len())));
+            let sent = attempt(write(&self.link, front)).map_or(0, |sent| sent.unwrap_or(front.len()));
+            self.outbox.drain(..sent);
+            self.gate = self.gate.map(|open| open - sent);
         }
         Ok(others)
+    }
+
+    fn sendable(&self) -> usize {
+        self.gate.unwrap_or(self.outbox.len())
     }
 
     fn close_finished(&mut self) -> bool {
@@ -249,8 +300,9 @@ impl Stream {
         if has_room && self.can_send() {
             let mut buffer = [std::mem::MaybeUninit::uninit(); CHUNK_BYTES];
             match read(&self.fd, &mut buffer[..self.credit.min(CHUNK_BYTES)]) {
-                Err(Errno::AGAIN | Errno::INTR) if !self.draining => {}
-                Ok((bytes @ [_, ..], _)) => {
+                Err(Errno::AGAIN | Errno::INTR) if self.draining.is_none() => {}
+                Ok((bytes @ [_, ..], _)) if self.draining != Some(0) => {
+                    self.draining = self.draining.map(|left| left.saturating_sub(bytes.len()));
                     self.credit -= bytes.len();
                     push(outbox, DATA, id, bytes.len(), bytes);
                 }

@@ -152,10 +152,10 @@ impl Egress {
         }
     }
 
-    /// Also allows every name, and every public address, that is not denied.
+    /// While learning, every name and every public address that is not denied is allowed too.
     #[must_use]
-    pub fn learning(self) -> Self {
-        Self { is_learning: true, ..self }
+    pub fn learning(self, is_learning: bool) -> Self {
+        Self { is_learning, ..self }
     }
 
     fn allows(&self, destination: &Destination) -> impl Iterator<Item = &Entry> + Clone {
@@ -366,7 +366,7 @@ mod tests {
 
     #[test]
     fn learning_opens_only_what_is_public_and_not_denied() {
-        let egress = egress("deny = ['b.test']").learning();
+        let egress = egress("deny = ['b.test']").learning(true);
         assert_eq!(egress.decide(&at("a.test:22")).unwrap().route, Route::LookUp("a.test".into()));
         for target in ["b.test", "10.0.0.1", "127.0.0.1:5432", "[::ffff:169.254.169.254]", LOOPBACK_NAME] {
             assert!(egress.decide(&at(target)).is_err(), "{target}");

@@ -220,7 +220,7 @@ keywords!(
 
 keywords!(
     /// How the sandbox sees the workspace.
-    WorkspaceMode, "a workspace mode", { Write = "write", ReadOnly = "read-only", None = "none" }
+    WorkspaceMode, "a workspace mode", { Write = "write", Review = "review", ReadOnly = "read-only", None = "none" }
 );
 
 keywords!(

@@ -104,7 +104,7 @@ impl fmt::Display for Refusal {
             Self::Denied(entry) => {
                 write!(formatter, "the deny rule `{}` covers it", printable(entry.as_bytes(), 400))
             }
-            Self::Expired => write!(formatter, "the rule that allowed it has expired"),
+            Self::Expired => write!(formatter, "the rule that allowed it has expired or been revoked"),
             Self::Request(method, path) => {
                 write!(formatter, "no rule allows {}", printable(format!("{method} {path}").as_bytes(), 200))
             }

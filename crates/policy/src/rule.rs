@@ -19,6 +19,15 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// A destination that this covers.
+    pub fn example(&self) -> crate::Destination {
+        let host = match &self.host {
+            Host::Name(domain) if self.subdomains => Host::Name(format!("any.{domain}")),
+            host => host.clone(),
+        };
+        crate::Destination { host, port: self.port.unwrap_or(443) }
+    }
+
     /// Whatever the port.
     pub fn covers_host(&self, host: &Host) -> bool {
         match (&self.host, host) {

@@ -19,8 +19,9 @@ const MAX_COUNT: u32 = 1000;
 const LIMITS: [&str; 5] = ["memory", "cpus", "pids", "disk", "timeout"];
 
 keywords!(
-    /// What an alert does. `kill` also discards the changes that have not reached the host.
-    Action, "an action", { Log = "log", Freeze = "freeze", Kill = "kill" }
+    /// What an alert does. `rollback` returns to the last snapshot, or else kills. `kill` also discards the changes
+    /// that have not reached the host.
+    Action, "an action", { Log = "log", Freeze = "freeze", Rollback = "rollback", Kill = "kill" }
 );
 
 keywords!(

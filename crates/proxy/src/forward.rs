@@ -124,8 +124,8 @@ impl Origin {
         request: &Request<Incoming>,
         gate: &Gate<impl Internet>,
     ) -> Result<(String, bool), Refusal> {
-        let permit = gate.egress.decide(&self.destination)?;
-        if gate.egress.has_request_rules(&self.destination)
+        let permit = gate.egress().decide(&self.destination)?;
+        if gate.egress().has_request_rules(&self.destination)
             && request
                 .headers()
                 .keys()
@@ -138,8 +138,11 @@ impl Origin {
         {
             return Err(Refusal::Denied("TRACE *".into()));
         }
-        let path =
-            gate.egress.decide_request(&self.destination, request.method().as_str(), request.uri().path())?;
+        let path = gate.egress().decide_request(
+            &self.destination,
+            request.method().as_str(),
+            request.uri().path(),
+        )?;
         gate.meter.count_request().map(|()| (path, permit.inspects))
     }
 

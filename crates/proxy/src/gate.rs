@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use cofferdam_policy::{Destination, Egress, Host, Refusal, Route, is_public};
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::meter::{Meter, Upstream};
@@ -68,7 +69,7 @@ pub(crate) enum Use {
 }
 
 pub(crate) struct Gate<I> {
-    pub egress: Arc<Egress>,
+    pub rules: watch::Sender<Arc<Egress>>,
     pub secrets: Secrets,
     pub tls: Option<Tls>,
     pub via: Option<Via>,
@@ -82,17 +83,21 @@ impl<I: Internet> Gate<I> {
         internet: I,
         record: impl Fn(Event) + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        let Configuration { network, is_learning, substitutions, marks, authority, roots, via } =
+        let Configuration { network, is_learning, substitutions, marks, authority, roots, via, uploaded } =
             configuration;
-        let (egress, meter) = (Egress::new(&network), Arc::new(Meter::new(&network, record)));
+        let (egress, meter) = (Egress::new(&network), Arc::new(Meter::new(&network, uploaded, record)));
         Ok(Self {
-            egress: Arc::new(if is_learning { egress.learning() } else { egress }),
+            rules: watch::Sender::new(Arc::new(egress.learning(is_learning))),
             secrets: Secrets::new(substitutions, marks, Arc::clone(&meter)),
             tls: authority.map(|authority| Tls::new(&authority, roots)).transpose()?,
             via,
             meter,
             internet,
         })
+    }
+
+    pub fn egress(&self) -> Arc<Egress> {
+        Arc::clone(&self.rules.borrow())
     }
 
     pub fn record(&self, event: Event) {
@@ -116,7 +121,7 @@ impl<I: Internet> Gate<I> {
     }
 
     async fn connect(&self, destination: &Destination, purpose: Use) -> Result<Upstream, Closed> {
-        let (permit, slot) = (self.egress.decide(destination)?, self.meter.take_slot()?);
+        let (permit, slot) = (self.egress().decide(destination)?, self.meter.take_slot()?);
         let allowed = |address| {
             self.record(Event::Allowed {
                 destination: destination.clone(),
@@ -134,7 +139,7 @@ impl<I: Internet> Gate<I> {
                 }
                 allowed(None);
                 let stream = self.dial_proxy(via, (purpose == Use::Stream).then_some(destination)).await?;
-                let mut upstream = Upstream::new(stream, slot, &self.egress, destination, &permit);
+                let mut upstream = Upstream::new(stream, slot, self.rules.subscribe(), destination, &permit);
                 upstream.is_proxy = purpose == Use::PlainHttp;
                 return Ok(upstream);
             }
@@ -154,7 +159,7 @@ impl<I: Internet> Gate<I> {
                 self.dial_any(&addresses, destination.port, |address| allowed(Some(address))).await?
             }
         };
-        Ok(Upstream::new(stream, slot, &self.egress, destination, &permit))
+        Ok(Upstream::new(stream, slot, self.rules.subscribe(), destination, &permit))
     }
 
     async fn dial_any(
@@ -204,7 +209,7 @@ impl<I: Internet> Gate<I> {
         let found = within(patience, self.internet.look_up(name.into())).await?;
         let vet = |address: &IpAddr| match is_public(*address) {
             true => self
-                .egress
+                .egress()
                 .check_denied(&Destination { host: Host::Address(*address), port: destination.port }),
             false => Err(Refusal::NotPublic(*address)),
         };

@@ -24,7 +24,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_policy::Refusal;
+use cofferdam_policy::{Egress, Refusal};
 use cofferdam_wire::Channel;
 pub use messages::{Configuration, Event, Order};
 pub use secrets::{Mark, Substitution};
@@ -75,7 +75,15 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
         (oneshot::channel::<()>(), (runtime.handle().clone(), gate.clone(), slots.clone()));
     std::thread::Builder::new().spawn(move || {
         let (_running, (runtime, gate, slots)) = (running, shared);
-        while let Ok((order @ (Order::Carry(_) | Order::Join), fds)) = orders.receive_with() {
+        while let Ok((order @ (Order::Carry(_) | Order::Join | Order::Update(_)), fds)) =
+            orders.receive_with()
+        {
+            if let Order::Update(network) = order {
+                gate.rules.send_replace(Arc::new(Egress::new(&network)));
+                let gate = Arc::clone(&gate);
+                runtime.spawn(async move { gate.record(Event::Updated) });
+                continue;
+            }
             let (gate, slot) = (Arc::clone(&gate), Arc::clone(&slots).try_acquire_owned());
             if slot.is_err() {
                 // Reports come from the runtime's thread alone.

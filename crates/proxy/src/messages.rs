@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use cofferdam_policy::{Destination, Host, Network, Refusal, Rule};
 use cofferdam_wire::Message;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Authority, Mark, Substitution, Via};
@@ -21,6 +22,8 @@ pub struct Configuration {
     /// The authorities that vouch for those hosts, in DER.
     pub roots: Vec<Vec<u8>>,
     pub via: Option<Via>,
+    /// What earlier proxies of this sandbox have sent.
+    pub uploaded: u64,
 }
 
 // A policy's values need a format that describes itself.
@@ -28,7 +31,7 @@ fn as_json<S: Serializer>(network: &Network, serializer: S) -> Result<S::Ok, S::
     serde_json::to_string(network).map_err(serde::ser::Error::custom)?.serialize(serializer)
 }
 
-fn from_json<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Network, D::Error> {
+fn from_json<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
     serde_json::from_str(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }
 
@@ -42,12 +45,14 @@ pub enum Order {
     Carry(Destination),
     /// With two connections, of which one came to a published port.
     Join,
+    /// Decide by these rules from now on, close what they do not allow, and answer [`Event::Updated`].
+    Update(#[serde(serialize_with = "as_json", deserialize_with = "from_json")] Box<Network>),
     /// Close every connection, report it, and exit.
     Finish,
 }
 
 impl Message for Order {
-    const MAX_BYTES: usize = 1 << 10;
+    const MAX_BYTES: usize = Configuration::MAX_BYTES;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +98,7 @@ pub enum Event {
         sent: u64,
         received: u64,
     },
+    Updated,
 }
 
 impl Message for Event {

@@ -1,4 +1,4 @@
-//! A connection to a server: counted, capped, and closed when its rule expires.
+//! A connection to a server: counted, capped, and closed when its rule expires or is revoked.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 use cofferdam_policy::{Destination, Egress, Network, Permit, Refusal};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::{Event, MAX_CONNECTIONS};
 
@@ -43,9 +43,9 @@ fn capped<T>(key: &str) -> Result<T, Refusal> {
 }
 
 impl Meter {
-    pub fn new(network: &Network, record: impl Fn(Event) + Send + Sync + 'static) -> Self {
+    pub fn new(network: &Network, uploaded: u64, record: impl Fn(Event) + Send + Sync + 'static) -> Self {
         Self {
-            counts: Mutex::default(),
+            counts: Mutex::new(Counts { uploaded, ..Counts::default() }),
             in_flight: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
             max_connections: network
                 .max_connections
@@ -119,29 +119,26 @@ impl Drop for Slot {
 
 type Lapse = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
 
-/// Ends when a rule expires that the permit may have rested on.
-fn lapse(egress: Arc<Egress>, destination: Destination, permit: Permit) -> Option<Lapse> {
-    // The rule may have expired while the connection was being made.
-    let is_permitted = move |egress: &Egress, destination: &Destination| {
-        egress.decide(destination).is_ok_and(|now| now.allows_raw_tcp() || !permit.allows_raw_tcp())
-    };
-    let mut next = egress.next_expiry(&destination);
-    if next.is_none() && is_permitted(&egress, &destination) {
-        return None;
-    }
-    Some(Box::pin(async move {
-        while is_permitted(&egress, &destination) {
+/// Ends when a rule expires or is revoked that the permit may have rested on.
+async fn lapse(mut rules: watch::Receiver<Arc<Egress>>, destination: Destination, permit: Permit) {
+    loop {
+        let egress = Arc::clone(&rules.borrow_and_update());
+        let next = egress.next_expiry(&destination);
+        if !egress.decide(&destination).is_ok_and(|now| now.allows_raw_tcp() || !permit.allows_raw_tcp()) {
+            return;
+        }
+        let expired = async {
             let Some(expiry) = next else { return std::future::pending().await };
             // In short steps, since the clock may be set, or the machine suspended.
             while let Ok(left) = expiry.duration_since(SystemTime::now()) {
                 tokio::time::sleep(left.min(Duration::from_secs(1))).await;
             }
-            if egress.has_request_rules(&destination) {
-                break;
-            }
-            next = egress.next_expiry(&destination);
+        };
+        tokio::select! {
+            () = expired => if egress.has_request_rules(&destination) { return },
+            changed = rules.changed() => if changed.is_err() { return },
         }
-    }))
+    }
 }
 
 pub(crate) struct Upstream {
@@ -160,11 +157,11 @@ impl Upstream {
     pub fn new(
         stream: TcpStream,
         slot: Slot,
-        egress: &Arc<Egress>,
+        rules: watch::Receiver<Arc<Egress>>,
         destination: &Destination,
         permit: &Permit,
     ) -> Self {
-        let lapse = lapse(Arc::clone(egress), destination.clone(), permit.clone());
+        let lapse: Option<Lapse> = Some(Box::pin(lapse(rules, destination.clone(), permit.clone())));
         Self {
             stream,
             destination: destination.clone(),

@@ -33,7 +33,8 @@ pub(crate) struct Tunnel {
 impl Tunnel {
     pub async fn open(destination: Destination, gate: &Gate<impl Internet>) -> Result<Self, Closed> {
         gate.secrets.scanner(&destination, false).scan(destination.host.to_string().as_bytes());
-        let permit = gate.egress.decide(&destination).map_err(|refusal| gate.close(&destination, refusal))?;
+        let permit =
+            gate.egress().decide(&destination).map_err(|refusal| gate.close(&destination, refusal))?;
         let expects_http = permit.inspects || destination.port == 80 && !permit.allows_raw_tcp();
         let upstream = if expects_http { None } else { Some(dial(&destination, gate).await?) };
         Ok(Self { destination, permit, upstream })

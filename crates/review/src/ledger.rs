@@ -24,6 +24,8 @@ pub struct Ledger {
     linked: BTreeMap<u64, Version>,
     /// Set from before an apply touches the host until it has ended.
     pub intent: Option<Intent>,
+    /// The layer that was last reviewed.
+    pub layer: String,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -32,6 +34,8 @@ struct Entry {
     original: Option<Version>,
     /// What the host may have without having edited it.
     known: Vec<Version>,
+    /// It was applied from another layer than the present one.
+    is_earlier: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,6 +57,15 @@ impl Ledger {
 
     pub fn created(&self, path: &Path) -> bool {
         self.paths.get(path).is_some_and(|entry| entry.original == Some(Version::Absent))
+    }
+
+    pub fn move_to(&mut self, layer: &str) {
+        self.layer = layer.into();
+        self.paths.values_mut().for_each(|entry| entry.is_earlier = true);
+    }
+
+    pub fn created_from_this_layer(&self, path: &Path) -> bool {
+        self.created(path) && self.paths.get(path).is_some_and(|entry| !entry.is_earlier)
     }
 
     pub fn originals(&self) -> impl Iterator<Item = (&PathBuf, &Version)> {
@@ -91,6 +104,7 @@ impl Ledger {
             self.linked.extend(shared.map(|stat| (stat.st_ino, old.version.clone())));
             let entry = self.paths.entry(path.clone()).or_default();
             entry.original.get_or_insert_with(|| old.version.clone());
+            entry.is_earlier = false;
             entry.known.push(new.applied());
             entry.known.extend((!is_edited).then(|| old.version.clone()));
             entry

@@ -52,6 +52,20 @@ impl Review {
         stored::save(&to.join(LEDGER), &ledger)
     }
 
+    /// Says which layer the sources come from. After a rollback it is another, so what was frozen is dropped,
+    /// and nothing is applied until the next diff.
+    pub fn follow(&mut self, layer: &str) -> io::Result<()> {
+        let (_, mut ledger) = self.start()?;
+        if ledger.layer == layer {
+            return Ok(());
+        }
+        if self.manifest()?.is_some() {
+            stored::save(&self.directory.join(MANIFEST), &Manifest::default())?;
+        }
+        ledger.move_to(layer);
+        self.save_ledger(&ledger)
+    }
+
     /// How many paths differ, held or not. Nothing is recorded as reviewed.
     pub fn pending(&mut self, source: Source) -> io::Result<usize> {
         let (host, ledger) = self.start()?;

@@ -1,18 +1,47 @@
 //! A spec, resolved against the host: all that a tier needs to build a sandbox.
 
+use std::path::PathBuf;
+
 use cofferdam_image::Image;
 use cofferdam_policy::Isolation;
 use cofferdam_proxy::Configuration;
 use cofferdam_wire::Result;
 
 use crate::account::Account;
-use crate::egress::{self, Inside};
+use crate::egress::{self, Inside, Marks};
+use crate::snapshot::Restoring;
 use crate::state::State;
 use crate::view::View;
 use crate::watch::{AuditFeed, decoys};
-use crate::{Spec, random_hex, state_directory};
+use crate::{Spec, state_directory};
 
 pub(crate) const HOSTNAME: &str = "cofferdam";
+
+/// What a sandbox starts with.
+pub(crate) enum Origin {
+    Fresh,
+    Snapshot(Restoring),
+    /// The layer that a microVM left when it was killed.
+    Remains,
+}
+
+impl Origin {
+    pub fn snapshot(&self) -> Option<&Restoring> {
+        if let Self::Snapshot(snapshot) = self { Some(snapshot) } else { None }
+    }
+
+    /// Once the sandbox has started, lets its snapshot be removed.
+    pub fn release(&mut self) {
+        if let Self::Snapshot(_) = self {
+            *self = Self::Fresh;
+        }
+    }
+
+    /// A snapshot in which the agent is running already.
+    pub fn memory(&self) -> Option<&Restoring> {
+        self.snapshot().filter(|snapshot| snapshot.engine.is_some())
+    }
+}
 
 pub(crate) struct Blueprint {
     pub id: String,
@@ -24,17 +53,34 @@ pub(crate) struct Blueprint {
     pub view: View,
     /// Their paths inside.
     pub decoys: Vec<String>,
-    /// What the decoys hold, by which the proxy knows them.
-    pub decoy_mark: String,
+    pub marks: Marks,
     /// It holds the secrets, and no backend reads it.
     pub proxy: Configuration,
     pub inside: Inside,
     /// Where Landlock's denials arrive, if they do.
     pub audit_feed: Option<AuditFeed>,
+    pub audits_files: bool,
+    /// The directory for what the sandbox writes and the host keeps. Each boot has its own.
+    pub layer: Option<PathBuf>,
+    pub origin: Origin,
 }
 
 impl Blueprint {
-    pub fn resolve(spec: Spec, state: State) -> Result<Self> {
+    /// Says why not, with the remedy.
+    pub fn check_snapshots(&self) -> std::result::Result<(), &'static str> {
+        match () {
+            () if !self.spec.is_long_lived() => {
+                Err("only a long-lived sandbox has snapshots; start one with `cofferdam create`")
+            }
+            () if self.view.has_writable_share() => Err(
+                "the sandbox writes to the host's own files, which a rollback must never rewrite; create it with \
+                 `--workspace-mode review`, `read-only` or `none`, and without --write",
+            ),
+            () => Ok(()),
+        }
+    }
+
+    pub fn resolve(id: String, spec: Spec, state: State, mut marks: Marks) -> Result<Self> {
         let open = |name: &str| cofferdam_image::Store::open(&state_directory("images")?)?.get(name);
         let image = spec.policy.image.as_deref().map(open).transpose()?;
         let account = Account::resolve(spec.policy.user.as_deref(), image.as_ref())?;
@@ -48,8 +94,23 @@ impl Blueprint {
         let decoys = if spec.policy.watch.decoys { decoys::place(&view, image.as_ref()) } else { Vec::new() };
         // runsc's jail has no Landlock.
         let audit_feed = (spec.policy.isolation != Isolation::Gvisor).then(AuditFeed::open).flatten();
-        let (id, decoy_mark) = (random_hex(6)?, random_hex(8)?);
-        let (proxy, inside) = egress::prepare(&spec, &id, image.as_ref(), &decoy_mark)?;
-        Ok(Self { id, spec, state, image, account, view, decoys, audit_feed, decoy_mark, proxy, inside })
+        let (proxy, inside) = egress::prepare(&spec, &id, image.as_ref(), &mut marks)?;
+        let (audits_files, layer, origin) = (audit_feed.is_some(), None, Origin::Fresh);
+        Ok(Self {
+            id,
+            spec,
+            state,
+            image,
+            account,
+            view,
+            decoys,
+            audit_feed,
+            audits_files,
+            marks,
+            proxy,
+            inside,
+            layer,
+            origin,
+        })
     }
 }

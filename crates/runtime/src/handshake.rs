@@ -1,4 +1,4 @@
-//! Gives a new sandbox's agent its command, and waits until it is ready.
+//! Waits until a new sandbox's agent is ready.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
@@ -6,25 +6,47 @@ use std::time::Instant;
 use cofferdam_jail::Notice;
 use cofferdam_policy::printable;
 use cofferdam_sys::wait::readable;
-use cofferdam_wire::agent::{Command, Event, Request};
+use cofferdam_wire::agent::{Event, Request};
 use cofferdam_wire::{ChannelError, Failure, Result, Step};
 
-use crate::backend::Guest;
+use crate::backend::{Guest, Mishap};
 use crate::journal::Hit;
 
-/// What happened meanwhile, for the log.
-#[derive(Default)]
-pub(crate) struct Noticed {
+/// A sandbox that is ready, and what it brought.
+pub(crate) struct Ready {
+    pub listener: OwnedFd,
+    pub streams: Vec<OwnedFd>,
     pub hits: Vec<Hit>,
-    /// How the guest broke its channel's protocol.
-    pub malformed: Option<String>,
 }
 
-/// Returns the descriptors that come with `Ready`.
-pub(crate) fn prepare(guest: &Guest, command: Command, noticed: &mut Noticed) -> Result<Vec<OwnedFd>> {
+#[derive(Default)]
+struct Noticed {
+    hits: Vec<Hit>,
+    malformed: Option<String>,
+}
+
+/// An agent that comes from a snapshot has had its first request. On failure the guest is gone.
+pub(crate) fn shake(guest: &Guest, first: Option<&Request>) -> std::result::Result<Ready, Mishap> {
+    let mut noticed = Noticed::default();
+    match prepare(guest, first, &mut noticed) {
+        Ok(mut streams) if !streams.is_empty() => {
+            Ok(Ready { listener: streams.remove(0), streams, hits: noticed.hits })
+        }
+        other => {
+            let failure = guest.explain(
+                other.err().unwrap_or_else(|| Failure::new("start the agent", "it sent no listener")),
+            );
+            // A hostile image or snapshot can attack the guest's kernel and the VMM before any command runs.
+            let escape = guest.end().map(|who| guest.escape(who));
+            Err(Mishap::new(failure, escape, noticed.malformed))
+        }
+    }
+}
+
+fn prepare(guest: &Guest, first: Option<&Request>, noticed: &mut Noticed) -> Result<Vec<OwnedFd>> {
     let step = "start the sandbox";
     // If the agent has failed already, its reason is waiting to be read.
-    let sent = guest.agent.send(&Request::Start(command));
+    let sent = first.map_or(Ok(()), |first| guest.agent.send(first));
     let deadline = Instant::now() + guest.boot_time;
     let mut agent = Some(guest.agent.as_fd());
     loop {

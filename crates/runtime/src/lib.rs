@@ -6,27 +6,36 @@ mod backend;
 mod blueprint;
 mod egress;
 mod environment;
+mod handle;
 mod handshake;
 mod hints;
 mod journal;
+mod launch;
 mod learn;
 mod narrowing;
+mod registry;
+mod reviewing;
 mod sandbox;
+mod snapshot;
 mod spec;
 mod stand_in;
 mod state;
 mod stdio;
 mod supervise;
 mod view;
+mod warden;
 mod watch;
 
 pub use backend::program::portable_program;
 use cofferdam_jail::{KEEPER_ARGUMENT, Role};
 pub use cofferdam_wire::{Failure, Result, Step};
+pub use handle::{Exec, Finished, Handle, Job, Output};
 pub use journal::{Outcome, status};
 pub use learn::Lessons;
 pub use narrowing::check as check_narrowing;
+pub use registry::check_name;
 pub use sandbox::{Sandbox, host_warning};
+pub use snapshot::{Depth, Listed};
 pub use spec::{Spec, Trial, caller_home};
 pub use stand_in::StandIn;
 pub use state::state_directory;
@@ -49,12 +58,16 @@ pub fn play_internal_role() -> Option<u8> {
             .inspect_err(|failure| eprintln!("cofferdam: {failure}"));
         return Some(status::NEVER_STARTED);
     }
-    let argument =
-        std::env::args_os().nth(1).filter(|word| word == KEEPER_ARGUMENT || word == stdio::GUARD_ARGUMENT)?;
+    let argument = std::env::args_os().nth(1).filter(|word| {
+        [KEEPER_ARGUMENT, stdio::GUARD_ARGUMENT, warden::ARGUMENT].iter().any(|role| word == role)
+    })?;
     // Started through /proc/self/exe, it would be listed as "exe".
     let _ = rustix::thread::set_name(c"cofferdam");
-    let result =
-        if argument == KEEPER_ARGUMENT { cofferdam_jail::keep(&roles) } else { stdio::guard_terminal() };
+    let result = match argument.to_str() {
+        Some(KEEPER_ARGUMENT) => cofferdam_jail::keep(&roles),
+        Some(warden::ARGUMENT) => warden::main(),
+        _ => stdio::guard_terminal(),
+    };
     Some(result.map_or(status::NEVER_STARTED, |()| 0))
 }
 
@@ -65,7 +78,7 @@ fn quoted(path: &std::path::Path) -> String {
 }
 
 /// Twice as many digits as `bytes`, which is at most 16.
-fn random_hex(bytes: usize) -> Result<String> {
+pub fn random_hex(bytes: usize) -> Result<String> {
     let mut random = [0; 16];
     rustix::rand::getrandom(&mut random[..bytes], rustix::rand::GetRandomFlags::empty())
         .step("get random bytes")?;

@@ -11,14 +11,14 @@ use crate::view::View;
 
 /// Refuses lists that could not be enforced.
 pub fn check(policy: &Policy) -> Result<()> {
-    if policy.programs.allow.is_some() && policy.isolation == Isolation::Gvisor {
-        return Err(Failure::new("narrow the programs", "gVisor has no Landlock")
-            .remedy("use another tier, or remove `[programs]` from the policy"));
-    }
     filter(policy).map(drop)
 }
 
 pub(crate) fn filter(policy: &Policy) -> Result<Option<Bpf>> {
+    if policy.programs.allow.is_some() && policy.isolation == Isolation::Gvisor {
+        return Err(Failure::new("narrow the programs", "gVisor has no Landlock")
+            .remedy("use another tier, or remove `[programs]` from the policy"));
+    }
     let Some(names) = &policy.syscalls.allow else { return Ok(None) };
     let program = Narrowed::new(Some(names))?.stacked()?;
     Ok(program.map(|program| {

@@ -8,17 +8,22 @@ use cofferdam_policy::Policy;
 use serde::{Deserialize, Serialize};
 
 /// One sandbox. All its paths, those in the policy too, are absolute.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Spec {
     pub policy: Policy,
     /// The files that the policy came from, which the sandbox must not change.
     pub policy_files: Vec<PathBuf>,
     /// `None` is the current directory, unless that would share too much.
     pub workspace: Option<PathBuf>,
+    /// A long-lived sandbox has none.
     pub command: Vec<OsString>,
     pub name: Option<String>,
     /// A microVM runs without KVM.
     pub emulate: bool,
+    /// A microVM boots, and does not start from the cached snapshot of a boot.
+    pub is_cold: bool,
+    /// Only the microVMs of one tenant share that snapshot.
+    pub tenant: Option<String>,
     /// Where to write a copy of the audit log.
     pub log_copy: Option<PathBuf>,
     pub trial: Option<Trial>,
@@ -37,6 +42,20 @@ pub struct Trial {
 }
 
 impl Spec {
+    pub(crate) fn is_long_lived(&self) -> bool {
+        self.command.is_empty()
+    }
+
+    #[cfg(debug_assertions)]
+    pub(crate) fn is_weakened(&self) -> bool {
+        self.trial.iter().any(|trial| !trial.without.is_empty())
+    }
+
+    #[cfg(not(debug_assertions))]
+    pub(crate) fn is_weakened(&self) -> bool {
+        false
+    }
+
     /// Takes out of the workload's or the VMM's plan the layers that a trial is to go without.
     #[cfg(debug_assertions)]
     pub(crate) fn weaken(&self, plan: &mut JailPlan) {

@@ -12,7 +12,7 @@ use cofferdam_wire::{Result, Step};
 
 use crate::Spec;
 use crate::backend::program::{
-    self, Invocation, LOADER, Program, Running, host_file, launch, portable_program,
+    self, Given, Invocation, LOADER, Program, Running, host_file, launch, portable_program,
 };
 use crate::backend::{self, Vacancy};
 use crate::blueprint::Blueprint;
@@ -37,7 +37,8 @@ impl StandIn {
     /// is the file for [`Self::OTHER_PROGRAM`]. To Landlock, a link to this binary would be this binary.
     pub fn prepare(spec: Spec, other: &Path) -> Result<Self> {
         let backend = backend::choose(&spec)?;
-        let blueprint = Blueprint::resolve(spec, State::locate()?)?;
+        let blueprint =
+            Blueprint::resolve(crate::random_hex(6)?, spec, State::locate()?, Default::default())?;
         let guards = Guards::survey(&blueprint.spec, &blueprint.view, &blueprint.state)?;
         let mut vacancy = backend.vacancy(&blueprint, &guards)?;
         let (plan, own) = (&mut vacancy.plan, Program::own()?);
@@ -87,7 +88,15 @@ impl StandIn {
         let (ours, theirs) = UnixStream::pair().step("make the stand-in's input")?;
         let (plan, invocation) =
             (self.vacancy.plan.clone(), Invocation { arguments, ..Invocation::default() });
-        Ok((launch(Launcher::new(&plan.resources)?, plan, &invocation, Some(theirs.as_fd()))?, ours))
+        Ok((
+            launch(
+                Launcher::new(&plan.resources)?,
+                plan,
+                &invocation,
+                &Given { input: Some(theirs.as_fd()), ..Given::default() },
+            )?,
+            ours,
+        ))
     }
 
     /// Returns how it ended, and the end of what it printed.

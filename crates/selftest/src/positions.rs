@@ -63,14 +63,11 @@ pub fn run(subject: Subject) -> Result<Report> {
 fn spec(policy: Policy, emulate: bool, workspace: &Path, command: &[String]) -> Spec {
     Spec {
         policy,
-        policy_files: Vec::new(),
-        is_learning: false,
         workspace: Some(workspace.into()),
         command: command.iter().map(Into::into).collect(),
-        name: None,
         emulate,
-        log_copy: None,
         trial: Some(Trial::default()),
+        ..Spec::default()
     }
 }
 

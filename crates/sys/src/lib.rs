@@ -8,6 +8,7 @@ pub mod mount;
 pub mod net;
 pub mod probe;
 pub mod process;
+pub mod random;
 pub mod signal;
 pub mod trace;
 pub mod wait;

@@ -105,6 +105,17 @@ pub fn start_as_job(command: &mut Command, terminal: Option<OwnedFd>) {
     unsafe { command.pre_exec(prepare) };
 }
 
+/// Makes `command` start a session of its own, with default signal handling, that `terminal` controls.
+pub fn start_as_session(command: &mut Command, terminal: Option<OwnedFd>) {
+    let prepare = move || {
+        rustix::process::setsid()?;
+        terminal.iter().try_for_each(rustix::process::ioctl_tiocsctty)?;
+        signal::reset_all()
+    };
+    // SAFETY: `prepare` makes only async-signal-safe system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+}
+
 /// Moves the caller into a new cgroup namespace, whose root is its present cgroup.
 pub fn unshare_cgroup() -> io::Result<()> {
     // SAFETY: only CLONE_FILES can make `unshare` invalidate what this process owns, and it is not passed.
@@ -148,6 +159,12 @@ pub fn release_code() {
 pub fn unshare_user() -> io::Result<()> {
     // SAFETY: as in `unshare_cgroup`, CLONE_FILES is not passed.
     Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER) }?)
+}
+
+/// Moves the caller into a new mount namespace.
+pub fn unshare_mounts() -> io::Result<()> {
+    // SAFETY: as in `unshare_cgroup`, CLONE_FILES is not passed.
+    Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?)
 }
 
 /// Kills every other process of the pid namespace. Only its process 1 may call this.

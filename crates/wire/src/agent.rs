@@ -2,12 +2,17 @@
 //!
 //! The order is fixed: [`Request::Start`] once, answered by [`Event::Ready`]; then [`Request::Go`] once;
 //! then signals and resizes until a final event. The command does not exist before `Go`.
+//!
+//! A long-lived sandbox gets [`Request::Stay`] in place of both, and then any number of jobs and errands.
+//!
+//! Snapshots hold agents of earlier releases. So a variant is only ever appended, and no field changes.
 
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Message;
+use crate::job::{Errand, JobEvent, JobId, JobRequest};
 
 /// The port on the sandbox's loopback that leads to the proxy. It is above Linux's ephemeral range, and far
 /// from the ports that development servers pick.
@@ -34,13 +39,23 @@ pub enum Request {
         ticket: u32,
         port: u16,
     },
+    /// Answer with [`Event::Ready`], and run until told to finish.
+    Stay,
+    Job(JobId, JobRequest),
+    /// Answer with a [`Purpose::Errand`] stream, and do this over it.
+    Errand(JobId, Errand),
+    Finish,
+    /// To a guest's shim: bring the link to rest, so that the guest can be saved, and answer [`Event::Parked`].
+    Park,
+    /// To that shim: carry on.
+    Wake,
 }
 
 impl Message for Request {
     const MAX_BYTES: usize = 8 << 20;
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {
     pub arguments: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
@@ -110,14 +125,21 @@ pub enum Event {
     Stream(Purpose),
     /// Nothing listens on the port of the [`Request::Dial`] with this ticket.
     Unanswered(u32),
+    Job(JobId, JobEvent),
+    /// From the shim: the link is at rest.
+    Parked,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
     /// The workload has connected to the address that it was given for this name.
-    Outbound { name: String, port: u16 },
+    Outbound {
+        name: String,
+        port: u16,
+    },
     /// For the [`Request::Dial`] with this ticket.
     Inbound(u32),
+    Errand(JobId),
 }
 
 /// A system call that the workload's filter refused.

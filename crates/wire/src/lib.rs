@@ -1,10 +1,12 @@
 //! Bounded, typed messages between Cofferdam's processes.
 //!
-//! Both ends of a channel are always the same binary, so the encoding has no version.
+//! Both ends of a channel are the same binary, so the encoding has no version. The exception is [`agent`], which a
+//! guest that was restored from a snapshot speaks as it did then.
 
 pub mod agent;
 mod channel;
 mod failure;
+pub mod job;
 pub mod path_bytes;
 
 pub use channel::{Channel, ChannelError, Message};

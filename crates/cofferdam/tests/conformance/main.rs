@@ -4,10 +4,12 @@
 
 mod alerts;
 mod cpython;
+mod crashes;
 mod doctor;
 mod egress;
 mod escapes;
 mod files;
+mod grants;
 mod guests;
 mod images;
 mod jobs;
@@ -22,13 +24,17 @@ mod process;
 mod protected;
 mod report;
 mod requests;
+mod review;
 mod rootfs;
+mod sandboxes;
 mod secrets;
 mod selftest;
+mod snapshots;
 mod support;
 mod syscalls;
 mod terminal;
 mod transparent;
+mod warm;
 
 use std::process::ExitCode;
 
@@ -39,6 +45,12 @@ type Definition = (&'static str, &'static [Need], fn(&Case));
 
 const GROUPS: &[(&str, &[Definition])] = &[
     ("cpython", cpython::CASES),
+    ("crashes", crashes::CASES),
+    ("snapshots", snapshots::CASES),
+    ("review", review::CASES),
+    ("sandboxes", sandboxes::CASES),
+    ("grants", grants::CASES),
+    ("warm", warm::CASES),
     ("doctor", doctor::CASES),
     ("jobs", jobs::CASES),
     ("selftest", selftest::CASES),

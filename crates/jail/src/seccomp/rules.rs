@@ -16,7 +16,9 @@ pub(super) enum Action {
     Kill,
 }
 
-const ERRORS: [(&str, i32); 5] = [
+const ERRORS: [(&str, i32); 6] = [
+    // The call is not made, and returns 0.
+    ("zero", 0),
     ("EPERM", libc::EPERM),
     ("ENOSYS", libc::ENOSYS),
     ("EBUSY", libc::EBUSY),
@@ -153,7 +155,7 @@ fn constant(name: &str) -> Option<u32> {
             AF_UNIX AF_INET AF_INET6 AF_NETLINK AF_PACKET AF_XDP SOCK_RAW SECCOMP_FILTER_FLAG_NEW_LISTENER
             SOCK_STREAM SOCK_DGRAM IPPROTO_TCP IPPROTO_UDP NETLINK_ROUTE NETLINK_AUDIT TCP_ULP
             TIOCSTI TIOCLINUX FIONREAD FIONBIO CLONE_NEWTIME CLONE_THREAD ADDR_NO_RANDOMIZE PR_SET_NAME PROT_EXEC
-            PR_SET_PDEATHSIG S_ISUID S_ISGID O_CREAT O_TMPFILE
+            PR_SET_PDEATHSIG S_ISUID S_ISGID O_CREAT O_RDWR O_TMPFILE
         ),
     }
 }

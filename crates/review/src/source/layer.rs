@@ -79,8 +79,9 @@ fn read(collector: &mut Collector, layer: &Tree, path: &Path, blobs: Option<&Blo
 /// so it leaves no whiteout for what is then removed from that directory.
 fn add_unmarked_removals(collector: &mut Collector) -> io::Result<()> {
     let ledger = collector.ledger;
-    for (path, _) in
-        ledger.originals().filter(|(path, _)| ledger.created(path) && ledger.created(parent(path)))
+    for (path, _) in ledger
+        .originals()
+        .filter(|(path, _)| ledger.created_from_this_layer(path) && ledger.created(parent(path)))
     {
         let has_parent = collector.versions.get(parent(path)).is_some_and(Version::is_directory);
         if has_parent && !collector.versions.contains_key(path) {

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use cofferdam_jail::{Entry, Filter, JailPlan, Kind, Launcher};
 use cofferdam_wire::{Channel, Result, Step};
 
-use super::{Backend, Guest, PATIENCE, Vacancy, resources};
+use super::{Attempted, Backend, Guest, PATIENCE, Vacancy, resources, restore_files};
 use crate::Spec;
 use crate::blueprint::Blueprint;
 use crate::view::{Guards, entries};
@@ -38,15 +38,20 @@ impl Backend for Container {
         Ok(Vacancy { plan: plan(blueprint, guards), program: None, root: "/", _staging: None })
     }
 
-    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest> {
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Attempted<Guest> {
         let (agent, socket) = Channel::pair().step("make the agent's channel")?;
-        let jail = self.0.launch(plan(blueprint, guards), &[socket.as_fd()])?;
+        let mut plan = plan(blueprint, guards);
+        let archive = restore_files(blueprint, &mut plan)?;
+        let fds: Vec<_> = [socket.as_fd()].into_iter().chain(archive.as_ref().map(AsFd::as_fd)).collect();
+        let jail = self.0.launch(plan, &fds)?;
         Ok(Guest {
             agent: agent.with_patience(PATIENCE),
             jail,
             behind: None,
             boot_time: PATIENCE,
             copy_back: None,
+            saver: None,
+            is_warm: false,
         })
     }
 }

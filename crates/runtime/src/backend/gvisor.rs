@@ -1,5 +1,6 @@
 //! The gVisor tier: runsc, in a jail that holds the container tier's filesystem and no network.
 
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -10,14 +11,19 @@ use cofferdam_wire::{Failure, Result, Step};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::program::{Invocation, Program, Running, guest_program, host_file, launch};
-use super::{Backend, Behind, Guest, PATIENCE, Vacancy, shim};
+use super::checkpoint::{self, Checkpointer};
+use super::program::{Given, GuestFiles, Invocation, Program, Running, guest_program, host_file, launch};
+use super::{Attempted, Backend, Behind, Guest, PATIENCE, Saver, Vacancy, restore_files, shim};
 use crate::blueprint::{Blueprint, HOSTNAME};
 use crate::state::State;
 use crate::view::{Guards, entries};
 use crate::{Spec, quoted};
 
-const ROOT: &str = "/rootfs";
+pub(super) const ROOT: &str = "/rootfs";
+/// The name that runsc knows it by.
+pub(super) const SANDBOX: &str = "sandbox";
+/// Where a snapshot's files are in the jail.
+const IN: &str = "/restore";
 /// What runsc itself needs, on top of the workload's limits.
 const OWN_MEMORY_BYTES: u64 = 64 << 20;
 const OWN_THREADS: u64 = 256;
@@ -65,7 +71,16 @@ fn is_recent(runsc: &Program, state: &State) -> Result<bool> {
     Ok(is_recent)
 }
 
-fn plan(blueprint: &Blueprint, guards: &Guards) -> Result<(JailPlan, Invocation)> {
+struct Prepared {
+    plan: JailPlan,
+    invocation: Invocation,
+    runsc: Program,
+    /// Those before runsc's subcommand.
+    flags: Vec<String>,
+    program: GuestFiles,
+}
+
+fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
     let runsc = Program::find("runsc", &blueprint.view).ok_or_else(|| {
         Failure::new("use the gvisor tier", "runsc is not on PATH")
             .remedy("install it, as with `apt install runsc`")
@@ -75,7 +90,23 @@ fn plan(blueprint: &Blueprint, guards: &Guards) -> Result<(JailPlan, Invocation)
         return Err(Failure::new("limit pids", "this runsc is too old to")
             .remedy("upgrade it, or leave the limit out"));
     }
-    let (files, command) = guest_program(cofferdam_guest::ON_GVISOR)?;
+    let (mut program, command) = guest_program(cofferdam_guest::ON_GVISOR)?;
+    let (memory, has_aide) = (
+        blueprint.origin.memory(),
+        is_recent && blueprint.spec.is_long_lived() && blueprint.check_snapshots().is_ok(),
+    );
+    let parts = |prefix: &'static str, directory: &'static str| {
+        let all = memory
+            .into_iter()
+            .flat_map(|snapshot| snapshot.parts.iter().map(|part| (part, snapshot.path.join(part))));
+        all.filter_map(move |(part, path)| {
+            Some((format!("{directory}/{}", part.strip_prefix(prefix)?), path))
+        })
+    };
+    if let Some(snapshot) = memory {
+        snapshot.check_engine(&checkpoint::engine(&runsc, blueprint.image.is_some())?)?;
+        program = parts(checkpoint::PROGRAM_PART, "/.cofferdam").collect();
+    }
     let mut inside = entries(blueprint);
     if let Some(path) =
         blueprint.view.shares.keys().find(|path| path.starts_with("/dev") || path.starts_with("/sys"))
@@ -86,15 +117,15 @@ fn plan(blueprint: &Blueprint, guards: &Guards) -> Result<(JailPlan, Invocation)
     }
     // gVisor has its own.
     inside.retain(|entry| !entry.path.starts_with("/proc") && !entry.path.starts_with("/dev"));
-    let specification = specification(blueprint, &inside, &command)?;
+    let specification = specification(blueprint, &inside, &command, has_aide)?;
     inside.extend(
         ["/proc", "/dev", "/sys"].into_iter().map(|path| Entry::new(path, Kind::Scratch { mode: 0o555 })),
     );
     // The loader starts before the guest is confined, and must take no library from an image.
     inside.push(Entry::new("/.cofferdam", Kind::Scratch { mode: 0o755 }));
     inside.extend(blueprint.image.as_ref().map(|_| Entry::new("/etc/ld.so.preload", Kind::File(Vec::new()))));
-    for (place, source) in files {
-        inside.push(host_file(place, &source, Access::Read)?);
+    for (place, source) in &program {
+        inside.push(host_file(place, source, Access::Read)?);
     }
     inside.extend(guards.entries(&blueprint.view));
 
@@ -112,29 +143,76 @@ fn plan(blueprint: &Blueprint, guards: &Guards) -> Result<(JailPlan, Invocation)
     ]);
     plan.entries.extend(inside.into_iter().map(|entry| Entry::new(beneath_root(&entry.path), entry.kind)));
 
-    let mut words = vec!["/bin/runsc", "--rootless", "--network=none", "--ignore-cgroups", "--root=/state"];
+    for (place, source) in parts(checkpoint::KERNEL_PART, IN) {
+        plan.entries.push(host_file(place, &source, Access::Read)?);
+    }
+    if let Some(out) = checkpoint_directory(blueprint).filter(|_| has_aide) {
+        std::fs::create_dir(&out).step("make a directory for checkpoints")?;
+        plan.entries.push(host_file(checkpoint::OUT, &out, Access::Write)?);
+    }
+    let rootless = if has_aide { "--allow-flag-override" } else { "--rootless" };
+    let mut words = vec![rootless, "--network=none", "--ignore-cgroups", "--root=/state"];
     // Only in gVisor's own memory can root give a file to another user.
     words.push(if owns_root(blueprint) { "--overlay2=root:memory" } else { "--overlay2=none" });
     // With direct access, gVisor's kernel would rename files from a namespace without the guarding mounts.
     words.extend(is_recent.then_some("--directfs=false"));
-    words.extend(["run", "--bundle=/bundle", "sandbox"]);
-    let invocation =
-        Invocation { arguments: words.into_iter().map(Into::into).collect(), ..Invocation::default() };
+    let start: &[&str] = if memory.is_some() { &["restore", "--image-path", IN] } else { &["run"] };
+    let arguments = [&["/bin/runsc"], words.as_slice(), start, &["--bundle=/bundle", SANDBOX]].concat();
+    let invocation = Invocation {
+        arguments: arguments.into_iter().map(Into::into).collect(),
+        has_aide,
+        ..Invocation::default()
+    };
     blueprint.spec.weaken(&mut plan);
-    Ok((plan, invocation))
+    Ok(Prepared { plan, invocation, runsc, flags: words.into_iter().map(Into::into).collect(), program })
+}
+
+fn checkpoint_directory(blueprint: &Blueprint) -> Option<PathBuf> {
+    blueprint.layer.as_ref().map(|layer| layer.join("checkpoint"))
 }
 
 impl Backend for Gvisor {
     fn vacancy(&self, blueprint: &Blueprint, guards: &Guards) -> Result<Vacancy> {
-        let (plan, invocation) = plan(blueprint, guards)?;
+        let Prepared { plan, invocation, .. } = prepare(blueprint, guards)?;
         Ok(Vacancy { plan, program: invocation.arguments.into_iter().next(), root: ROOT, _staging: None })
     }
 
-    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest> {
-        let (plan, invocation) = plan(blueprint, guards)?;
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Attempted<Guest> {
+        let Prepared { mut plan, invocation, runsc, flags, program } = prepare(blueprint, guards)?;
         let (link, theirs) = UnixStream::pair().step("make the guest's channel")?;
-        let Running { jail, console, .. } = launch(self.0, plan, &invocation, Some(theirs.as_fd()))?;
-        let (agent, shim) = shim::start(blueprint, &jail, Vec::new(), false, &[link.as_fd()], 0)?;
+        let (aide, socket) = invocation.has_aide.then(Checkpointer::channel).transpose()?.unzip();
+        let archive = restore_files(blueprint, &mut plan)?;
+        let given = Given {
+            input: Some(theirs.as_fd()),
+            others: socket.iter().map(AsFd::as_fd).collect(),
+            archive: archive.as_ref().map(AsFd::as_fd),
+        };
+        let Running { jail, console, .. } = launch(self.0, plan, &invocation, &given)?;
+        let link = shim::Link {
+            fd: link.as_fd(),
+            listens: false,
+            is_cold: blueprint.origin.memory().is_none(),
+            changes: None,
+        };
+        let (agent, shim) = shim::start(blueprint, &jail, Vec::new(), &link)?;
+        let saver = aide.zip(checkpoint_directory(blueprint)).map(|(aide, out)| -> Result<Box<dyn Saver>> {
+            let open = |(place, source): &(String, PathBuf)| {
+                Ok((place.replace("/.cofferdam/", ""), File::open(source)?))
+            };
+            let program = program
+                .iter()
+                .map(open)
+                .collect::<std::io::Result<_>>()
+                .step("open Cofferdam's own binary")?;
+            Ok(Box::new(Checkpointer {
+                aide,
+                runsc,
+                flags,
+                out,
+                program,
+                has_image: blueprint.image.is_some(),
+            }))
+        });
         // It passes on, as a shell would, the signal that ended its kernel.
         let behind = Behind {
             shim,
@@ -142,7 +220,15 @@ impl Backend for Gvisor {
             name: "runsc",
             own_breach: Some(Ending::Exited(128 + Signal::SYS.as_raw())),
         };
-        Ok(Guest { agent, jail, behind: Some(behind), boot_time: PATIENCE, copy_back: None })
+        Ok(Guest {
+            agent,
+            jail,
+            behind: Some(behind),
+            boot_time: PATIENCE,
+            copy_back: None,
+            saver: saver.transpose()?,
+            is_warm: false,
+        })
     }
 }
 
@@ -151,13 +237,18 @@ fn owns_root(blueprint: &Blueprint) -> bool {
 }
 
 /// The OCI specification. Each share is a mount of its own, so that gVisor sees the host's edits to it.
-fn specification(blueprint: &Blueprint, inside: &[Entry], command: &[String]) -> Result<Value> {
+fn specification(
+    blueprint: &Blueprint,
+    inside: &[Entry],
+    command: &[String],
+    has_aide: bool,
+) -> Result<Value> {
     let mut mounts = vec![
         json!({ "destination": "/dev/shm", "type": "tmpfs", "source": "tmpfs", "options": ["mode=1777", format!("size={}", resources(&blueprint.spec).scratch_bytes)] }),
     ];
     for Entry { path, kind } in inside {
         let mode = match kind {
-            Kind::Host { access: Access::Write, .. } | Kind::Scratch { .. } => "rw",
+            Kind::Host { access: Access::Write, .. } | Kind::Scratch { .. } | Kind::Layered { .. } => "rw",
             Kind::Host { .. } if blueprint.view.shares.contains_key(path) => "ro",
             _ => continue,
         };
@@ -187,6 +278,8 @@ fn specification(blueprint: &Blueprint, inside: &[Entry], command: &[String]) ->
     Ok(json!({
         "ociVersion": "1.0.2",
         "hostname": HOSTNAME,
+        // `restore` refuses this as a flag, but builds the same sandbox with it.
+        "annotations": if has_aide { json!({ "dev.gvisor.flag.rootless": "true" }) } else { json!({}) },
         // The jail's own mounts decide what is read-only, and runsc may not change them.
         "root": { "path": ROOT, "readonly": false },
         "mounts": mounts,

@@ -1,5 +1,6 @@
 //! The interface between the supervisor and a tier.
 
+mod checkpoint;
 mod container;
 mod gvisor;
 mod microvm;
@@ -7,9 +8,10 @@ pub(crate) mod program;
 mod shim;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::time::Duration;
 
-use cofferdam_jail::{Ending, Enforce, Jail, JailPlan, Limit, Resources};
+use cofferdam_jail::{Ending, Enforce, Jail, JailPlan, Limit, Resources, Restore};
 use cofferdam_policy::{Isolation, defaults};
 use cofferdam_wire::agent::{Event, Request};
 use cofferdam_wire::{Channel, Failure, Result};
@@ -18,6 +20,7 @@ pub(crate) use microvm::CopyBack;
 use self::program::Console;
 use crate::Spec;
 use crate::blueprint::Blueprint;
+use crate::snapshot::{Depth, Draft, FILES};
 use crate::view::Guards;
 use crate::watch::escape::Escape;
 
@@ -26,10 +29,46 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A tier: it turns a blueprint into a jail, and a channel that speaks for the agent inside.
 pub(crate) trait Backend {
-    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Result<Guest>;
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Attempted<Guest>;
 
     /// The jail that `boot` would launch.
     fn vacancy(&self, blueprint: &Blueprint, guards: &Guards) -> Result<Vacancy>;
+}
+
+/// A failure, with any attack that was seen on the way to it.
+pub(crate) struct Mishap(Box<(Failure, Option<Escape>, Option<String>)>);
+
+pub(crate) type Attempted<T> = std::result::Result<T, Mishap>;
+
+impl Mishap {
+    /// The last is how the guest broke its channel's protocol.
+    pub fn new(failure: Failure, escape: Option<Escape>, malformed: Option<String>) -> Self {
+        Self(Box::new((failure, escape, malformed)))
+    }
+
+    pub fn into_parts(self) -> (Failure, Option<Escape>, Option<String>) {
+        *self.0
+    }
+}
+
+impl From<Failure> for Mishap {
+    fn from(failure: Failure) -> Self {
+        Self::new(failure, None, None)
+    }
+}
+
+/// Writes a running guest to a snapshot. Its link is parked meanwhile.
+pub(crate) trait Saver {
+    /// Returns what can run the memory, if that was asked for. The guest goes on afterwards, even after an error.
+    fn save(&mut self, jail: &Jail, draft: &mut Draft, with_memory: bool) -> Attempted<Option<String>>;
+}
+
+/// Has a jail start with the files of the blueprint's snapshot. The archive is for its launch.
+fn restore_files(blueprint: &Blueprint, plan: &mut JailPlan) -> Result<Option<File>> {
+    let snapshot = blueprint.origin.snapshot();
+    plan.restores = snapshot
+        .map(|snapshot| if snapshot.depth == Depth::Salvage { Restore::Salvage } else { Restore::Whole });
+    snapshot.map(|snapshot| snapshot.part(FILES)).transpose()
 }
 
 /// A jail's plan, for another program to take the place of the one that it was made for.
@@ -53,6 +92,10 @@ pub(crate) struct Guest {
     pub boot_time: Duration,
     /// Where the guest works on a copy of the host's files.
     pub copy_back: Option<CopyBack>,
+    /// Where more than the jail's files can be saved.
+    pub saver: Option<Box<dyn Saver>>,
+    /// A microVM came from the cached snapshot of a boot.
+    pub is_warm: bool,
 }
 
 pub(crate) struct Behind {
@@ -70,9 +113,9 @@ impl Guest {
         self.jail.stop();
         let shim = self.behind.as_ref().map(|behind| (behind, behind.shim.end()));
         let (ending, (behind, shim)) = (self.jail.end(), shim?);
-        let is_breach =
-            ending.is_some_and(|ending| ending == Ending::BROKE_FILTER || Some(ending) == behind.own_breach);
-        is_breach.then_some(behind.name).or((shim == Some(Ending::BROKE_FILTER)).then_some("the shim"))
+        is_breach(ending, behind.own_breach)
+            .then_some(behind.name)
+            .or((shim == Some(Ending::BROKE_FILTER)).then_some("the shim"))
     }
 
     pub fn escape(&self, who: &'static str) -> Escape {
@@ -87,6 +130,10 @@ impl Guest {
         self.jail.stop();
         self.behind.iter().fold(failure, |failure, behind| failure.detail(&behind.console.tail()))
     }
+}
+
+fn is_breach(ending: Option<Ending>, own_breach: Option<Ending>) -> bool {
+    ending.is_some_and(|ending| ending == Ending::BROKE_FILTER || Some(ending) == own_breach)
 }
 
 /// Picks the tier, which may start its slow work at once. No tier ever stands in for another.

@@ -11,13 +11,14 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use cofferdam_jail::{Access, Entry, Filter, Jail, JailPlan, Kind, Launcher};
+use cofferdam_jail::{Access, Ending, Entry, Filter, Jail, JailPlan, Kind, Launcher};
 use cofferdam_policy::printable;
-use cofferdam_wire::{Channel, Message, Result, Step};
+use cofferdam_wire::{Channel, Failure, Message, Result, Step};
 use serde::{Deserialize, Serialize};
 
-use super::PATIENCE;
+use super::{Mishap, PATIENCE, is_breach};
 use crate::view::View;
+use crate::watch::escape::Escape;
 
 /// The name of the role that executes the program.
 pub(crate) const ROLE: &str = "program";
@@ -25,13 +26,27 @@ pub(crate) const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 const TAIL_BYTES: usize = 16 << 10;
 const TAIL_LINES: usize = 15;
 
-/// What the role does. It comes with the console, and then standard input if there is one.
-#[derive(Default, Serialize, Deserialize)]
+/// The descriptor on which a program finds the first of its [`Given::others`].
+pub(crate) const FIRST_OTHER: i32 = 20;
+
+/// The descriptors for a launch.
+#[derive(Default)]
+pub(crate) struct Given<'a> {
+    pub input: Option<BorrowedFd<'a>>,
+    pub others: Vec<BorrowedFd<'a>>,
+    /// For a plan that restores.
+    pub archive: Option<BorrowedFd<'a>>,
+}
+
+/// What the role does. It comes with the console, standard input, and the others.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Invocation {
     pub arguments: Vec<OsString>,
     pub environment: Vec<(String, String)>,
     /// Where to listen first. Landlock lets the program connect only to a socket that was made in its jail.
     pub listen: Option<String>,
+    /// The program is root in namespaces of its own, and the last of the others is the channel to an aide there.
+    pub has_aide: bool,
 }
 
 impl Message for Invocation {
@@ -55,7 +70,14 @@ pub(crate) fn main(mut fds: Vec<OwnedFd>) -> i32 {
         let console = fds.next().ok_or(io::ErrorKind::InvalidInput)?;
         rustix::stdio::dup2_stdout(&console)?;
         rustix::stdio::dup2_stderr(&console)?;
-        fds.try_for_each(rustix::stdio::dup2_stdin)?;
+        rustix::stdio::dup2_stdin(fds.next().ok_or(io::ErrorKind::InvalidInput)?)?;
+        if invocation.has_aide {
+            super::checkpoint::start_aide(fds.next_back().ok_or(io::ErrorKind::InvalidInput)?)?;
+        }
+        let others = fds
+            .map(|fd| rustix::io::fcntl_dupfd_cloexec(fd, FIRST_OTHER))
+            .collect::<rustix::io::Result<Vec<_>>>()?;
+        others.iter().try_for_each(|fd| rustix::io::fcntl_setfd(fd, rustix::io::FdFlags::empty()))?;
         let listener = invocation.listen.map(UnixListener::bind).transpose()?;
         supervisor
             .send_with(&Starting, listener.as_ref().map(AsFd::as_fd).as_slice())
@@ -70,6 +92,7 @@ pub(crate) fn main(mut fds: Vec<OwnedFd>) -> i32 {
     1
 }
 
+#[derive(Clone)]
 pub(crate) struct Program {
     pub path: PathBuf,
 }
@@ -94,6 +117,13 @@ impl Program {
 
     pub fn own() -> Result<Self> {
         Ok(Self { path: std::env::current_exe().step("find Cofferdam's own binary")? })
+    }
+
+    /// Tells one build from another, wherever it is installed.
+    pub fn fingerprint(&self) -> Result<String> {
+        let sum = std::fs::File::open(&self.path).and_then(|file| crate::snapshot::sparse::scan(&file, None));
+        let name = self.path.file_name().unwrap_or_default().display();
+        sum.map(|sum| format!("{name} {:08x}", sum.crc32)).step(format_args!("read {name}"))
     }
 
     /// The loader and the shared libraries, where the loader looks for them. A static program has none.
@@ -201,21 +231,31 @@ pub(crate) struct Running {
     pub listener: Option<OwnedFd>,
 }
 
+impl Running {
+    /// Ends the program, and adds what it said and did to the failure.
+    pub fn fail(&self, failure: Failure, who: &'static str, own_breach: Option<Ending>) -> Mishap {
+        let escape = is_breach(self.jail.end(), own_breach)
+            .then(|| Escape { who, console: self.console.bytes().into() });
+        Mishap::new(failure.detail(&self.console.tail()), escape, None)
+    }
+}
+
 pub(crate) fn launch(
     launcher: Launcher,
     plan: JailPlan,
     invocation: &Invocation,
-    input: Option<BorrowedFd<'_>>,
+    given: &Given<'_>,
 ) -> Result<Running> {
     let step = format_args!("start {}", invocation.arguments[0].display());
     let (channel, socket) = Channel::<Invocation, Starting>::pair().step(step)?;
-    let jail = launcher.launch(plan, &[socket.as_fd()])?;
+    let jail =
+        launcher.launch(plan, &[socket.as_fd()].into_iter().chain(given.archive).collect::<Vec<_>>())?;
     drop(socket);
     let (console, writer) = Console::open().step(step)?;
     let channel = channel.with_patience(PATIENCE);
-    channel
-        .send_with(invocation, &[writer.as_fd()].into_iter().chain(input).collect::<Vec<_>>())
-        .step(step)?;
+    let (nothing, _) = io::pipe().step(step)?;
+    let fds = [&[writer.as_fd(), given.input.unwrap_or(nothing.as_fd())], given.others.as_slice()].concat();
+    channel.send_with(invocation, &fds).step(step)?;
     let (Starting, mut fds) = channel.receive_with().step(step)?;
     Ok(Running { jail, console, listener: fds.pop() })
 }

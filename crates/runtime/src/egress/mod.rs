@@ -8,12 +8,12 @@ mod trust;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use cofferdam_policy::{Destination, Host, Refusal};
+use cofferdam_policy::{Destination, Entry, Host, Refusal};
 use cofferdam_proxy::{Configuration, Event, Order};
 use cofferdam_wire::Result;
 use cofferdam_wire::agent::Purpose;
 pub(crate) use publish::Published;
-pub(crate) use setup::{Inside, prepare};
+pub(crate) use setup::{Inside, Marks, prepare};
 
 use self::proxy::Proxy;
 
@@ -24,12 +24,25 @@ pub(crate) struct Egress {
     rules: Option<cofferdam_policy::Egress>,
     proxy: Option<Proxy>,
     is_frozen: bool,
+    /// Those that the proxy has yet to confirm.
+    updates: u32,
+    /// By the reports of closed connections, and by the running totals. Either may lag.
+    uploaded: (u64, u64),
     pub published: Published,
 }
 
 impl Egress {
     pub fn new(listener: OwnedFd, configuration: Configuration, published: Published) -> Self {
-        Self { listener, configuration, rules: None, proxy: None, is_frozen: false, published }
+        Self {
+            listener,
+            configuration,
+            rules: None,
+            proxy: None,
+            is_frozen: false,
+            updates: 0,
+            uploaded: (0, 0),
+            published,
+        }
     }
 
     fn running(&mut self) -> Result<&Proxy> {
@@ -41,7 +54,12 @@ impl Egress {
     /// Call it when this is readable.
     pub fn advance(&mut self) -> Result<Option<Event>> {
         match &self.proxy {
-            Some(proxy) => proxy.channel.receive().map(Some).map_err(|error| proxy.explain(error)),
+            Some(proxy) => {
+                let event = proxy.channel.receive().map_err(|error| proxy.explain(error))?;
+                self.updates = self.updates.saturating_sub((event == Event::Updated).into());
+                count_upload(&mut self.uploaded, &event);
+                Ok(Some(event))
+            }
             None => self.running().map(|_| None),
         }
     }
@@ -49,10 +67,8 @@ impl Egress {
     /// The ports on which a name may be reached. No query leaves the machine for this.
     pub fn look_up(&mut self, name: &str) -> std::result::Result<Vec<u16>, Refusal> {
         let Configuration { network, is_learning, .. } = &self.configuration;
-        let rules = self.rules.get_or_insert_with(|| {
-            let rules = cofferdam_policy::Egress::new(network);
-            if *is_learning { rules.learning() } else { rules }
-        });
+        let rules =
+            self.rules.get_or_insert_with(|| cofferdam_policy::Egress::new(network).learning(*is_learning));
         match name.parse() {
             Ok(host @ Host::Name(_)) => rules.ports(&host),
             _ => Err(Refusal::HostNotAllowed),
@@ -71,6 +87,7 @@ impl Egress {
             Purpose::Outbound { name, port } => {
                 (name.parse().ok().map(|host| Order::Carry(Destination { host, port })), None)
             }
+            Purpose::Errand(_) => (None, None),
             Purpose::Inbound(ticket) => self.published.take(ticket).map(|outer| (Order::Join, outer)).unzip(),
         };
         let Some(order) = order else { return Ok(()) };
@@ -84,9 +101,49 @@ impl Egress {
         self.proxy.iter().for_each(|proxy| proxy.jail.set_frozen(frozen));
     }
 
+    /// Returns once new connections follow these entries, and those that they do not allow are cut.
+    /// A frozen proxy follows them as it wakes.
+    pub fn allow(&mut self, entries: Vec<Entry>, mut hear: impl FnMut(Event)) -> Result<()> {
+        (self.configuration.network.allow, self.rules) = (entries, None);
+        let Some(proxy) = &self.proxy else { return Ok(()) };
+        let order = Order::Update(Box::new(self.configuration.network.clone()));
+        proxy.channel.send(&order).map_err(|error| proxy.explain(error))?;
+        self.updates += 1;
+        while !self.is_frozen && self.updates > 0 {
+            self.advance()?.into_iter().for_each(&mut hear);
+        }
+        Ok(())
+    }
+
+    pub fn holds_secret(&self, text: &[u8]) -> bool {
+        let mut values = self.configuration.substitutions.iter().map(|secret| &secret.value);
+        values.any(|value| text.windows(value.len()).any(|part| part == value))
+    }
+
     /// Ends the proxy, and hears what it had still to report. Returns whether it had broken its filter.
-    pub fn finish(self, hear: impl FnMut(Event)) -> bool {
-        self.proxy.is_some_and(|proxy| proxy.finish(!self.is_frozen, hear))
+    /// A later connection starts another, which has only what is left of the cap on uploads.
+    pub fn stop_proxy(&mut self, mut hear: impl FnMut(Event)) -> bool {
+        let hear = |event| {
+            count_upload(&mut self.uploaded, &event);
+            hear(event);
+        };
+        let has_escaped = self.proxy.take().is_some_and(|proxy| proxy.finish(!self.is_frozen, hear));
+        (self.configuration.uploaded, self.updates) = (self.uploaded.0.max(self.uploaded.1), 0);
+        has_escaped
+    }
+
+    /// For a sandbox that has been replaced. Stop the proxy first.
+    pub fn move_to(&mut self, listener: OwnedFd) {
+        (self.listener, self.is_frozen) = (listener, false);
+        self.published.hang_up();
+    }
+}
+
+fn count_upload((closed, running): &mut (u64, u64), event: &Event) {
+    match event {
+        Event::Closed { sent, .. } => *closed = closed.saturating_add(*sent),
+        Event::Uploaded { bytes, .. } => *running = running.saturating_add(*bytes),
+        _ => {}
     }
 }
 

@@ -60,6 +60,10 @@ impl Published {
         Some((self.last_ticket, port))
     }
 
+    pub fn hang_up(&mut self) {
+        self.waiting.clear();
+    }
+
     pub fn take(&mut self, ticket: u32) -> Option<TcpStream> {
         let index = self.waiting.iter().position(|(waiting, _)| *waiting == ticket)?;
         self.waiting.remove(index).map(|(_, stream)| stream)

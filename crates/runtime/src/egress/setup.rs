@@ -1,5 +1,6 @@
 //! Splits a policy's network into what only the proxy may have, and what the sandbox gets in its place.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
@@ -8,6 +9,8 @@ use cofferdam_jail::Entry;
 use cofferdam_policy::{Network, Rule, Secret, UpstreamProxy};
 use cofferdam_proxy::{Authority, Configuration, Mark, Substitution, Via};
 use cofferdam_wire::{Failure, Result, Step};
+
+use serde::{Deserialize, Serialize};
 
 use super::trust;
 use crate::{Spec, random_hex};
@@ -25,14 +28,28 @@ pub(crate) struct Inside {
     pub placeholders: Vec<(String, String)>,
 }
 
+/// The random values that a sandbox holds or trusts, and so its snapshots and forks too. No secret is among them.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Marks {
+    /// What the decoys hold, by which the proxy knows them.
+    pub decoy: String,
+    /// By the secret's name.
+    placeholders: BTreeMap<String, String>,
+    authority: Option<Authority>,
+}
+
+/// Fills in the marks that are missing.
 pub(crate) fn prepare(
     spec: &Spec,
     id: &str,
     image: Option<&Image>,
-    decoy_mark: &str,
+    marks: &mut Marks,
 ) -> Result<(Configuration, Inside)> {
     let network = &spec.policy.network;
-    let decoys = [decoy_mark.into(), decoy_mark.to_ascii_uppercase()]
+    if marks.decoy.is_empty() {
+        marks.decoy = random_hex(8)?;
+    }
+    let decoys = [marks.decoy.clone(), marks.decoy.to_ascii_uppercase()]
         .map(|text| Mark { name: "a decoy".into(), text });
     let mut configuration = Configuration {
         network: Network { upstream_proxy: None, ..network.clone() },
@@ -45,7 +62,7 @@ pub(crate) fn prepare(
     for secret @ Secret { name, host } in &network.secrets {
         // A name with several hosts has one placeholder.
         if inside.placeholders.iter().all(|(known, _)| known != name) {
-            let text = random_hex(16)?;
+            let text = marks.placeholders.entry(name.clone()).or_insert(random_hex(16)?).clone();
             inside.placeholders.push((name.clone(), format!("cofferdam_{text}")));
             configuration.marks.push(Mark { name: format!("the placeholder for {name}"), text });
         }
@@ -69,7 +86,9 @@ pub(crate) fn prepare(
         || network.allow.iter().chain(&network.deny).any(|entry| entry.requests.is_some())
     {
         configuration.roots = [trust::system_authorities(), added.clone()].concat();
-        let authority = Authority::generate(id).step("make the sandbox's certificate authority")?;
+        let authority = marks.authority.take().map_or_else(|| Authority::generate(id), Ok);
+        let authority =
+            marks.authority.insert(authority.step("make the sandbox's certificate authority")?).clone();
         added.push(configuration.authority.insert(authority).certificate.clone());
     }
     if !added.is_empty() {

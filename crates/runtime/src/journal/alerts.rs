@@ -54,9 +54,10 @@ impl Journal {
         self.verdict
     }
 
-    /// Ends a freeze, as the operator has decided.
-    pub fn settle_freeze(&mut self, action: Action) {
-        self.verdict = if self.verdict == Action::Freeze { action } else { self.verdict };
+    /// Ends a freeze or a rollback, with what is to become of the sandbox.
+    pub fn settle(&mut self, action: Action) {
+        self.verdict =
+            if matches!(self.verdict, Action::Freeze | Action::Rollback) { action } else { self.verdict };
     }
 
     pub(super) fn observe(&mut self, trigger: Trigger, key: &str, subject: &str, amount: u64) {
@@ -72,6 +73,7 @@ impl Journal {
 
     fn announce(&mut self, alert: &Alert) {
         self.record("alert", json!(alert));
+        self.news.iter_mut().for_each(|(_, lines)| lines.add(alert.line()));
         self.courier.deliver(alert);
     }
 

@@ -26,7 +26,7 @@ impl Journal {
                 }
                 self.record("egress.deny", fields);
                 self.observe(Trigger::Denial, &destination.host.to_string(), &destination.to_string(), 1);
-                let remedy = refusal.remedy(&destination).map(|flag| format!("; to permit it, add {flag}"));
+                let remedy = refusal.remedy(&destination).map(|flag| self.advise(&flag));
                 self.connections
                     .add(format!("blocked {destination}: {refusal}{}", remedy.unwrap_or_default()));
             }
@@ -55,9 +55,19 @@ impl Journal {
             Event::Leak { destination, mark } => {
                 self.leak(&mark, &destination.host.to_string(), destination.port)
             }
+            Event::Updated => {}
             Event::Uploaded { destination, bytes } => {
                 self.observe(Trigger::Upload, &destination.host.to_string(), &destination.to_string(), bytes);
             }
+        }
+    }
+
+    fn advise(&self, flag: &str) -> String {
+        match self.news.as_ref().zip(flag.strip_prefix("--allow ").filter(|rule| !rule.contains(' '))) {
+            Some(((sandbox, _), rule)) => {
+                format!("; to permit it, run `cofferdam grant {sandbox} {rule} --for 10m`")
+            }
+            None => format!("; to permit it, add {flag}"),
         }
     }
 
@@ -76,8 +86,7 @@ impl Journal {
         );
         self.observe(Trigger::Denial, &name, &name, 1);
         let remedy = destination.and_then(|destination| refusal.remedy(&destination));
-        let remedy =
-            remedy.map(|flag| format!("; to permit it, add {flag}, with :PORT if it is not 80 or 443"));
+        let remedy = remedy.map(|flag| self.advise(&flag) + ", with :PORT if it is not 80 or 443");
         self.connections.add(format!("blocked a look-up of {name}: {refusal}{}", remedy.unwrap_or_default()));
     }
 

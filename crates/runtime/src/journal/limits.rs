@@ -48,12 +48,19 @@ impl Journal {
             self.hits.push(hit);
             let (limit, value, _) = self.describe(hit);
             self.record("limit.hit", json!({ "limit": limit, "value": value }));
+            let line = self.explain(hit);
+            self.news.iter_mut().for_each(|(_, lines)| lines.add(line.clone()));
             self.observe(Trigger::Limit, limit, limit, 1);
         }
     }
 
+    pub(super) fn explain(&self, hit: Hit) -> String {
+        let (limit, value, effect) = self.describe(hit);
+        format!("{effect}: the {limit} limit is {value}; raise it with --{limit}")
+    }
+
     /// The limit's name as a flag, its value, and what hitting it did.
-    pub(super) fn describe(&self, hit: Hit) -> (&'static str, String, &'static str) {
+    fn describe(&self, hit: Hit) -> (&'static str, String, &'static str) {
         fn text(limit: Option<impl ToString>) -> String {
             limit.map(|limit| limit.to_string()).unwrap_or_default()
         }
@@ -62,6 +69,7 @@ impl Journal {
             Hit::Memory => ("memory", text(memory), "memory ran out, and a process was killed"),
             Hit::Pids => ("pids", text(pids), "a new process or thread was refused"),
             Hit::Cpu => ("cpus", text(cpus), "the command was slowed for want of CPU"),
+            Hit::Time if self.news.is_some() => ("timeout", text(timeout), "the sandbox's time is up"),
             Hit::Time => ("timeout", text(timeout), "the command timed out"),
             Hit::Scratch if memory < disk => {
                 ("memory", text(memory), "the private directories, which are in memory, filled up")

@@ -15,6 +15,7 @@ use cofferdam_workspace::changes::{Held, Report};
 use cofferdam_workspace::{Change, Finding};
 pub(crate) use limits::Hit;
 pub use outcome::{Outcome, status};
+pub(crate) use outcome::{interrupt_caller, not_started, status_of};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -73,8 +74,10 @@ pub(crate) struct Journal {
     pub reached: Option<BTreeMap<Destination, u64>>,
     rules: Rules,
     pub courier: Courier,
-    /// The strongest action that alerts have called for. Only a freeze is ever taken back.
+    /// The strongest action that alerts have called for. A kill is never taken back.
     verdict: Action,
+    /// For a long-lived sandbox, its name, and the alerts and limits that no `exec` has yet told of.
+    news: Option<(String, Lines)>,
 }
 
 impl Journal {
@@ -94,7 +97,35 @@ impl Journal {
             rules,
             courier,
             verdict: Action::Log,
+            news: None,
         }
+    }
+
+    pub fn keep_news(&mut self, sandbox: &str) {
+        self.news = Some((sandbox.into(), Lines::default()));
+    }
+
+    /// What has been refused since the last call.
+    pub fn take_news(&mut self) -> Vec<String> {
+        self.take_alerts()
+            .into_iter()
+            .chain(std::mem::take(&mut self.connections).into_summary("connections"))
+            .collect()
+    }
+
+    pub fn take_alerts(&mut self) -> Vec<String> {
+        self.news
+            .as_mut()
+            .map(|(_, lines)| std::mem::take(lines))
+            .unwrap_or_default()
+            .into_summary("alerts")
+            .collect()
+    }
+
+    /// The sandbox has been replaced by an earlier self, which has hit no limit and raised no alert.
+    pub fn start_afresh(&mut self) {
+        self.hits.clear();
+        self.settle(Action::Log);
     }
 
     pub fn disk_limit(&self) -> u64 {

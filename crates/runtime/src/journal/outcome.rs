@@ -28,6 +28,8 @@ pub mod status {
 #[derive(Debug)]
 pub struct Outcome {
     pub status: u8,
+    /// As in the log.
+    pub(crate) reason: &'static str,
     /// Why the command did not run its course.
     pub errors: Vec<String>,
     /// What was refused and what to check, with remedies.
@@ -40,10 +42,36 @@ impl Outcome {
     /// If Ctrl-C ended the command, passes it to this process's group and so ends this process. The caller's
     /// terminal was raw and sent no signal, and a shell stops its loop or script only for one.
     pub fn pass_on_interrupt(&self) {
-        if self.interrupted && !cofferdam_sys::process::leads_session() {
-            let _ = rustix::process::kill_current_process_group(Signal::INT);
-        }
+        self.interrupted.then(interrupt_caller);
     }
+}
+
+pub(crate) fn interrupt_caller() {
+    if !cofferdam_sys::process::leads_session() {
+        let _ = rustix::process::kill_current_process_group(Signal::INT);
+    }
+}
+
+pub(crate) fn status_of(ending: Ending) -> u8 {
+    match ending {
+        Ending::Exited(code) => code,
+        Ending::Signalled(signal) => signal.saturating_add(128),
+        Ending::NotStarted(errno) => not_started(errno, None).0,
+    }
+}
+
+pub(crate) fn not_started(errno: i32, program: Option<&OsString>) -> (u8, String) {
+    let (status, cause) = match Errno::from_raw_os_error(errno.clamp(1, 4095)) {
+        Errno::NOENT | Errno::NOTDIR => (status::NOT_FOUND, "not found in the sandbox".into()),
+        errno => (status::NOT_EXECUTABLE, errno.to_string()),
+    };
+    (
+        status,
+        format!(
+            "cannot run {}: {cause}",
+            program.map(|program| quoted(program.as_ref())).unwrap_or_default()
+        ),
+    )
 }
 
 impl Journal {
@@ -59,25 +87,18 @@ impl Journal {
 
     pub fn close(mut self, command: &[OsString], hints: Vec<String>) -> Outcome {
         self.close_alerts();
-        let line = |hit: &Hit| {
-            let (limit, value, effect) = self.describe(*hit);
-            format!("{effect}: the {limit} limit is {value}; raise it with --{limit}")
-        };
+        let line = |hit: &Hit| self.explain(*hit);
         let (slowed, stopped): (Vec<Hit>, Vec<Hit>) = self.hits.iter().partition(|hit| **hit == Hit::Cpu);
         let (mut summary, mut errors): (Vec<_>, Vec<_>) =
             (slowed.iter().map(line).collect(), stopped.iter().map(line).collect());
 
         let (mut status, mut reason) = match self.command {
             _ if self.hits.contains(&Hit::Time) => (status::TIMED_OUT, "timeout"),
-            Some(Ending::Exited(code)) => (code, "exited"),
-            Some(Ending::Signalled(signal)) => (signal.saturating_add(128), "signalled"),
+            Some(Ending::Exited(code)) => (code, if command.is_empty() { "stopped" } else { "exited" }),
+            Some(ending @ Ending::Signalled(_)) => (status_of(ending), "signalled"),
             Some(Ending::NotStarted(errno)) => {
-                let (status, cause) = match Errno::from_raw_os_error(errno.clamp(1, 4095)) {
-                    Errno::NOENT | Errno::NOTDIR => (status::NOT_FOUND, "not found in the sandbox".into()),
-                    errno => (status::NOT_EXECUTABLE, errno.to_string()),
-                };
-                let program = command.first().map(|program| quoted(program.as_ref())).unwrap_or_default();
-                errors.push(format!("cannot run {program}: {cause}"));
+                let (status, line) = not_started(errno, command.first());
+                errors.push(line);
                 (status, "not-started")
             }
 
@@ -106,6 +127,6 @@ impl Journal {
         );
         let interrupted =
             self.interrupt_typed && reason == "signalled" && i32::from(status) == 128 + Signal::INT.as_raw();
-        Outcome { status, errors, summary, lessons: None, interrupted }
+        Outcome { status, reason, errors, summary, lessons: None, interrupted }
     }
 }

@@ -12,8 +12,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
 
+use cofferdam_sys::signal::{self, Signal};
 use cofferdam_sys::wait::ready;
 use cofferdam_wire::agent::{Stream, Streams, Terminal};
+pub(crate) use output::LAST_BYTES;
 use rustix::event::PollFlags;
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
@@ -52,12 +54,17 @@ fn file_type(fd: BorrowedFd<'_>) -> FileType {
     fstat(fd).map_or(FileType::Unknown, |stat| FileType::from_raw_mode(stat.st_mode))
 }
 
-/// Tells the threads that the sandbox is gone. End of file cannot: a workload can leave a descriptor in flight.
+/// Tells the threads that the command is over. End of file cannot: a workload can leave a descriptor in flight.
 #[derive(Clone)]
 struct Done(Arc<PipeReader>);
 
 impl Done {
-    /// Waits until `fd` is ready for `events`, and returns false if the sandbox is gone.
+    fn is_set(&self) -> bool {
+        ready([Some((self.0.as_fd(), PollFlags::IN))], Some(std::time::Duration::ZERO))
+            .is_ok_and(|[done]| done)
+    }
+
+    /// Waits until `fd` is ready for `events`, and returns false if the command is over.
     fn wait(&self, fd: impl AsFd, events: PollFlags) -> bool {
         ready([Some((fd.as_fd(), events)), Some((self.0.as_fd(), PollFlags::IN))], None)
             .is_ok_and(|[_, done]| !done)
@@ -153,7 +160,16 @@ impl Relays {
         self.terminal.as_mut().map_or(Ok(()), CallerTerminal::take)
     }
 
-    /// Once the sandbox is gone, delivers the rest of its output, and returns the end of its errors.
+    /// Stops this process by `raise`, with the terminal as the caller had it, until the shell resumes it.
+    pub fn suspend(&mut self, raise: impl FnOnce() -> rustix::io::Result<()>) -> io::Result<()> {
+        self.terminal.iter_mut().for_each(CallerTerminal::release);
+        raise()?;
+        signal::unblock(&[Signal::TSTP])?;
+        signal::block(&[Signal::TSTP])?;
+        self.attend_terminal()
+    }
+
+    /// Once the command is over, delivers the rest of its output, and returns the end of its errors.
     pub fn finish(self) -> io::Result<Vec<u8>> {
         drop(self.done);
         let _ = self.input.map(JoinHandle::join);

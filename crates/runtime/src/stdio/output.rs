@@ -9,13 +9,15 @@ use rustix::io::Errno;
 
 use super::{Done, write_all};
 
+/// More than a pipe holds. A process that the command left behind may write for ever.
+pub(crate) const LAST_BYTES: usize = 2 << 20;
 const TAIL_BYTES: usize = 4 << 10;
 
 /// Returns the last bytes that passed. Once the caller has stopped reading, the command gets SIGPIPE.
 pub(super) fn copy(from: &OwnedFd, to: BorrowedFd<'_>, done: &Done) -> io::Result<Vec<u8>> {
     let (mut buffer, mut tail) = (Vec::with_capacity(64 << 10), Vec::new());
-    let mut running = true;
-    loop {
+    let (mut running, mut left) = (true, LAST_BYTES);
+    while left > 0 {
         buffer.clear();
         match rustix::io::read(from, spare_capacity(&mut buffer)) {
             Err(Errno::AGAIN) if running => running = done.wait(from, PollFlags::IN),
@@ -29,9 +31,12 @@ pub(super) fn copy(from: &OwnedFd, to: BorrowedFd<'_>, done: &Done) -> io::Resul
                     Err(error) if has_hung_up(&error, to) => return Ok(tail),
                     result => result?,
                 }
+                running = running && !done.is_set();
+                left = left.saturating_sub(if running { 0 } else { count });
             }
         }
     }
+    Ok(tail)
 }
 
 fn has_hung_up(error: &io::Error, to: BorrowedFd<'_>) -> bool {

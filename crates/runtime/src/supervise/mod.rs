@@ -1,19 +1,19 @@
-//! The loop that attends a running sandbox.
+//! What attending a running sandbox takes, whether it has one command or is long-lived.
 
+mod foreground;
 mod network;
-mod respond;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use cofferdam_jail::Notice;
-use cofferdam_policy::Action;
+use cofferdam_policy::{Action, printable};
 use cofferdam_sys::signal::{self, Signal, Signals};
 use cofferdam_sys::wait::readable;
-use cofferdam_wire::agent::{Event, Request};
+use cofferdam_wire::agent::{Event, Purpose, Request};
 use cofferdam_wire::{ChannelError, Failure, Result, Step};
 use cofferdam_workspace::DiskWatch;
-use rustix::process::{getpid, kill_current_process_group, kill_process};
+pub(crate) use foreground::Foreground;
 
 use crate::backend::Guest;
 use crate::egress::Egress;
@@ -22,7 +22,8 @@ use crate::stdio::Relays;
 use crate::watch::escape::Escape;
 use crate::watch::{Attempt, Sensors};
 
-const TICK: Duration = Duration::from_millis(250);
+pub(crate) const TICK: Duration = Duration::from_millis(250);
+
 const FORWARDED: [Signal; 7] =
     [Signal::INT, Signal::TERM, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM, Signal::HUP];
 
@@ -52,220 +53,228 @@ pub(crate) fn deliver(relays: Relays) -> Result<Vec<u8>> {
 pub(crate) struct Supervisor {
     pub guest: Guest,
     pub signals: Signals,
-    pub relays: Relays,
     pub egress: Option<Egress>,
-    /// When to kill the command but not its guest, which still has changes to send.
-    pub deadline: Option<Instant>,
     pub disks: Vec<DiskWatch>,
     pub journal: Journal,
     pub sensors: Sensors,
     pub decoys: Vec<String>,
+    /// A process on the host's side that has broken its filter, and is gone.
+    pub escape: Option<Escape>,
+    pub progress: Progress,
+}
+
+/// What starts anew with each guest.
+#[derive(Default)]
+pub(crate) struct Progress {
     /// A refused call in a guest waits for its answer.
-    pub guest_waits: bool,
-    pub proxy_escaped: bool,
+    guest_waits: bool,
+    is_mute: bool,
+    pub is_over: bool,
+    pub is_frozen: bool,
+    last_tick: Option<Instant>,
+    has_idled: bool,
+}
+
+/// What a turn leaves to its caller.
+#[derive(Default)]
+pub(crate) struct Turn {
+    pub signals: Vec<Signal>,
+    /// The caller's own source is readable.
+    pub is_called: bool,
+    pub event: Option<(Event, Vec<OwnedFd>)>,
+    pub has_ticked: bool,
 }
 
 impl Supervisor {
-    /// Starts the command and returns once nothing of the sandbox is left. Signals are still held.
-    /// `meanwhile` is for chores that should not delay the start.
-    pub fn run(mut self, meanwhile: impl FnOnce()) -> (Journal, Relays, Option<Escape>) {
-        self.tell(&Request::Go);
-        meanwhile();
-        if let Err(failure) = self.attend() {
-            self.journal.fail(self.guest.explain(failure));
+    pub fn is_alive(&self) -> bool {
+        !self.progress.is_over
+            && !self.journal.has_failed()
+            && self.journal.verdict() != Action::Kill
+            && self.escape.is_none()
+    }
+
+    /// Waits a tick at most, and deals with what has happened. A frozen sandbox is not heard.
+    pub fn turn(&mut self, own: Option<BorrowedFd<'_>>) -> Result<Turn> {
+        let is_awake = !self.progress.is_frozen;
+        let ([calls, denials], egress) = (self.sensors.sources(), self.egress.as_ref().filter(|_| is_awake));
+        let sources = [
+            own,
+            Some(self.signals.as_fd()),
+            (is_awake && !self.progress.is_mute).then(|| self.guest.agent.as_fd()),
+            Some(self.guest.jail.as_fd()),
+            egress.map(AsFd::as_fd),
+            calls.filter(|_| is_awake),
+            denials,
+            egress.and_then(|egress| egress.published.source()),
+        ];
+        let next_tick = *self.progress.last_tick.get_or_insert_with(Instant::now) + TICK;
+        let [is_called, signalled, agent, jail, egress, called, denied, knocked] =
+            readable(sources, Some(next_tick.saturating_duration_since(Instant::now())))
+                .step("watch the sandbox")?;
+        let mut turn = Turn { is_called, ..Turn::default() };
+        if signalled {
+            turn.signals =
+                std::iter::from_fn(|| self.signals.take()).filter(|signal| *signal != Signal::IO).collect();
         }
-        self.guest.jail.stop();
-        self.close_egress();
-        let escaped = self.guest.end().or(self.proxy_escaped.then_some("the proxy"));
-        self.sense();
-        // These were meant for the sandbox, and must not end this process before the log is closed.
-        while self.signals.take().is_some() {}
-        // It is too late to freeze.
-        self.journal.settle_freeze(Action::Kill);
-        self.journal.interrupt_typed =
-            self.relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());
-        (self.journal, self.relays, escaped.map(|who| self.guest.escape(who)))
+        if signalled || called || denied {
+            self.sense();
+        }
+        // Before the agent, whose stream may start the proxy and so change what is readable.
+        if egress {
+            self.on_egress()?;
+        }
+        if knocked {
+            self.on_published();
+        }
+        if agent {
+            turn.event = self.on_agent()?;
+        }
+        if jail {
+            self.on_jail()?;
+        }
+        if Instant::now() >= next_tick {
+            self.on_tick();
+            turn.has_ticked = true;
+        }
+        Ok(turn)
     }
 
-    fn close_egress(&mut self) {
-        self.proxy_escaped |=
-            self.egress.take().is_some_and(|egress| egress.finish(|event| self.journal.egress(event)));
-    }
-
-    fn attend(&mut self) -> Result<()> {
-        let (mut agent_speaks, idle) = (true, std::sync::Once::new());
-        let mut next_tick = Instant::now() + TICK;
-        while !self.journal.has_failed() && self.respond()? {
-            let [calls, denials] = self.sensors.sources();
-            let agent = agent_speaks.then(|| self.guest.agent.as_fd());
-            let sources = [
-                Some(self.signals.as_fd()),
-                agent,
-                Some(self.guest.jail.as_fd()),
-                self.egress.as_ref().map(AsFd::as_fd),
-                calls,
-                denials,
-                self.egress.as_ref().and_then(|egress| egress.published.source()),
-            ];
-            let timeout = next_tick.saturating_duration_since(Instant::now());
-            let [signalled, agent, jail, egress, called, denied, knocked] =
-                readable(sources, Some(timeout)).step("watch the sandbox")?;
-            if signalled {
-                self.on_signals()?;
-            }
-            if signalled || called || denied {
-                self.sense();
-            }
-            // Before the agent, whose stream may start the proxy and so change what is readable.
-            if let Some(event) =
-                self.egress.as_mut().filter(|_| egress).map(Egress::advance).transpose()?.flatten()
-            {
-                self.journal.egress(event);
-            }
-            if knocked {
-                self.on_published();
-            }
-            if agent {
-                agent_speaks = self.on_agent()?;
-            }
-            if jail {
-                match self.guest.jail.next_notice()? {
-                    Notice::LimitHit(resource) => self.journal.hit(resource.into()),
-                    Notice::Ended(ending) => {
-                        // The agent is dead, so what it said last is all there to read.
-                        while agent_speaks && self.on_agent()? {}
-                        if !self.journal.is_explained() {
-                            return Err(Failure::new(
-                                "keep the sandbox and its agent running",
-                                format_args!("it {ending}"),
-                            ));
-                        }
-                        break;
-                    }
-                }
-            }
-            if self.deadline.take_if(|deadline| Instant::now() >= *deadline).is_some() {
-                self.journal.hit(Hit::Time);
-                // The kill is only a request, so a guest that ignores it at least loses its way out.
-                self.close_egress();
-                self.tell(&Request::Signal(Signal::KILL.as_raw()));
-            }
-            if Instant::now() >= next_tick {
-                self.on_tick()?;
-                idle.call_once(cofferdam_sys::process::release_code);
-                next_tick = Instant::now() + TICK;
+    /// Hears what the proxy and the keeper have to say about a command that has ended.
+    pub fn catch_up(&mut self, was_killed: bool) -> Result<()> {
+        if was_killed {
+            // The keeper reads its counters after each order.
+            let _ = self.guest.jail.measure().and_then(|_| self.guest.jail.measure());
+        }
+        for _ in 0..1000 {
+            let sources = [self.egress.as_ref().map(AsFd::as_fd), Some(self.guest.jail.as_fd())];
+            match readable(sources, Some(Duration::ZERO)).step("watch the sandbox")? {
+                [true, _] => self.on_egress()?,
+                [_, true] if !self.progress.is_over => self.on_jail()?,
+                _ => break,
             }
         }
         Ok(())
     }
 
-    /// A request fails only when the agent has died or hangs. Either way the sandbox ends, and the loop sees why.
-    fn tell(&self, request: &Request) {
+    /// Returns once nothing of the sandbox is left. Signals are still held.
+    pub fn end(mut self, attended: Result<()>) -> (Journal, Option<Escape>) {
+        if let Err(failure) = attended {
+            self.journal.fail(self.guest.explain(failure));
+        }
+        self.guest.jail.stop();
+        self.close_egress();
+        let escape = self.guest.end().map(|who| self.guest.escape(who)).or(self.escape.take());
+        self.sense();
+        // These were meant for the sandbox, and must not end this process before the log is closed.
+        while self.signals.take().is_some() {}
+        // It is too late to freeze or to roll back.
+        self.journal.settle(Action::Kill);
+        (self.journal, escape)
+    }
+
+    pub fn sense(&mut self) {
+        self.sensors.attempts().into_iter().for_each(|attempt| self.journal.attempt(attempt));
+    }
+
+    /// Lets the attempts that have been weighed return to the workload.
+    pub fn release(&mut self) {
+        self.sensors.release();
+        if std::mem::take(&mut self.progress.guest_waits) {
+            self.tell(&Request::Proceed);
+        }
+    }
+
+    pub fn set_frozen(&mut self, frozen: bool) {
+        self.progress.is_frozen = frozen;
+        self.guest.jail.set_frozen(frozen);
+        // These hold what was already on its way out, and the shim times the guest.
+        self.egress.iter_mut().for_each(|egress| egress.set_frozen(frozen));
+        self.guest.behind.iter().for_each(|behind| behind.shim.set_frozen(frozen));
+    }
+
+    /// A request fails only when the agent has died or hangs. Either way the sandbox ends, and a turn sees why.
+    pub fn tell(&self, request: &Request) {
         if self.guest.agent.send(request).is_err() {
             self.guest.jail.stop();
         }
     }
 
-    /// Returns whether the agent may say more.
-    fn on_agent(&mut self) -> Result<bool> {
-        let mut fds = Vec::new();
-        match self.guest.agent.receive_with().map(|(event, carried)| {
-            fds = carried;
-            event
-        }) {
-            Ok(Event::LookUp(name)) => {
-                self.on_look_up(&name);
-                return Ok(true);
-            }
-            Ok(Event::Stream(purpose)) => return self.on_stream(purpose, fds.pop()).map(|()| true),
-            Ok(Event::Unanswered(ticket)) => {
-                self.egress.iter_mut().for_each(|egress| drop(egress.published.take(ticket)));
-                return Ok(true);
-            }
-            Ok(Event::Suspended) => {
-                if self.relays.terminal.as_ref().is_some_and(|terminal| terminal.suspend_typed()) {
-                    self.suspend(|| kill_current_process_group(Signal::TSTP))?;
+    fn on_jail(&mut self) -> Result<()> {
+        match self.guest.jail.next_notice()? {
+            Notice::LimitHit(resource) => self.journal.hit(resource.into()),
+            Notice::Ended(ending) => {
+                self.progress.is_over = true;
+                // The agent is dead, so what it said last is all there to read. A frozen shim would never say it.
+                while !self.progress.is_mute && !self.progress.is_frozen {
+                    self.on_agent()?;
                 }
-                return Ok(true);
+                if !self.journal.is_explained() {
+                    return Err(Failure::new(
+                        "keep the sandbox and its agent running",
+                        format_args!("it {ending}"),
+                    ));
+                }
             }
-            Ok(Event::Finishing) => {
-                self.deadline = None;
-                self.close_egress();
-                return Ok(true);
-            }
-            Ok(Event::LimitHit(limit)) => {
-                self.journal.hit(limit.into());
-                return Ok(true);
-            }
+        }
+        Ok(())
+    }
+
+    /// Returns an event that is the caller's business.
+    fn on_agent(&mut self) -> Result<Option<(Event, Vec<OwnedFd>)>> {
+        let last = match self.guest.agent.receive_with() {
+            Ok((last @ (Event::Ended(_) | Event::Failed(_) | Event::Malformed(_)), _)) => Ok(last),
+            Ok((event, fds)) => return self.on_event(event, fds),
+            Err(error) => Err(error),
+        };
+        self.progress.is_mute = true;
+        match last {
             Ok(Event::Ended(ending)) => self.journal.command_ended(ending),
             Ok(Event::Failed(cause)) => {
-                return Err(Failure::new(
-                    "run the command",
-                    cofferdam_policy::printable(cause.as_bytes(), 300),
-                ));
-            }
-            Ok(Event::Refused(call)) => {
-                self.guest_waits = self.guest.behind.is_some();
-                self.journal.attempt(Attempt::Call(call));
-                return Ok(true);
-            }
-            Ok(Event::Touched(index)) if usize::from(index) < self.decoys.len() => {
-                self.journal.attempt(Attempt::Decoy(self.decoys[usize::from(index)].clone()));
-                return Ok(true);
+                return Err(Failure::new("run the command", printable(cause.as_bytes(), 300)));
             }
             Ok(Event::Malformed(cause)) => self.journal.malformed(&cause),
-            Ok(Event::Ready | Event::Touched(_)) => self.journal.malformed("it spoke out of turn"),
             Err(error @ (ChannelError::Malformed | ChannelError::TooLong { .. })) => {
                 self.journal.malformed(&error.to_string())
             }
             // A guest's kernel or VMM has ended, or will now, and the jail's keeper says how.
-            Err(ChannelError::Closed) if self.guest.behind.is_some() => {
-                drop(readable([Some(self.guest.jail.as_fd())], Some(20 * TICK)))
+            Err(ChannelError::Closed) if self.guest.behind.is_some() && !self.progress.is_over => {
+                drop(readable([Some(self.guest.jail.as_fd())], Some(20 * TICK)));
             }
-            Err(ChannelError::Closed) => {}
+            Ok(_) | Err(ChannelError::Closed) => {}
             Err(error) => return Err(Failure::new("hear from the agent", error)),
         }
         self.guest.jail.stop();
-        Ok(false)
+        Ok(None)
     }
 
-    fn on_signals(&mut self) -> Result<()> {
-        while let Some(signal) = self.signals.take() {
-            match signal {
-                Signal::WINCH => self.resize(),
-                Signal::IO => {}
-                Signal::TSTP => {
-                    self.tell(&Request::Signal(signal.as_raw()));
-                    self.suspend(|| kill_process(getpid(), Signal::TSTP))?;
-                }
-                _ => self.tell(&Request::Signal(signal.as_raw())),
+    fn on_event(&mut self, event: Event, mut fds: Vec<OwnedFd>) -> Result<Option<(Event, Vec<OwnedFd>)>> {
+        match event {
+            Event::LookUp(name) => self.on_look_up(&name),
+            Event::Stream(purpose @ (Purpose::Inbound(_) | Purpose::Outbound { .. })) => {
+                self.on_stream(purpose, fds.pop())?
             }
+            Event::Unanswered(ticket) => {
+                self.egress.iter_mut().for_each(|egress| drop(egress.published.take(ticket)))
+            }
+            Event::LimitHit(limit) => self.journal.hit(limit.into()),
+            Event::Refused(call) => {
+                self.progress.guest_waits = self.guest.behind.is_some();
+                self.journal.attempt(Attempt::Call(call));
+            }
+            Event::Touched(index) if usize::from(index) < self.decoys.len() => {
+                self.journal.attempt(Attempt::Decoy(self.decoys[usize::from(index)].clone()));
+            }
+            Event::Ready | Event::Touched(_) => self.journal.malformed("it spoke out of turn"),
+            Event::Finishing => {
+                self.close_egress();
+                return Ok(Some((event, fds)));
+            }
+            event => return Ok(Some((event, fds))),
         }
-        Ok(())
+        Ok(None)
     }
 
-    fn resize(&self) {
-        if let Some(terminal) = &self.relays.terminal {
-            self.tell(&Request::Resize(terminal.size()));
-        }
-    }
-
-    /// Stops this process by `raise`, and resumes the command when the shell resumes us.
-    fn suspend(&mut self, raise: impl FnOnce() -> rustix::io::Result<()>) -> Result<()> {
-        self.relays.terminal.iter_mut().for_each(|terminal| terminal.release());
-        let stopped = raise().map_err(Into::into).and_then(|()| signal::unblock(&[Signal::TSTP]));
-        stopped.and_then(|()| signal::block(&[Signal::TSTP])).step("suspend")?;
-        self.take_terminal()?;
-        self.resize();
-        self.tell(&Request::Signal(Signal::CONT.as_raw()));
-        Ok(())
-    }
-
-    fn take_terminal(&mut self) -> Result<()> {
-        self.relays.attend_terminal().step("set up the terminal")
-    }
-
-    fn on_tick(&mut self) -> Result<()> {
+    fn on_tick(&mut self) {
         let limit = self.journal.disk_limit();
         if self.disks.iter_mut().any(|disk| disk.exceeds(limit)) {
             self.disks.clear();
@@ -274,6 +283,9 @@ impl Supervisor {
         }
         self.sense();
         self.journal.raise_due();
-        self.take_terminal()
+        if !std::mem::replace(&mut self.progress.has_idled, true) {
+            cofferdam_sys::process::release_code();
+        }
+        self.progress.last_tick = Some(Instant::now());
     }
 }

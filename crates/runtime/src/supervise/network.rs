@@ -6,8 +6,28 @@ use cofferdam_wire::Result;
 use cofferdam_wire::agent::{Purpose, Request};
 
 use super::Supervisor;
+use crate::egress::Egress;
+use crate::watch::escape::Escape;
 
 impl Supervisor {
+    pub(super) fn on_egress(&mut self) -> Result<()> {
+        let event = self.egress.as_mut().map(Egress::advance).transpose()?.flatten();
+        event.into_iter().for_each(|event| self.journal.egress(event));
+        Ok(())
+    }
+
+    /// Closes every connection.
+    pub fn stop_proxy(&mut self) {
+        if self.egress.as_mut().is_some_and(|egress| egress.stop_proxy(|event| self.journal.egress(event))) {
+            self.escape = Some(Escape { who: "the proxy", console: Vec::new() });
+        }
+    }
+
+    pub fn close_egress(&mut self) {
+        self.stop_proxy();
+        self.egress = None;
+    }
+
     pub(super) fn on_look_up(&mut self, name: &str) {
         let ports = self.egress.as_mut().map(|egress| {
             egress.marks_in(name).iter().for_each(|mark| self.journal.leak(mark, name, 0));

@@ -27,17 +27,36 @@ pub(crate) struct Guards {
     pub pins: BTreeSet<PathBuf>,
 }
 
+pub(crate) fn protection(spec: &Spec, view: &View) -> Protection {
+    let in_workspace = |paths: &[WorkspacePath]| -> Vec<_> {
+        paths.iter().filter_map(|path| Some(view.workspace.as_ref()?.join(&path.0))).collect()
+    };
+    let asked = &spec.policy.workspace;
+    let in_home = view.caller_home.iter().flat_map(|home| IN_HOME.iter().map(|name| home.join(name)));
+    Protection {
+        add: in_workspace(&asked.protect).into_iter().chain(in_home).collect(),
+        release: in_workspace(&asked.unprotect),
+    }
+}
+
+/// What the next launch depends on. No policy releases these.
+pub(crate) fn fixed_paths(spec: &Spec, state: &State) -> Result<Vec<PathBuf>> {
+    let mut fixed = Vec::new();
+    let program = std::env::current_exe().ok();
+    let authorities = spec.policy.network.upstream_ca.iter().map(|path| &path.0);
+    for path in spec.policy_files.iter().chain(authorities).chain(&spec.log_copy).chain(&program) {
+        let found = resolve(path).step(format_args!("protect {}", quoted(path)))?;
+        fixed.extend(found.links.into_iter().chain([found.path]));
+    }
+    for path in spec.policy.files.hide.iter().map(|path| &path.0).chain([&state.path]) {
+        fixed.extend(resolve(path).step(format_args!("protect {}", quoted(path)))?.links);
+    }
+    Ok(fixed)
+}
+
 impl Guards {
     pub fn survey(spec: &Spec, view: &View, state: &State) -> Result<Self> {
-        let in_workspace = |paths: &[WorkspacePath]| -> Vec<_> {
-            paths.iter().filter_map(|path| Some(view.workspace.as_ref()?.join(&path.0))).collect()
-        };
-        let asked = &spec.policy.workspace;
-        let mut protection =
-            Protection { add: in_workspace(&asked.protect), release: in_workspace(&asked.unprotect) };
-        protection
-            .add
-            .extend(view.caller_home.iter().flat_map(|home| IN_HOME.iter().map(|name| home.join(name))));
+        let protection = protection(spec, view);
 
         let mut guards =
             Self { surveys: Vec::new(), opened: Vec::new(), locks: BTreeSet::new(), pins: BTreeSet::new() };
@@ -65,18 +84,8 @@ impl Guards {
             elsewhere.into_iter().filter(|path| writable.contains(&path) && !protection.add.contains(path)),
         );
 
-        // What the next launch depends on. No policy releases these.
         let is_writable = |path: &Path| writable.iter().any(|top| path.starts_with(top));
-        let mut fixed = Vec::new();
-        let program = std::env::current_exe().ok();
-        let authorities = spec.policy.network.upstream_ca.iter().map(|path| &path.0);
-        for path in spec.policy_files.iter().chain(authorities).chain(&spec.log_copy).chain(&program) {
-            let found = resolve(path).step(format_args!("protect {}", quoted(path)))?;
-            fixed.extend(found.links.into_iter().chain([found.path]));
-        }
-        for path in spec.policy.files.hide.iter().map(|path| &path.0).chain([&state.path]) {
-            fixed.extend(resolve(path).step(format_args!("protect {}", quoted(path)))?.links);
-        }
+        let mut fixed = fixed_paths(spec, state)?;
         fixed.retain(|path| is_writable(path));
         let hidden = view.hidden.iter().filter(|path| path.exists());
         for path in fixed.iter().chain(hidden).chain(view.shares.keys()) {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use cofferdam_policy::WorkspaceMode;
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::{Resolved, resolve, shared_repository};
-pub(crate) use guards::Guards;
+pub(crate) use guards::{Guards, fixed_paths, protection};
 use system::is_system_path;
 pub(crate) use system::{entries, is_program_path};
 
@@ -19,7 +19,9 @@ use crate::{Spec, caller_home, quoted};
 /// Every path here is free of symbolic links, and is the same inside as outside.
 pub(crate) struct View {
     pub workspace: Option<PathBuf>,
-    /// Each shared path, and whether it is writable.
+    /// The sandbox writes to a layer over the workspace.
+    pub reviews: bool,
+    /// Each shared path, and whether the host's files there are writable.
     pub shares: BTreeMap<PathBuf, bool>,
     /// The symbolic links through which shares were named, and where they lead.
     pub links: BTreeMap<PathBuf, PathBuf>,
@@ -39,6 +41,7 @@ impl View {
         let current = std::env::current_dir();
         let mut view = Self {
             workspace: None,
+            reviews: spec.policy.workspace.mode == WorkspaceMode::Review,
             shares: BTreeMap::new(),
             links: BTreeMap::new(),
             hidden: Vec::new(),
@@ -66,14 +69,22 @@ impl View {
                 view.share(find_share(&path.0, writable, &untrusted)?, writable)?;
             }
         }
+        if view.reviews && view.workspace.iter().any(|workspace| view.is_writable(workspace)) {
+            return Err(Failure::new("hold the workspace's changes for review", "it is shared writable too")
+                .remedy("drop that --write"));
+        }
         view.untrusted = untrusted;
         view.drop_redundant_shares();
 
         for path in &files.hide {
             view.hide(&path.0)?;
         }
-        // The logs must be out of reach, and so should the rest, unless something shared lies among it.
-        view.hide(&state.path).or_else(|_| view.hide(&state.path.join("logs")))?;
+        // Some of the state must be out of reach, and so should the rest, unless something shared lies among it.
+        let hide_part =
+            |view: &mut Self, name| state.directory(name).and_then(|_| view.hide(&state.path.join(name)));
+        view.hide(&state.path).or_else(|_| {
+            ["logs", "sandboxes", "warm"].into_iter().try_for_each(|name| hide_part(&mut view, name))
+        })?;
 
         // Not at the caller's home: Landlock's rights are inherited, so what is shown there would be writable.
         let homes = ["/home/sandbox", "/sandbox", "/sandbox-home"].map(Path::new);
@@ -98,6 +109,10 @@ impl View {
     /// Whether the innermost share that holds `path` is writable.
     pub fn is_writable(&self, path: &Path) -> bool {
         path.ancestors().find_map(|above| self.shares.get(above)) == Some(&true)
+    }
+
+    pub fn has_writable_share(&self) -> bool {
+        self.shares.values().any(|writable| *writable)
     }
 
     pub fn hides(&self, path: &Path) -> bool {

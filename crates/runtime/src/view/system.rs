@@ -9,7 +9,7 @@ use rustix::fs::OFlags;
 
 use super::View;
 use crate::account::open_in;
-use crate::blueprint::{Blueprint, HOSTNAME};
+use crate::blueprint::{Blueprint, HOSTNAME, Origin};
 use crate::watch::decoys;
 
 const PROGRAMS: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
@@ -78,14 +78,22 @@ pub(crate) fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         Some(image) => [("/".into(), Kind::Image(image.root.clone()))].into(),
         None => system().collect(),
     };
-    tree.extend(identity(blueprint).chain(private(blueprint)));
+    // Over an image these are the sandbox's to change, so they come back with its other files.
+    let is_restored = blueprint.image.is_some() && !matches!(blueprint.origin, Origin::Fresh);
+    tree.extend(identity(blueprint).filter(|_| !is_restored).chain(private(blueprint)));
     tree.extend(blueprint.inside.files.iter().map(|Entry { path, kind }| (path.clone(), kind.clone())));
     tree.retain(|path, _| !view.hides(path) && !view.shows(path));
     for (path, &writable) in &view.shares {
         // Root's sandbox reads the system's files as any user would, which keeps `--read /etc` from its secrets.
         let as_owner = writable || !is_system_path(path) || view.workspace.as_ref() == Some(path);
         let access = if writable { Access::Write } else { Access::Read };
-        tree.insert(path.clone(), Kind::Host { source: path.clone(), access, as_owner });
+        let source = path.clone();
+        let kind =
+            match blueprint.layer.clone().filter(|_| view.reviews && view.workspace.as_ref() == Some(path)) {
+                Some(layer) => Kind::Layered { source, layer },
+                None => Kind::Host { source, access, as_owner },
+            };
+        tree.insert(path.clone(), kind);
     }
     for (link, target) in
         view.links.iter().map(|(link, target)| (link.clone(), target)).chain(home_links(view))
@@ -99,7 +107,7 @@ pub(crate) fn entries(blueprint: &Blueprint) -> Vec<Entry> {
 
     tree.into_iter()
         .map(|(path, kind)| Entry { path, kind })
-        .chain(decoys::entries(&blueprint.decoys, &blueprint.decoy_mark))
+        .chain(decoys::entries(&blueprint.decoys, &blueprint.marks.decoy))
         .collect()
 }
 

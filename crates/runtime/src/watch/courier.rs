@@ -39,8 +39,7 @@ impl Courier {
     }
 
     pub fn deliver(&mut self, alert: &Alert) {
-        let times = if alert.count > 1 { format!(" ({} more times)", alert.count) } else { String::new() };
-        let text = format!("{} alert [{}]: {}{times}", alert.severity, alert.rule, alert.detail);
+        let text = alert.line();
         if let Some(webhook) = &self.webhook {
             let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
             let mut body = json!(alert);

@@ -36,6 +36,13 @@ pub(crate) struct Alert {
     pub count: u64,
 }
 
+impl Alert {
+    pub fn line(&self) -> String {
+        let times = if self.count > 1 { format!(" ({} more times)", self.count) } else { String::new() };
+        format!("{} alert [{}]: {}{times}", self.severity, self.rule, self.detail)
+    }
+}
+
 /// Refuses a rule that names a call which is never reported, or a path that is no decoy's. It could never fire.
 pub fn effective(watch: &Watch) -> Result<Vec<AlertRule>> {
     let rules = watch.effective_rules().map_err(|(_, fault)| fault).step("read the alert rules")?;
@@ -168,8 +175,8 @@ impl Tally {
             self.raised_for.push(topic);
         } else {
             alert.count += self.held.take().map_or(0, |held| held.count);
-            // Each freeze waits for the operator, who must know why.
-            if rule.action != Action::Freeze && self.is_paused(now) {
+            // The operator must know the reason for each freeze and rollback.
+            if !matches!(rule.action, Action::Freeze | Action::Rollback) && self.is_paused(now) {
                 self.held = Some(alert);
                 return None;
             }

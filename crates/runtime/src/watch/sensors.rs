@@ -78,6 +78,11 @@ impl Sensors {
         })
     }
 
+    /// For a jail that replaces another.
+    pub fn take_feed_from(&mut self, old: &mut Self, jail: &Jail) {
+        self.feed = old.feed.take().map(|(feed, _)| (feed, jail.layers().pid));
+    }
+
     pub fn sources(&self) -> [Option<BorrowedFd<'_>>; 2] {
         [self.calls.as_ref().map(AsFd::as_fd), self.feed.as_ref().map(|(feed, _)| feed.as_fd())]
     }

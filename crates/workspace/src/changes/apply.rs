@@ -29,6 +29,8 @@ pub enum Verdict {
     /// A file that must stay one, though its content may change.
     FileOnly,
     Protected,
+    /// It is dealt with elsewhere.
+    Skipped,
     /// No honest guest changes this.
     Foreign,
 }
@@ -105,6 +107,7 @@ impl Baseline {
             let start = stream.stream_position()?;
             let is_directory = matches!(operation, Operation::Directory { .. });
             let outcome = match judge(path) {
+                Verdict::Skipped => Ok(()),
                 Verdict::Free => self.change(path, operation, stream),
                 Verdict::Pinned if is_directory => self.change(path, operation, stream),
                 Verdict::FileOnly if matches!(operation, Operation::File { .. }) => {
@@ -161,6 +164,10 @@ impl Baseline {
 
 fn failed(error: impl ToString) -> Held {
     Held::Failed(error.to_string())
+}
+
+pub fn check_whole(stream: &mut (impl Read + Seek)) -> io::Result<()> {
+    each_change(stream, |_, _, _| Ok(()))
 }
 
 fn each_change<S: Read + Seek>(

@@ -11,7 +11,7 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 
-pub use apply::{Baseline, Held, Report, Verdict};
+pub use apply::{Baseline, Held, Report, Verdict, check_whole};
 pub use collect::Writer;
 use serde::{Deserialize, Serialize};
 

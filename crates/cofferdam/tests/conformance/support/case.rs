@@ -84,11 +84,14 @@ impl Case {
             .env("HOME", &self.home)
             .env("LANG", "C.UTF-8");
         command.env("RUN", format!("{} run {}", self.binary, self.tier.flags().join(" ")));
+        command
+            .env("CREATE", format!("{} create --quiet {}", self.binary, self.tier.flags().join(" ")))
+            .env("CD", &self.binary);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
 
-    /// A shell script outside any sandbox. In it, `$RUN` is `cofferdam run` for this tier.
+    /// A shell script outside any sandbox. In it, `$CD` is the binary, and `$RUN` and `$CREATE` are for this tier.
     #[track_caller]
     pub fn host(&self, script: &str) -> Ran {
         self.command(&[], "sh").args(["-ec", script]).finish()
@@ -123,11 +126,54 @@ impl Case {
     /// Starts a script, with a pipe as its input, and waits for its first line.
     #[track_caller]
     pub fn start(&self, flags: &str, script: &str) -> Child {
-        let mut child = self.sandbox(flags, &["sh", "-c", script]).stdin(Stdio::piped()).spawn().unwrap();
+        Self::await_line(&mut self.sandbox(flags, &["sh", "-c", script]))
+    }
+
+    #[track_caller]
+    pub fn await_line(command: &mut Command) -> Child {
+        let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
         let mut line = String::new();
         BufReader::with_capacity(1, child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
         assert!(!line.is_empty(), "{:#?}", child.finish());
         child
+    }
+
+    /// Starts a long-lived sandbox named `box`, and returns its id.
+    #[track_caller]
+    pub fn create(&self, flags: &str) -> String {
+        self.host(&format!("$CREATE --name box {flags}")).succeeds().out.trim().into()
+    }
+
+    pub fn exec_command(&self, sandbox: &str, script: &str) -> Command {
+        let mut command = self.command(&[], &self.binary);
+        command.args(["exec", sandbox, "--", "sh", "-ec", script]);
+        command
+    }
+
+    #[track_caller]
+    pub fn exec(&self, sandbox: &str, script: &str) -> Ran {
+        self.exec_command(sandbox, script).finish()
+    }
+
+    /// `cofferdam`, with `words` split at spaces.
+    #[track_caller]
+    pub fn order(&self, words: &str) -> Ran {
+        self.cofferdam(&words.split_whitespace().collect::<Vec<_>>())
+    }
+
+    #[track_caller]
+    pub fn inspect(&self, sandbox: &str) -> Value {
+        serde_json::from_str(&self.cofferdam(&["inspect", sandbox, "--json"]).succeeds().out).unwrap()
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.home.join(".local/state/cofferdam")
+    }
+
+    fn remove_sandboxes(&self) {
+        if self.state().join("sandboxes").exists() {
+            self.host("$CD ls -q | xargs -r $CD rm --force");
+        }
     }
 
     /// Writes a file as the caller. The path is relative to the workspace.
@@ -172,8 +218,15 @@ impl Case {
 
     #[track_caller]
     pub fn assert_nothing_left(&self) {
+        self.remove_sandboxes();
         eventually("every process to end", || self.processes().is_empty().then_some(()));
         assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(self.top.to_str().unwrap()));
         assert_eq!(self.read("../outside"), "canary\n");
+    }
+}
+
+impl Drop for Case {
+    fn drop(&mut self) {
+        std::thread::panicking().then(|| self.remove_sandboxes());
     }
 }

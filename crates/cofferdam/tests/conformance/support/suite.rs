@@ -54,6 +54,8 @@ pub enum Need {
     /// Shared paths are the host's own files, and not a copy.
     Live,
     Microvm,
+    /// Any tier but the runsc of 2022.
+    Recent,
     /// A microVM or gVisor.
     Guest,
     /// The case needs no more than busybox has, and so also runs with that image.

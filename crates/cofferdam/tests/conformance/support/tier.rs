@@ -55,7 +55,7 @@ impl Tier {
             Need::Image => self.image.is_some(),
             Need::Live => !self.is_microvm(),
             Need::Microvm => self.is_microvm(),
-
+            Need::Recent => self.engine != Engine::OldGvisor,
             Need::Guest => self.engine != Engine::Container,
             _ => true,
         };

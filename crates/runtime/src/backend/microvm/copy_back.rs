@@ -9,13 +9,14 @@ use std::time::Duration;
 use cofferdam_wire::{Result, Step};
 use cofferdam_workspace::changes::{Baseline, Report, Verdict};
 
-use super::disks::Staging;
-use crate::blueprint::Blueprint;
-use crate::state_directory;
+use crate::blueprint::{Blueprint, Origin};
 use crate::view::Guards;
+use crate::{reviewing, state_directory};
+
+const ARRIVING: &str = "changes.partial";
 
 pub(crate) struct CopyBack {
-    /// What the shim writes. Its name goes with the staging directory.
+    /// What the shim writes.
     stream: File,
     baseline: Baseline,
     /// The command's time. The supervisor keeps it, since killing the guest would lose the changes.
@@ -23,16 +24,32 @@ pub(crate) struct CopyBack {
 }
 
 impl CopyBack {
-    pub(super) fn new(staging: &Staging, baseline: Baseline, timeout: Duration) -> Result<Self> {
-        let stream =
-            File::create_new(staging.path.join("changes")).step("make a file for the guest's changes")?;
+    pub(super) fn new(directory: &Path, baseline: Baseline, timeout: Duration) -> Result<Self> {
+        let stream = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .open(directory.join(ARRIVING))
+            .step("make a file for the guest's changes")?;
         Ok(Self { stream, baseline, timeout })
     }
 
-    /// Returns what was not applied, and the directory in which that is kept.
-    pub fn apply(self, blueprint: &Blueprint, guards: &Guards) -> Result<(Report, PathBuf)> {
+    /// Stores the changes that await review, and applies the others. Returns what was not applied, and the directory in which that is kept.
+    pub fn deliver(self, blueprint: &Blueprint, guards: &Guards) -> Result<(Report, PathBuf)> {
         let view = &blueprint.view;
+        let kept = state_directory("kept")?.join(&blueprint.id);
+        if let Some(layer) = blueprint.layer.as_ref().filter(|_| view.reviews) {
+            self.store(layer).step("keep the guest's changes for review")?;
+        }
+        // What the host's files were when a killed guest started is not known.
+        if !view.has_writable_share() || matches!(blueprint.origin, Origin::Remains) {
+            return Ok((Report::default(), kept));
+        }
+        let is_reviewed =
+            |path: &Path| view.reviews && view.workspace.iter().any(|top| path.starts_with(top));
         let judge = |path: &Path| match () {
+            () if is_reviewed(path) && !view.is_writable(path) => Verdict::Skipped,
             () if !view.shows(path) && !view.hides(path) => Verdict::Foreign,
             () if !view.is_writable(path) || view.hides(path) => Verdict::Protected,
             () if path.ancestors().any(|above| guards.locks.contains(above)) => Verdict::Protected,
@@ -40,7 +57,6 @@ impl CopyBack {
             () if view.shares.contains_key(path) || guards.pins.contains(path) => Verdict::Pinned,
             () => Verdict::Free,
         };
-        let kept = state_directory("kept")?.join(&blueprint.id);
         let applied = self
             .baseline
             .apply(BufReader::new(self.stream), judge, &kept)
@@ -51,6 +67,15 @@ impl CopyBack {
             String::new()
         };
         Ok((applied.map_err(|error| error.remedy(format!("the host's files are as they were{rest}")))?, kept))
+    }
+
+    /// Once the changes are whole and safe, the disk is not needed.
+    fn store(&self, layer: &Path) -> std::io::Result<()> {
+        cofferdam_workspace::changes::check_whole(&mut BufReader::new(&self.stream))?;
+        self.stream.sync_data()?;
+        std::fs::rename(layer.join(ARRIVING), layer.join(reviewing::CHANGES))?;
+        File::open(layer)?.sync_all()?;
+        std::fs::remove_file(layer.join(reviewing::DISK))
     }
 }
 

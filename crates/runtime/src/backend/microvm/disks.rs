@@ -3,12 +3,12 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use cofferdam_guest::{WORK_LABEL, share_path};
+use cofferdam_guest::{WORK_LABEL, share_path, shares};
 use cofferdam_jail::{Access, Ending, Entry, Filter, Kind, Launcher, Notice};
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::changes::Baseline;
 
-use crate::backend::program::{Invocation, Program, Running, host_file, launch};
+use crate::backend::program::{Given, Invocation, Program, Running, host_file, launch};
 use crate::blueprint::Blueprint;
 use crate::{quoted, state_directory};
 
@@ -77,16 +77,11 @@ pub(super) fn image_disk(blueprint: &Blueprint) -> Result<PathBuf> {
 }
 
 /// The shares, without what is hidden in them, and `room` for all that the guest writes.
-pub(super) fn work_disk(
-    blueprint: &Blueprint,
-    inside: &[Entry],
-    staging: &Staging,
-    room: u64,
-) -> Result<(PathBuf, Baseline)> {
+pub(super) fn work_disk(blueprint: &Blueprint, inside: &[Entry], disk: &Path, room: u64) -> Result<Baseline> {
     let mut baseline = Baseline::default();
     let mut tree = vec![Entry::new("/tree", Kind::Scratch { mode: 0o755 })];
-    for (index, Entry { path, kind }) in inside.iter().enumerate() {
-        let Kind::Host { source, access: access @ (Access::Read | Access::Write), as_owner } = kind else {
+    for (index, Entry { path, kind }) in shares(inside).enumerate() {
+        let Kind::Host { source, as_owner, .. } = kind else {
             continue;
         };
         let hidden: Vec<_> = blueprint
@@ -96,7 +91,7 @@ pub(super) fn work_disk(
             .filter(|hidden| hidden.starts_with(path) && hidden.exists())
             .collect();
         baseline
-            .add(source, *access == Access::Write)
+            .add(source, blueprint.view.is_writable(path))
             .step(format_args!("look through {}", quoted(source)))?;
         let place = Path::new("/tree").join(share_path(index));
         tree.push(Entry::new(
@@ -110,9 +105,8 @@ pub(super) fn work_disk(
                 .map(|rest| Entry::new(place.join(rest), Kind::Hide)),
         );
     }
-    let disk = staging.path.join("work.ext4");
-    format(blueprint, tree, &disk, WORK_LABEL, &baseline, room)?;
-    Ok((disk, baseline))
+    format(blueprint, tree, disk, WORK_LABEL, &baseline, room)?;
+    Ok(baseline)
 }
 
 /// Makes `disk` a filesystem that holds what the entries put in `/tree`.
@@ -128,7 +122,12 @@ fn format(
     let mke2fs = Program::find("mke2fs", &blueprint.view)
         .ok_or_else(|| Failure::new(step, "mke2fs is not installed").remedy("install e2fsprogs"))?;
     let inodes = (content.files + room / BYTES_PER_INODE + 1024).min(u64::from(u32::MAX) / 2);
-    let bytes = (content.bytes + room + inodes * INODE_BYTES + SLACK_BYTES).next_multiple_of(1 << 20);
+    // Changes that await review must outlast a crash.
+    let (journal, slack) = match label == WORK_LABEL && blueprint.view.reviews {
+        true => ("has_journal -J size=4", 2 * SLACK_BYTES + (8 << 20)),
+        false => ("^has_journal", SLACK_BYTES),
+    };
+    let bytes = (content.bytes + room + inodes * INODE_BYTES + slack).next_multiple_of(1 << 20);
     File::create(disk).and_then(|file| file.set_len(bytes)).step(step)?;
 
     let mut plan = mke2fs.plan("mke2fs", Filter::Mke2fs)?;
@@ -138,13 +137,17 @@ fn format(
     plan.entries.extend(tree);
     let words = format!(
         "/bin/mke2fs -q -F -t ext4 -b 4096 -I {INODE_BYTES} -N {inodes} -m 0 -L {label} \
-         -O ^has_journal,^resize_inode,sparse_super2,uninit_bg,^metadata_csum \
-         -E lazy_itable_init=1,nodiscard,num_backup_sb=0,no_copy_xattrs -d /tree /disk"
+         -O ^resize_inode,sparse_super2,uninit_bg,^metadata_csum,{journal} \
+         -E lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,no_copy_xattrs -d /tree /disk"
     );
     let environment = vec![("EXT2FS_NO_MTAB_OK".into(), "1".into())];
-    let invocation =
-        Invocation { arguments: words.split(' ').map(Into::into).collect(), environment, listen: None };
-    let Running { jail, console, .. } = launch(Launcher::new(&plan.resources)?, plan, &invocation, None)?;
+    let invocation = Invocation {
+        arguments: words.split(' ').map(Into::into).collect(),
+        environment,
+        ..Invocation::default()
+    };
+    let Running { jail, console, .. } =
+        launch(Launcher::new(&plan.resources)?, plan, &invocation, &Given::default())?;
     loop {
         cofferdam_sys::wait::readable([Some(std::os::fd::AsFd::as_fd(&jail))], None).step(step)?;
         match jail.next_notice()? {

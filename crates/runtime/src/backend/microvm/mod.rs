@@ -1,35 +1,39 @@
 //! The microVM tier: a VMM alone in a jail, whose guest has two disks, one channel, entropy and a console.
 
+mod control;
 mod copy_back;
 mod disks;
+mod machine;
 mod vmm;
+mod warm;
 
-use std::io::{self, BufWriter, Write};
+use std::fs::File;
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::Duration;
 
-use cofferdam_jail::{Access, Enforce, Entry, JailPlan, Kind, Launcher, Limit, Resources};
-use cofferdam_kernel::{Cpio, Kernel};
+use cofferdam_jail::{Access, Enforce, Entry, Kind, Launcher, Limit, Resources};
+use cofferdam_kernel::Kernel;
+use cofferdam_policy::Vmm;
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::changes::Baseline;
 pub(crate) use copy_back::CopyBack;
 
 pub(crate) use self::disks::Staging;
-use self::vmm::{Machine, Monitor};
-use super::program::{Invocation, Running, guest_program, host_file, launch};
-use super::{Amounts, Backend, Behind, Guest, Vacancy, shim};
-use crate::blueprint::Blueprint;
+use self::machine::{Live, Machine, Started};
+use self::vmm::{Memory, Monitor};
+use self::warm::Template;
+use super::program::Running;
+use super::{Amounts, Attempted, Backend, Behind, Guest, Mishap, Saver, Vacancy, shim};
+use crate::blueprint::{Blueprint, Origin};
+use crate::snapshot::{FILES, sparse};
 use crate::view::{Guards, entries};
-use crate::{Spec, state_directory};
+use crate::{Spec, reviewing, state_directory};
 
 /// For the guest's kernel and first process, on top of the workload's memory.
 const GUEST_OVERHEAD_BYTES: u64 = 160 << 20;
 /// For the VMM, its translated code, and the host's cache of the disks.
 const VMM_OVERHEAD_BYTES: u64 = 768 << 20;
 const VMM_THREADS: u64 = 256;
-const MAX_CPUS: u64 = 32;
 const BOOT_TIME: Duration = Duration::from_secs(90);
 /// The supervisor ends the command on time. The keeper leaves this long for its changes to come back.
 const GRACE: Duration = Duration::from_mins(5);
@@ -64,11 +68,9 @@ impl Microvm {
     }
 }
 
-/// A machine's files, and the jail in which to start it.
+/// A machine, and its files.
 struct Prepared {
-    plan: JailPlan,
-    invocation: Invocation,
-    monitor: Monitor,
+    machine: Machine,
     /// What the guest puts over its image.
     inside: Vec<Entry>,
     staging: Staging,
@@ -77,41 +79,73 @@ struct Prepared {
 
 fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
     let (spec, amounts) = (&blueprint.spec, Amounts::of(&blueprint.spec));
-    let monitor = Monitor::choose(spec, &blueprint.view)?;
-    let kernel = cofferdam_kernel::Store::open(&state_directory("kernels")?)?.current()?;
-    let mut inside = entries(blueprint);
-    inside.retain(|entry| !matches!(entry.kind, Kind::Image(_)));
-
-    let staging = Staging::new(&blueprint.id)?;
-    let image_disk = disks::image_disk(blueprint)?;
-    let (work_disk, baseline) = disks::work_disk(blueprint, &inside, &staging, amounts.disk)?;
-    let (files, init) = guest_program(monitor.link_kind())?;
-    let initramfs = staging.path.join("initramfs");
-    write_initramfs(&kernel, &files, &initramfs).step("write the guest's initramfs")?;
-
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
-    let cpus = spec.policy.limits.cpus.map_or(cores, |cpus| cpus.thousandths().div_ceil(1000)).min(MAX_CPUS);
-    let machine = Machine { memory_mib: (amounts.memory + GUEST_OVERHEAD_BYTES) >> 20, cpus, init };
-    let (mut plan, mut invocation) = monitor.plan(&machine)?;
-    let disk_bytes = work_disk.metadata().step("measure the guest's disk")?.len();
-    plan.resources = Resources { file_bytes: disk_bytes, ..resources(spec) };
-    plan.audits_files = blueprint.audit_feed.is_some();
-    plan.entries.extend([
-        host_file(vmm::KERNEL, &kernel.image, Access::Read)?,
-        host_file(vmm::INITRAMFS, &initramfs, Access::Read)?,
-        host_file(vmm::IMAGE_DISK, &image_disk, Access::Read)?,
-        host_file(vmm::WORK_DISK, &work_disk, Access::Write)?,
-    ]);
-    spec.weaken(&mut plan);
-    if !plan.has("device-model") {
-        invocation.arguments.extend(["-device".into(), "virtio-balloon-device".into()]);
+    let monitor = Monitor::choose(spec, &blueprint.view, (amounts.memory + GUEST_OVERHEAD_BYTES) >> 20)?;
+    if let Some(snapshot) = blueprint.origin.memory() {
+        snapshot.check_engine(&monitor.engine()?)?;
     }
-    Ok(Prepared { plan, invocation, monitor, inside, staging, baseline })
+    // The guest puts a layer of its own over the image, and over each share that it may write.
+    let in_guest = |Entry { path, kind }| match kind {
+        Kind::Image(_) => None,
+        Kind::Layered { source, .. } => {
+            Some(Entry::new(path, Kind::Host { source, access: Access::Write, as_owner: true }))
+        }
+        kind => Some(Entry { path, kind }),
+    };
+    let inside: Vec<_> = entries(blueprint).into_iter().filter_map(in_guest).collect();
+
+    let (staging, image_disk) = (Staging::new(&crate::random_hex(6)?)?, disks::image_disk(blueprint)?);
+    let work_disk = blueprint.layer.as_ref().unwrap_or(&staging.path).join(reviewing::DISK);
+    let baseline = match &blueprint.origin {
+        Origin::Fresh => disks::work_disk(blueprint, &inside, &work_disk, amounts.disk)?,
+        Origin::Snapshot(snapshot) => {
+            let saved = snapshot.part(FILES)?;
+            File::create_new(&work_disk)
+                .and_then(|disk| sparse::scan(&saved, Some(&disk)))
+                .step("copy the snapshot's disk")?;
+            Baseline::default()
+        }
+        Origin::Remains => Baseline::default(),
+    };
+    let saves_in = blueprint.layer.clone().filter(|_| blueprint.check_snapshots().is_ok());
+    let machine = Machine {
+        spec: spec.clone(),
+        monitor,
+        image_disk,
+        work_disk,
+        audits_files: blueprint.audits_files,
+        saves_in,
+    };
+    Ok(Prepared { machine, inside, staging, baseline })
+}
+
+fn kernel() -> Result<Kernel> {
+    cofferdam_kernel::Store::open(&state_directory("kernels")?)?.current()
+}
+
+/// Returns whether the start was warm. If the cache fails, a boot either works or says why.
+fn start_fresh(launcher: Launcher, machine: &Machine, staging: &Staging) -> Attempted<(Started, bool)> {
+    let (kernel, mut launcher) = (kernel()?, Some(launcher));
+    let mut launcher = || launcher.take().map_or_else(|| machine.launcher(), Ok);
+    if !machine.spec.is_cold && !machine.spec.is_weakened() {
+        let warm = Template::get(machine, &kernel, &staging.path).and_then(|template| {
+            machine.restore(launcher()?, &template.path).inspect_err(|_| template.discard())
+        });
+        match warm.map_err(Mishap::into_parts) {
+            Ok(started) => return Ok((started, true)),
+            Err((failure, escape @ Some(_), _)) => return Err(Mishap::new(failure, escape, None)),
+            Err(_) => {}
+        }
+    }
+    Ok((
+        machine.start(launcher()?, machine.plan_boot(&kernel, &staging.path, Memory::Anonymous)?, None)?,
+        false,
+    ))
 }
 
 impl Backend for Microvm {
     fn vacancy(&self, blueprint: &Blueprint, _: &Guards) -> Result<Vacancy> {
-        let Prepared { plan, invocation, staging, .. } = prepare(blueprint)?;
+        let Prepared { machine, staging, .. } = prepare(blueprint)?;
+        let (plan, invocation) = machine.plan_boot(&kernel()?, &staging.path, Memory::Anonymous)?;
         Ok(Vacancy {
             plan,
             program: invocation.arguments.into_iter().next(),
@@ -120,42 +154,36 @@ impl Backend for Microvm {
         })
     }
 
-    fn boot(self: Box<Self>, blueprint: &Blueprint, _: &Guards) -> Result<Guest> {
-        let Prepared { plan, invocation, monitor, inside, staging, baseline } = prepare(blueprint)?;
-        let disk_bytes = plan.resources.file_bytes;
-        let (serial, theirs) = UnixStream::pair().step("make the guest's channel")?;
-        let input = invocation.listen.is_none().then(|| theirs.as_fd());
-        let Running { jail, console, listener } = launch(self.0, plan, &invocation, input)?;
-        let copy_back = CopyBack::new(&staging, baseline, Amounts::of(&blueprint.spec).time)?;
+    fn boot(self: Box<Self>, blueprint: &Blueprint, _: &Guards) -> Attempted<Guest> {
+        let Prepared { machine, inside, staging, baseline } = prepare(blueprint)?;
+        let (Started { running: Running { jail, console, .. }, link, control }, is_warm) =
+            match blueprint.origin.memory() {
+                Some(snapshot) => (machine.restore(self.0, &snapshot.path)?, false),
+                None => start_fresh(self.0, &machine, &staging)?,
+            };
+        let disk_bytes = machine.work_disk.metadata().step("measure the guest's disk")?.len();
+        let directory = blueprint.layer.as_ref().unwrap_or(&staging.path);
+        let copy_back = CopyBack::new(directory, baseline, Amounts::of(&blueprint.spec).time)?;
         // The jail's mounts keep the files for as long as it lives.
         drop(staging);
-        let link = listener.as_ref().map_or(serial.as_fd(), AsFd::as_fd);
-        let (agent, shim) = shim::start(
-            blueprint,
-            &jail,
-            inside,
-            listener.is_some(),
-            &[link, copy_back.as_fd()],
-            2 * disk_bytes,
-        )?;
+        let link = shim::Link {
+            fd: link.as_fd(),
+            listens: machine.monitor.vmm == Vmm::Firecracker,
+            is_cold: !is_warm && blueprint.origin.memory().is_none(),
+            changes: Some((copy_back.as_fd(), 2 * disk_bytes)),
+        };
+        let (agent, shim) = shim::start(blueprint, &jail, inside, &link)?;
+        let behind = Behind { shim, console, name: machine::NAME, own_breach: machine.monitor.own_breach() };
+        let engine = machine.saves_in.as_ref().map(|_| machine.monitor.engine()).transpose()?;
+        let saver = engine.map(|engine| Box::new(Live { machine, control, engine }) as Box<dyn Saver>);
         Ok(Guest {
             agent,
             jail,
-            behind: Some(Behind { shim, console, name: "the VMM", own_breach: monitor.own_breach() }),
+            behind: Some(behind),
             boot_time: BOOT_TIME,
             copy_back: Some(copy_back),
+            saver,
+            is_warm,
         })
     }
-}
-
-/// The kernel's modules, and then this very binary as the guest's first process.
-fn write_initramfs(kernel: &Kernel, files: &[(String, std::path::PathBuf)], path: &Path) -> io::Result<()> {
-    let mut out = BufWriter::new(std::fs::File::create_new(path)?);
-    io::copy(&mut std::fs::File::open(&kernel.initramfs)?, &mut out)?;
-    let mut archive = Cpio::new(out);
-    archive.directory(".cofferdam")?;
-    for (place, source) in files {
-        archive.file(place.trim_start_matches('/'), 0o755, &std::fs::read(source)?)?;
-    }
-    archive.finish()?.flush()
 }

@@ -10,7 +10,7 @@ use cofferdam_wire::{Failure, Result};
 use serde_json::json;
 
 use crate::Spec;
-use crate::backend::program::{Invocation, Program, host_file};
+use crate::backend::program::{FIRST_OTHER, Invocation, Program, host_file};
 use crate::view::View;
 
 // Paths in the VMM's jail.
@@ -18,23 +18,35 @@ pub(super) const KERNEL: &str = "/guest/kernel";
 pub(super) const INITRAMFS: &str = "/guest/initramfs";
 pub(super) const IMAGE_DISK: &str = "/guest/image";
 pub(super) const WORK_DISK: &str = "/guest/work";
+/// The files of a snapshot that Firecracker restores, and of one that it writes.
+pub(super) const SAVED: [&str; 2] = ["/guest/state", "/guest/memory"];
+pub(super) const SAVING: [&str; 2] = ["/guest/new-state", "/guest/new-memory"];
+pub(super) const API: &str = "/run/api";
 const VSOCK: &str = "/run/vsock";
+const MAX_CPUS: u64 = 32;
 const KVM: &str = "/dev/kvm";
 
 const QEMU: &str = "qemu-system-x86_64";
 const FIRMWARE: [&str; 4] = ["bios-microvm.bin", "pvh.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
 
-pub(super) struct Machine {
-    pub memory_mib: u64,
-    pub cpus: u64,
-    /// The first process and its arguments.
-    pub init: Vec<String>,
+/// The guest's memory, as QEMU has it. It is given a file as its standard input: see `qemu.rules`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Memory {
+    Anonymous,
+    /// A private copy of the file, page by page as it is written.
+    CopyOnWrite,
+    /// The file itself.
+    Shared,
 }
 
+/// A VMM, and the machine that it is to make.
+#[derive(Clone)]
 pub(super) struct Monitor {
-    vmm: Vmm,
-    program: Program,
+    pub vmm: Vmm,
+    pub program: Program,
     emulates: bool,
+    pub memory_mib: u64,
+    cpus: u64,
 }
 
 fn cpu_fact(name: &str) -> Option<String> {
@@ -70,10 +82,15 @@ pub(super) fn check_kvm() -> Result<()> {
 }
 
 impl Monitor {
-    pub fn choose(spec: &Spec, view: &View) -> Result<Self> {
+    pub fn choose(spec: &Spec, view: &View, memory_mib: u64) -> Result<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+        let cpus =
+            spec.policy.limits.cpus.map_or(cores, |cpus| cpus.thousandths().div_ceil(1000)).min(MAX_CPUS);
+        // With several CPUs, emulation can panic a guest while its kernel patches its own code.
+        let cpus = if spec.emulate { 1 } else { cpus };
         let find = |vmm| {
             let program = Program::find(if vmm == Vmm::Qemu { QEMU } else { "firecracker" }, view)?;
-            Some(Self { vmm, program, emulates: spec.emulate })
+            Some(Self { vmm, program, emulates: spec.emulate, memory_mib, cpus })
         };
         let (found, missing) = match (spec.policy.vmm, spec.emulate) {
             (Some(Vmm::Firecracker), true) => {
@@ -100,10 +117,30 @@ impl Monitor {
         if self.vmm == Vmm::Qemu { ON_SERIAL } else { ON_VSOCK }
     }
 
-    /// The jail, less the guest's own files, and the command line.
-    pub fn plan(&self, machine: &Machine) -> Result<(JailPlan, Invocation)> {
+    pub fn shape(&self) -> String {
+        format!(
+            "{} MiB and {} {}CPUs",
+            self.memory_mib,
+            self.cpus,
+            if self.emulates { "emulated " } else { "" }
+        )
+    }
+
+    /// A snapshot's memory runs only where this is the same.
+    pub fn engine(&self) -> Result<String> {
+        Ok(format!(
+            "{} with {} of {}",
+            self.program.fingerprint()?,
+            self.shape(),
+            cpu_fact("model name").unwrap_or_default()
+        ))
+    }
+
+    /// The jail, less the guest's own files, and the command line. With no `init`, which is the first process and
+    /// its arguments, the VMM waits for a saved state.
+    pub fn plan(&self, init: Option<&[String]>, memory: Memory) -> Result<(JailPlan, Invocation)> {
         let (mut plan, invocation) =
-            if self.vmm == Vmm::Qemu { self.qemu(machine) } else { self.firecracker(machine) }?;
+            if self.vmm == Vmm::Qemu { self.qemu(init, memory) } else { self.firecracker(init) }?;
         if !self.emulates {
             plan.entries.push(host_file(KVM, KVM.as_ref(), Access::Device)?);
             plan.host_group =
@@ -112,7 +149,7 @@ impl Monitor {
         Ok((plan, invocation))
     }
 
-    fn command_line(&self, machine: &Machine, reboot: &str) -> String {
+    fn command_line(&self, init: &[String], reboot: &str) -> String {
         let mut words = format!("console=ttyS0 quiet pci=off panic=-1 reboot={reboot} cryptomgr.notests");
         // Emulation is too uneven for the kernel to measure its clocks, and it may hang trying.
         if let Some(bogomips) =
@@ -120,10 +157,10 @@ impl Monitor {
         {
             words += &format!(" tsc_early_khz={:.0} tsc=reliable no_timer_check", bogomips * 500.0);
         }
-        format!("{words} rdinit={} -- {}", machine.init[0], machine.init[1..].join(" "))
+        format!("{words} rdinit={} -- {}", init[0], init[1..].join(" "))
     }
 
-    fn qemu(&self, machine: &Machine) -> Result<(JailPlan, Invocation)> {
+    fn qemu(&self, init: Option<&[String]>, memory: Memory) -> Result<(JailPlan, Invocation)> {
         let mut plan = self.program.plan("qemu", Filter::Qemu)?;
         let prefix = self.program.path.ancestors().nth(2).unwrap_or(Path::new("/usr"));
         let mut add = |inside: &str, name: &str, directories: &[&str]| {
@@ -137,54 +174,66 @@ impl Monitor {
             })
         };
         FIRMWARE.into_iter().try_for_each(|name| add("/firmware", name, &["share/qemu", "share/seabios"]))?;
-        // With several CPUs, emulation can panic a guest while its kernel patches its own code.
-        let (accelerator, cpus) = if self.emulates {
+        let accelerator = if self.emulates {
             add("/modules", "accel-tcg-x86_64.so", &["lib/x86_64-linux-gnu/qemu", "lib64/qemu", "lib/qemu"])?;
-            ("-accel tcg,tb-size=256 -cpu max", 1)
+            "-accel tcg,tb-size=256 -cpu max"
         } else {
-            ("-accel kvm -cpu host", machine.cpus)
+            "-accel kvm -cpu host"
+        };
+        let (Self { memory_mib, cpus, .. }, link, control) = (self, FIRST_OTHER, FIRST_OTHER + 1);
+        let backend = match memory {
+            Memory::Anonymous => "ram",
+            Memory::CopyOnWrite => "file,mem-path=/given,share=off",
+            Memory::Shared => "file,mem-path=/given,share=on",
         };
         let words = format!(
             "/bin/qemu -nodefaults -no-user-config -display none -no-reboot -nic none -L /firmware \
              -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
-             -M microvm,rtc=on,usb=off {accelerator} -smp {cpus} -m {}M \
+             -M microvm,rtc=on,usb=off,memory-backend=ram {accelerator} -smp {cpus} -m {memory_mib}M \
+             -object memory-backend-{backend},id=ram,size={memory_mib}M \
+             -chardev socket,id=control,fd={control} -mon chardev=control,mode=control \
              -chardev socket,id=console,fd=1 -serial chardev:console \
-             -chardev socket,id=link,fd=0 -device virtio-serial-device,max_ports=2 -device virtserialport,chardev=link \
-             -drive if=none,id=image,format=raw,file.locking=off,readonly=on,file={IMAGE_DISK} -device virtio-blk-device,drive=image \
-             -drive if=none,id=work,format=raw,file.locking=off,cache=unsafe,file={WORK_DISK} -device virtio-blk-device,drive=work \
-             -device virtio-rng-device -kernel {KERNEL} -initrd {INITRAMFS} -append",
-            machine.memory_mib
+             -chardev socket,id=link,fd={link} -device virtio-serial-device,max_ports=2 -device virtserialport,chardev=link \
+             -drive if=none,id=image,format=raw,file.locking=off,file.drop-cache=off,readonly=on,file={IMAGE_DISK} -device virtio-blk-device,drive=image \
+             -drive if=none,id=work,format=raw,file.locking=off,file.drop-cache=off,werror=report,file={WORK_DISK} -device virtio-blk-device,drive=work \
+             -device virtio-rng-device"
         );
-        let arguments =
-            words.split(' ').map(Into::into).chain([self.command_line(machine, "t").into()]).collect();
+        let start = match init {
+            Some(init) => ["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &self.command_line(init, "t")]
+                .map(Into::into)
+                .into(),
+            None => vec!["-S".into(), "-incoming".into(), "defer".into()],
+        };
+        let arguments = words.split(' ').map(Into::into).chain(start).collect();
         Ok((
             plan,
             Invocation {
                 arguments,
                 environment: vec![("QEMU_MODULE_DIR".into(), "/modules".into())],
-                listen: None,
+                ..Invocation::default()
             },
         ))
     }
 
-    fn firecracker(&self, machine: &Machine) -> Result<(JailPlan, Invocation)> {
-        let drive = |id, path, read_only| json!({ "drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only });
-        let configuration = json!({
-            "boot-source": { "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": self.command_line(machine, "k") },
-            "machine-config": { "vcpu_count": machine.cpus, "mem_size_mib": machine.memory_mib },
-            "drives": [drive("image", IMAGE_DISK, true), drive("work", WORK_DISK, false)],
-            "vsock": { "guest_cid": 3, "uds_path": VSOCK },
-            "entropy": {},
-        });
+    fn firecracker(&self, init: Option<&[String]>) -> Result<(JailPlan, Invocation)> {
         let mut plan = self.program.plan("firecracker", Filter::Firecracker)?;
         plan.entries.push(Entry::new("/run", Kind::Scratch { mode: 0o700 }));
-        plan.entries.push(Entry::new("/machine.json", Kind::File(configuration.to_string().into_bytes())));
-        let arguments =
-            ["/bin/firecracker", "--no-api", "--level", "Warning", "--config-file", "/machine.json"];
-        let arguments = arguments.map(Into::into).into();
-        Ok((
-            plan,
-            Invocation { arguments, environment: Vec::new(), listen: Some(format!("{VSOCK}_{VSOCK_PORT}")) },
-        ))
+        let mut arguments = vec!["/bin/firecracker", "--level", "Warning", "--api-sock", API];
+        if let Some(init) = init {
+            let drive = |id, path, read_only| json!({ "drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only, "cache_type": "Writeback" });
+            let configuration = json!({
+                "boot-source": { "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": self.command_line(init, "k") },
+                "machine-config": { "vcpu_count": self.cpus, "mem_size_mib": self.memory_mib },
+                "drives": [drive("image", IMAGE_DISK, true), drive("work", WORK_DISK, false)],
+                "vsock": { "guest_cid": 3, "uds_path": VSOCK },
+                "entropy": {},
+            });
+            plan.entries
+                .push(Entry::new("/machine.json", Kind::File(configuration.to_string().into_bytes())));
+            arguments.extend(["--config-file", "/machine.json"]);
+        }
+        let (arguments, listen) =
+            (arguments.into_iter().map(Into::into).collect(), Some(format!("{VSOCK}_{VSOCK_PORT}")));
+        Ok((plan, Invocation { arguments, listen, ..Invocation::default() }))
     }
 }

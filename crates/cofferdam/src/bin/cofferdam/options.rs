@@ -31,7 +31,7 @@ pub struct PolicyOptions {
     #[arg(long, value_name = "USER[:GROUP]", help_heading = "Environment")]
     user: Option<String>,
 
-    /// How the sandbox sees the workspace: write, read-only or none [default: write]
+    /// How the sandbox sees the workspace: write, review, read-only or none [default: write]
     #[arg(long, value_name = "MODE", help_heading = "Files")]
     workspace_mode: Option<WorkspaceMode>,
     /// Show a host path, read-only
@@ -90,7 +90,7 @@ pub struct PolicyOptions {
     #[arg(long, value_name = "DURATION", help_heading = "Limits")]
     timeout: Option<Timeout>,
 
-    /// What a high-severity alert does: log, freeze or kill [default: log]
+    /// What a high-severity alert does: log, freeze, rollback or kill [default: log]
     #[arg(long, value_name = "ACTION", help_heading = "Alerts")]
     on_alert: Option<Action>,
 }

@@ -24,7 +24,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { output, mut run }: Arguments) -> Status {
-    let (output, quiet) = (absolute(&output)?, run.quiet);
+    let (output, quiet) = (absolute(&output)?, run.launch.quiet);
     let step = format_args!("write the policy {}", output.display());
     let existing = match output.symlink_metadata() {
         Ok(found) if !found.is_file() => {
@@ -36,15 +36,22 @@ pub fn run(Arguments { output, mut run }: Arguments) -> Status {
         _ => None,
     };
     let is_output = |path: &PathBuf| path.canonicalize().ok() == output.canonicalize().ok();
-    if existing.is_some() && !run.options.policy.as_ref().is_none_or(is_output) {
+    if existing.is_some() && !run.launch.options.policy.as_ref().is_none_or(is_output) {
         return Err(Failure::new(step, "it exists, and --policy names another")
             .remedy("leave --policy out, and use `extends`")
             .into());
     }
-    let base =
-        run.options.policy.clone().filter(|_| existing.is_none()).as_deref().map(absolute).transpose()?;
-    run.options.policy = base.clone().or(existing.as_ref().map(|_| output.clone()));
-    let before = run.options.policy.as_deref().map(load::load).transpose()?.unwrap_or_default().policy;
+    let base = run
+        .launch
+        .options
+        .policy
+        .clone()
+        .filter(|_| existing.is_none())
+        .as_deref()
+        .map(absolute)
+        .transpose()?;
+    run.launch.options.policy = base.clone().or(existing.as_ref().map(|_| output.clone()));
+    let before = run.launch.options.policy.as_deref().map(load::load).transpose()?.unwrap_or_default().policy;
     let directory = output.parent().unwrap_or(Path::new("/"));
     let mut draft =
         Draft::open(existing.as_deref(), base.map(|base| draft::portable(&base, directory)).as_deref())

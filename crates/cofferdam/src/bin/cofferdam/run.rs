@@ -15,8 +15,15 @@ pub struct Arguments {
     /// The command and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-    /// A name by which to find the sandbox's log
-    #[arg(long, value_parser = parse_name)]
+    #[command(flatten)]
+    pub launch: LaunchOptions,
+}
+
+/// What `run` and `create` share.
+#[derive(Args)]
+pub struct LaunchOptions {
+    /// A name for later commands
+    #[arg(long, value_parser = cofferdam_runtime::check_name)]
     name: Option<String>,
     /// Write a copy of the audit log here
     #[arg(long, value_name = "FILE")]
@@ -27,6 +34,9 @@ pub struct Arguments {
     /// Run a microVM without KVM, which is slow and no security boundary
     #[arg(long)]
     emulate: bool,
+    /// Boot a microVM, and do not start it from the cached snapshot of a boot
+    #[arg(long)]
+    cold: bool,
     /// The task's directory, at the same path inside [default: the current directory]
     #[arg(long, value_name = "DIR", help_heading = "Files")]
     workspace: Option<PathBuf>,
@@ -34,19 +44,16 @@ pub struct Arguments {
     pub options: PolicyOptions,
 }
 
-fn parse_name(text: &str) -> Result<String, &'static str> {
-    let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-    if plain && text.len() <= 64 && text.starts_with(|first: char| first.is_ascii_alphanumeric()) {
-        Ok(text.into())
-    } else {
-        Err("a name is up to 64 letters, digits, `.`, `_` and `-`, and starts with a letter or digit")
+impl Arguments {
+    pub fn into_spec(self) -> Result<Spec, Box<dyn std::error::Error>> {
+        self.launch.into_spec(self.command)
     }
 }
 
-impl Arguments {
+impl LaunchOptions {
     /// Also says what the caller should know before anything starts.
-    pub fn into_spec(self) -> Result<Spec, Box<dyn std::error::Error>> {
-        let Self { command, name, log, quiet, emulate, workspace, options } = self;
+    pub fn into_spec(self, command: Vec<OsString>) -> Result<Spec, Box<dyn std::error::Error>> {
+        let Self { name, log, quiet, emulate, cold, workspace, options } = self;
         // A policy may name what only some checkouts have, but in a flag it is likely a slip.
         for path in
             options.hide.iter().filter(|path| !path.starts_with("~") && path.symlink_metadata().is_err())
@@ -72,14 +79,14 @@ impl Arguments {
             name,
             emulate,
             log_copy: anchored(&log)?,
-            trial: None,
-            is_learning: false,
+            is_cold: cold,
+            ..Spec::default()
         })
     }
 }
 
 pub fn run(arguments: Arguments) -> Status {
-    let quiet = arguments.quiet;
+    let quiet = arguments.launch.quiet;
     Ok(supervise(arguments.into_spec()?, quiet)?.status)
 }
 

@@ -1,0 +1,143 @@
+//! The `cofferdam` command.
+
+mod doctor;
+mod exec;
+mod image;
+mod kernel;
+mod learn;
+mod load;
+mod log;
+mod options;
+mod policy;
+mod print;
+mod report;
+mod review;
+mod run;
+mod sandboxes;
+mod seccomp;
+mod selftest;
+mod snapshot;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use cofferdam_runtime::status;
+
+/// A sandbox for code that AI agents run
+#[derive(Parser)]
+#[command(name = "cofferdam", version, args_override_self = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one command in a sandbox, then destroy the sandbox
+    Run(run::Arguments),
+    /// Start a long-lived sandbox, and print its id
+    Create(sandboxes::Create),
+    /// Run a command in a long-lived sandbox
+    Exec(exec::Arguments),
+    /// Copy files into or out of a sandbox
+    Cp(exec::Copy),
+    /// List the long-lived sandboxes, and those that have left snapshots or changes
+    #[command(visible_alias = "ps")]
+    Ls(sandboxes::List),
+    /// Show a sandbox's state, the layers that are in force, and what it is using
+    Inspect(sandboxes::Inspect),
+    /// Hold every process of a sandbox still
+    Pause(sandboxes::Named),
+    /// Let a paused or frozen sandbox go on
+    Resume(sandboxes::Named),
+    /// End a sandbox, and keep its snapshots and unapplied changes
+    Stop(sandboxes::Named),
+    /// End a sandbox, and remove its snapshots and unapplied changes
+    Rm(sandboxes::Remove),
+    /// Open egress to a host for a time
+    Grant(sandboxes::Grant),
+    /// Close egress to a host, and its open connections
+    Revoke(sandboxes::Revoke),
+    /// Take, list and remove a sandbox's snapshots
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// Return a sandbox to one of its snapshots
+    Rollback(snapshot::Rollback),
+    /// Start a copy of a sandbox, and print its id
+    Fork(snapshot::Fork),
+    /// Show the changes that await review, as a patch
+    Diff(review::Show),
+    /// Write reviewed changes to the workspace; exits with 1 if any is held back
+    Apply(review::Apply),
+    /// Run a trusted command, and write the least policy that it needed
+    Learn(learn::Arguments),
+    /// Import, pull, list and remove root filesystems
+    #[command(subcommand)]
+    Image(image::Command),
+    /// Write, check and explain policies
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Add, list and remove the kernels that microVMs boot
+    #[command(subcommand)]
+    Kernel(kernel::Command),
+    /// Read and verify audit logs
+    #[command(subcommand)]
+    Log(log::Command),
+    /// Probe each layer of a sandbox; exits with 1 if one gives way, or 2 if a group of probes cannot run
+    Selftest(selftest::Arguments),
+    /// Write one HTML page: the layers, the probes, the host, and a sandbox's timeline
+    Report(report::Arguments),
+    /// Check that the host's kernel is patched, and that it can isolate
+    Doctor(doctor::Arguments),
+}
+
+/// A command's exit status, or the reason that it could not do its job.
+type Status = Result<u8, Box<dyn std::error::Error>>;
+
+fn main() -> ExitCode {
+    if let Some(status) =
+        cofferdam_runtime::play_internal_role().or_else(cofferdam_selftest::play_internal_role)
+    {
+        return status.into();
+    }
+    let result = match Arguments::try_parse().map(|arguments| arguments.command) {
+        Ok(Command::Run(arguments)) => run::run(arguments),
+        Ok(Command::Create(arguments)) => sandboxes::create(arguments),
+        Ok(Command::Exec(arguments)) => exec::run(arguments),
+        Ok(Command::Cp(arguments)) => exec::copy(&arguments),
+        Ok(Command::Ls(arguments)) => sandboxes::list(&arguments),
+        Ok(Command::Inspect(arguments)) => sandboxes::inspect(&arguments),
+        Ok(Command::Pause(named)) => {
+            named.each(|sandbox| sandbox.set_paused(true).map(|()| Default::default()))
+        }
+        Ok(Command::Resume(named)) => {
+            named.each(|sandbox| sandbox.set_paused(false).map(|()| Default::default()))
+        }
+        Ok(Command::Stop(named)) => named.each(cofferdam_runtime::Handle::stop),
+        Ok(Command::Rm(arguments)) => sandboxes::remove(&arguments),
+        Ok(Command::Grant(arguments)) => sandboxes::grant(&arguments),
+        Ok(Command::Revoke(arguments)) => sandboxes::revoke(&arguments),
+        Ok(Command::Snapshot(command)) => snapshot::run(command),
+        Ok(Command::Rollback(arguments)) => snapshot::roll_back(&arguments),
+        Ok(Command::Fork(arguments)) => snapshot::fork(&arguments),
+        Ok(Command::Diff(arguments)) => review::show(&arguments),
+        Ok(Command::Apply(arguments)) => review::apply(&arguments),
+        Ok(Command::Learn(arguments)) => learn::run(arguments),
+        Ok(Command::Image(command)) => image::run(command),
+        Ok(Command::Policy(command)) => policy::run(command),
+        Ok(Command::Kernel(command)) => kernel::run(command),
+        Ok(Command::Log(command)) => log::run(command),
+        Ok(Command::Selftest(arguments)) => selftest::run(arguments),
+        Ok(Command::Report(arguments)) => report::run(arguments),
+        Ok(Command::Doctor(arguments)) => doctor::run(arguments),
+        Err(usage) => {
+            let _ = usage.print();
+            Ok(if usage.use_stderr() { status::NEVER_STARTED } else { 0 })
+        }
+    };
+    let status = result.unwrap_or_else(|error| {
+        print::note(error);
+        status::NEVER_STARTED
+    });
+    status.into()
+}

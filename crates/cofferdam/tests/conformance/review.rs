@@ -1,0 +1,124 @@
+//! `--workspace-mode review`, `diff` and `apply`. The crate `review` tests the rules one by one.
+
+use crate::support::{Case, Finish, Pty};
+
+crate::cases![
+    review_then_apply_equals_the_same_edits_made_directly[Shell],
+    what_could_harm_the_host_is_held_back[Shell, Recent],
+    apply_takes_what_was_reviewed_and_spares_the_hosts_edits[Shell, Recent],
+    a_commit_comes_along_and_a_hook_does_not[Container],
+    other_shares_and_hidden_paths_keep_their_rules[Shell, Recent],
+    a_terminal_gets_no_control_characters[Container],
+];
+
+const LISTING: &str = "find . -mindepth 1 -printf '%p %y %m %l\\n' | LC_ALL=C sort; find . -type f | LC_ALL=C sort | xargs -d '\\n' md5sum";
+
+/// Edits that may fail, as they then do on both sides.
+fn edits(seed: u64, count: usize) -> String {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let path = |random: &mut fastrand::Rng| {
+        let name =
+            |random: &mut fastrand::Rng| ["a", "b", "c", "'d e'", "$(printf '\\377')"][random.usize(..5)];
+        (0..random.usize(1..3)).map(|_| name(random)).collect::<Vec<_>>().join("/")
+    };
+    let edit = |number| {
+        let (one, other) = (path(&mut random), path(&mut random));
+        match random.u8(..10) {
+            0 | 1 => format!("echo {number} >> {one}"),
+            2 => format!("printf '\\0\\1{number}' > {one}"),
+            3 | 4 => format!("mkdir -p {one}"),
+            5 => format!("rm -rf {one}"),
+            6 => format!("[ -e {other} ] || mv {one} {other}"),
+            7 => format!("[ ! -f {one} ] || chmod {} {one}", ["755", "600", "644"][random.usize(..3)]),
+            8 => format!("rm -rf {one}; echo {number} > {one}"),
+            _ => format!("rm -f link; ln -s {one} link"),
+        }
+    };
+    format!("umask 022; exec 2>/dev/null\n{}\ntrue", (0..count).map(edit).collect::<Vec<_>>().join("\n"))
+}
+
+fn review_then_apply_equals_the_same_edits_made_directly(case: &Case) {
+    case.write("../before", &edits(1, 40));
+    case.host("sh ../before; cp -a . ../direct").succeeds();
+    let listing = |directory: &str| case.host(&format!("cd {directory}; {LISTING}")).succeeds().out;
+    case.create("--workspace-mode review");
+    for seed in 2..if case.tier.is_microvm() { 4 } else { 8 } {
+        let before = listing(".");
+        case.write("../edits", &edits(seed, 20));
+        case.host("$CD exec box sh < ../edits; cd ../direct; sh < ../edits").succeeds();
+        case.host("$CD diff box > ../patch; rm -rf ../patched; cp -a . ../patched; cd ../patched; find . -mindepth 1 -type d -empty -delete; git apply --allow-empty ../patch").succeeds();
+        assert_eq!(listing("."), before, "seed {seed}");
+        case.order("apply box").succeeds();
+        assert_eq!(listing("."), listing("../direct"), "seed {seed}");
+        // A patch has no empty directories, and few modes.
+        let sums =
+            |directory| listing(directory).lines().filter(|line| !line.starts_with('.')).collect::<String>();
+        assert_eq!(sums("../patched"), sums("../direct"), "seed {seed}");
+    }
+    case.order("diff box").prints("");
+}
+
+fn what_could_harm_the_host_is_held_back(case: &Case) {
+    case.host("mkdir .vscode; echo old | tee .vscode/tasks.json > plain").succeeds();
+    case.sh("--workspace-mode review --name idle", "cat plain").prints("old").never_says("review");
+    let script = "echo new | tee .vscode/tasks.json .envrc tool > plain; ln -s ../outside leak; ln -s plain near; chmod 4755 tool || true";
+    case.sh("--workspace-mode review --name job", script)
+        .succeeds()
+        .says("changes await review: see `cofferdam diff job`");
+    case.host("ls -A | xargs; $CD ls -q | wc -l").prints(".vscode plain\n1");
+    let patch = case.order("diff job").succeeds().says("held back .envrc").says("held back leak").out;
+    assert!(patch.contains("b/plain") && !patch.contains(".envrc") && !patch.contains("tasks"), "{patch}");
+    assert!(case.order("diff job --stat").out.contains(".envrc"));
+    case.order("apply job").exits(1).says("held back .vscode");
+    case.host("ls -A | xargs; cat plain .vscode/*; find . -perm /6000")
+        .prints(".vscode near plain tool\nnew\nold");
+    case.order("apply job .vscode/tasks.json leak").exits(1);
+    case.order("apply job ../outside").exits(125).says("not in the workspace");
+    case.host(
+        "$CD diff job .envrc | grep -x +new; $CD apply job .envrc; cat .envrc .vscode/*; ! test -L leak",
+    )
+    .prints("+new\napplied 1 change\nnew\nold");
+}
+
+fn apply_takes_what_was_reviewed_and_spares_the_hosts_edits(case: &Case) {
+    case.host("mkdir sub; echo old | tee a b > sub/c").succeeds();
+    case.create("--workspace-mode review");
+    case.exec("box", "echo seen | tee a b > sub/c").succeeds();
+    case.host("$CD diff box > /dev/null; echo mine > b").succeeds();
+    case.exec("box", "echo unseen | tee a > d").succeeds();
+    case.host("cd sub; $CD apply box c; cat c ../a").prints("applied 1 change\nseen\nold");
+    case.order("apply box").exits(1).says("held back b: the host changed it too").says("no diff has shown");
+    case.host("cat a b; ls | xargs").prints("seen\nmine\na b sub");
+    case.host(
+        "$CD stop box; $CD diff box a b d > /dev/null; $CD apply box --overwrite a b d; cat a b d; $CD ls -q",
+    )
+    .prints("applied 3 changes\nunseen\nseen\nunseen");
+}
+
+fn a_commit_comes_along_and_a_hook_does_not(case: &Case) {
+    case.host("git init -q; echo one > file; git add .; git -c user.name=x -c user.email=x@example.com commit -qm one").succeeds();
+    let script = "git mv file moved; git commit -qm two; echo false > .git/hooks/pre-commit; git config core.pager evil";
+    case.sh("--workspace-mode review --name job", script).succeeds();
+    assert!(case.order("diff job").says("git's own files").out.contains("rename to moved"));
+    case.order("apply job").exits(1).says("held back .git/config");
+    case.host("git log --format=%s; git status --short; git fsck 2>&-; ! git config core.pager && ! test -e .git/hooks/pre-commit").prints("two\none");
+}
+
+fn other_shares_and_hidden_paths_keep_their_rules(case: &Case) {
+    case.host("mkdir ../out; echo secret > .secret").succeeds();
+    let script = "cat .secret; echo 1 > ../out/live; echo 1 > held";
+    case.sh("--workspace-mode review --name job --hide .secret --write ../out", script).prints("");
+    assert!(case.has("../out/live") && !case.has("held"));
+    case.host("$CD diff job | grep -c -e secret -e held; $CD apply job; cat .secret")
+        .prints("2\napplied 1 change\nsecret");
+    case.sh("--workspace-mode review --write .", "true").exits(125).says("shared writable too");
+}
+
+fn a_terminal_gets_no_control_characters(case: &Case) {
+    case.sh("--workspace-mode review --name job", r"printf 'a\033[2Jb\n' > $(printf 'x\033y')").succeeds();
+    assert!(case.order("diff job").out.contains("a\x1b[2Jb"));
+    let pty = Pty::open();
+    pty.spawn(case.command(&[], &case.binary).args(["diff", "job"])).finish().succeeds();
+    pty.expect(r"x\033y");
+    pty.expect("+a\\");
+}

@@ -1,0 +1,83 @@
+//! A microVM up to its first word with the host. A warm start begins after this, so nothing here depends on the sandbox.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use cofferdam_link::Present;
+use cofferdam_wire::{Result, Step};
+use rustix::time::{ClockId, Timespec};
+
+use crate::VSOCK_PORT;
+use crate::root::mount;
+
+const DISK_DRIVER: &str = "/sys/bus/virtio/drivers/virtio_blk";
+
+/// Devices appear a moment after their drivers load.
+pub(crate) fn await_device<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> Result<T> {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while Instant::now() < deadline {
+        if let Some(found) = look() {
+            return Ok(found);
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Err("it did not appear").step(format_args!("find {what}"))
+}
+
+pub(crate) fn boot(over_vsock: bool) -> Result<OwnedFd> {
+    mount("devtmpfs", "devtmpfs", "/dev", "")?;
+    mount("proc", "proc", "/proc", "")?;
+    mount("sysfs", "sysfs", "/sys", "")?;
+    mount("cgroup2", "cgroup2", "/cgroup", "")?;
+    let mut modules: Vec<_> =
+        fs::read_dir("/modules").into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    modules.retain(|module| over_vsock || !module.to_string_lossy().contains("vsock"));
+    modules.sort();
+    for module in modules {
+        let step = format_args!("load {}", module.display());
+        rustix::system::finit_module(File::open(&module).step(step)?, c"", 0).step(step)?;
+    }
+    switch_disks("unbind")?;
+    cofferdam_sys::net::raise_loopback().step("bring up the loopback interface")?;
+    if over_vsock {
+        return dial().step("reach the host");
+    }
+    await_device("the serial port", || {
+        let port = fs::read_dir("/dev")
+            .ok()?
+            .flatten()
+            .find(|entry| entry.file_name().as_encoded_bytes().starts_with(b"vport"))?;
+        let port = File::options().read(true).write(true).open(port.path()).ok()?;
+        // Until the host's side is connected, the port only reads as closed.
+        let hung_up = cofferdam_sys::wait::ready(
+            [Some((port.as_fd(), rustix::event::PollFlags::empty()))],
+            Some(Duration::ZERO),
+        );
+        (hung_up.ok()? == [false]).then(|| port.into())
+    })
+}
+
+pub(crate) fn dial() -> io::Result<OwnedFd> {
+    await_device("the vsock device", || cofferdam_sys::net::connect_to_host(VSOCK_PORT).ok())
+        .map_err(io::Error::other)
+}
+
+/// Tells the disks' driver to `bind` or `unbind` them. It reads their sizes as it binds.
+pub(crate) fn switch_disks(how: &str) -> Result<()> {
+    let step = format_args!("{how} the disks");
+    let mut devices: Vec<_> = fs::read_dir("/sys/bus/virtio/devices").step(step)?.flatten().collect();
+    devices.retain(|device| fs::read(device.path().join("device")).is_ok_and(|kind| kind == b"0x0002\n"));
+    devices
+        .iter()
+        .try_for_each(|disk| fs::write(Path::new(DISK_DRIVER).join(how), disk.file_name().as_encoded_bytes()))
+        .step(step)
+}
+
+/// A clone of a snapshot has the random state and the clock of all the others.
+pub(crate) fn catch_up(Present { time, seed }: Present) -> io::Result<()> {
+    rustix::time::clock_settime(ClockId::Realtime, Timespec::try_from(time).map_err(io::Error::other)?)?;
+    cofferdam_sys::random::reseed(seed)
+}

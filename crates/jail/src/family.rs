@@ -1,0 +1,55 @@
+//! The processes of a jail, as the host's /proc shows them.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Process {
+    pub pid: Pid,
+    /// Tells it from a later process with the same pid.
+    started: u64,
+}
+
+/// Those that follow the name, which is the process's own to choose.
+pub(crate) fn stat_fields(pid: Pid) -> Option<Vec<String>> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    Some(String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').map(String::from).collect())
+}
+
+impl Process {
+    /// The process, its parent and its state.
+    fn read(pid: Pid) -> Option<(Self, i32, char)> {
+        let fields = stat_fields(pid)?;
+        let process = Self { pid, started: fields.get(19)?.parse().ok()? };
+        Some((process, fields.get(1)?.parse().ok()?, fields.first()?.chars().next()?))
+    }
+
+    pub fn signal(self, signal: Signal) {
+        if let Ok(handle) = pidfd_open(self.pid, PidfdFlags::empty())
+            && Self::read(self.pid).is_some_and(|(now, ..)| now == self)
+        {
+            let _ = pidfd_send_signal(handle, signal);
+        }
+    }
+}
+
+/// `first` and its descendants with their states, parents before children. Orphans stay in it, as the first
+/// process of a pid namespace adopts them.
+pub(crate) fn family(first: Pid) -> Vec<(Process, char)> {
+    let pids = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let all =
+        pids.filter_map(|entry| Process::read(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?));
+    let (mut children, mut family) = (BTreeMap::<i32, Vec<_>>::new(), Vec::new());
+    for (process, parent, state) in all {
+        if process.pid == first { &mut family } else { children.entry(parent).or_default() }
+            .push((process, state));
+    }
+    let mut next = 0;
+    while let Some((process, _)) = family.get(next) {
+        family.extend(children.remove(&process.pid.as_raw_pid()).unwrap_or_default());
+        next += 1;
+    }
+    family
+}

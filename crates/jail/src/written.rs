@@ -1,0 +1,86 @@
+//! All that a jail has written, as an archive: its scratch directories, and its layers over an image and a share.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use cofferdam_archive::{Fidelity, Packer, Unpacker};
+use rustix::process::WaitOptions;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
+
+use crate::identity::Identity;
+use crate::plan::{JailPlan, Kind};
+
+// These names, and those of `scratch_name`, are stored in snapshots.
+pub(crate) const IMAGE_LAYER: &str = "image-changes";
+const SHARE_LAYER: &str = "workspace-changes";
+
+pub(crate) fn scratch_name(path: &Path) -> OsString {
+    let escape = |byte: &u8| match byte {
+        b'/' => b"+".to_vec(),
+        b'+' | b'%' => format!("%{byte:x}").into_bytes(),
+        _ => vec![*byte],
+    };
+    OsString::from_vec(path.as_os_str().as_encoded_bytes().iter().flat_map(escape).collect())
+}
+
+pub(crate) struct Written<'a> {
+    pub plan: &'a JailPlan,
+    pub identity: &'a Identity,
+    pub namespace: File,
+    pub scratch: Option<&'a OwnedFd>,
+    pub layer: Option<&'a OwnedFd>,
+}
+
+impl Written<'_> {
+    /// Packs in a child that is the jail's own user, with rights over the jail's files and no others.
+    /// Only the scratch directories at or beneath `top` count. Any failure shows in the archive.
+    pub fn pack(&self, top: &Path, out: &File) -> io::Result<()> {
+        let kept: Vec<_> = self
+            .scratch
+            .into_iter()
+            .chain(self.layer)
+            .map(AsRawFd::as_raw_fd)
+            .chain([out.as_raw_fd(), self.namespace.as_raw_fd()])
+            .collect();
+        let pack =
+            || i32::from(Packer::write(out, Fidelity::Exact, |packer| self.fill(top, packer)).is_err());
+        let child = cofferdam_sys::process::fork(UnshareFlags::empty(), None, &kept, pack)?;
+        Ok(rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(child.pid), WaitOptions::empty()))
+            .map(drop)?)
+    }
+
+    fn fill(&self, top: &Path, packer: &mut Packer<impl io::Write>) -> io::Result<()> {
+        rustix::thread::move_into_link_name_space(self.namespace.as_fd(), Some(LinkNameSpaceType::User))?;
+        self.identity.assume().map_err(io::Error::other)?;
+        let scratch = self.scratch.ok_or(io::ErrorKind::NotFound)?;
+        for entry in self.plan.entries.iter().filter(|entry| entry.path.starts_with(top)) {
+            match (&entry.kind, self.layer) {
+                (Kind::Scratch { .. }, _) => {
+                    let name = scratch_name(&entry.path);
+                    packer.add(scratch, &name, &name)?;
+                }
+                (Kind::Image(_), _) => packer.add(scratch, IMAGE_LAYER.as_ref(), IMAGE_LAYER.as_ref())?,
+                (Kind::Layered { .. }, Some(layer)) => {
+                    packer.add(layer, "upper".as_ref(), SHARE_LAYER.as_ref())?
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn unpack(archive: OwnedFd, scratch: &OwnedFd, layer: Option<&OwnedFd>) -> io::Result<()> {
+    let place = |label: &OsStr| match layer {
+        Some(layer) if label == SHARE_LAYER => Ok((layer.try_clone()?, "upper".into())),
+        _ if label == IMAGE_LAYER || label.as_encoded_bytes().starts_with(b"+") => {
+            Ok((scratch.try_clone()?, label.into()))
+        }
+        _ => Err(io::Error::other("it holds files for which this sandbox has no place")),
+    };
+    Unpacker::new(File::from(archive), Fidelity::Exact, u64::MAX).run(place).map(drop)
+}

@@ -1,0 +1,124 @@
+//! Copies files between the host and a sandbox.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use cofferdam_archive::{CONTENT, Fidelity, Packer, Unpacker, destination, hear_outcome};
+use cofferdam_policy::{WorkspaceMode, defaults, printable};
+use cofferdam_wire::job::Errand;
+use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_workspace::resolve;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+
+use super::{Handle, out_of_turn};
+use crate::quoted;
+use crate::warden::orders::{Answer, Order};
+
+/// How long a sandbox may send or take nothing.
+const SILENCE: Duration = Duration::from_mins(2);
+
+fn open_directory(path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
+fn told(error: &io::Error) -> String {
+    printable(error.to_string().as_bytes(), 400)
+}
+
+impl Handle {
+    pub(super) fn errand(&self, errand: Errand) -> Result<UnixStream> {
+        let (Answer::Started(_), mut fds) =
+            Self::ask_on(&self.connect()?.with_patience(5 * SILENCE), &Order::Errand(errand))?
+        else {
+            return Err(out_of_turn());
+        };
+        let stream = UnixStream::from(fds.pop().ok_or_else(out_of_turn)?);
+        stream
+            .set_read_timeout(Some(SILENCE))
+            .and_then(|()| stream.set_write_timeout(Some(SILENCE)))
+            .step("reach the sandbox's files")?;
+        Ok(stream)
+    }
+
+    /// The path without links, and with the ending that `cp` gives a meaning. A sandbox could have planted one
+    /// where it writes, so such a link must stay within that tree.
+    fn on_host(&self, path: &Path, step: &str) -> Result<PathBuf> {
+        let (policy, whole) = (&self.record.policy, std::path::absolute(path).step(step)?);
+        let workspace = self
+            .record
+            .workspace
+            .iter()
+            .filter(|_| policy.workspace.mode != WorkspaceMode::None)
+            .map(Path::new);
+        let written: Vec<_> = workspace
+            .chain(policy.files.write.iter().map(|path| path.0.as_path()))
+            .flat_map(Path::canonicalize)
+            .collect();
+        let found = resolve(&whole).step(step)?;
+        let leaves =
+            |link: &&PathBuf| written.iter().any(|top| link.starts_with(top) && !found.path.starts_with(top));
+        if let Some(link) = found.links.iter().find(leaves) {
+            return Err(Failure::new(
+                step,
+                format_args!(
+                    "{} is a symbolic link that leaves a directory that sandboxes write",
+                    quoted(link)
+                ),
+            )
+            .remedy(format!("if you mean {}, name that", quoted(&found.path))));
+        }
+        let (text, mut clean) = (path.as_os_str().as_encoded_bytes(), found.path.into_os_string());
+        clean.push(if text.ends_with(b"/.") || text == b"." {
+            "/."
+        } else if text.ends_with(b"/") {
+            "/"
+        } else {
+            ""
+        });
+        Ok(clean.into())
+    }
+
+    /// As `cp -r`. A relative path inside starts where the sandbox's commands do.
+    pub fn copy_in(&self, from: &Path, to: &Path) -> Result<()> {
+        let step = format!("copy {} in to {}", quoted(from), quoted(to));
+        let source = self.on_host(from, &step)?;
+        source.symlink_metadata().step(&step)?;
+        let stream = self.errand(Errand::Unpack(to.into()))?;
+        let label = from.file_name().filter(|_| !source.as_os_str().as_encoded_bytes().ends_with(b"/."));
+        let sent = Packer::write(&stream, Fidelity::Content, |packer| {
+            match (label, source.parent().zip(source.file_name())) {
+                (Some(label), Some((parent, name))) => packer.add(open_directory(parent)?, name, label),
+                _ => packer.add_path(&source, open_directory),
+            }
+        });
+        // If the sandbox gave up first, its reason is the one to give.
+        hear_outcome(&stream).and(sent).map_err(|error| told(&error)).step(step)
+    }
+
+    /// As `cp -r`. Returns lines about what was left out: special files, and links that leave what is copied.
+    pub fn copy_out(&self, from: &Path, to: &Path) -> Result<Vec<String>> {
+        let step = format!("copy {} out to {}", quoted(from), quoted(to));
+        let target = self.on_host(to, &step)?;
+        let stream = self.errand(Errand::Pack(from.into()))?;
+        let name = from.file_name().filter(|_| !from.as_os_str().as_encoded_bytes().ends_with(b"/."));
+        // The sandbox does not get to say what its answer is called.
+        let mut label = Some(name.unwrap_or(CONTENT.as_ref()));
+        let place =
+            |_: &OsStr| destination(&target, label.take().ok_or(io::ErrorKind::InvalidData)?, open_directory);
+        let max_bytes = self.record.policy.limits.disk.unwrap_or(defaults::DISK).bytes();
+        let unpacker = Unpacker::new(&stream, Fidelity::Content, max_bytes).keeping_links_within();
+        let skipped = unpacker.run(place).map_err(|error| told(&error)).step(step)?;
+        let line = |path: &PathBuf| {
+            format!(
+                "left out {}: it is a special file, or a link that leads out of the copy",
+                quoted(path.strip_prefix(CONTENT).unwrap_or(path))
+            )
+        };
+        Ok(skipped.iter().map(line).collect())
+    }
+}

@@ -1,0 +1,294 @@
+//! A long-lived sandbox, or the remains of one, as any process of its owner's can reach it.
+
+mod copy;
+mod job;
+mod review;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant, SystemTime};
+
+use cofferdam_policy::{Isolation, Rule};
+use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
+pub use job::{Finished, Job, Output};
+use serde_json::{Value, json};
+
+use crate::registry::{self, Folder, Record};
+use crate::snapshot::{self, Depth, Listed};
+use crate::state::State;
+pub use crate::warden::orders::Exec;
+use crate::warden::orders::{Answer, Charter, Order};
+use crate::{Spec, warden};
+
+/// For what a warden answers at once, unless it is busy with a snapshot.
+const BRIEF: Duration = Duration::from_secs(2);
+
+type Line = Channel<Order, Answer>;
+type Environment = Vec<(OsString, OsString)>;
+
+pub struct Handle {
+    folder: Folder,
+    record: Record,
+}
+
+/// Starts a warden, and returns its first answer. It has the caller's environment unless it is given another.
+fn charter(
+    charter: &Charter,
+    directory: Option<&OsStr>,
+    environment: Option<&Environment>,
+) -> Result<Answer> {
+    let step = "start the sandbox's warden";
+    let (channel, socket) = Channel::<Charter, Answer>::pair().step(step)?;
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("cofferdam").arg(warden::ARGUMENT).stdin(socket).stdout(Stdio::null()).stderr(Stdio::null());
+    if let Some(environment) = environment {
+        command.env_clear().envs(environment.iter().cloned());
+    }
+    command.env("COFFERDAM_HOME", State::locate()?.path);
+    if let Some(directory) = directory {
+        command.current_dir(if Path::new(directory).is_dir() { directory } else { "/".as_ref() });
+    }
+    let mut process = { command }.spawn().step(step)?;
+    // A caller that lives on must not gather zombies.
+    let _ = std::thread::Builder::new()
+        .stack_size(64 << 10)
+        .spawn(move || crate::supervise::leave_signals().and_then(|()| process.wait()));
+    match channel.send(charter).and_then(|()| channel.receive()).step(step)? {
+        Answer::Failed(failure) => Err(failure),
+        answer => Ok(answer),
+    }
+}
+
+fn out_of_turn() -> Failure {
+    Failure::new("hear from the sandbox's warden", "it answered out of turn")
+}
+
+impl Handle {
+    /// Returns notices for the caller too. The spec has no command.
+    pub fn create(spec: &Spec) -> Result<(Self, Vec<String>)> {
+        let text = serde_json::to_string(spec)
+            .ok()
+            .filter(|text| serde_json::from_str::<Spec>(text).is_ok_and(|read| read.policy == spec.policy));
+        let text = text.ok_or("a path or a value in it is not UTF-8").step("store the sandbox's policy")?;
+        Self::started(charter(&Charter::Create(text), None, None)?)
+    }
+
+    fn started(answer: Answer) -> Result<(Self, Vec<String>)> {
+        let Answer::Ready(id, notices) = answer else { return Err(out_of_turn()) };
+        Ok((Self::find(&id)?, notices))
+    }
+
+    /// By its name or its id.
+    pub fn find(wanted: &str) -> Result<Self> {
+        let folder = Folder::find(wanted)?;
+        Ok(Self { record: folder.read()?, folder })
+    }
+
+    /// Oldest first, and then why any other cannot be read.
+    pub fn list() -> Result<(Vec<Self>, Vec<Failure>)> {
+        let (mut all, mut faults) = (Vec::new(), Vec::new());
+        for folder in registry::sweep(&State::locate()?) {
+            match folder.read() {
+                Ok(record) => all.push(Self { folder, record }),
+                Err(failure) => faults.extend(folder.has_record().then_some(failure)),
+            }
+        }
+        all.sort_by_key(|handle| handle.record.created);
+        Ok((all, faults))
+    }
+
+    pub fn id(&self) -> &str {
+        &self.record.id
+    }
+
+    pub fn name(&self) -> Option<&str> {
+        self.record.name.as_deref()
+    }
+
+    pub fn title(&self) -> &str {
+        self.record.title()
+    }
+
+    /// Whether its snapshots hold its processes.
+    pub fn keeps_memory(&self) -> bool {
+        self.record.policy.isolation != Isolation::Container
+    }
+
+    fn connect(&self) -> Result<Line> {
+        self.folder.at_control(UnixStream::connect).map(|socket| Channel::new(socket.into())).map_err(|_| {
+            let (step, title) = (format!("reach the sandbox {}", self.title()), self.title());
+            if self.folder.is_alive().unwrap_or(false) {
+                return Failure::new(step, "it is starting, or belongs to a `cofferdam run`").remedy("wait for that");
+            }
+            let ended = self.folder.read().ok().and_then(|record| record.ended).unwrap_or_else(|| "killed".into());
+            Failure::new(step, format_args!("it has stopped ({ended})"))
+                .remedy(format!("start it from a snapshot with `cofferdam rollback {title} NAME`, or remove it with `cofferdam rm {title}`"))
+        })
+    }
+
+    fn ask_on(line: &Line, order: &Order) -> Result<(Answer, Vec<std::os::fd::OwnedFd>)> {
+        match line.send(order).and_then(|()| line.receive_with()) {
+            Ok((Answer::Failed(failure), _)) => Err(failure),
+            Ok((Answer::Over { lines, .. }, _)) if !matches!(order, Order::Stop) => Err(lines
+                .iter()
+                .fold(Failure::new("use the sandbox", "it ended meanwhile"), |failure, line| {
+                    failure.detail(&format!("\ncofferdam: {line}"))
+                })),
+            Ok(answer) => Ok(answer),
+            Err(ChannelError::Closed) => Err(Failure::new("hear from the sandbox's warden", "it hung up")
+                .remedy(
+                    "it was killed, or is of an older release, or this process is not in its user namespace",
+                )),
+            Err(error) => Err(Failure::new("hear from the sandbox's warden", error)),
+        }
+    }
+
+    /// Returns lines for the caller.
+    fn order(&self, order: &Order) -> Result<Vec<String>> {
+        let (Answer::Done(lines), _) = Self::ask_on(&self.connect()?, order)? else {
+            return Err(out_of_turn());
+        };
+        Ok(lines)
+    }
+
+    /// What `inspect --json` prints.
+    pub fn inspect(&self) -> Result<Value> {
+        let record = self.folder.read()?;
+        let time = |time: SystemTime| humantime::format_rfc3339_seconds(time).to_string();
+        let (is_alive, policy) = (self.folder.is_alive()?, crate::launch::shown_policy(&record.policy));
+        let mut facts = json!({
+            "id": record.id,
+            "name": record.name,
+            "state": if is_alive { "busy" } else { "stopped" },
+            "ended": (!is_alive).then(|| record.ended.as_deref().unwrap_or("killed")),
+            "isolation": policy.isolation,
+            "image": policy.image,
+            "workspace": record.workspace.as_deref().map(OsStr::to_string_lossy),
+            "workspace_mode": policy.workspace.mode,
+            "parent": record.parent,
+            "created": time(record.created),
+            "expires": is_alive.then(|| time(record.expires)),
+            "snapshots": self.snapshots().into_iter().map(|snapshot| snapshot.name).collect::<Vec<_>>(),
+            "policy": policy,
+        });
+        if let Ok((Answer::Text(text), _)) =
+            self.connect().and_then(|line| Self::ask_on(&line.with_patience(BRIEF), &Order::Inspect))
+        {
+            let live: serde_json::Map<_, _> = serde_json::from_str(&text).step("read the warden's report")?;
+            live.into_iter().for_each(|(key, value)| facts[key] = value);
+        }
+        Ok(facts)
+    }
+
+    pub fn set_paused(&self, is_paused: bool) -> Result<()> {
+        self.order(if is_paused { &Order::Pause } else { &Order::Resume }).map(drop)
+    }
+
+    pub fn grant(&self, rule: &Rule, time: Duration) -> Result<Vec<String>> {
+        self.order(&Order::Grant(rule.to_string(), time))
+    }
+
+    pub fn revoke(&self, rule: &Rule) -> Result<Vec<String>> {
+        self.order(&Order::Revoke(rule.to_string()))
+    }
+
+    pub fn snapshot(&self, name: &str, depth: Depth) -> Result<()> {
+        Self::ask_on(&self.connect()?, &Order::Snapshot(Some(name.into()), depth)).map(drop)
+    }
+
+    pub fn snapshots(&self) -> Vec<Listed> {
+        snapshot::list(&self.folder)
+    }
+
+    pub fn remove_snapshot(&self, name: &str) -> Result<()> {
+        snapshot::remove(&self.folder, &registry::check_name(name).step("remove the snapshot")?)
+    }
+
+    /// A stopped sandbox starts again, with the caller's environment.
+    pub fn roll_back(&self, name: &str, depth: Depth) -> Result<()> {
+        if self.folder.is_alive()? {
+            return self.order(&Order::Rollback(name.into(), depth)).map(drop);
+        }
+        let revive = Charter::Revive { id: self.id().into(), snapshot: name.into(), depth };
+        charter(&revive, Some(&self.record.directory), None).map(drop)
+    }
+
+    /// Starts a fork for each name, all from one snapshot: the one that is named, or else one of this moment.
+    /// After an error there is none.
+    pub fn fork(
+        &self,
+        snapshot: Option<&str>,
+        depth: Depth,
+        names: Vec<Option<String>>,
+    ) -> Result<Vec<Self>> {
+        let line = (snapshot.is_none() || self.folder.is_alive()?).then(|| self.connect()).transpose()?;
+        let environment =
+            match line.as_ref().map(|line| Self::ask_on(line, &Order::Environment)).transpose()? {
+                Some((Answer::Environment(environment), _)) => Some(environment),
+                _ => None,
+            };
+        let snapshot = match (snapshot, &line) {
+            (None, Some(line)) => match Self::ask_on(line, &Order::Snapshot(None, depth))? {
+                (Answer::Text(name), _) => name,
+                _ => return Err(out_of_turn()),
+            },
+            (name, _) => name.unwrap_or_default().into(),
+        };
+        let mut forks = Vec::new();
+        for name in names {
+            let fork = Charter::Fork { parent: self.id().into(), name, snapshot: snapshot.clone(), depth };
+            let started =
+                charter(&fork, Some(&self.record.directory), environment.as_ref()).and_then(Self::started);
+            forks.push(
+                started.inspect_err(|_| forks.iter().for_each(|fork: &Self| drop(fork.remove(true))))?.0,
+            );
+        }
+        Ok(forks)
+    }
+
+    /// Ends the sandbox, and keeps its snapshots and unapplied changes. Returns its status, and lines for the caller.
+    pub fn stop(&self) -> Result<(u8, Vec<String>)> {
+        if !self.folder.is_alive()? {
+            return Ok((0, Vec::new()));
+        }
+        let (Answer::Over { status, lines }, _) = Self::ask_on(&self.connect()?, &Order::Stop)? else {
+            return Err(out_of_turn());
+        };
+        Ok((status, lines))
+    }
+
+    /// Stops it, and removes all that is kept of it. With `force` it is killed, so a microVM copies nothing back.
+    pub fn remove(&self, force: bool) -> Result<(u8, Vec<String>)> {
+        let (status, mut lines) = if force { self.kill().map(|()| Default::default()) } else { self.stop() }
+            .map_err(|failure| {
+                failure.detail(&format!("\ncofferdam: `cofferdam rm --force {}` kills it", self.title()))
+            })?;
+        lines.retain(|line| !line.contains(crate::reviewing::AWAITING));
+        self.folder.remove().map(|()| (status, lines))
+    }
+
+    fn kill(&self) -> Result<()> {
+        let (step, deadline) = ("kill the sandbox's warden", Instant::now() + Duration::from_secs(30));
+        let pid = rustix::process::Pid::from_raw(self.folder.read()?.pid.cast_signed())
+            .ok_or("its pid is not known")
+            .step(step)?;
+        // Opened first: if the folder is locked after that, the pid was still the warden's.
+        let process = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty());
+        while self.folder.is_alive()? {
+            let killed = process
+                .as_ref()
+                .map(|process| rustix::process::pidfd_send_signal(process, rustix::process::Signal::KILL));
+            killed
+                .ok()
+                .filter(|_| Instant::now() < deadline)
+                .ok_or("it does not end")
+                .step(step)
+                .map(drop)?;
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Ok(())
+    }
+}

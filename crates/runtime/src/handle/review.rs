@@ -1,0 +1,83 @@
+//! Shows and applies a sandbox's held changes.
+
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::path::{Path, PathBuf};
+
+use cofferdam_policy::{Isolation, printable};
+use cofferdam_review::{Applied, Diff, Review, Source};
+use cofferdam_wire::job::Errand;
+use cofferdam_wire::{Failure, Result, Step};
+
+use super::{Handle, charter};
+use crate::registry::remove_unused;
+use crate::reviewing::{self, CHANGES, DISK};
+use crate::warden::orders::{Answer, Charter};
+
+impl Handle {
+    pub fn workspace(&self) -> Option<&Path> {
+        self.record.review.as_ref().map(|scope| scope.top.as_path())
+    }
+
+    /// The paths are relative to the workspace.
+    pub fn diff(&self, paths: &[PathBuf]) -> Result<Diff> {
+        self.with_changes("show the changes", |review, source| review.diff(source, paths))
+    }
+
+    /// A sandbox that has stopped loses its layer once nothing is left in it.
+    pub fn apply(&self, paths: &[PathBuf], overwrite: bool) -> Result<Applied> {
+        let was_alive = self.folder.is_alive()?;
+        let applied =
+            self.with_changes("apply the changes", |review, source| review.apply(source, paths, overwrite))?;
+        let layer = self.folder.layer(&self.folder.read()?).filter(|_| !was_alive && applied.held.is_empty());
+        if let Some(layer) = layer
+            && self.with_changes("count the changes", |review, source| review.pending(source))? == 0
+            && !self.folder.is_alive()?
+        {
+            remove_unused(&layer);
+            drop(Self::find(self.id()));
+        }
+        Ok(applied)
+    }
+
+    fn with_changes<T>(
+        &self,
+        step: &str,
+        act: impl FnOnce(&mut Review, Source<'_>) -> io::Result<T>,
+    ) -> Result<T> {
+        let scope = self.record.review.clone().ok_or_else(|| {
+            Failure::new(step, "the sandbox does not hold its changes for review")
+                .remedy("start one with `--workspace-mode review`")
+        })?;
+        let record = self.folder.read()?;
+        let mut review = reviewing::open(&self.folder, scope, &record)?;
+        let gone = || Failure::new(step, "the sandbox holds none");
+        let layer = self.folder.layer(&record).ok_or_else(gone)?;
+        // A layer that is locked is not removed, and one that is being removed is never read.
+        let _lock = File::open(&layer)
+            .ok()
+            .filter(|lock| lock.lock_shared().is_ok() && layer.exists())
+            .ok_or_else(gone)?;
+        let is_live_guest = record.policy.isolation == Isolation::Microvm && self.folder.is_alive()?;
+        if !is_live_guest && layer.join(DISK).exists() && !layer.join(CHANGES).exists() {
+            self.recover()?;
+        }
+        let acted = if is_live_guest {
+            act(&mut review, Source::Stream(Box::new(BufReader::new(self.errand(Errand::Changes)?))))
+        } else {
+            reviewing::with_stored(&layer, |source| act(&mut review, source)).ok_or_else(gone)?
+        };
+        acted.map_err(|error| printable(error.to_string().as_bytes(), 500)).step(step)
+    }
+
+    /// The host never reads a guest's disk, so another guest must.
+    fn recover(&self) -> Result<()> {
+        match charter(&Charter::Recover(self.id().into()), Some(&self.record.directory), None)? {
+            Answer::Over { status: 0, .. } => Ok(()),
+            Answer::Over { lines, .. } => {
+                Err(Failure::new("read the killed microVM's disk", lines.join("; ")))
+            }
+            _ => Err(super::out_of_turn()),
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! The folders of long-lived sandboxes, and of changes that await review. `docs/sandboxes.md` gives the layout.
+//!
+//! No daemon keeps this list. A folder is alive while a process holds its lock, which the kernel frees on any
+//! death or reboot, and whoever finds it free clears what is stale.
+
+mod claim;
+mod record;
+mod remove;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use cofferdam_policy::printable;
+use cofferdam_wire::{Failure, Result, Step};
+
+pub(crate) use self::claim::Claim;
+pub(crate) use self::record::Record;
+pub(crate) use self::remove::{remove_tree, remove_unused};
+use crate::state::State;
+use crate::{reviewing, state_directory};
+
+const PARENT: &str = "sandboxes";
+const CONTROL: &str = "control";
+
+pub fn check_name(text: &str) -> std::result::Result<String, &'static str> {
+    let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if plain && text.len() <= 64 && text.starts_with(|first: char| first.is_ascii_alphanumeric()) {
+        Ok(text.into())
+    } else {
+        Err("a name is up to 64 letters, digits, `.`, `_` and `-`, and starts with a letter or digit")
+    }
+}
+
+fn is_id(text: &str) -> bool {
+    text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Held while a folder is made, tested for life or removed, and never for long.
+struct Turn {
+    parent: PathBuf,
+    _lock: File,
+}
+
+impl Turn {
+    fn take() -> Result<Self> {
+        let parent = state_directory(PARENT)?;
+        let lock = File::open(&parent)
+            .and_then(|lock| lock.lock().map(|()| lock))
+            .step("lock the list of sandboxes")?;
+        Ok(Self { parent, _lock: lock })
+    }
+
+    fn name_link(&self, name: &str) -> PathBuf {
+        self.parent.join(format!("@{name}"))
+    }
+
+    fn named(&self, name: &str) -> Option<Folder> {
+        self.with_id(fs::read_link(self.name_link(name)).ok()?.to_str()?)
+    }
+
+    fn with_id(&self, id: &str) -> Option<Folder> {
+        let path = self.parent.join(id);
+        (is_id(id) && path.symlink_metadata().is_ok_and(|found| found.is_dir())).then_some(Folder { path })
+    }
+
+    /// Takes the folder off the list at once, so that a kill cannot leave half of one there.
+    fn retire(&self, folder: &Folder) -> io::Result<PathBuf> {
+        let link = folder.read().ok().and_then(|record| record.name).map(|name| self.name_link(&name));
+        let _ = link
+            .filter(|link| fs::read_link(link).is_ok_and(|id| id == Path::new(&folder.id())))
+            .map(fs::remove_file);
+        let gone = self.parent.join(format!(".{}", folder.id()));
+        fs::rename(&folder.path, &gone).map(|()| gone)
+    }
+
+    /// Returns what is now to be removed, and whether the folder is still listed.
+    fn tidy(&self, folder: &Folder) -> (Vec<PathBuf>, bool) {
+        if folder.lock().is_none() {
+            return (Vec::new(), true);
+        }
+        let _ = fs::remove_file(folder.path.join(CONTROL));
+        let layer = match folder.read() {
+            Ok(record) => {
+                reviewing::may_hold_changes(folder, &record).then(|| folder.layer(&record)).flatten()
+            }
+            // It may be a later release's.
+            Err(_) if folder.has_record() => return (Vec::new(), true),
+            Err(_) => None,
+        };
+        let (drafts, snapshots): (Vec<_>, Vec<_>) =
+            children(&folder.snapshots()).partition(|path| starts_with(path, "."));
+        if layer.is_none() && snapshots.is_empty() {
+            return (self.retire(folder).into_iter().collect(), false);
+        }
+        let layers =
+            children(&folder.path).filter(|path| starts_with(path, "layer-") && Some(path) != layer.as_ref());
+        (layers.chain(drafts).collect(), true)
+    }
+}
+
+fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn starts_with(path: &Path, prefix: &str) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+}
+
+/// Clears what dead sandboxes have left, except snapshots and unapplied changes. Returns the folders that remain.
+pub(crate) fn sweep(state: &State) -> Vec<Folder> {
+    let Some(turn) = state.path.join(PARENT).exists().then(Turn::take).and_then(Result::ok) else {
+        return Vec::new();
+    };
+    let (mut stale, mut folders) = (Vec::new(), Vec::new());
+    for path in children(&turn.parent) {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if let Some(folder) = turn.with_id(&name) {
+            let (more, is_listed) = turn.tidy(&folder);
+            stale.extend(more);
+            folders.extend(is_listed.then_some(folder));
+        } else if name.starts_with('.') {
+            stale.push(path);
+        } else if name.strip_prefix('@').is_some_and(|name| turn.named(name).is_none()) {
+            let _ = fs::remove_file(path);
+        }
+    }
+    drop(turn);
+    stale.iter().for_each(|path| remove_unused(path));
+    folders
+}
+
+#[derive(Clone)]
+pub(crate) struct Folder {
+    pub path: PathBuf,
+}
+
+impl Folder {
+    /// By its name, its id, or the start of only one id.
+    pub fn find(wanted: &str) -> Result<Self> {
+        let (turn, shown) = (Turn::take()?, printable(wanted.as_bytes(), 80));
+        let by_start = || {
+            let mut found =
+                children(&turn.parent).filter(|path| wanted.len() >= 4 && starts_with(path, wanted));
+            turn.with_id(found.next().filter(|_| found.next().is_none())?.file_name()?.to_str()?)
+        };
+        let folder = check_name(wanted)
+            .ok()
+            .and_then(|_| turn.with_id(wanted).or_else(|| turn.named(wanted)).or_else(by_start));
+        let (stale, is_listed) = folder.as_ref().map(|folder| turn.tidy(folder)).unwrap_or_default();
+        drop(turn);
+        stale.iter().for_each(|path| remove_unused(path));
+        folder.filter(|_| is_listed).ok_or_else(|| {
+            Failure::new(format_args!("find the sandbox `{shown}`"), "there is none of that name or id")
+                .remedy(format!("see `cofferdam ls`, or if it has ended, `cofferdam log show {shown}`"))
+        })
+    }
+
+    pub fn id(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into()
+    }
+
+    /// `None` while its sandbox lives.
+    fn lock(&self) -> Option<File> {
+        File::open(&self.path).ok().filter(|lock| lock.try_lock().is_ok())
+    }
+
+    pub fn is_alive(&self) -> Result<bool> {
+        let _turn = Turn::take()?;
+        Ok(self.path.exists() && self.lock().is_none())
+    }
+
+    /// Removes the folder of a sandbox that is not alive, with all that it holds.
+    pub fn remove(&self) -> Result<()> {
+        let (step, turn) = (format_args!("remove the sandbox {}", self.id()), Turn::take()?);
+        if !self.path.exists() {
+            return Ok(());
+        }
+        let _lock = self.lock().ok_or("it is still running").step(step)?;
+        let gone = turn.retire(self).step(step)?;
+        drop(turn);
+        remove_tree(&gone).step(step)
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.path.join("snapshots")
+    }
+
+    pub fn review(&self) -> PathBuf {
+        self.path.join("review")
+    }
+
+    pub fn layer(&self, record: &Record) -> Option<PathBuf> {
+        record.layer.as_ref().map(|name| self.path.join(name))
+    }
+
+    /// Calls `act` with a path to the control socket that is short enough to be a socket's.
+    pub fn at_control<T>(&self, act: impl FnOnce(String) -> io::Result<T>) -> io::Result<T> {
+        let directory = File::open(&self.path)?;
+        act(format!("/proc/self/fd/{}/{CONTROL}", directory.as_raw_fd()))
+    }
+}

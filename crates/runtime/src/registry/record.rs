@@ -1,0 +1,104 @@
+//! What a folder knows of its sandbox. This is a stored format.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::SystemTime;
+
+use cofferdam_policy::Policy;
+use cofferdam_review::Scope;
+use cofferdam_wire::{Failure, Result, Step};
+use serde::{Deserialize, Serialize};
+
+use super::Folder;
+use crate::Spec;
+use crate::egress::Marks;
+
+const FILE: &str = "record.json";
+pub(super) const VERSION: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub version: u32,
+    pub id: String,
+    pub name: Option<String>,
+    /// The sandbox that it was forked from.
+    pub parent: Option<String>,
+    pub created: SystemTime,
+    pub expires: SystemTime,
+    pub policy: Policy,
+    pub policy_files: Vec<OsString>,
+    pub workspace: Option<OsString>,
+    /// Where it was started.
+    pub directory: OsString,
+    pub emulate: bool,
+    pub is_cold: bool,
+    pub tenant: Option<String>,
+    /// The image's digest.
+    pub image: Option<String>,
+    pub marks: Marks,
+    pub review: Option<Scope>,
+    /// The name of the layer that is in use.
+    pub layer: Option<String>,
+    /// The process that supervises it, while it lives.
+    pub pid: u32,
+    /// As in the log, unless it was killed.
+    pub ended: Option<String>,
+}
+
+impl Record {
+    /// For a long-lived sandbox like this one.
+    pub fn spec(&self) -> Spec {
+        Spec {
+            policy: self.policy.clone(),
+            policy_files: self.policy_files.iter().map(Into::into).collect(),
+            workspace: self.workspace.clone().map(Into::into),
+            name: self.name.clone(),
+            emulate: self.emulate,
+            is_cold: self.is_cold,
+            tenant: self.tenant.clone(),
+            ..Spec::default()
+        }
+    }
+
+    /// What the user calls it.
+    pub fn title(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.id)
+    }
+}
+
+impl Folder {
+    pub fn has_record(&self) -> bool {
+        self.path.join(FILE).try_exists().unwrap_or(true)
+    }
+
+    pub fn read(&self) -> Result<Record> {
+        let step = format_args!("read the record of the sandbox {}", self.id());
+        let damaged =
+            |failure: Failure| failure.remedy(format!("its files are in {}", crate::quoted(&self.path)));
+        let value: serde_json::Value = serde_json::from_slice(&fs::read(self.path.join(FILE)).step(step)?)
+            .step(step)
+            .map_err(damaged)?;
+        if value["version"] != VERSION {
+            return Err(Failure::new(step, "a later release wrote it").remedy("upgrade Cofferdam"));
+        }
+        serde_json::from_value(value).step(step).map_err(damaged)
+    }
+
+    /// With `is_durable`, waits for the disk. A record that is lost in a crash takes its folder along.
+    pub fn write(&self, record: &Record, is_durable: bool) -> Result<()> {
+        let write = || -> io::Result<()> {
+            let partial = self.path.join("record.partial");
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+            file.write_all(&serde_json::to_vec(record)?)?;
+            is_durable.then(|| file.sync_data()).transpose()?;
+            fs::rename(partial, self.path.join(FILE))?;
+            is_durable.then(|| File::open(&self.path)?.sync_all()).transpose().map(drop)
+        };
+        write()
+            .step("write the sandbox's record")
+            .map_err(|failure| failure.remedy("free space in the state directory"))
+    }
+}

@@ -1,0 +1,94 @@
+//! Egress that is opened for a time, and closed, while the sandbox runs.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use cofferdam_policy::{Egress, Entry, Network, Rule};
+use cofferdam_wire::{Failure, Result, Step};
+use serde_json::json;
+
+use super::Warden;
+
+const MAX_GRANTS: usize = 256;
+
+impl Warden {
+    pub(super) fn grant(&mut self, rule: &str, time: Duration) -> Result<Vec<String>> {
+        let hosts: Rule = rule.parse().step("grant it")?;
+        let step = format_args!("grant {hosts}");
+        let end = SystemTime::now()
+            .checked_add(time)
+            .map_or(self.claim.record.expires, |end| end.min(self.claim.record.expires));
+        // A rule's end is a whole second.
+        let seconds = end.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().div_ceil(1_000_000_000);
+        let end = UNIX_EPOCH + Duration::from_secs(seconds.try_into().step(step)?);
+        let mut grants: Vec<_> = self.grants.iter().filter(|grant| grant.hosts != hosts).cloned().collect();
+        grants.push(Entry { hosts: hosts.clone(), requests: None, expires: Some(end) });
+        if grants.len() > MAX_GRANTS {
+            return Err(Failure::new(step, format_args!("there are {MAX_GRANTS} grants already"))
+                .remedy("revoke some"));
+        }
+        Egress::new(&self.network(&grants)).decide(&hosts.example()).step(step)?;
+        let until = humantime::format_rfc3339_seconds(end).to_string();
+        self.supervisor.journal.record("egress.grant", json!({ "rule": hosts, "until": until }));
+        if self.supervisor.journal.has_failed() {
+            return Err(Failure::new(step, "the log cannot be written"));
+        }
+        self.grants = grants;
+        self.update().map(|()| vec![format!("{hosts} is open until {until}")])
+    }
+
+    /// It takes back a grant, or an entry of the policy's.
+    pub(super) fn revoke(&mut self, rule: &str) -> Result<Vec<String>> {
+        let hosts: Rule = rule.parse().step("revoke it")?;
+        let listed = self.network(&self.grants).allow;
+        if listed.iter().all(|entry| entry.hosts != hosts) {
+            let names: Vec<_> = listed.iter().take(10).map(|entry| entry.hosts.to_string()).collect();
+            let remedy = if names.is_empty() {
+                "nothing is open".into()
+            } else {
+                format!("name one of {}", names.join(", "))
+            };
+            return Err(Failure::new(format_args!("revoke {hosts}"), "no grant or rule is written that way")
+                .remedy(remedy));
+        }
+        self.grants.retain(|grant| grant.hosts != hosts);
+        self.claim.record.policy.network.allow.retain(|entry| entry.hosts != hosts);
+        // A frozen proxy would pass on what it holds as it woke.
+        if self.supervisor.progress.is_frozen {
+            self.supervisor.stop_proxy();
+        }
+        self.update()?;
+        self.supervisor.journal.record("egress.revoke", json!({ "rule": hosts }));
+        // So that no fork or later start has it again.
+        self.claim.folder.write(&self.claim.record, true)?;
+        let other = Egress::new(&self.network(&self.grants)).decide(&hosts.example()).ok();
+        Ok(other
+            .map(|permit| format!("{hosts} is still open, by the rule {}", permit.rule))
+            .into_iter()
+            .collect())
+    }
+
+    /// The proxy has closed their connections by its own clock.
+    pub(super) fn expire_grants(&mut self) -> Result<()> {
+        let now = SystemTime::now();
+        let expired: Vec<_> = self.grants.extract_if(.., |grant| !grant.is_live(now)).collect();
+        expired.iter().for_each(|grant| {
+            self.supervisor.journal.record("egress.expire", json!({ "rule": grant.hosts }))
+        });
+        if expired.is_empty() { Ok(()) } else { self.update() }
+    }
+
+    fn network(&self, grants: &[Entry]) -> Network {
+        let network = &self.claim.record.policy.network;
+        Network { allow: [&network.allow, grants].concat(), ..network.clone() }
+    }
+
+    /// A proxy that may still follow the old rules ends the sandbox.
+    fn update(&mut self) -> Result<()> {
+        let (allow, supervisor) = (self.network(&self.grants).allow, &mut self.supervisor);
+        let updated = supervisor
+            .egress
+            .as_mut()
+            .map_or(Ok(()), |egress| egress.allow(allow, |event| supervisor.journal.egress(event)));
+        updated.inspect_err(|failure| supervisor.journal.fail(failure.clone()))
+    }
+}

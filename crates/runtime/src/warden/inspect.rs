@@ -1,0 +1,64 @@
+//! What only a living warden knows: the layers that took effect, and what the sandbox is using.
+
+use std::os::unix::fs::MetadataExt;
+
+use cofferdam_jail::{Jail, Usage};
+use cofferdam_wire::Result;
+use serde_json::{Value, json};
+
+use super::Warden;
+
+/// As the kernel shows them for the jail's first process at this moment.
+fn observe(jail: &Jail) -> Value {
+    let pid = jail.layers().pid;
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let field = |name: &str| {
+        status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
+    };
+    let devices = std::fs::read_to_string(format!("/proc/{pid}/net/dev")).unwrap_or_default();
+    let interfaces: Vec<_> =
+        devices.lines().filter_map(|line| Some(line.split_once(':')?.0.trim())).collect();
+    let mut layers = json!(jail.layers());
+    layers["seccomp"] = json!(field("Seccomp") == Some("2"));
+    layers["no_new_privs"] = json!(field("NoNewPrivs") == Some("1"));
+    layers["capabilities"] = json!(field("CapEff"));
+    layers["interfaces"] = json!(interfaces);
+    layers
+}
+
+impl Warden {
+    pub(super) fn inspect(&self) -> Result<Value> {
+        let (guest, blueprint) = (&self.supervisor.guest, &self.launch.blueprint);
+        let Usage { processes, memory_bytes, cpu, scratch_bytes } = guest.jail.measure()?;
+        let disk =
+            blueprint.layer.as_ref().and_then(|layer| layer.join(crate::reviewing::DISK).metadata().ok());
+        let state = match (self.supervisor.progress.is_frozen, self.supervisor.journal.verdict()) {
+            _ if self.last_moment.is_some() => "stopping",
+            (true, cofferdam_policy::Action::Freeze) => "frozen",
+            (true, _) => "paused",
+            (false, _) => "running",
+        };
+        let until = |time| humantime::format_rfc3339_seconds(time).to_string();
+        let grants: Vec<_> = self
+            .grants
+            .iter()
+            .map(|grant| json!({ "rule": grant.hosts, "until": grant.expires.map(until) }))
+            .collect();
+        Ok(json!({
+            "state": state,
+            "pid": std::process::id(),
+            "warm": guest.is_warm,
+            "layers": observe(&guest.jail),
+            "shim": guest.behind.as_ref().map(|behind| observe(&behind.shim)),
+            "sees": self.launch.sight,
+            "grants": grants,
+            "usage": {
+                "processes": processes,
+                "commands": self.jobs.len(),
+                "memory_bytes": memory_bytes,
+                "cpu_seconds": cpu.as_secs_f64(),
+                "private_bytes": disk.map_or(scratch_bytes, |disk| disk.blocks() * 512),
+            },
+        }))
+    }
+}
