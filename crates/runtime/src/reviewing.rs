@@ -10,7 +10,7 @@ use cofferdam_review::{Review, Scope, Source};
 use cofferdam_wire::{Result, Step};
 
 use crate::blueprint::Blueprint;
-use crate::registry::{Claim, Folder, Record, remove_unused};
+use crate::registry::{Claim, Folder, Record};
 use crate::view::{fixed_paths, protection};
 
 // In a layer. The container and gVisor tiers have the first. A microVM has the second, and the third once it has
@@ -68,7 +68,7 @@ pub(crate) fn settle(Claim { folder, record, .. }: &Claim, is_discarded: bool) -
         || File::open(folder.review()).map_or(true, |lock| lock.try_lock().is_ok()).then(count).flatten();
     let count = match (!is_discarded && may_hold_changes(folder, record)).then(count) {
         None | Some(Some(0)) => {
-            remove_unused(&layer);
+            folder.spend(&layer);
             return None;
         }
         Some(Some(1)) => "1 change awaits".into(),

@@ -108,7 +108,8 @@ pub fn start_as_job(command: &mut Command, terminal: Option<OwnedFd>) {
 /// Makes `command` start a session of its own, with default signal handling, that `terminal` controls.
 pub fn start_as_session(command: &mut Command, terminal: Option<OwnedFd>) {
     let prepare = move || {
-        rustix::process::setsid()?;
+        // SAFETY: `setsid` touches no memory. An old gVisor returns 0 from it, which `rustix` cannot take.
+        check(unsafe { libc::setsid() })?;
         terminal.iter().try_for_each(rustix::process::ioctl_tiocsctty)?;
         signal::reset_all()
     };

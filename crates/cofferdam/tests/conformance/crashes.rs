@@ -59,7 +59,9 @@ fn changes_outlast_the_death_of_any_process(case: &Case) {
                 && !case.has(victim)
         );
         case.order("apply box").prints("applied 1 change");
-        assert_eq!((case.read(victim), names(folder.parent().unwrap())), (format!("{victim}\n"), Vec::new()));
+        case.host(&format!("cat {victim}; $CD ls -q; $CD diff box; $CD apply box"))
+            .prints(&format!("{victim}\napplied 0 changes"));
+        assert!(names(&folder).iter().all(|name| !name.contains("layer")));
     }
     let child = case.start("--workspace-mode review --name job", "echo run > run; sync; echo; sleep 300");
     kill(child.id(), Signal::KILL);

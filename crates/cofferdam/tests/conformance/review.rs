@@ -61,6 +61,7 @@ fn review_then_apply_equals_the_same_edits_made_directly(case: &Case) {
 fn what_could_harm_the_host_is_held_back(case: &Case) {
     case.host("mkdir .vscode; echo old | tee .vscode/tasks.json > plain").succeeds();
     case.sh("--workspace-mode review --name idle", "cat plain").prints("old").never_says("review");
+    case.order("diff idle").prints("");
     let script = "echo new | tee .vscode/tasks.json .envrc tool > plain; ln -s ../outside leak; ln -s plain near; chmod 4755 tool || true";
     case.sh("--workspace-mode review --name job", script)
         .succeeds()

@@ -10,7 +10,6 @@ use cofferdam_wire::job::Errand;
 use cofferdam_wire::{Failure, Result, Step};
 
 use super::{Handle, charter};
-use crate::registry::remove_unused;
 use crate::reviewing::{self, CHANGES, DISK};
 use crate::warden::orders::{Answer, Charter};
 
@@ -34,8 +33,7 @@ impl Handle {
             && self.with_changes("count the changes", |review, source| review.pending(source))? == 0
             && !self.folder.is_alive()?
         {
-            remove_unused(&layer);
-            drop(Self::find(self.id()));
+            self.folder.spend(&layer);
         }
         Ok(applied)
     }
@@ -49,23 +47,38 @@ impl Handle {
             Failure::new(step, "the sandbox does not hold its changes for review")
                 .remedy("start one with `--workspace-mode review`")
         })?;
-        let record = self.folder.read()?;
-        let mut review = reviewing::open(&self.folder, scope, &record)?;
-        let gone = || Failure::new(step, "the sandbox holds none");
-        let layer = self.folder.layer(&record).ok_or_else(gone)?;
+        let mut record = self.folder.read()?;
         // A layer that is locked is not removed, and one that is being removed is never read.
-        let _lock = File::open(&layer)
-            .ok()
-            .filter(|lock| lock.lock_shared().is_ok() && layer.exists())
-            .ok_or_else(gone)?;
-        let is_live_guest = record.policy.isolation == Isolation::Microvm && self.folder.is_alive()?;
-        if !is_live_guest && layer.join(DISK).exists() && !layer.join(CHANGES).exists() {
-            self.recover()?;
+        let lock = |layer: PathBuf| {
+            File::open(&layer)
+                .ok()
+                .filter(|lock| lock.lock_shared().is_ok() && layer.exists())
+                .map(|lock| (layer, lock))
+        };
+        let (locked, is_alive) = (self.folder.layer(&record).and_then(lock), self.folder.is_alive()?);
+        if locked.is_none() && is_alive {
+            return Err(
+                Failure::new(step, "the sandbox is starting, or is being rolled back").remedy("try again")
+            );
         }
-        let acted = if is_live_guest {
-            act(&mut review, Source::Stream(Box::new(BufReader::new(self.errand(Errand::Changes)?))))
-        } else {
-            reviewing::with_stored(&layer, |source| act(&mut review, source)).ok_or_else(gone)?
+        record.layer.take_if(|_| locked.is_none());
+        let mut review = reviewing::open(&self.folder, scope, &record)?;
+        let acted = match &locked {
+            None => {
+                let nothing = self.folder.review().join("nothing");
+                std::fs::create_dir_all(&nothing).and_then(|()| act(&mut review, Source::Layer(&nothing)))
+            }
+            Some(_) if is_alive && record.policy.isolation == Isolation::Microvm => {
+                act(&mut review, Source::Stream(Box::new(BufReader::new(self.errand(Errand::Changes)?))))
+            }
+            Some((layer, _)) => {
+                (layer.join(DISK).exists() && !layer.join(CHANGES).exists())
+                    .then(|| self.recover())
+                    .transpose()?;
+                reviewing::with_stored(layer, |source| act(&mut review, source))
+                    .ok_or("its layer is empty")
+                    .step(step)?
+            }
         };
         acted.map_err(|error| printable(error.to_string().as_bytes(), 500)).step(step)
     }

@@ -10,7 +10,7 @@ use cofferdam_policy::{Isolation, defaults};
 use cofferdam_wire::{Failure, Result, Step};
 
 use super::record::VERSION;
-use super::{Folder, Record, Turn, remove_unused};
+use super::{Folder, Record, Standing, Turn, remove_unused};
 use crate::blueprint::{Blueprint, Origin};
 use crate::launch::Heritage;
 use crate::{random_hex, reviewing};
@@ -70,7 +70,7 @@ impl Claim {
     fn create(record: Record) -> Result<Self> {
         let (turn, step) = (Turn::take()?, "make the sandbox's folder");
         if let Some((name, other)) = record.name.as_ref().and_then(|name| Some((name, turn.named(name)?)))
-            && turn.tidy(&other).1
+            && turn.tidy(&other).1 == Standing::Listed
         {
             return Err(Failure::new(
                 format_args!("name the sandbox {name}"),

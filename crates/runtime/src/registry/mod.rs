@@ -11,6 +11,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use cofferdam_policy::printable;
 use cofferdam_wire::{Failure, Result, Step};
@@ -23,6 +24,8 @@ use crate::{reviewing, state_directory};
 
 const PARENT: &str = "sandboxes";
 const CONTROL: &str = "control";
+const SPENT: &str = "spent";
+const SPENT_FOR: Duration = Duration::from_hours(1);
 
 pub fn check_name(text: &str) -> std::result::Result<String, &'static str> {
     let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
@@ -35,6 +38,15 @@ pub fn check_name(text: &str) -> std::result::Result<String, &'static str> {
 
 fn is_id(text: &str) -> bool {
     text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+#[derive(Default, PartialEq, Eq)]
+enum Standing {
+    Listed,
+    /// It had changes for review and has none left. For a while `diff` and `apply` still find it, and say so.
+    Spent,
+    #[default]
+    Gone,
 }
 
 /// Held while a folder is made, tested for life or removed, and never for long.
@@ -75,10 +87,10 @@ impl Turn {
         fs::rename(&folder.path, &gone).map(|()| gone)
     }
 
-    /// Returns what is now to be removed, and whether the folder is still listed.
-    fn tidy(&self, folder: &Folder) -> (Vec<PathBuf>, bool) {
+    /// Returns what is now to be removed, and what is left.
+    fn tidy(&self, folder: &Folder) -> (Vec<PathBuf>, Standing) {
         if folder.lock().is_none() {
-            return (Vec::new(), true);
+            return (Vec::new(), Standing::Listed);
         }
         let _ = fs::remove_file(folder.path.join(CONTROL));
         let layer = match folder.read() {
@@ -86,17 +98,20 @@ impl Turn {
                 reviewing::may_hold_changes(folder, &record).then(|| folder.layer(&record)).flatten()
             }
             // It may be a later release's.
-            Err(_) if folder.has_record() => return (Vec::new(), true),
+            Err(_) if folder.has_record() => return (Vec::new(), Standing::Listed),
             Err(_) => None,
         };
         let (drafts, snapshots): (Vec<_>, Vec<_>) =
             children(&folder.snapshots()).partition(|path| starts_with(path, "."));
-        if layer.is_none() && snapshots.is_empty() {
-            return (self.retire(folder).into_iter().collect(), false);
-        }
-        let layers =
-            children(&folder.path).filter(|path| starts_with(path, "layer-") && Some(path) != layer.as_ref());
-        (layers.chain(drafts).collect(), true)
+        let standing = match layer.is_some() || !snapshots.is_empty() {
+            true => Standing::Listed,
+            false if folder.is_lately_spent() => Standing::Spent,
+            false => return (self.retire(folder).into_iter().collect(), Standing::Gone),
+        };
+        let layers = children(&folder.path).filter(|path| {
+            starts_with(path, ".") || starts_with(path, "layer-") && Some(path) != layer.as_ref()
+        });
+        (layers.chain(drafts).collect(), standing)
     }
 }
 
@@ -117,9 +132,9 @@ pub(crate) fn sweep(state: &State) -> Vec<Folder> {
     for path in children(&turn.parent) {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if let Some(folder) = turn.with_id(&name) {
-            let (more, is_listed) = turn.tidy(&folder);
+            let (more, standing) = turn.tidy(&folder);
             stale.extend(more);
-            folders.extend(is_listed.then_some(folder));
+            folders.extend((standing == Standing::Listed).then_some(folder));
         } else if name.starts_with('.') {
             stale.push(path);
         } else if name.strip_prefix('@').is_some_and(|name| turn.named(name).is_none()) {
@@ -148,10 +163,10 @@ impl Folder {
         let folder = check_name(wanted)
             .ok()
             .and_then(|_| turn.with_id(wanted).or_else(|| turn.named(wanted)).or_else(by_start));
-        let (stale, is_listed) = folder.as_ref().map(|folder| turn.tidy(folder)).unwrap_or_default();
+        let (stale, standing) = folder.as_ref().map(|folder| turn.tidy(folder)).unwrap_or_default();
         drop(turn);
         stale.iter().for_each(|path| remove_unused(path));
-        folder.filter(|_| is_listed).ok_or_else(|| {
+        folder.filter(|_| standing != Standing::Gone).ok_or_else(|| {
             Failure::new(format_args!("find the sandbox `{shown}`"), "there is none of that name or id")
                 .remedy(format!("see `cofferdam ls`, or if it has ended, `cofferdam log show {shown}`"))
         })
@@ -181,6 +196,17 @@ impl Folder {
         let gone = turn.retire(self).step(step)?;
         drop(turn);
         remove_tree(&gone).step(step)
+    }
+
+    /// For a layer that holds no change.
+    pub fn spend(&self, layer: &Path) {
+        let _ = File::create(self.path.join(SPENT));
+        remove_unused(layer);
+    }
+
+    fn is_lately_spent(&self) -> bool {
+        let since = self.path.join(SPENT).metadata().and_then(|mark| mark.modified());
+        since.is_ok_and(|time| time.elapsed().unwrap_or_default() < SPENT_FOR)
     }
 
     pub fn snapshots(&self) -> PathBuf {

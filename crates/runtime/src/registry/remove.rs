@@ -13,7 +13,11 @@ use rustix::io::Errno;
 /// Leaves a directory that some process has locked, for a later sweep.
 pub(crate) fn remove_unused(path: &Path) {
     if let Some(_lock) = File::open(path).ok().filter(|lock| lock.try_lock().is_ok()) {
-        let _ = remove_tree(path);
+        // A leading dot marks it as stale, so that no kill leaves half of it in use.
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let stale = path.with_file_name(format!(".{}", name.trim_start_matches('.')));
+        let _ = (stale != path).then(|| remove_tree(&stale));
+        let _ = std::fs::rename(path, &stale).and_then(|()| remove_tree(&stale));
     }
 }
 

@@ -6,11 +6,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
+use std::sync::PoisonError;
+
 use rustix::process::geteuid;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Caller, Finish, Ran, Suite, Tier, all_processes, eventually};
+use super::{Caller, Engine, Finish, Ran, Suite, Tier, all_processes, eventually};
 
 pub struct Case {
     pub suite: Suite,
@@ -59,7 +61,18 @@ impl Case {
 
     /// Links the images and the kernel into this trial's state directory.
     pub fn give_store(&self) {
-        let store = self.suite.store(self.uid);
+        static WARMED: std::sync::Mutex<Vec<(Engine, u32)>> = std::sync::Mutex::new(Vec::new());
+        let (store, mut warmed) =
+            (self.suite.store(self.uid), WARMED.lock().unwrap_or_else(PoisonError::into_inner));
+        // So that the trials share one cached boot.
+        if self.tier.is_microvm() && !warmed.contains(&(self.tier.engine, self.uid)) {
+            self.host(&format!(
+                "COFFERDAM_HOME={0} $RUN -q --workspace-mode none true; rm -r {0}/logs",
+                store.display()
+            ))
+            .succeeds();
+            warmed.push((self.tier.engine, self.uid));
+        }
         self.host(&format!("mkdir -p ~/.local/state; cp -al {} ~/.local/state/cofferdam", store.display()))
             .succeeds();
     }
