@@ -100,8 +100,8 @@ pub fn hear_outcome(mut input: impl Read) -> io::Result<()> {
         match Record::read(&mut input)? {
             Record::End => return Ok(()),
             Record::Data { length, .. } => {
-                drop(io::copy(&mut input.by_ref().take(length.into()), &mut io::sink())?)
-            }
+                io::copy(&mut input.by_ref().take(length.into()), &mut io::sink())?;
+}
             _ => {}
         }
     }
