@@ -101,7 +101,7 @@ pub fn hear_outcome(mut input: impl Read) -> io::Result<()> {
             Record::End => return Ok(()),
             Record::Data { length, .. } => {
                 io::copy(&mut input.by_ref().take(length.into()), &mut io::sink())?;
-}
+            }
             _ => {}
         }
     }

@@ -12,11 +12,16 @@ use rustix::io::Errno;
 
 use crate::{Attributes, CHUNK_BYTES, CONTENT, Fidelity, Kind, MAGIC, MAX_DEPTH, Record, at, open, split};
 
+/// The unpacker opens such a path in one call.
+const MAX_LINKED_PATH_BYTES: usize = 3500;
+const MAX_LINKED_BYTES: usize = 128 << 20;
+
 pub struct Packer<W: Write> {
     out: BufWriter<W>,
     fidelity: Fidelity,
     /// Files with several names, and the first.
     linked: HashMap<(u64, u64), PathBuf>,
+    linked_bytes: usize,
     buffer: Vec<u8>,
 }
 
@@ -28,7 +33,8 @@ impl<W: Write> Packer<W> {
         fill: impl FnOnce(&mut Self) -> io::Result<()>,
     ) -> io::Result<()> {
         let out = BufWriter::with_capacity(2 * CHUNK_BYTES, out);
-        let mut packer = Self { out, fidelity, linked: HashMap::new(), buffer: vec![0; CHUNK_BYTES] };
+        let mut packer =
+            Self { out, fidelity, linked: HashMap::new(), linked_bytes: 0, buffer: vec![0; CHUNK_BYTES] };
         packer.out.write_all(MAGIC)?;
         let outcome = fill(&mut packer);
         let last = match &outcome {
@@ -87,9 +93,9 @@ impl<W: Write> Packer<W> {
             FileType::RegularFile => match self.linked.get(&(stat.st_dev, stat.st_ino)) {
                 Some(first) => (Kind::Link(first.into()), None),
                 None => {
-                    self.linked.extend(
-                        (is_exact && stat.st_nlink > 1).then(|| ((stat.st_dev, stat.st_ino), path.into())),
-                    );
+                    if is_exact && stat.st_nlink > 1 {
+                        self.remember(stat, path)?;
+                    }
                     (Kind::File { size }, Some(open(parent, name, OFlags::RDONLY)?))
                 }
             },
@@ -117,6 +123,15 @@ impl<W: Write> Packer<W> {
             Some(file) if is_file => self.content(&file, size).map(|()| None),
             directory => Ok(directory),
         }
+    }
+
+    fn remember(&mut self, stat: &Stat, path: &Path) -> io::Result<()> {
+        self.linked_bytes += path.as_os_str().len() + 64;
+        if path.as_os_str().len() > MAX_LINKED_PATH_BYTES || self.linked_bytes > MAX_LINKED_BYTES {
+            return Err(io::Error::other("the files with hard links are too many, or lie too deep"));
+        }
+        self.linked.insert((stat.st_dev, stat.st_ino), path.into());
+        Ok(())
     }
 
     fn extended(&mut self, file: &OwnedFd) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {

@@ -71,7 +71,7 @@ impl Sandbox {
         })
     }
 
-    /// Leaves a command running, with no streams and no timeout. Returns its pid inside.
+    /// Leaves a command running, with no streams. It may have no timeout. Returns its pid inside.
     pub fn detach(&self, command: &Command) -> Result<u32> {
         let job = self.0.spawn(command.exec.clone(), None).map_err(Error)?;
         job.map(|job| job.pid)
@@ -140,7 +140,7 @@ impl Sandbox {
 
     /// In review mode, the changes as a patch for `git apply`. Its control characters are not escaped.
     pub fn diff(&self) -> Result<Vec<u8>> {
-        let (diff, mut patch) = (self.0.diff(&[]).map_err(Error)?, Vec::new());
+        let (diff, mut patch) = (self.0.diff(&[], true).map_err(Error)?, Vec::new());
         diff.write_patch(&mut patch, false).step("write the patch").map(|()| patch).map_err(Error)
     }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use cofferdam_wire::{ChannelError, Message};
+use cofferdam_wire::{ChannelError, Message, Sinks};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, read, write};
@@ -52,6 +52,7 @@ pub struct Mux<Out, In> {
     gate: Option<usize>,
     inbox: Vec<u8>,
     streams: BTreeMap<u32, Stream>,
+    pub(crate) sinks: Sinks,
     types: PhantomData<fn(Out) -> In>,
 }
 
@@ -76,6 +77,7 @@ impl<Out: Message, In: Message> Mux<Out, In> {
             gate: None,
             inbox: Vec::new(),
             streams: BTreeMap::new(),
+            sinks: Sinks::default(),
             types: PhantomData,
         })
     }
@@ -267,13 +269,16 @@ impl<Out: Message, In: Message> Mux<Out, In> {
 
     fn close_finished(&mut self) -> bool {
         let before = self.streams.len();
-        self.streams.retain(|_, stream| {
+        let finished = self.streams.extract_if(.., |_, stream| {
             if stream.receiving && stream.peer_ended && stream.received.is_empty() {
                 stream.receiving = false;
                 let _ = rustix::net::shutdown(&stream.fd, rustix::net::Shutdown::Write);
             }
-            stream.sending || stream.receiving
+            !stream.sending && !stream.receiving
         });
+        finished
+            .filter(|(_, stream)| stream.draining.is_some())
+            .for_each(|(_, stream)| self.sinks.add(stream.fd));
         self.streams.len() < before
     }
 }

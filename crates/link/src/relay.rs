@@ -292,6 +292,7 @@ impl Relay {
     fn keep_alive(&mut self, machine: &mut impl Machine) -> Result<()> {
         if self.last_word.elapsed() >= TICK {
             self.last_word = Instant::now();
+            self.mux.sinks.drain();
             self.mux.send(&FromGuest::Alive)?;
             self.report_limits(machine)?;
         }

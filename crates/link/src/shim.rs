@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use cofferdam_wire::agent::{Event, MAX_LOOK_UPS, Purpose, Request, Streams};
 use cofferdam_wire::job::{JobEvent, JobId};
 use cofferdam_wire::{Channel, ChannelError, Message};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
@@ -111,7 +112,7 @@ fn serve(
     };
     shim.mux.park();
     fds.try_for_each(|changes| shim.mux.add(CHANGES, changes, false, true))?;
-    if configuration.is_cold && !matches!(shim.hear()?, FromGuest::Event(Event::Parked)) {
+    if configuration.is_cold && !matches!(shim.hear(None)?, FromGuest::Event(Event::Parked)) {
         return Err(ChannelError::Malformed);
     }
     let Some(occasion) = configuration.occasion else {
@@ -129,11 +130,14 @@ fn serve(
 }
 
 impl Shim<'_> {
-    /// The next message. The supervisor bounds the wait.
-    fn hear(&mut self) -> Result<FromGuest> {
+    /// The next message. With no deadline, the supervisor bounds the wait.
+    fn hear(&mut self, deadline: Option<Instant>) -> Result<FromGuest> {
         loop {
             match self.mux.next_message()? {
                 Some(message) => return Ok(message),
+                None if deadline.is_some_and(|deadline| Instant::now() > deadline) => {
+                    return Err(ChannelError::TimedOut);
+                }
                 None => drop(self.mux.turn([], true, TICK)?),
             }
         }
@@ -141,9 +145,14 @@ impl Shim<'_> {
 
     /// With `is_cut`, a snapshot may have cut a link that the VMM made, so the guest must make another.
     fn greet(&mut self, occasion: &Occasion, mut is_cut: bool) -> Result<()> {
+        let deadline = matches!(occasion, Occasion::Wake).then(|| Instant::now() + SILENCE);
         for _ in 0..MAX_GREETINGS {
             if let Some(listener) = self.listener.as_ref().filter(|_| is_cut) {
                 self.mux.hang_up();
+                let patience = rustix::event::Timespec::try_from(SILENCE).map_err(io::Error::other)?;
+                if poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&patience))? == 0 {
+                    return Err(ChannelError::TimedOut);
+                }
                 self.mux.reconnect(listener.accept()?.0.into())?;
             }
             let mut present = Present {
@@ -152,7 +161,7 @@ impl Shim<'_> {
             };
             rustix::rand::getrandom(&mut present.seed, rustix::rand::GetRandomFlags::empty())?;
             self.mux.send_ahead(&ToGuest::Greeting(occasion.clone(), present))?;
-            match self.hear() {
+            match self.hear(deadline) {
                 Ok(FromGuest::Awake) => {
                     self.mux.unpark();
                     self.phase = Phase::Running;
@@ -201,7 +210,10 @@ impl Shim<'_> {
         match &request {
             Request::Start(command) => self.streams = Some(command.streams),
             Request::Proceed | Request::Ports(_) => self.unanswered = self.unanswered.saturating_sub(1),
-            Request::Wake => return self.greet(&Occasion::Wake, true),
+            Request::Wake => {
+                self.greet(&Occasion::Wake, true)?;
+                return self.supervisor.send(&Event::Awake);
+            }
             Request::Park => {
                 self.mux.send(&ToGuest::Request(request))?;
                 self.mux.park();
@@ -234,6 +246,7 @@ impl Shim<'_> {
             | FromGuest::Event(
                 Event::Ready
                 | Event::Parked
+                | Event::Awake
                 | Event::Refused(_)
                 | Event::LookUp(_)
                 | Event::Stream(_)

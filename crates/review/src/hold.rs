@@ -47,7 +47,7 @@ impl fmt::Display for Hold {
                 "the host changed it too; name it in `diff` to compare, and in `apply --overwrite` to replace the host's"
             }
             Self::Unreadable => {
-                "it cannot be read, or lies too deep; fix its permissions or its place, in the sandbox or on the host"
+                "it cannot be read, lies too deep, or is past the disk limit; fix its permissions or its place, in the sandbox or on the host"
             }
             Self::Failed(cause) => return write!(out, "{cause}; fix that and apply again"),
         })

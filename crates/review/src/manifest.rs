@@ -24,6 +24,8 @@ struct Frozen {
     seen: Version,
     /// Whether the diff showed it, rather than list it as held.
     was_shown: bool,
+    /// Whether that was as a patch. A mere list does not replace such a version.
+    was_read: bool,
 }
 
 impl Manifest {
@@ -36,7 +38,7 @@ impl Manifest {
     }
 
     /// Replaces what the selection covers.
-    pub fn freeze(&mut self, judged: &[Difference], selection: &Selection) {
+    pub fn freeze(&mut self, judged: &[Difference], selection: &Selection, is_patch: bool) {
         // What was read by name stays as it was read: a diff that only lists it must not swap it.
         let mut was_read = HashMap::new();
         let mut stays = Vec::new();
@@ -48,13 +50,18 @@ impl Manifest {
                 Some((_, Hold::Conflict)) => {
                     self.paths.get(&difference.path).is_some_and(|frozen| frozen.was_shown)
                 }
-                _ => false,
+                _ => !is_patch && self.paths.get(&difference.path).is_some_and(|frozen| frozen.was_read),
             });
         }
         self.paths.retain(|path, _| !selection.covers(path) || find(judged, path).is_some());
         for (difference, _) in judged.iter().zip(stays).filter(|(_, stays)| !stays) {
             let Difference { path, old, new, held, .. } = difference;
-            let frozen = Frozen { new: new.clone(), seen: old.version.clone(), was_shown: held.is_none() };
+            let frozen = Frozen {
+                new: new.clone(),
+                seen: old.version.clone(),
+                was_shown: held.is_none(),
+                was_read: is_patch && held.is_none(),
+            };
             self.paths.insert(path.clone(), frozen);
         }
         // An earlier diff may have frozen the removal of a directory that this one fills.

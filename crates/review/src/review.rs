@@ -74,8 +74,9 @@ impl Review {
     }
 
     /// Freezes and describes the changes at and beneath `paths`, which are relative to the top. None means all.
-    pub fn diff(&mut self, source: Source, paths: &[PathBuf]) -> io::Result<Diff> {
-        let diff = self.freeze(source, &Selection::new(paths)?);
+    /// Unless the caller will show a patch, what an earlier patch has frozen stays.
+    pub fn diff(&mut self, source: Source, paths: &[PathBuf], is_patch: bool) -> io::Result<Diff> {
+        let diff = self.freeze(source, &Selection::new(paths)?, is_patch);
         let _ = self.collect_blobs();
         diff
     }
@@ -93,7 +94,7 @@ impl Review {
         applied
     }
 
-    fn freeze(&self, source: Source, selection: &Selection) -> io::Result<Diff> {
+    fn freeze(&self, source: Source, selection: &Selection, is_patch: bool) -> io::Result<Diff> {
         let (host, ledger) = self.start()?;
         let mut manifest = self.manifest()?.unwrap_or_default();
         let keep = Some((&self.blobs, selection));
@@ -101,7 +102,7 @@ impl Review {
         selection.check(|path| !at_or_beneath(&all, path).is_empty())?;
         let judge = Judge { scope: &self.scope, host: &host, ledger: &ledger, selection, overwrite: true };
         let judged = judge.rule(all)?;
-        manifest.freeze(&judged, selection);
+        manifest.freeze(&judged, selection, is_patch);
         self.blobs.sync(judged.iter().filter_map(|change| change.new.content()))?;
         let diff = Diff::new(host, self.blobs.clone(), &judged)?;
         stored::save(&self.directory.join(MANIFEST), &manifest)?;

@@ -189,7 +189,7 @@ impl Launch {
         } else if let Some(copy_back) = copy_back {
             self.copy_back(copy_back, &mut journal);
         }
-        if let Some(claim) = &self.claim {
+        if let Some(claim) = &mut self.claim {
             reviewing::settle(claim, is_discarded).into_iter().for_each(|line| journal.warn(line));
         }
         journal.findings(self.guards.review(), self.blueprint.view.workspace.as_deref());
@@ -224,13 +224,22 @@ pub(crate) fn sight(guest: &Guest, blueprint: &Blueprint) -> Sight {
 
 /// The host's directories that the sandbox writes to. A microVM writes only to its disk, whose size is fixed.
 pub(crate) fn watch_disks(
-    Blueprint { view, layer, .. }: &Blueprint,
+    Blueprint { view, layer, origin, .. }: &Blueprint,
     guest: &Guest,
 ) -> Result<Vec<DiskWatch>> {
     let shares =
         view.shares.iter().filter(|(path, writable)| **writable && path.is_dir()).map(|(path, _)| path);
-    let live = shares.chain(layer).filter(|_| guest.copy_back.is_none());
-    live.map(|path| DiskWatch::start(path)).collect::<std::io::Result<_>>().step("watch the disk")
+    // What a snapshot has put in the layer counts too.
+    let layer = layer.iter().map(|path| {
+        DiskWatch::start(path)
+            .map(|watch| if origin.snapshot().is_some() { watch.counting_all() } else { watch })
+    });
+    shares
+        .map(|path| DiskWatch::start(path))
+        .chain(layer)
+        .take_while(|_| guest.copy_back.is_none())
+        .collect::<std::io::Result<_>>()
+        .step("watch the disk")
 }
 
 /// A launch that failed has a log only if the guest attacked it.

@@ -59,14 +59,24 @@ pub(crate) fn open(folder: &Folder, scope: Scope, record: &Record) -> Result<Rev
 }
 
 /// Once a sandbox is gone, drops a layer that holds nothing. Returns a line about one that does.
-pub(crate) fn settle(Claim { folder, record, .. }: &Claim, is_discarded: bool) -> Option<String> {
+pub(crate) fn settle(Claim { folder, record, .. }: &mut Claim, is_discarded: bool) -> Option<String> {
     let (scope, layer) = record.review.clone().zip(folder.layer(record))?;
+    if is_discarded {
+        // A `diff` may have the layer locked against removal.
+        record.layer = None;
+        let written = folder.write(record, true);
+        folder.spend(&layer);
+        return written
+            .err()
+            .filter(|_| layer.exists())
+            .map(|failure| format!("{failure}; do not apply its changes"));
+    }
     let count =
         || with_stored(&layer, |source| open(folder, scope, record).ok()?.pending(source).ok()).flatten();
     // A `diff` may hold the review while it waits for this process.
     let count =
         || File::open(folder.review()).map_or(true, |lock| lock.try_lock().is_ok()).then(count).flatten();
-    let count = match (!is_discarded && may_hold_changes(folder, record)).then(count) {
+    let count = match may_hold_changes(folder, record).then(count) {
         None | Some(Some(0)) => {
             folder.spend(&layer);
             return None;

@@ -51,7 +51,8 @@ impl Sandbox {
         let (mut journal, escape) = launch.conclude(supervisor, attended);
 
         journal.interrupt_typed = relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());
-        let errors = supervise::deliver(relays).map_err(|failure| journal.fail(failure)).unwrap_or_default();
+        let (errors, _) =
+            supervise::deliver(relays).map_err(|failure| journal.fail(failure)).unwrap_or_default();
         let (spec, view) = (&launch.blueprint.spec, &launch.blueprint.view);
         let mut hints = hints::explain(spec, view, &launch.guards, journal.ending(), &errors);
         hints.extend(narrowing::hint(&spec.policy).filter(|_| journal.ending() != Some(Ending::Exited(0))));

@@ -47,7 +47,7 @@ pub enum Request {
     Finish,
     /// To a guest's shim: bring the link to rest, so that the guest can be saved, and answer [`Event::Parked`].
     Park,
-    /// To that shim: carry on.
+    /// To that shim: carry on, and answer [`Event::Awake`].
     Wake,
 }
 
@@ -128,6 +128,8 @@ pub enum Event {
     Job(JobId, JobEvent),
     /// From the shim: the link is at rest.
     Parked,
+    /// From the shim: it is in use again.
+    Awake,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

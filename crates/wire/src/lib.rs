@@ -8,6 +8,8 @@ mod channel;
 mod failure;
 pub mod job;
 pub mod path_bytes;
+mod sinks;
 
 pub use channel::{Channel, ChannelError, Message};
 pub use failure::{Failure, Result, Step};
+pub use sinks::Sinks;

@@ -26,6 +26,15 @@ impl DiskWatch {
         })
     }
 
+    /// Takes all that the directory holds to have been written since the start.
+    #[must_use]
+    pub fn counting_all(self) -> Self {
+        let mut watch = Self { since: (0, 0), ..self };
+        watch.written = watch.walk();
+        watch.free_at_start += watch.written;
+        watch
+    }
+
     /// Whether the files written since the start, and the space that the filesystem has lost, both pass `limit`.
     pub fn exceeds(&mut self, limit: u64) -> bool {
         let Ok(free) = free_bytes(&self.tree.top) else { return false };
@@ -35,14 +44,19 @@ impl DiskWatch {
         if self.free_at_start - free <= limit || self.written + (self.free_at_walk - free) <= limit {
             return false;
         }
+        let written = self.walk();
+        (self.written, self.free_at_walk) = (written.min(limit + 1), free);
+        written > limit
+    }
+
+    fn walk(&self) -> u64 {
         let mut written = 0u64;
         self.tree.walk(Path::new(""), |_, _, stat| {
             if changed_at(stat) >= self.since {
                 written = written.saturating_add(stat.st_blocks.unsigned_abs().saturating_mul(512));
             }
         });
-        (self.written, self.free_at_walk) = (written.min(limit + 1), free);
-        written > limit
+        written
     }
 }
 

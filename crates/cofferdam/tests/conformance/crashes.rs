@@ -104,7 +104,7 @@ fn a_killed_apply_loses_nothing(case: &Case) {
     case.sh("--workspace-mode review --name job", edits).succeeds();
     case.order("diff job").succeeds();
     let (mut delay, mut half_way) = (Duration::ZERO, 0);
-    while case.order("ls -q").out != "" {
+    while !case.order("ls -q").out.is_empty() {
         let child = case.command(&[], &case.binary).args(["apply", "job"]).spawn().unwrap();
         std::thread::sleep(delay);
         kill(child.id(), Signal::KILL);

@@ -10,6 +10,7 @@ crate::cases![
     a_grant_opens_a_host_until_it_is_revoked[Shell, Recent],
     connections_close_with_their_rule[Container],
     a_grant_has_an_end_and_stays_within_the_denials[Container],
+    revoking_request_rules_opens_nothing[Container],
 ];
 
 fn a_grant_opens_a_host_until_it_is_revoked(case: &Case) {
@@ -76,4 +77,16 @@ fn a_grant_has_an_end_and_stays_within_the_denials(case: &Case) {
     case.order("grant box a.test --for 100h").succeeds();
     let facts = case.inspect("box");
     assert_eq!(facts["grants"][0]["until"].as_str().unwrap()[..10], facts["expires"].as_str().unwrap()[..10]);
+}
+
+fn revoking_request_rules_opens_nothing(case: &Case) {
+    let mock = Mock::start(unused_address(), 80);
+    case.create(&format!(
+        "--allow '*.x.test' --allow 'GET api.x.test/open' --resolve api.x.test={}",
+        mock.address
+    ));
+    case.exec("box", "curl -fsS http://api.x.test/open").prints("mock");
+    case.host("$CD revoke box api.x.test; $CD grant box api.x.test --for 1m").succeeds();
+    case.exec("box", "curl -fsS http://api.x.test/open || curl -fsS http://api.x.test/other").fails();
+    assert_eq!(mock.seen().len(), 1);
 }

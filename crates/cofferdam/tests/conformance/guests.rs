@@ -73,8 +73,8 @@ fn the_vmms_jail_is_an_empty_room(case: &Case) {
     let (canary, forbidden) =
         (format!("{}/outside", case.top.display()), "a system call that its filter forbids");
     let calls = [
-        (r#"open("/guest/work", O_RDWR)"#.into(), "result: ok"),
-        (r#"open("/guest/image", O_RDWR)"#.into(), "result: Read-only file system"),
+        (r#"open("/guest/work", O_RDWR | O_CLOEXEC)"#.into(), "result: ok"),
+        (r#"open("/guest/image", O_RDWR | O_CLOEXEC)"#.into(), "result: Read-only file system"),
         (format!(r#"open("{canary}", O_RDONLY)"#), "result: No such file"),
         (r#"open("/proc/self/status", O_RDONLY)"#.into(), "result: No such file"),
         (r#"execl("/lib/x86_64-linux-gnu/libc.so.6", "libc", NULL)"#.into(), "result: Permission denied"),

@@ -7,6 +7,8 @@ crate::cases![
     what_could_harm_the_host_is_held_back[Shell, Recent],
     apply_takes_what_was_reviewed_and_spares_the_hosts_edits[Shell, Recent],
     a_commit_comes_along_and_a_hook_does_not[Container],
+    the_hosts_history_is_safe[Container],
+    a_patch_lands_where_it_was_judged[Container],
     other_shares_and_hidden_paths_keep_their_rules[Shell, Recent],
     a_terminal_gets_no_control_characters[Container],
 ];
@@ -103,6 +105,40 @@ fn a_commit_comes_along_and_a_hook_does_not(case: &Case) {
     assert!(case.order("diff job").says("git's own files").out.contains("rename to moved"));
     case.order("apply job").exits(1).says("held back .git/config");
     case.host("git log --format=%s; git status --short; git fsck 2>&-; ! git config core.pager && ! test -e .git/hooks/pre-commit").prints("two\none");
+}
+
+fn the_hosts_history_is_safe(case: &Case) {
+    let commit = "git -c user.name=x -c user.email=x@example.com commit -q --allow-empty -m";
+    case.host(&format!("git init -qb main; {commit} one")).succeeds();
+    case.sh("--workspace-mode review --name job", "rm -r .git/objects/* .git/HEAD; chmod 777 .git")
+        .succeeds();
+    case.order("apply job").exits(1).says("held back .git/objects").says("held back .git/HEAD");
+    case.host("git log --format=%s; stat -c %a .git; $CD rm job").prints("one\n755");
+
+    case.sh(
+        "--workspace-mode review --name job",
+        &format!("git checkout -qb other; {commit} theirs; touch file"),
+    )
+    .succeeds();
+    assert!(case.order("diff job --stat").out.contains(".git/refs/heads/other"));
+    case.host(&format!("{commit} mine; $CD apply job"))
+        .exits(1)
+        .says("held back .git: the host changed it too");
+    case.host("git branch --show-current; git log --format=%s; ls").prints("main\nmine\none\nfile");
+}
+
+fn a_patch_lands_where_it_was_judged(case: &Case) {
+    case.host("git init -q; mkdir -p part/src; echo old > part/src/both").succeeds();
+    case.create("--workspace part --workspace-mode review --disk 16m");
+    let script = "echo seen | tee src/both > src/new; truncate -s 10M huge1 huge2; mkdir -p node_modules/p/.claude; ln -s node_modules/p link";
+    case.exec("box", script).succeeds();
+    case.host("cd part; echo mine > src/both; $CD diff box src | tee ../../patch | git apply; cat src/*; rm src/new; grep -c '^# +seen' ../../patch")
+        .prints("mine\nseen\n1");
+    case.exec("box", "echo swapped > src/new").succeeds();
+    let stat = case.order("diff box --stat").succeeds().out;
+    assert!(stat.contains("held: unreadable") && stat.contains("held: newly-protected"), "{stat}");
+    case.order("apply box src/new").exits(1).says("no diff has shown");
+    assert_eq!(case.read("part/src/new"), "seen\n");
 }
 
 fn other_shares_and_hidden_paths_keep_their_rules(case: &Case) {

@@ -28,7 +28,11 @@ fn commands_share_a_sandbox_and_run_at_once(case: &Case) {
     case.order("exec box nonesuch").exits(127).says("not found in the sandbox");
     case.order("exec -w /nowhere box true").exits(125).says("working directory");
     case.order("exec --timeout 300ms box sleep 60").exits(124);
-    case.exec("box", "yes | head -c 1000000; sleep 300 & echo").succeeds();
+    case.host(
+        "$CD exec box yes | head -n 1; $CD exec box sh -c '(sleep 0.5; seq 20000 && echo > /tmp/survived) &'",
+    )
+    .prints("y");
+    case.exec("box", "until [ -e /tmp/survived ]; do sleep 0.1; done").succeeds();
     case.host("head -c 2000000 /dev/urandom > ../data; $CD exec box cat < ../data | cmp - ../data")
         .succeeds();
     // Each waits for all the others to have started.
@@ -48,7 +52,7 @@ fn commands_share_a_sandbox_and_run_at_once(case: &Case) {
     case.order("rm box").succeeds();
     assert_eq!((case.read("made"), case.order("ls -q").out), ("made\n".into(), String::new()));
     case.order("log verify box").succeeds();
-    assert_eq!((case.records("exec.start").len(), case.records("exec.exit").len()), (13, 13));
+    assert_eq!((case.records("exec.start").len(), case.records("exec.exit").len()), (15, 15));
 }
 
 fn a_command_has_a_terminal_and_gets_signals(case: &Case) {
@@ -82,13 +86,11 @@ fn a_command_has_a_terminal_and_gets_signals(case: &Case) {
 fn files_are_copied_in_and_out(case: &Case) {
     case.host(r"mkdir -p ../tree/d ../back; cd ../tree; head -c 300000 /dev/urandom > d/blob; echo x > $(printf '\377'); chmod 751 d/blob; ln -s d/blob link")
         .succeeds();
-    case.host("ln -s .. up; ln -s ../outside leak").succeeds();
+    case.host("ln -s .. up; ln -s ../outside leak; mkdir -p .git/hooks; ln -s .git/hooks out").succeeds();
     case.create("");
-    case.host(
-        "$CD cp ../tree box:/tmp; $CD cp ../tree/. box:/tmp/same; $CD cp ../tree/d/blob box:/tmp/renamed",
-    )
-    .succeeds();
-    case.exec("box", "cd /tmp; cmp tree/link renamed; stat -c %a same/d/blob; ln -s /etc/passwd tree/out; mkfifo tree/pipe").prints("751");
+    case.host("$CD cp ../tree box:/tmp; $CD cp ../tree/. box:/tmp/same; $CD cp ../tree/d/blob box:~/blob")
+        .succeeds();
+    case.exec("box", "cd /tmp; mv ~/blob renamed; cmp tree/link renamed; stat -c %a same/d/blob; ln -s /etc/passwd tree/out; mkfifo tree/pipe").prints("751");
     case.host("$CD cp box:/tmp/tree ../back; diff -r --no-dereference ../tree ../back/tree")
         .succeeds()
         .says("left out tree/out")
@@ -96,9 +98,10 @@ fn files_are_copied_in_and_out(case: &Case) {
     case.order("cp box:/tmp/none ../back").exits(125).says("No such file");
     case.order("cp ../tree box:/proc/x").exits(125);
 
-    case.order("cp box:/tmp/renamed up/outside").exits(125).says("symbolic link that leaves");
-    case.order("cp box:/tmp/renamed leak").exits(125).says("symbolic link that leaves");
-    case.order("cp leak box:/tmp/stolen").exits(125).says("symbolic link that leaves");
+    case.order("cp box:/tmp/renamed up/outside").exits(125).says("is a symbolic link in");
+    case.order("cp box:/tmp/renamed leak").exits(125).says("is a symbolic link in");
+    case.order("cp leak box:/tmp/stolen").exits(125).says("is a symbolic link in");
+    case.order("cp box:/tmp/renamed out").exits(125).says("is a symbolic link in");
     // Inside, such a link leads only to the sandbox's own files.
     case.order("cp box:up/outside ../back").exits(125).says("No such file");
     case.order("cp ../tree/d/blob box:up/outside");
@@ -125,7 +128,8 @@ fn a_pause_holds_every_process(case: &Case) {
 fn a_sandbox_ends_when_its_time_is_up(case: &Case) {
     case.create("--timeout 2s");
     case.order("exec box sleep 60").exits(124).says("time is up");
-    case.order("exec box true").exits(125).says("cofferdam log show box");
+    case.order("exec box true").exits(125).says("it has stopped (timeout)");
+    case.order("rm box").succeeds();
     case.host("$CREATE --timeout 1s | xargs $CD pause").succeeds();
     eventually("a paused sandbox to end", || case.order("ls -q").out.is_empty().then_some(()));
 }

@@ -46,7 +46,7 @@ fn all_that_was_writable_comes_back(case: &Case) {
     running.finish().exits(122).says("rolled back to the snapshot one");
     case.exec("box", look).prints(saved);
     // What was reviewed before the rollback is not what the sandbox has.
-    case.order("apply box").prints("applied 0 changes").says("no diff has shown");
+    case.order("apply box").exits(1).says("no diff has shown");
     assert_eq!(case.host("cat gone edited dir/*").out, "host\nhost\nhost\n");
 
     case.host("$CD stop box; $CD exec box true").exits(125).says("it has stopped");
@@ -110,6 +110,17 @@ fn a_counter_in_memory_continues_and_diverges(case: &Case) {
             format!("{} {}", line[1], line[4])
         });
         assert!(mapped[0] == mapped[1] && mapped[0].starts_with("rw-p"), "{mapped:?}");
+        // All that a VMM has of its template: for QEMU a descriptor, and for Firecracker a mount.
+        let read = |file| {
+            std::fs::read_to_string(format!("/proc/{}/{file}", case.inspect("twin-1")["layers"]["pid"]))
+                .unwrap()
+        };
+        match read("mountinfo").lines().find(|line| line.contains(" /guest/memory ")) {
+            Some(line) => assert!(line.contains(" /guest/memory ro,"), "{line}"),
+            None => assert!(
+                read("fdinfo/0").lines().any(|line| line.starts_with("flags:") && line.ends_with("00"))
+            ),
+        }
     }
     case.order("rm box").succeeds();
     case.exec("early", &add(2)).prints("7");

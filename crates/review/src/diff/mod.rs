@@ -48,7 +48,7 @@ pub struct Change {
     /// False for what is only listed as held.
     is_shown: bool,
     /// Named, protected and within `.git`: shown in the patch, but as a comment.
-    is_remark: bool,
+    pub is_remark: bool,
     old: Version,
     new: Version,
 }
@@ -86,11 +86,12 @@ impl Change {
         let is_guarded =
             || path.ancestors().any(|above| path.strip_prefix(above).ok().and_then(guarded_in_git).is_some());
         change.is_shown = true;
-        change.in_patch = shows && !change.is_in_git();
-        change.is_remark = shows
-            && change.is_in_git()
-            && waived.is_some()
-            && (path.file_name().is_some_and(is_dot_git) || new.is_symlink() || is_guarded());
+        // Or `git apply` would overwrite the host's edit.
+        let is_conflict = *waived == Some(Hold::Conflict);
+        change.in_patch = shows && !change.is_in_git() && !is_conflict;
+        let takes_commands = || path.file_name().is_some_and(is_dot_git) || new.is_symlink() || is_guarded();
+        change.is_remark =
+            shows && if change.is_in_git() { waived.is_some() && takes_commands() } else { is_conflict };
         change
     }
 

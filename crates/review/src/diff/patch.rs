@@ -25,7 +25,8 @@ pub fn can_show(old: &Version, new: &Version) -> bool {
 
 pub fn write(diff: &Diff, out: &mut dyn Write, for_terminal: bool) -> io::Result<()> {
     let mut out = BufWriter::new(out);
-    let mut patch = Patch { diff, comparer: Comparer::default() };
+    let mut patch =
+        Patch { diff, comparer: Comparer::default(), prefix: place_in_repository(&diff.host.top) };
     // Git skips whatever comes before the first header.
     for change in diff.changes.iter().filter(|change| change.is_remark) {
         let mut text = Vec::new();
@@ -40,9 +41,16 @@ pub fn write(diff: &Diff, out: &mut dyn Write, for_terminal: bool) -> io::Result
     out.flush()
 }
 
+/// Git reads a patch's paths from the top of the repository, wherever in it `git apply` runs.
+fn place_in_repository(top: &Path) -> &Path {
+    let root = top.ancestors().find(|above| above.join(".git").exists());
+    root.and_then(|root| top.strip_prefix(root).ok()).unwrap_or(Path::new(""))
+}
+
 struct Patch<'a> {
     diff: &'a Diff,
     comparer: Comparer,
+    prefix: &'a Path,
 }
 
 impl Patch<'_> {
@@ -59,7 +67,8 @@ impl Patch<'_> {
     }
 
     fn file(&mut self, old: Side, new: Side, out: &mut dyn Write, for_terminal: bool) -> io::Result<()> {
-        let (a, b) = (quoted(&Path::new("a").join(old.path)), quoted(&Path::new("b").join(new.path)));
+        let (from, to) = (self.prefix.join(old.path), self.prefix.join(new.path));
+        let (a, b) = (quoted(&Path::new("a").join(&from)), quoted(&Path::new("b").join(&to)));
         writeln!(out, "diff --git {a} {b}")?;
         let modes = (git_mode(old.version), git_mode(new.version));
         let mut kept_mode = String::new();
@@ -70,7 +79,7 @@ impl Patch<'_> {
             (mode, _) => kept_mode = format!(" {}", mode.unwrap_or_default()),
         }
         if old.path != new.path {
-            let (from, to) = (quoted(old.path), quoted(new.path));
+            let (from, to) = (quoted(&from), quoted(&to));
             writeln!(out, "similarity index 100%\nrename from {from}\nrename to {to}")?;
         }
         if old.is_same_content(&new) {

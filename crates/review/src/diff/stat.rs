@@ -13,7 +13,9 @@ pub fn write(changes: &[Change], out: &mut dyn Write) -> io::Result<()> {
         return Ok(());
     }
     let mut out = BufWriter::new(out);
-    let is_git_data = |change: &&Change| change.is_shown && change.is_in_git() && !change.is_remark;
+    let is_git_data = |change: &&Change| {
+        change.is_shown && change.is_in_git() && !change.is_remark && !moves_branch(change)
+    };
     let (in_git, listed): (Vec<_>, Vec<_>) = changes.iter().partition(is_git_data);
     let width = listed.iter().map(|change| name(change).len()).max().unwrap_or(0).min(MAX_NAME_WIDTH);
     let most = listed.iter().map(|change| change.insertions + change.deletions).max().unwrap_or(0);
@@ -34,6 +36,13 @@ pub fn write(changes: &[Change], out: &mut dyn Write) -> io::Result<()> {
     let held = if held.is_empty() { String::new() } else { format!(", {} held back", held.len()) };
     writeln!(out, " {} changed, {insertions}(+), {deletions}(-){held}", count(shown.len(), "file"))?;
     out.flush()
+}
+
+fn moves_branch(change: &Change) -> bool {
+    let has = |part: &str| change.path.iter().any(|name| name == part);
+    (change.old.is_leaf() || change.new.is_leaf())
+        && !has("logs")
+        && (has("refs") || has("HEAD") || has("packed-refs"))
 }
 
 fn count(number: usize, noun: &str) -> String {
@@ -66,7 +75,7 @@ fn describe(change: &Change, most: usize) -> String {
             (false, true, _) => parts.push("new directory".into()),
             (true, false, _) => parts.push("directory removed".into()),
             (_, _, Some((old, new))) if old != new => parts.push(format!("mode {old:o} -> {new:o}")),
-            _ if parts.is_empty() => parts.push("removed".into()),
+            _ if parts.is_empty() => parts.push(if new.is_absent() { "removed" } else { "written" }.into()),
             _ => {}
         }
     }

@@ -3,8 +3,11 @@
 mod links;
 mod protection;
 
+use std::collections::BTreeSet;
 use std::io;
+use std::path::{Path, PathBuf};
 
+use cofferdam_workspace::names::is_dot_git;
 use cofferdam_workspace::tree::Tree;
 use cofferdam_workspace::{Protection, Survey};
 use protection::Guards;
@@ -50,6 +53,7 @@ impl Judge<'_> {
                 change.held = hold.map(|hold| (change.path.clone(), hold));
             }
         }
+        hold_git_together(&mut all);
         spread(&mut all);
         Ok(all)
     }
@@ -87,6 +91,24 @@ impl Judge<'_> {
             }
             _ => Some(Hold::Conflict),
         }
+    }
+}
+
+/// Where the host has worked in a repository too, half of the sandbox's state would switch its branch or unwind its
+/// commits. Objects do no harm, and even `git status` changes the index.
+fn hold_git_together(list: &mut [Difference]) {
+    let repository = |path: &Path| {
+        path.ancestors().skip(1).find(|above| above.file_name().is_some_and(is_dot_git)).map(PathBuf::from)
+    };
+    let is_conflict = |change: &&Difference| {
+        matches!(change.held, Some((_, Hold::Conflict))) && !change.path.ends_with("index")
+    };
+    let contested: BTreeSet<_> =
+        list.iter().filter(is_conflict).filter_map(|change| repository(&change.path)).collect();
+    for change in list.iter_mut().filter(|change| matches!(change.held, None | Some((_, Hold::Conflict)))) {
+        let root = repository(&change.path)
+            .filter(|root| contested.contains(root) && !change.path.starts_with(root.join("objects")));
+        change.held = root.map(|root| (root, Hold::Conflict)).or(change.held.take());
     }
 }
 

@@ -15,6 +15,7 @@ use super::Judge;
 use crate::Hold;
 use crate::difference::{Difference, find};
 use crate::paths::{any_within, outermost, parent};
+use crate::version::Version;
 
 type Paths = BTreeSet<PathBuf>;
 
@@ -71,13 +72,38 @@ impl<'a> Guards<'a> {
         {
             return Some((path.into(), Hold::Protected));
         }
-        if change.new.is_absent() || outermost(&self.released, path).is_some() {
+        if outermost(&self.released, path).is_some() {
+            return None;
+        } else if let Some(root) = self.history(change) {
+            return Some((root, Hold::Protected));
+        } else if change.new.is_absent() {
             return None;
         }
         let in_git = outermost(&self.repositories, parent(path)).is_some();
-        let link =
-            (change.new.is_symlink() && (in_git || any_within(&self.sought, path))).then(|| path.into());
+        // Settings among packages are not protected, so a link must not bring them out.
+        let unpacks = matches!(&change.new, Version::Symlink(target) if in_packages(target.as_ref()) && !in_packages(path));
+        let link = (unpacks || change.new.is_symlink() && (in_git || any_within(&self.sought, path)))
+            .then(|| path.into());
         self.new_root(path).or(link).map(|root| (root, Hold::NewlyProtected))
+    }
+
+    /// Git never rewrites an object, and a repository of the host's must stay one, and as private as it is.
+    fn history(&self, change: &Difference) -> Option<PathBuf> {
+        let Difference { path, old, new, .. } = change;
+        let repository = path
+            .ancestors()
+            .find(|above| self.repositories.contains(*above) && self.pins.contains(*above))?;
+        let inside = path
+            .strip_prefix(repository)
+            .ok()
+            .filter(|_| !old.version.is_absent() && !self.judge.ledger.created(path))?;
+        if inside.starts_with("objects") && !inside.starts_with("objects/info") {
+            return Some(repository.join("objects"));
+        }
+        let loses_shape = !new.is_leaf()
+            && inside.file_name() == Some(inside.as_os_str())
+            && gives_shape(inside.as_os_str());
+        (path == repository || loses_shape).then(|| path.clone())
     }
 
     /// The outermost protected place at or above `path`.

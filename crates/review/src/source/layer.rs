@@ -72,6 +72,13 @@ fn walk(collector: &mut Collector, layer: &Tree) -> io::Result<()> {
 }
 
 fn read(collector: &mut Collector, layer: &Tree, path: &Path, blobs: Option<&Blobs>) -> io::Result<Found> {
+    // Holes make such a file cost its sandbox nothing, and it must not hold up the others.
+    let stat = layer.stat(path).ok();
+    if stat
+        .is_some_and(|stat| stat.st_size.unsigned_abs() > collector.max_bytes.saturating_sub(collector.bytes))
+    {
+        return Ok(Found { version: Version::Unreadable, stat });
+    }
     Found::read(layer, path, |file, size| collector.take(file, size, blobs)).map_err(cannot("collect", path))
 }
 

@@ -10,7 +10,9 @@ fn an_edit_on_the_host_stays_unless_overwritten_by_name() {
         let mut scene = Scene::new(tier, "mkdir d; echo old | tee both gone free > d/f");
         scene.edit("echo sandbox | tee both made > free; rm -r gone d");
         scene.host("echo host | tee both made gone > d/new");
-        assert!(!scene.patch(&[]).contains("-host") && scene.patch(&["both"]).contains("-host\n+sandbox"));
+        assert!(
+            !scene.patch(&[]).contains("-host") && scene.patch(&["both"]).contains("# -host\n# +sandbox")
+        );
         let applied = scene.apply(&[]);
         assert_eq!(applied.held, held(Hold::Conflict, &["both", "d", "d/new", "gone", "made"]));
         assert_eq!(applied.applied, paths(&["d/f", "free"]));

@@ -51,7 +51,7 @@ fn a_damaged_stream_never_panics() {
     for _ in 0..200 {
         let mut stream = whole.clone();
         stream[random.usize(..whole.len())] = random.u8(..);
-        if let Ok(diff) = scene.open().diff(streamed(stream), &[]) {
+        if let Ok(diff) = scene.open().diff(streamed(stream), &[], true) {
             diff.write_patch(&mut Vec::new(), false).and_then(|()| diff.write_stat(&mut Vec::new())).unwrap();
         }
     }
@@ -97,9 +97,19 @@ fn content_is_bounded_before_it_is_read() {
         let mut scene = Scene::new(tier, ":");
         scene.edit("truncate -s 600 a b");
         scene.scope.max_bytes = 1199;
-        let error = scene.with(|review, source| review.pending(source)).unwrap_err();
-        assert!(error.to_string().contains("limit of 1199 bytes"), "{error}");
+        // A stream cannot be skipped through, so it fails whole.
+        match scene.with(|review, source| review.diff(source, &[], true)) {
+            Ok(diff) => assert_eq!(
+                diff.changes
+                    .iter()
+                    .filter(|change| change.held == Some(cofferdam_review::Hold::Unreadable))
+                    .count(),
+                1
+            ),
+            Err(error) => assert!(error.to_string().contains("limit of 1199 bytes"), "{error}"),
+        }
         scene.scope.max_bytes = 1200;
+        scene.diff(&[]);
         assert_eq!(scene.apply(&[]).applied.len(), 2);
     }
 }

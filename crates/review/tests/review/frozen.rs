@@ -40,7 +40,7 @@ fn chosen_paths_bring_their_directories_and_must_match() {
         let mut scene = Scene::new(tier, "touch same");
         scene.edit("mkdir -p a/b; touch a/b/c a/other same");
         for stray in ["same", "a/b/cd", "../host/a", "/a"] {
-            assert!(scene.with(|review, source| review.diff(source, &paths(&[stray]))).is_err());
+            assert!(scene.with(|review, source| review.diff(source, &paths(&[stray]), true)).is_err());
             assert!(scene.with(|review, source| review.apply(source, &paths(&[stray]), false)).is_err());
         }
         assert_eq!(scene.apply(&["./a/b/"]).applied, paths(&["a/b/c"]));

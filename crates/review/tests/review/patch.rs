@@ -26,13 +26,14 @@ fn the_stat_has_what_the_patch_cannot() {
     let mut stat = Vec::new();
     scene.diff(&[]).write_stat(&mut stat).unwrap();
     let expected = " .envrc     | held: newly-protected
+ .git/HEAD  | written
  bin        | Bin 0 -> 1 bytes
  empty      | new directory
  private    | mode 644 -> 600
  text       | 3 ++-
  from => to | 0
- 2 changes in git directories (0 deleted), not in the patch
- 5 files changed, 2 insertions(+), 1 deletion(-), 1 held back
+ 1 change in git directories (0 deleted), not in the patch
+ 6 files changed, 2 insertions(+), 1 deletion(-), 1 held back
 ";
     assert_eq!(String::from_utf8(stat).unwrap(), expected);
 }

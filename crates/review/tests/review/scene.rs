@@ -111,7 +111,7 @@ impl Scene {
     }
 
     pub fn diff(&self, names: &[&str]) -> Diff {
-        self.with(|review, source| review.diff(source, &paths(names))).unwrap()
+        self.with(|review, source| review.diff(source, &paths(names), true)).unwrap()
     }
 
     pub fn patch(&self, names: &[&str]) -> String {

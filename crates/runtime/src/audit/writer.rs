@@ -17,6 +17,19 @@ use crate::quoted;
 
 /// Each kind of record has its own room, so that a flood of one cannot hide another.
 const BYTES_PER_KIND: usize = 1 << 20;
+/// What the owner orders is never dropped. Past its room, the sandbox ends.
+const ORDERED: [&str; 9] = [
+    "exec.start",
+    "exec.exit",
+    "file.copy",
+    "egress.grant",
+    "egress.revoke",
+    "egress.expire",
+    "snapshot.create",
+    "sandbox.fork",
+    "sandbox.rollback",
+];
+const ORDERED_BYTES: usize = 64 << 20;
 /// Past its room, this many different records of a kind are still written once each, and then counted.
 const MAX_TALLIES: usize = 1000;
 
@@ -100,7 +113,15 @@ impl Log {
 
     pub fn record(&mut self, kind: &'static str, fields: Value) -> Result<()> {
         let room = self.rooms.entry(kind).or_default();
-        if room.used >= BYTES_PER_KIND {
+        if ORDERED.contains(&kind) {
+            if room.used >= ORDERED_BYTES {
+                return Err(Failure::new(
+                    "write the audit log",
+                    format_args!("it is full of {kind} records"),
+                )
+                .remedy("start another sandbox"));
+            }
+        } else if room.used >= BYTES_PER_KIND {
             let text = fields.to_string();
             if let Some((_, count)) = room.repeats.get_mut(&text) {
                 *count += 1;

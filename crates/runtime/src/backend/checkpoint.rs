@@ -106,9 +106,18 @@ impl Checkpointer {
         if !with_memory {
             return Ok(None);
         }
-        let saved = self.order(&["checkpoint", "--leave-running", "--compression=none", "--image-path", OUT]).map_err(|failure| {
-            failure.remedy("check the free space, and that no process holds a deleted file open; or pass --files-only")
-        });
+        let saved = self
+            .order(&["checkpoint", "--leave-running", "--compression=none", "--image-path", OUT])
+            .map_err(|failure| {
+                if failure.to_string().contains("deleted and invalidated") {
+                    return Failure::new(
+                        "save the sandbox's memory",
+                        "a process holds a deleted file open, which this runsc cannot save",
+                    )
+                    .remedy("end that process, upgrade runsc, or pass --files-only");
+                }
+                failure.remedy("check the free space in the state directory, or pass --files-only")
+            });
         let collected = saved.and_then(|()| self.collect(draft));
         fs::read_dir(&self.out)
             .into_iter()

@@ -46,7 +46,7 @@ impl Handle {
     }
 
     /// The path without links, and with the ending that `cp` gives a meaning. A sandbox could have planted one
-    /// where it writes, so such a link must stay within that tree.
+    /// where it writes, to a hook or a hidden file, so a link there is refused.
     fn on_host(&self, path: &Path, step: &str) -> Result<PathBuf> {
         let (policy, whole) = (&self.record.policy, std::path::absolute(path).step(step)?);
         let workspace = self
@@ -60,15 +60,11 @@ impl Handle {
             .flat_map(Path::canonicalize)
             .collect();
         let found = resolve(&whole).step(step)?;
-        let leaves =
-            |link: &&PathBuf| written.iter().any(|top| link.starts_with(top) && !found.path.starts_with(top));
-        if let Some(link) = found.links.iter().find(leaves) {
+        let is_planted = |link: &&PathBuf| written.iter().any(|top| link.starts_with(top));
+        if let Some(link) = found.links.iter().find(is_planted) {
             return Err(Failure::new(
                 step,
-                format_args!(
-                    "{} is a symbolic link that leaves a directory that sandboxes write",
-                    quoted(link)
-                ),
+                format_args!("{} is a symbolic link in a directory that sandboxes write", quoted(link)),
             )
             .remedy(format!("if you mean {}, name that", quoted(&found.path))));
         }
@@ -87,7 +83,7 @@ impl Handle {
     pub fn copy_in(&self, from: &Path, to: &Path) -> Result<()> {
         let step = format!("copy {} in to {}", quoted(from), quoted(to));
         let source = self.on_host(from, &step)?;
-        source.symlink_metadata().step(&step)?;
+        source.symlink_metadata().step(format_args!("find {} on the host", quoted(from)))?;
         let stream = self.errand(Errand::Unpack(to.into()))?;
         let label = from.file_name().filter(|_| !source.as_os_str().as_encoded_bytes().ends_with(b"/."));
         let sent = Packer::write(&stream, Fidelity::Content, |packer| {
@@ -97,13 +93,22 @@ impl Handle {
             }
         });
         // If the sandbox gave up first, its reason is the one to give.
-        hear_outcome(&stream).and(sent).map_err(|error| told(&error)).step(step)
+        hear_outcome(&stream)
+            .and(sent)
+            .map_err(|error| format!("in the sandbox: {}", told(&error)))
+            .step(step)
     }
 
     /// As `cp -r`. Returns lines about what was left out: special files, and links that leave what is copied.
     pub fn copy_out(&self, from: &Path, to: &Path) -> Result<Vec<String>> {
         let step = format!("copy {} out to {}", quoted(from), quoted(to));
         let target = self.on_host(to, &step)?;
+        let above = if target.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            &target
+        } else {
+            target.parent().unwrap_or(&target)
+        };
+        above.metadata().step(format_args!("find {} on the host", quoted(above)))?;
         let stream = self.errand(Errand::Pack(from.into()))?;
         let name = from.file_name().filter(|_| !from.as_os_str().as_encoded_bytes().ends_with(b"/."));
         // The sandbox does not get to say what its answer is called.

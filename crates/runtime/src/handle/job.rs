@@ -74,6 +74,12 @@ impl Job {
         let _ = self.line.send(&Order::Resize(size));
     }
 
+    /// Hands the outputs of a command that has ended to the warden, for what it left in the background.
+    fn leave(&self, outputs: &[OwnedFd]) {
+        let fds: Vec<_> = outputs.iter().map(AsFd::as_fd).collect();
+        let _ = (!fds.is_empty()).then(|| self.line.send_with(&Order::Discard, &fds));
+    }
+
     /// The command's end, by which all its output is in its streams. Or else news, which `tell` gets.
     pub fn hear(&self, tell: impl FnMut(String)) -> Option<Finished> {
         let ended = match self.line.receive().step("hear from the sandbox's warden") {
@@ -145,7 +151,7 @@ impl Handle {
         };
         while signals.take().is_some() {}
         let was_interrupted = relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());
-        if let Err(failure) = supervise::deliver(relays) {
+        if let Err(failure) = supervise::deliver(relays).map(|(_, open)| job.leave(&open)) {
             status = status::FAILED_AFTER_START;
             lines.push(failure.to_string());
         }
@@ -202,6 +208,7 @@ impl Handle {
                 break finished;
             }
         };
+        job.leave(&outputs.into_iter().flatten().collect::<Vec<_>>());
         finished.lines.splice(..0, news);
         let [stdout, stderr] = kept;
         Ok(Output { finished, stdout, stderr, is_truncated })

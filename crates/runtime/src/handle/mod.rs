@@ -121,11 +121,28 @@ impl Handle {
         self.folder.at_control(UnixStream::connect).map(|socket| Channel::new(socket.into())).map_err(|_| {
             let (step, title) = (format!("reach the sandbox {}", self.title()), self.title());
             if self.folder.is_alive().unwrap_or(false) {
-                return Failure::new(step, "it is starting, or belongs to a `cofferdam run`").remedy("wait for that");
+                return Failure::new(step, "it is starting, or belongs to a `cofferdam run`")
+                    .remedy("wait for that");
             }
-            let ended = self.folder.read().ok().and_then(|record| record.ended).unwrap_or_else(|| "killed".into());
-            Failure::new(step, format_args!("it has stopped ({ended})"))
-                .remedy(format!("start it from a snapshot with `cofferdam rollback {title} NAME`, or remove it with `cofferdam rm {title}`"))
+            let record = self.folder.read().unwrap_or_else(|_| self.record.clone());
+            let cause = match record.ended.as_deref().unwrap_or("killed") {
+                "stopped" | "exited" => "it has stopped".into(),
+                reason => format!("it has stopped ({reason})"),
+            };
+            let changes = crate::reviewing::may_hold_changes(&self.folder, &record)
+                .then(|| format!("`cofferdam diff {title}` shows its unapplied changes"));
+            let snapshots = self.snapshots().pop().map(|last| {
+                format!(
+                    "`cofferdam rollback {title} {}` starts it from a snapshot, and drops what came after",
+                    last.name
+                )
+            });
+            let remedies: Vec<_> = changes
+                .into_iter()
+                .chain(snapshots)
+                .chain([format!("`cofferdam log show {title}` tells what happened")])
+                .collect();
+            Failure::new(step, cause).remedy(remedies.join("; "))
         })
     }
 
@@ -267,26 +284,21 @@ impl Handle {
                 failure.detail(&format!("\ncofferdam: `cofferdam rm --force {}` kills it", self.title()))
             })?;
         lines.retain(|line| !line.contains(crate::reviewing::AWAITING));
+        let had_changes =
+            self.folder.read().is_ok_and(|record| crate::reviewing::may_hold_changes(&self.folder, &record));
+        lines.extend(
+            had_changes
+                .then(|| format!("{} had changes that were not applied, and they are gone", self.title())),
+        );
         self.folder.remove().map(|()| (status, lines))
     }
 
     fn kill(&self) -> Result<()> {
-        let (step, deadline) = ("kill the sandbox's warden", Instant::now() + Duration::from_secs(30));
-        let pid = rustix::process::Pid::from_raw(self.folder.read()?.pid.cast_signed())
-            .ok_or("its pid is not known")
-            .step(step)?;
-        // Opened first: if the folder is locked after that, the pid was still the warden's.
-        let process = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty());
-        while self.folder.is_alive()? {
-            let killed = process
-                .as_ref()
-                .map(|process| rustix::process::pidfd_send_signal(process, rustix::process::Signal::KILL));
-            killed
-                .ok()
-                .filter(|_| Instant::now() < deadline)
-                .ok_or("it does not end")
-                .step(step)
-                .map(drop)?;
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while self.folder.kill_holder()? {
+            if Instant::now() > deadline {
+                return Err(Failure::new("kill the sandbox's warden", "it does not end"));
+            }
             std::thread::sleep(Duration::from_millis(2));
         }
         Ok(())

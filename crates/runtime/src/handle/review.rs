@@ -19,8 +19,8 @@ impl Handle {
     }
 
     /// The paths are relative to the workspace.
-    pub fn diff(&self, paths: &[PathBuf]) -> Result<Diff> {
-        self.with_changes("show the changes", |review, source| review.diff(source, paths))
+    pub fn diff(&self, paths: &[PathBuf], is_patch: bool) -> Result<Diff> {
+        self.with_changes("show the changes", |review, source| review.diff(source, paths, is_patch))
     }
 
     /// A sandbox that has stopped loses its layer once nothing is left in it.

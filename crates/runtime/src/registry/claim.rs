@@ -27,7 +27,9 @@ impl Claim {
     pub fn revive(folder: Folder) -> Result<Self> {
         let _turn = Turn::take()?;
         let lock = Some(folder.lock().ok_or("it is running").step("start the sandbox again")?);
-        Ok(Self { record: folder.read()?, folder, lock })
+        let record = Record { pid: std::process::id(), ..folder.read()? };
+        folder.write(&record, true)?;
+        Ok(Self { record, folder, lock })
     }
 
     /// Gives the blueprint its origin, and a layer.
@@ -45,8 +47,7 @@ impl Claim {
                 return Err(Failure::new("restore the sandbox", cause).remedy(remedy));
             }
             Some(Heritage { claim: Some(mut claim), origin, .. }) => {
-                (claim.record.expires, claim.record.pid, claim.record.ended) =
-                    (record.expires, record.pid, None);
+                (claim.record.expires, claim.record.ended) = (record.expires, None);
                 blueprint.origin = origin;
                 claim
             }
@@ -76,7 +77,7 @@ impl Claim {
                 format_args!("name the sandbox {name}"),
                 format_args!("the sandbox {} has that name", other.id()),
             )
-            .remedy(format!("pick another, or remove that one with `cofferdam rm {name}`")));
+            .remedy("pick another"));
         }
         let folder = Folder { path: turn.parent.join(&record.id) };
         DirBuilder::new().mode(0o700).create(&folder.path).step(step)?;
@@ -105,7 +106,12 @@ impl Claim {
             }
             Ok(())
         };
-        make().step("make the sandbox's layer").map(|()| layer)
+        make()
+            .step(format_args!(
+                "make a layer for {}",
+                crate::quoted(view.workspace.as_ref().unwrap_or(&layer))
+            ))
+            .map(|()| layer)
     }
 
     /// Makes the blueprint's layer the one that counts, and returns the one before.

@@ -16,6 +16,8 @@ use std::time::Duration;
 use cofferdam_policy::printable;
 use cofferdam_wire::{Failure, Result, Step};
 
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
 pub(crate) use self::claim::Claim;
 pub(crate) use self::record::Record;
 pub(crate) use self::remove::{remove_tree, remove_unused};
@@ -43,7 +45,7 @@ fn is_id(text: &str) -> bool {
 #[derive(Default, PartialEq, Eq)]
 enum Standing {
     Listed,
-    /// It had changes for review and has none left. For a while `diff` and `apply` still find it, and say so.
+    /// It has nothing left to keep. For a while commands still find it, and so can say what became of it.
     Spent,
     #[default]
     Gone,
@@ -186,6 +188,18 @@ impl Folder {
         Ok(self.path.exists() && self.lock().is_none())
     }
 
+    /// Kills the process that holds the folder, if any, and says whether there was one.
+    pub fn kill_holder(&self) -> Result<bool> {
+        // While the list is locked, the folder cannot pass to another process.
+        let _turn = Turn::take()?;
+        let holder = self.read().ok().and_then(|record| {
+            pidfd_open(Pid::from_raw(record.pid.cast_signed())?, PidfdFlags::empty()).ok()
+        });
+        let is_held = self.path.exists() && self.lock().is_none();
+        let _ = holder.filter(|_| is_held).map(|holder| pidfd_send_signal(holder, Signal::KILL));
+        Ok(is_held)
+    }
+
     /// Removes the folder of a sandbox that is not alive, with all that it holds.
     pub fn remove(&self) -> Result<()> {
         let (step, turn) = (format_args!("remove the sandbox {}", self.id()), Turn::take()?);
@@ -200,8 +214,12 @@ impl Folder {
 
     /// For a layer that holds no change.
     pub fn spend(&self, layer: &Path) {
-        let _ = File::create(self.path.join(SPENT));
+        self.linger();
         remove_unused(layer);
+    }
+
+    pub fn linger(&self) {
+        let _ = File::create(self.path.join(SPENT));
     }
 
     fn is_lately_spent(&self) -> bool {

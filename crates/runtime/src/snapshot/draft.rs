@@ -21,6 +21,7 @@ pub(crate) struct Draft {
     /// Each with its sum, if that is known.
     parts: BTreeMap<String, (File, Option<Sum>)>,
     lock: File,
+    archive_bytes: u64,
 }
 
 fn failed<T>(result: io::Result<T>) -> Result<T> {
@@ -35,11 +36,12 @@ fn failed<T>(result: io::Result<T>) -> Result<T> {
 }
 
 impl Draft {
-    pub fn new(parent: &Path) -> Result<Self> {
+    /// `archive_bytes` bounds an archive, which may be far larger than the tree that it is of.
+    pub fn new(parent: &Path, archive_bytes: u64) -> Result<Self> {
         let path = parent.join(format!(".{}", random_hex(6)?));
         let lock = failed(fs::create_dir_all(&path).and_then(|()| File::open(&path)))?;
         failed(lock.lock_shared())?;
-        Ok(Self { path, parts: BTreeMap::new(), lock })
+        Ok(Self { path, parts: BTreeMap::new(), lock, archive_bytes })
     }
 
     /// An empty part. Whoever is given it must be gone before the draft is sealed.
@@ -58,9 +60,9 @@ impl Draft {
         Ok(())
     }
 
-    pub fn add_archive(&mut self, mut archive: impl Read) -> Result<()> {
+    pub fn add_archive(&mut self, archive: impl Read) -> Result<()> {
         let mut file = self.add(FILES)?;
-        failed(io::copy(&mut archive, &mut file).and_then(|_| file.rewind()))?;
+        failed(io::copy(&mut archive.take(self.archive_bytes), &mut file).and_then(|_| file.rewind()))?;
         failed(cofferdam_archive::hear_outcome(io::BufReader::new(file)))
     }
 

@@ -87,7 +87,7 @@ pub(crate) struct Relays {
     done: PipeWriter,
     input: Option<JoinHandle<()>>,
     /// The last one carries the command's errors.
-    outputs: Vec<JoinHandle<io::Result<Vec<u8>>>>,
+    outputs: Vec<JoinHandle<io::Result<output::Copied>>>,
     pub terminal: Option<CallerTerminal>,
     /// The sandbox's terminal, while no keys are copied to it.
     without_keys: Option<(OwnedFd, Done)>,
@@ -134,7 +134,7 @@ impl Relays {
         }
         for (from, to) in outputs {
             let done = done.clone();
-            relays.outputs.push(spawn(move || output::copy(&from, to, &done))?);
+            relays.outputs.push(spawn(move || output::copy(from, to, &done))?);
         }
         Ok(relays)
     }
@@ -169,14 +169,16 @@ impl Relays {
         self.attend_terminal()
     }
 
-    /// Once the command is over, delivers the rest of its output, and returns the end of its errors.
-    pub fn finish(self) -> io::Result<Vec<u8>> {
+    /// Once the command is over, delivers the rest of its output, and returns the end of its errors, and the outputs that are still open.
+    pub fn finish(self) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
         drop(self.done);
         let _ = self.input.map(JoinHandle::join);
         let joined: Vec<_> = self.outputs.into_iter().map(JoinHandle::join).collect();
-        joined
-            .into_iter()
-            .try_fold(Vec::new(), |_, tail| tail.map_err(|_| io::Error::other("a thread panicked"))?)
+        joined.into_iter().try_fold((Vec::new(), Vec::new()), |(_, mut open), copied| {
+            let (tail, output) = copied.map_err(|_| io::Error::other("a thread panicked"))??;
+            open.extend(output);
+            Ok((tail, open))
+        })
     }
 }
 

@@ -13,22 +13,25 @@ use super::{Done, write_all};
 pub(crate) const LAST_BYTES: usize = 2 << 20;
 const TAIL_BYTES: usize = 4 << 10;
 
-/// Returns the last bytes that passed. Once the caller has stopped reading, the command gets SIGPIPE.
-pub(super) fn copy(from: &OwnedFd, to: BorrowedFd<'_>, done: &Done) -> io::Result<Vec<u8>> {
+pub(super) type Copied = (Vec<u8>, Option<OwnedFd>);
+
+/// Returns the last bytes that passed, and `from` if a process may yet write to it. Once the caller has stopped reading, the command gets SIGPIPE.
+pub(super) fn copy(from: OwnedFd, to: BorrowedFd<'_>, done: &Done) -> io::Result<Copied> {
     let (mut buffer, mut tail) = (Vec::with_capacity(64 << 10), Vec::new());
     let (mut running, mut left) = (true, LAST_BYTES);
     while left > 0 {
         buffer.clear();
-        match rustix::io::read(from, spare_capacity(&mut buffer)) {
-            Err(Errno::AGAIN) if running => running = done.wait(from, PollFlags::IN),
+        match rustix::io::read(&from, spare_capacity(&mut buffer)) {
+            Err(Errno::AGAIN) if running => running = done.wait(&from, PollFlags::IN),
+            Err(Errno::AGAIN) => break,
             // A terminal's end of file is EIO.
-            Ok(0) | Err(Errno::AGAIN | Errno::IO) => return Ok(tail),
+            Ok(0) | Err(Errno::IO) => return Ok((tail, None)),
             Err(errno) => return Err(errno.into()),
             Ok(count) => {
                 tail.extend_from_slice(&buffer[count.saturating_sub(TAIL_BYTES)..]);
                 tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
                 match write_all(to, &buffer) {
-                    Err(error) if has_hung_up(&error, to) => return Ok(tail),
+                    Err(error) if has_hung_up(&error, to) => return Ok((tail, None)),
                     result => result?,
                 }
                 running = running && !done.is_set();
@@ -36,7 +39,7 @@ pub(super) fn copy(from: &OwnedFd, to: BorrowedFd<'_>, done: &Done) -> io::Resul
             }
         }
     }
-    Ok(tail)
+    Ok((tail, Some(from)))
 }
 
 fn has_hung_up(error: &io::Error, to: BorrowedFd<'_>) -> bool {

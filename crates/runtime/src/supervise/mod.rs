@@ -43,9 +43,9 @@ pub(crate) fn watch_signals() -> std::io::Result<Signals> {
     Signals::watch(&forwarded.chain(OWN).collect::<Vec<_>>())
 }
 
-/// Delivers the rest of the output, and returns the end of the errors. That waits for the caller's reader, so
+/// Delivers the rest of the output, as [`Relays::finish`] does. That waits for the caller's reader, so
 /// signals act again first.
-pub(crate) fn deliver(relays: Relays) -> Result<Vec<u8>> {
+pub(crate) fn deliver(relays: Relays) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
     let _ = signal::unblock(&FORWARDED);
     relays.finish().step("pass on the command's output")
 }
@@ -154,6 +154,22 @@ impl Supervisor {
             }
         }
         Ok(())
+    }
+
+    /// Records the attempts of a frozen guest that is about to be replaced.
+    pub fn hear_last(&mut self) {
+        self.sense();
+        for _ in 0..1000 {
+            let speaks =
+                readable([Some(self.guest.agent.as_fd())], Some(Duration::ZERO)).is_ok_and(|[speaks]| speaks);
+            match speaks.then(|| self.guest.agent.receive()) {
+                Some(Ok(attempt @ (Event::Refused(_) | Event::Touched(_)))) => {
+                    drop(self.on_event(attempt, Vec::new()))
+                }
+                Some(Ok(_)) => {}
+                _ => break,
+            }
+        }
     }
 
     /// Returns once nothing of the sandbox is left. Signals are still held.

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
-use cofferdam_wire::{Channel, Result, Step};
+use cofferdam_wire::{Channel, Result, Sinks, Step};
 use rustix::event::{Timespec, epoll};
 
 use super::orders::{Answer, Order};
@@ -33,6 +33,7 @@ pub(super) struct Clients {
     ready: OwnedFd,
     all: BTreeMap<ClientId, Client>,
     last: ClientId,
+    pub sinks: Sinks,
 }
 
 impl Clients {
@@ -43,7 +44,7 @@ impl Clients {
             std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600))?;
             listener.set_nonblocking(true)?;
             epoll::add(&ready, &listener, epoll::EventData::new_u64(LISTENER), epoll::EventFlags::IN)?;
-            Ok(Self { listener, ready, all: BTreeMap::new(), last: LISTENER })
+            Ok(Self { listener, ready, all: BTreeMap::new(), last: LISTENER, sinks: Sinks::default() })
         };
         folder.at_control(listen).step("make the control socket")
     }
@@ -58,7 +59,8 @@ impl Clients {
             let _ = self.accept();
             return None;
         }
-        let order = self.all.get(&id)?.channel.receive().ok();
+        let (order, outputs) = self.all.get(&id)?.channel.receive_with().ok().unzip();
+        outputs.into_iter().flatten().for_each(|output| self.sinks.add(output));
         if order.is_none() {
             self.all.remove(&id);
         }

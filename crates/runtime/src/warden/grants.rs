@@ -39,7 +39,8 @@ impl Warden {
     /// It takes back a grant, or an entry of the policy's.
     pub(super) fn revoke(&mut self, rule: &str) -> Result<Vec<String>> {
         let hosts: Rule = rule.parse().step("revoke it")?;
-        let listed = self.network(&self.grants).allow;
+        let mut listed = self.network(&self.grants).allow;
+        listed.retain(|entry| entry.is_live(SystemTime::now()));
         if listed.iter().all(|entry| entry.hosts != hosts) {
             let names: Vec<_> = listed.iter().take(10).map(|entry| entry.hosts.to_string()).collect();
             let remedy = if names.is_empty() {
@@ -51,7 +52,12 @@ impl Warden {
                 .remedy(remedy));
         }
         self.grants.retain(|grant| grant.hosts != hosts);
-        self.claim.record.policy.network.allow.retain(|entry| entry.hosts != hosts);
+        // Rules about requests stay, expired. Without them, another rule for the host would allow every request.
+        let own = &mut self.claim.record.policy.network.allow;
+        own.retain(|entry| entry.hosts != hosts || entry.requests.is_some());
+        own.iter_mut()
+            .filter(|entry| entry.hosts == hosts)
+            .for_each(|entry| entry.expires = Some(UNIX_EPOCH));
         // A frozen proxy would pass on what it holds as it woke.
         if self.supervisor.progress.is_frozen {
             self.supervisor.stop_proxy();
@@ -60,7 +66,8 @@ impl Warden {
         self.supervisor.journal.record("egress.revoke", json!({ "rule": hosts }));
         // So that no fork or later start has it again.
         self.claim.folder.write(&self.claim.record, true)?;
-        let other = Egress::new(&self.network(&self.grants)).decide(&hosts.example()).ok();
+        let (rules, example) = (Egress::new(&self.network(&self.grants)), hosts.example());
+        let other = rules.decide(&example).ok().filter(|_| !rules.has_request_rules(&example));
         Ok(other
             .map(|permit| format!("{hosts} is still open, by the rule {}", permit.rule))
             .into_iter()

@@ -1,9 +1,11 @@
 //! The commands and copies that are under way, and the clients that wait for them.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cofferdam_policy::printable;
 use cofferdam_sys::signal::Signal;
@@ -20,6 +22,8 @@ use crate::{narrowing, random_hex};
 
 /// For a frozen sandbox. Past these, only kills are kept.
 const MAX_POSTPONED: usize = 256;
+/// The end of a command follows its output, so this allows for a slow reader too.
+const KILL_TIME: Duration = Duration::from_mins(5);
 
 pub(super) struct Job {
     client: ClientId,
@@ -56,6 +60,10 @@ impl Warden {
         {
             return Err(Failure::new(step, "it holds the value of a secret")
                 .remedy("let a shell inside expand the variable, as in `sh -c '... $NAME'`"));
+        }
+        if streams.is_none() && exec.timeout.is_some() {
+            return Err(Failure::new(step, "a detached command cannot have a timeout")
+                .remedy("run it under `timeout`"));
         }
         let placeholders =
             self.launch.blueprint.inside.placeholders.iter().map(|(name, text)| (name.into(), text.into()));
@@ -100,7 +108,15 @@ impl Warden {
         )?;
         let direction = if matches!(errand, Errand::Pack(_)) { "out" } else { "in" };
         if let Errand::Pack(path) | Errand::Unpack(path) = &mut errand {
-            *path = Path::new(&self.launch.command.directory).join(&*path).into();
+            let in_home = path
+                .as_bytes()
+                .strip_prefix(b"~")
+                .filter(|rest| rest.first().is_none_or(|byte| *byte == b'/'));
+            *path = match in_home {
+                Some(rest) => [self.launch.blueprint.view.home.as_os_str(), OsStr::from_bytes(rest)]
+                    .join(OsStr::new("")),
+                None => Path::new(&self.launch.command.directory).join(&*path).into(),
+            };
             self.supervisor
                 .journal
                 .record("file.copy", json!({ "direction": direction, "path": path.to_string_lossy() }));
@@ -130,16 +146,25 @@ impl Warden {
         ids.into_iter().for_each(|id| self.send(id, JobRequest::Signal(Signal::KILL.as_raw())));
     }
 
-    pub(super) fn kill_late_jobs(&mut self) {
-        let now = Instant::now();
-        let late = self.jobs.iter_mut().filter_map(|(id, job)| {
-            job.deadline.take_if(|deadline| now >= *deadline)?;
-            job.is_late = true;
-            Some(*id)
-        });
-        late.collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.send(id, JobRequest::Signal(Signal::KILL.as_raw())));
+    /// The kill is only a request, so a guest that ignores it is ended.
+    pub(super) fn kill_late_jobs(&mut self) -> Result<()> {
+        let (now, is_frozen) = (Instant::now(), self.supervisor.progress.is_frozen);
+        let late: Vec<_> = self
+            .jobs
+            .iter_mut()
+            .filter(|(_, job)| job.deadline.is_some_and(|deadline| now >= deadline))
+            .map(|(id, job)| {
+                job.deadline = Some(now + KILL_TIME);
+                (*id, std::mem::replace(&mut job.is_late, true))
+            })
+            .collect();
+        for (id, was_late) in late {
+            if was_late && !is_frozen && self.supervisor.guest.behind.is_some() {
+                return Err(Failure::new("end a command that timed out", "the guest does not"));
+            }
+            (!was_late).then(|| self.send(id, JobRequest::Signal(Signal::KILL.as_raw())));
+        }
+        Ok(())
     }
 
     pub(super) fn tell_jobs_of_freeze(&mut self) {

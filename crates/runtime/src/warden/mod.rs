@@ -146,6 +146,10 @@ impl Warden {
         }
         let turn = self.supervisor.turn(takes_orders.then(|| self.clients.as_fd()))?;
         let event = turn.event.map(|(event, fds)| self.on_event(event, fds)).transpose()?.flatten();
+        // The guest has closed its own egress, and must now end.
+        if event == Some(Event::Finishing) {
+            self.last_moment.get_or_insert(Instant::now() + GRACE);
+        }
         if turn.has_ticked {
             self.on_tick()?;
         }
@@ -178,7 +182,8 @@ impl Warden {
         if self.last_moment.is_some_and(|moment| Instant::now() >= moment) {
             return Err(Failure::new("stop the sandbox in order", "it took too long, and was killed"));
         }
-        self.kill_late_jobs();
+        self.clients.sinks.drain();
+        self.kill_late_jobs()?;
         self.expire_grants()
     }
 
@@ -190,6 +195,7 @@ impl Warden {
                 self.finish();
                 None
             }
+            Order::Discard => None,
             Order::Inspect => Some(Answer::Text(self.inspect()?.to_string())),
             _ if self.last_moment.is_some() => return Err(Failure::new("use the sandbox", "it is stopping")),
             Order::Exec(exec, streams) => self.exec(client, exec, streams).map(|()| None)?,
@@ -253,7 +259,10 @@ impl Warden {
         let news = journal.take_alerts();
         let outcome = journal.close(&[], Vec::new());
         let evidence = escape.map(|escape| launch.keep_evidence(&escape));
-        launch.claim.take().into_iter().for_each(|claim| claim.close(outcome.reason));
+        launch.claim.take().into_iter().for_each(|claim| {
+            claim.folder.linger();
+            claim.close(outcome.reason);
+        });
         let lines = news.into_iter().filter(|line| !outcome.errors.contains(line)).collect::<Vec<_>>();
         let last = Answer::Over {
             status: outcome.status,

@@ -70,6 +70,8 @@ pub(crate) enum Order {
     Environment,
     /// Answered by `Over`.
     Stop,
+    /// Carries outputs to read and drop. It has no answer.
+    Discard,
 }
 
 impl Message for Order {

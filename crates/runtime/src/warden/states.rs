@@ -45,7 +45,13 @@ impl Warden {
             return Err(Failure::new(step, "one has that name already")
                 .remedy("pick another, or remove it with `cofferdam snapshot rm`"));
         }
-        let mut draft = Draft::new(&parent)?;
+        let limits = self.claim.record.policy.effective_limits();
+        let room = [limits.disk, limits.memory]
+            .into_iter()
+            .flatten()
+            .map(|size| size.bytes())
+            .fold(0, u64::saturating_add);
+        let mut draft = Draft::new(&parent, room.saturating_mul(2))?;
         let engine = self.save(&mut draft, depth, step).map_err(|mishap| self.note(mishap))?;
         let has_memory = engine.is_some();
         draft.seal(engine, name.is_some())?;
@@ -76,25 +82,33 @@ impl Warden {
                 .remedy("upgrade it to one from 2024 or later")
                 .into());
         }
-        self.park().inspect_err(|failure| self.supervisor.journal.fail(failure.clone()))?;
+        self.pass(&Request::Park, &Event::Parked)?;
         let guest = &mut self.supervisor.guest;
-        let saved = match guest.saver.as_mut().filter(|_| self.supervisor.journal.verdict() == Action::Log) {
-            Some(saver) => saver.save(&guest.jail, draft, depth == Depth::Whole),
-            None => Err(Failure::new(step, "an alert came first").into()),
-        };
-        self.supervisor.tell(&Request::Wake);
-        saved
+        let saved = guest
+            .saver
+            .as_mut()
+            .map_or(Ok(None), |saver| saver.save(&guest.jail, draft, depth == Depth::Whole));
+        let woken = self.pass(&Request::Wake, &Event::Awake);
+        saved.and_then(|engine| Ok(woken.map(|()| engine)?))
     }
 
-    fn park(&mut self) -> Result<()> {
-        self.supervisor.tell(&Request::Park);
+    /// Parks or wakes the link. A guest that does not follow is ended, and so is one that raises an alert
+    /// meanwhile, since it could put off a freeze or a rollback for as long as it put off its answer.
+    fn pass(&mut self, request: &Request, answer: &Event) -> Result<()> {
+        self.supervisor.tell(request);
         let deadline = Instant::now() + PARKING;
         while self.supervisor.is_alive() && Instant::now() < deadline {
-            if self.turn(false)? == Some(Event::Parked) {
+            let event =
+                self.turn(false).inspect_err(|failure| self.supervisor.journal.fail(failure.clone()))?;
+            self.supervisor.journal.settle(Action::Kill);
+            if event.as_ref() == Some(answer) && self.supervisor.is_alive() {
                 return Ok(());
             }
         }
-        Err(Failure::new("bring the guest to rest", "it ended, or took too long"))
+        let failure =
+            Failure::new("hold the guest for a snapshot", "it ended, raised an alert or took too long");
+        self.supervisor.journal.fail(failure.clone());
+        Err(failure)
     }
 
     /// An attack ends the sandbox, even if it came from a VMM that was only helping.
@@ -113,10 +127,14 @@ impl Warden {
         let (blueprint, has_memory) = (&mut self.launch.blueprint, origin.memory().is_some());
         let before = blueprint.layer.replace(layer.clone());
         blueprint.origin = origin;
+        // Nobody attends the old sandbox meanwhile.
+        let was_frozen = self.supervisor.progress.is_frozen;
+        self.supervisor.set_frozen(true);
         let replaced = self.replace();
         self.launch.blueprint.origin.release();
         if let Err(mishap) = replaced {
             self.launch.blueprint.layer = before;
+            self.supervisor.set_frozen(was_frozen);
             remove_unused(&layer);
             return Err(self.note(mishap));
         }
@@ -138,6 +156,7 @@ impl Warden {
             (watch_disks(blueprint, &guest)?, Sensors::take_from(&mut guest.jail, &blueprint.decoys, None)?);
         let old_layer = self.claim.adopt_layer(blueprint)?;
 
+        supervisor.hear_last();
         let old = std::mem::replace(&mut supervisor.guest, guest);
         old.jail.stop();
         supervisor.stop_proxy();

@@ -67,7 +67,7 @@ enum Command {
     Fork(snapshot::Fork),
     /// Show the changes that await review, as a patch
     Diff(review::Show),
-    /// Write reviewed changes to the workspace; exits with 1 if any is held back
+    /// Write reviewed changes to the workspace; exits with 1 if any change is left
     Apply(review::Apply),
     /// Run a trusted command, and write the least policy that it needed
     Learn(learn::Arguments),

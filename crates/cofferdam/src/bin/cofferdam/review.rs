@@ -33,6 +33,9 @@ pub struct Show {
     /// Print a line for each file in place of the patch
     #[arg(long, conflicts_with = "json")]
     stat: bool,
+    /// Print the patch as for a terminal, such as to a pager: safe to read, and not for `git apply`
+    #[arg(long, conflicts_with_all = ["json", "stat"])]
+    escape: bool,
 }
 
 #[derive(Args)]
@@ -81,6 +84,14 @@ fn shown(path: &Path) -> String {
     printable(path.as_os_str().as_encoded_bytes(), 300)
 }
 
+/// In ASCII, since the names are the sandbox's.
+fn print_json(value: &Value) -> Result<()> {
+    let escape = |unit: u16| {
+        if unit < 0x7f { char::from(unit.to_le_bytes()[0]).into() } else { format!("\\u{unit:04x}") }
+    };
+    print::line(value.to_string().encode_utf16().map(escape).collect::<String>())
+}
+
 fn tell_of_held<'a>(held: impl Iterator<Item = (&'a PathBuf, &'a Hold)>) {
     let lines: Vec<_> = held.map(|(path, hold)| format!("held back {}: {hold}", shown(path))).collect();
     lines.iter().take(MAX_LINES).for_each(print::note);
@@ -99,27 +110,35 @@ fn describe(change: &Change) -> Value {
     json!({ "path": change.path.to_string_lossy(), "change": kind, "from": from, "held": change.held.as_ref().map(Hold::code), "in_patch": change.in_patch })
 }
 
-pub fn show(Show { chosen, stat }: &Show) -> Status {
+pub fn show(Show { chosen, stat, escape }: &Show) -> Status {
     let (sandbox, paths) = chosen.open()?;
-    let diff = sandbox.diff(&paths)?;
+    let diff = sandbox.diff(&paths, !stat && !chosen.json)?;
     if chosen.json {
-        print::line(json!({ "changes": diff.changes.iter().map(describe).collect::<Value>() }))?;
+        print_json(&json!({ "changes": diff.changes.iter().map(describe).collect::<Value>() }))?;
         return Ok(0);
     }
     let mut out = BufWriter::new(io::stdout().lock());
     let written = if *stat {
         diff.write_stat(&mut out)
     } else {
-        diff.write_patch(&mut out, io::stdout().is_terminal())
+        diff.write_patch(&mut out, *escape || io::stdout().is_terminal())
     };
     match written.and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(141),
         written => written.step("write the changes")?,
     }
     if !stat {
-        tell_of_held(diff.changes.iter().filter_map(|change| Some((&change.path, change.held.as_ref()?))));
+        tell_of_held(diff.changes.iter().filter_map(|change| {
+            Some((
+                &change.path,
+                change
+                    .held
+                    .as_ref()
+                    .filter(|hold| !change.in_patch && !change.is_remark || **hold == Hold::SetId)?,
+            ))
+        }));
         let unshown = diff.changes.iter().filter(|change| !change.in_patch && change.held.is_none()).count();
-        (unshown > 0).then(|| print::note(format_args!("apply will also make changes that a patch cannot hold, to git's own files or to directories: {unshown}; see --stat")));
+        (unshown > 0).then(|| print::note(format_args!("apply will also make changes that a patch cannot hold, to git's own files, directories or modes: {unshown}; see --stat")));
     }
     Ok(0)
 }
@@ -133,8 +152,8 @@ pub fn apply(Apply { chosen, overwrite }: &Apply) -> Status {
             .iter()
             .map(|(path, hold)| json!({ "path": path.to_string_lossy(), "reason": hold.code() }));
         let applied: Vec<_> = report.applied.iter().map(|path| path.to_string_lossy()).collect();
-        print::line(
-            json!({ "applied": applied, "held": held.collect::<Value>(), "unreviewed": report.unreviewed }),
+        print_json(
+            &json!({ "applied": applied, "held": held.collect::<Value>(), "unreviewed": report.unreviewed }),
         )?;
     } else {
         print::line(format_args!(
@@ -143,6 +162,13 @@ pub fn apply(Apply { chosen, overwrite }: &Apply) -> Status {
             if report.applied.len() == 1 { "" } else { "s" }
         ))?;
         tell_of_held(report.held.iter().map(|(path, hold)| (path, hold)));
+        if report.held.iter().any(|(path, _)| path.ends_with(".git/index"))
+            && report.applied.iter().any(|path| path.to_string_lossy().contains(".git/refs/"))
+        {
+            print::note(
+                "commits came without git's index, which even `git status` changes; run `git reset` before you commit",
+            );
+        }
         if report.unreviewed > 0 {
             print::note(format_args!(
                 "changes that no diff has shown were left: {}; see `cofferdam diff {}`",
@@ -151,5 +177,5 @@ pub fn apply(Apply { chosen, overwrite }: &Apply) -> Status {
             ));
         }
     }
-    Ok((!report.held.is_empty()).into())
+    Ok((!report.held.is_empty() || report.unreviewed > 0).into())
 }

@@ -44,7 +44,7 @@ impl Template {
             .step("lock the cache of boots")?;
         if Self::open(&path).is_none() {
             prune(&parent);
-            build(machine, kernel, staging, Draft::new(&parent)?)?.publish(&name)?;
+            build(machine, kernel, staging, Draft::new(&parent, 0)?)?.publish(&name)?;
         }
         Ok(Self::open(&path).ok_or("it is stale already").step("use the cached boot")?)
     }
