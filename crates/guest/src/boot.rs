@@ -13,6 +13,12 @@ use rustix::time::{ClockId, Timespec};
 use crate::VSOCK_PORT;
 use crate::root::mount;
 
+pub(crate) const CGROUP: &str = "/cgroup/workload";
+const SETTINGS: [(&str, &str); 3] = [
+    ("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0"),
+    ("/proc/sys/user/max_user_namespaces", "0"),
+    ("/cgroup/cgroup.subtree_control", "+pids +memory"),
+];
 const DISK_DRIVER: &str = "/sys/bus/virtio/drivers/virtio_blk";
 
 /// Devices appear a moment after their drivers load.
@@ -42,6 +48,10 @@ pub(crate) fn boot(over_vsock: bool) -> Result<OwnedFd> {
     }
     switch_disks("unbind")?;
     cofferdam_sys::net::raise_loopback().step("bring up the loopback interface")?;
+    for (file, value) in SETTINGS {
+        fs::write(file, value).step(format_args!("write {file}"))?;
+    }
+    fs::create_dir(CGROUP).step("make the workload's cgroup")?;
     if over_vsock {
         return dial().step("reach the host");
     }

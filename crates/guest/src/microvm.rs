@@ -15,24 +15,19 @@ use cofferdam_workspace::changes;
 use rustix::process::{Gid, Signal, Uid, WaitOptions};
 use rustix::thread::UnshareFlags;
 
+use crate::boot::CGROUP;
 use crate::root::{self, Layered, WORK};
 use crate::watcher::{Calls, Sensors, watch_decoys};
 use crate::{Setup, boot};
-
-const CGROUP: &str = "/cgroup/workload";
 
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Result<Event> {
     boot::catch_up(present).step("set the clock and the random state")?;
     rustix::system::sethostname(setup.hostname.as_bytes()).step("set the host name")?;
     let settings = [
-        ("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0".into()),
-        ("/proc/sys/user/max_user_namespaces", "0".into()),
         ("/proc/sys/vm/dirty_expire_centisecs", if setup.is_durable { "500" } else { "3000" }.into()),
-        ("/cgroup/cgroup.subtree_control", "+pids +memory".into()),
         ("/cgroup/workload/memory.max", setup.memory_bytes.to_string()),
         ("/cgroup/workload/pids.max", setup.pids.to_string()),
     ];
-    fs::create_dir(CGROUP).step("make the workload's cgroup")?;
     settings
         .iter()
         .try_for_each(|(file, value)| fs::write(file, value).step(format_args!("write {file}")))?;

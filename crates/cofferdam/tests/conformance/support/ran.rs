@@ -26,8 +26,14 @@ impl Finish for Child {
         let (pid, (sender, receiver)) = (self.id(), mpsc::channel());
         std::thread::spawn(move || sender.send(self.wait_with_output().unwrap()));
         let Ok(output) = receiver.recv_timeout(PATIENCE) else {
+            let tree = Command::new("ps")
+                .args(["-eo", "pid,etimes,pcpu,stat,wchan:16,args", "--forest", "--cols", "160"])
+                .output();
             kill(pid, Signal::KILL);
-            panic!("the command hung");
+            panic!(
+                "the command {pid} hung, among these:\n{}",
+                tree.map(|tree| String::from_utf8_lossy(&tree.stdout).into_owned()).unwrap_or_default()
+            );
         };
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         let status = output.status.code().unwrap_or_else(|| -output.status.signal().unwrap());

@@ -76,8 +76,8 @@ impl Tier {
             Engine::Gvisor | Engine::OldGvisor => "gvisor",
             // A smaller machine boots sooner.
             Engine::Emulated => "microvm --emulate --memory 512m",
-            Engine::Qemu => "microvm --vmm qemu",
-            Engine::Firecracker => "microvm --vmm firecracker",
+            Engine::Qemu => "microvm --vmm qemu --memory 128m",
+            Engine::Firecracker => "microvm --vmm firecracker --memory 128m",
         };
         let image = self.image.map(|image| format!("--image {image}")).unwrap_or_default();
         format!("--isolation {engine} {image}").split_whitespace().map(String::from).collect()
