@@ -16,10 +16,12 @@ crate::cases![
 ];
 
 /// It adds what it is sent to a number that is only in its memory.
-pub const COUNTER: &str = "n=0; while :; do if [ -s /tmp/add ]; then n=$((n + $(cat /tmp/add))); rm /tmp/add; echo $n > /tmp/new; mv /tmp/new /tmp/sum; fi; sleep 0.1; done";
+pub const COUNTER: &str = "n=0; trap 'read x < /tmp/add; n=$((n + x)); echo $n > /tmp/sum' USR1; echo $$ > /tmp/pid; while :; do sleep 999 & wait; done";
 
 pub fn add(amount: u32) -> String {
-    format!("echo {amount} > /tmp/add; until [ -e /tmp/sum ]; do sleep 0.1; done; cat /tmp/sum; rm /tmp/sum")
+    format!(
+        "wait_for() {{ until [ -s $1 ]; do sleep 0.1; done; read got < $1; }}; : > /tmp/sum; echo {amount} > /tmp/add; wait_for /tmp/pid; kill -USR1 $got; wait_for /tmp/sum; echo $got"
+    )
 }
 
 fn place(case: &Case, name: &str) -> PathBuf {
