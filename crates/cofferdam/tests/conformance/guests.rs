@@ -169,7 +169,7 @@ fn a_guest_that_panics_shows_its_console(case: &Case) {
     assert!(case.tier.engine == Engine::Emulated);
     // Without its modules the guest finds no device, its first process exits, and the kernel panics.
     case.host("cd ~/.local/state/cofferdam/kernels; for f in $(find . -name 'initramfs*'); do rm $f; touch $f; done").succeeds();
-    case.sh("", "touch ran")
+    case.sh("--cold", "touch ran")
         .exits(125)
         .says("  | cofferdam: cannot find the serial port")
         .says("Kernel panic");
