@@ -31,6 +31,8 @@ impl Caller {
                 vec![Self::Root, Self::User]
             }
             () if needs.contains(&Need::Cgroups) => vec![Self::Root],
+            // That runsc cannot limit processes without a cgroup, so a whole group of probes would not run.
+            () if (tier.engine, group) == (Engine::OldGvisor, "selftest") => vec![Self::Root],
             () => vec![[Self::Root, Self::User][(index + usize::from(tier.image == Some("debian"))) % 2]],
         }
     }
