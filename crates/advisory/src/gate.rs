@@ -21,6 +21,19 @@ pub fn require_patched(state: &Path) -> Result<()> {
     require(&Root::LIVE, state)
 }
 
+/// Fails if the host's kernel is known to be vulnerable. Returns a warning if that is not known.
+pub fn refuse_vulnerable(state: &Path) -> Result<Option<String>> {
+    let findings = Host::read(&Root::LIVE).findings(&List::load(state)?);
+    let is_vulnerable =
+        findings.iter().any(|it| matches!(it.status, Status::Vulnerable | Status::RebootNeeded));
+    match weigh(&findings) {
+        Some((cause, remedy)) if is_vulnerable => {
+            Err(Failure::new("serve", cause).remedy(format!("{remedy}, or pass --allow-unpatched-host")))
+        }
+        doubt => Ok(doubt.map(|(cause, _)| format!("{cause}; run `cofferdam doctor`"))),
+    }
+}
+
 /// One line if the host is tainted or not known to be patched, at most once a day.
 pub fn daily_warning(state: &Path) -> Option<String> {
     warn(&Root::LIVE, state)
@@ -38,15 +51,18 @@ fn objection(root: &Root, state: &Path) -> Result<Option<(String, String)>> {
     if let Some(mark) = taint::list(state)?.last() {
         return Ok(Some((format!("this host is tainted: {mark}"), checks::TAINT_REMEDY.into())));
     }
-    let findings = Host::read(root).findings(&List::load(state)?);
-    let Some(worst) = findings.first().filter(|finding| !finding.status.is_safe()) else { return Ok(None) };
+    Ok(weigh(&Host::read(root).findings(&List::load(state)?)))
+}
+
+fn weigh(findings: &[crate::Finding]) -> Option<(String, String)> {
+    let worst = findings.first().filter(|finding| !finding.status.is_safe())?;
     let ids = some_of(findings.iter().filter(|it| it.status == worst.status).map(|it| it.id.as_str()));
     let cause = match worst.status {
         Status::Unknown => format!("it is unknown whether the host's kernel has the fix for {ids}"),
         Status::RebootNeeded => format!("the host's kernel is vulnerable to {ids} until a reboot"),
         _ => format!("the host's kernel is vulnerable to {ids}"),
     };
-    Ok(Some((cause, worst.remedy.clone().unwrap_or_default())))
+    Some((cause, worst.remedy.clone().unwrap_or_default()))
 }
 
 fn require(root: &Root, state: &Path) -> Result<()> {

@@ -20,7 +20,7 @@ mod upstream;
 mod version;
 
 pub use checks::{Check, Health};
-pub use gate::{daily_warning, require_patched};
+pub use gate::{daily_warning, refuse_vulnerable, require_patched};
 pub use judge::Status;
 pub use list::{Exposure, Reach};
 pub use report::{Finding, Report, examine};

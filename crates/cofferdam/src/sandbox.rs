@@ -133,7 +133,7 @@ impl Sandbox {
     pub fn fork(&self) -> Result<Self> {
         let fork = self
             .0
-            .fork(None, Depth::Whole, vec![None])
+            .fork(None, Depth::Whole, vec![None], None)
             .and_then(|mut forks| forks.pop().ok_or("none started").step("fork"));
         fork.map(Self).map_err(Error)
     }

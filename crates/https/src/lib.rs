@@ -13,13 +13,8 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 pub fn agent(is_local: bool, patience: Duration) -> Agent {
     let roots = rustls_native_certs::load_native_certs().certs;
     let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
-    #[allow(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but is far smaller to build than aws-lc"
-    )]
-    let provider = rustls::crypto::ring::default_provider();
     let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(provider))
+        .unversioned_rustls_crypto_provider(provider())
         .root_certs(RootCerts::Specific(Arc::new(roots)));
     Agent::config_builder()
         .tls_config(tls.build())
@@ -38,4 +33,13 @@ pub fn agent(is_local: bool, patience: Duration) -> Agent {
 pub fn is_loopback(host: &str) -> bool {
     host == "localhost"
         || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+/// The cryptography of every TLS connection.
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but is far smaller to build than aws-lc"
+)]
+pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }

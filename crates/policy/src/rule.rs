@@ -19,6 +19,19 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// What is left of this rule among the hosts of `other`, whose port does not count.
+    pub fn among(&self, other: &Self) -> Option<Self> {
+        let covers = |wide: &Self, narrow: &Self| {
+            (wide.host == narrow.host && wide.subdomains == narrow.subdomains)
+                || wide.subdomains && wide.covers_host(&narrow.host)
+        };
+        match (covers(other, self), covers(self, other)) {
+            (true, _) => Some(self.clone()),
+            (_, true) => Some(Self { port: self.port, ..other.clone() }),
+            _ => None,
+        }
+    }
+
     /// A destination that this covers.
     pub fn example(&self) -> crate::Destination {
         let host = match &self.host {

@@ -4,12 +4,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+pub(crate) use cofferdam_https::provider;
 use cofferdam_policy::Host;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose,
 };
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{PrivatePkcs8KeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
@@ -60,14 +60,6 @@ pub(crate) struct Tls {
     issuer: Issuer<'static, KeyPair>,
     /// Without HTTP/2, and with it.
     connectors: [TlsConnector; 2],
-}
-
-#[allow(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but is far smaller to build than aws-lc"
-)]
-pub(crate) fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn name_of(host: &Host) -> String {

@@ -81,6 +81,19 @@ impl Review {
         diff
     }
 
+    /// Shows the changes to someone whose reading is no review, so what `apply` would write stays as it was.
+    pub fn preview(
+        &mut self,
+        source: Source,
+        paths: &[PathBuf],
+        show: impl FnOnce(&Diff) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let judged = self.judge(source, &Selection::new(paths)?);
+        let shown = judged.and_then(|(host, judged)| show(&Diff::new(host, self.blobs.clone(), &judged)?));
+        let _ = self.collect_blobs();
+        shown
+    }
+
     /// Applies what diffs have frozen at and beneath `paths`, or what is there now if there never was a diff.
     /// `overwrite` lifts conflicts at the named paths. After an error, what is applied is whole and the rest
     /// can be applied later.
@@ -94,14 +107,19 @@ impl Review {
         applied
     }
 
-    fn freeze(&self, source: Source, selection: &Selection, is_patch: bool) -> io::Result<Diff> {
+    fn judge(&self, source: Source, selection: &Selection) -> io::Result<(Tree, Vec<Difference>)> {
         let (host, ledger) = self.start()?;
-        let mut manifest = self.manifest()?.unwrap_or_default();
         let keep = Some((&self.blobs, selection));
         let all = Collector::new(&host, &ledger, self.scope.max_bytes, keep).differences(source)?;
         selection.check(|path| !at_or_beneath(&all, path).is_empty())?;
         let judge = Judge { scope: &self.scope, host: &host, ledger: &ledger, selection, overwrite: true };
         let judged = judge.rule(all)?;
+        Ok((host, judged))
+    }
+
+    fn freeze(&self, source: Source, selection: &Selection, is_patch: bool) -> io::Result<Diff> {
+        let mut manifest = self.manifest()?.unwrap_or_default();
+        let (host, judged) = self.judge(source, selection)?;
         manifest.freeze(&judged, selection, is_patch);
         self.blobs.sync(judged.iter().filter_map(|change| change.new.content()))?;
         let diff = Diff::new(host, self.blobs.clone(), &judged)?;

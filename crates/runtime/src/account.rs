@@ -9,6 +9,8 @@ use cofferdam_wire::{Failure, Result};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::process::{getegid, geteuid};
 
+use crate::served;
+
 const USUAL_NAME: &str = "sandbox";
 const USERS: &str = "root:x:0:0:root:/root:/bin/sh\n";
 const GROUPS: &str = "root:x:0:\n";
@@ -50,8 +52,16 @@ fn find<'a>(table: &'a str, wanted: &str) -> Option<Vec<&'a str>> {
 
 impl Account {
     /// `asked`, else the image's user, else one with the caller's numbers, or an ordinary user's for root.
-    pub fn resolve(asked: Option<&str>, image: Option<&Image>) -> Result<Self> {
-        let (users, groups) = (table(image, "/etc/passwd", USERS), table(image, "/etc/group", GROUPS));
+    pub fn resolve(asked: Option<&str>, image: Option<&Image>, is_served: bool) -> Result<Self> {
+        let (mut users, mut groups) =
+            (table(image, "/etc/passwd", USERS), table(image, "/etc/group", GROUPS));
+        if is_served && find(&users, served::USER).is_none() {
+            let is_free =
+                |id: &u32| [&users, &groups].iter().all(|table| find(table, &id.to_string()).is_none());
+            let (name, id) = (served::USER, (1000..60_000).find(is_free).unwrap_or(1000));
+            users += &format!("{name}:x:{id}:{id}::{}:/bin/bash\n", served::HOME);
+            groups += &format!("{name}:x:{id}:\n");
+        }
         let asked = asked
             .or_else(|| image?.config.user.as_deref())
             .filter(|user| !user.is_empty() && *user != USUAL_NAME);

@@ -1,6 +1,6 @@
 //! A spec, resolved against the host: all that a tier needs to build a sandbox.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cofferdam_image::Image;
 use cofferdam_policy::Isolation;
@@ -13,7 +13,7 @@ use crate::snapshot::Restoring;
 use crate::state::State;
 use crate::view::View;
 use crate::watch::{AuditFeed, decoys};
-use crate::{Spec, state_directory};
+use crate::{Spec, served, state_directory};
 
 pub(crate) const HOSTNAME: &str = "cofferdam";
 
@@ -83,18 +83,23 @@ impl Blueprint {
     pub fn resolve(id: String, spec: Spec, state: State, mut marks: Marks) -> Result<Self> {
         let open = |name: &str| cofferdam_image::Store::open(&state_directory("images")?)?.get(name);
         let image = spec.policy.image.as_deref().map(open).transpose()?;
-        let account = Account::resolve(spec.policy.user.as_deref(), image.as_ref())?;
+        let account = Account::resolve(spec.policy.user.as_deref(), image.as_ref(), spec.is_served)?;
+        let served_home =
+            spec.is_served.then(|| Path::new(if account.uid == 0 { "/root" } else { served::HOME }));
         let image_directory = image.as_ref().and_then(|image| image.config.working_directory.as_deref());
         let view = View::resolve(
             &spec,
             &state,
-            account.image_home.as_deref(),
+            account.image_home.as_deref().or(served_home),
             image_directory.filter(|path| path.starts_with('/')),
         )?;
         let decoys = if spec.policy.watch.decoys { decoys::place(&view, image.as_ref()) } else { Vec::new() };
         // runsc's jail has no Landlock.
         let audit_feed = (spec.policy.isolation != Isolation::Gvisor).then(AuditFeed::open).flatten();
-        let (proxy, inside) = egress::prepare(&spec, &id, image.as_ref(), &mut marks)?;
+        let (proxy, mut inside) = egress::prepare(&spec, &id, image.as_ref(), &mut marks)?;
+        if spec.is_served {
+            inside.files.extend(served::entries(&spec, image.as_ref())?);
+        }
         let (audits_files, layer, origin) = (audit_feed.is_some(), None, Origin::Fresh);
         Ok(Self {
             id,

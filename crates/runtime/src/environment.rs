@@ -1,7 +1,7 @@
 //! The command's environment.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use cofferdam_wire::agent::PROXY_PORT;
 
@@ -59,7 +59,7 @@ pub(crate) fn build(
         set(name, value.into());
     }
     // The caller's PATH names directories of the host's.
-    let is_wanted = |name: &&&str| image.is_none() || **name != "PATH";
+    let is_wanted = |name: &&&str| image.is_none() && !spec.is_served || **name != "PATH";
     let asked = &spec.policy.env.set;
     let inherited = INHERITED.iter().filter(is_wanted).map(|name| (*name, None));
     for (name, value) in
@@ -71,6 +71,10 @@ pub(crate) fn build(
     }
     for (name, placeholder) in &inside.placeholders {
         set(name, placeholder.into());
+    }
+    // An image has a /usr/local/bin that the service can write to.
+    if let Some(path) = variables.get_mut(OsStr::new("PATH")).filter(|_| spec.is_served && image.is_none()) {
+        *path = [crate::served::TOOLS.as_ref(), path.as_os_str()].join(OsStr::new(":"));
     }
     variables.into_iter().collect()
 }

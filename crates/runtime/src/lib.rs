@@ -16,6 +16,7 @@ mod narrowing;
 mod registry;
 mod reviewing;
 mod sandbox;
+pub mod served;
 mod snapshot;
 mod spec;
 mod stand_in;
@@ -26,6 +27,7 @@ mod view;
 mod warden;
 mod watch;
 
+pub use backend::check_tier;
 pub use backend::program::portable_program;
 use cofferdam_jail::{KEEPER_ARGUMENT, Role};
 pub use cofferdam_wire::{Failure, Result, Step};
@@ -38,7 +40,7 @@ pub use sandbox::{Sandbox, host_warning};
 pub use snapshot::{Depth, Listed};
 pub use spec::{Spec, Trial, caller_home};
 pub use stand_in::StandIn;
-pub use state::state_directory;
+pub use state::{state_directory, state_path};
 pub use watch::decoys::all_paths as decoy_paths;
 pub use watch::effective_rules;
 

@@ -24,6 +24,8 @@ pub struct Spec {
     pub is_cold: bool,
     /// Only the microVMs of one tenant share that snapshot.
     pub tenant: Option<String>,
+    /// It has Cofferdam's own binary, and an account `user`, for a service to run in it.
+    pub is_served: bool,
     /// Where to write a copy of the audit log.
     pub log_copy: Option<PathBuf>,
     pub trial: Option<Trial>,

@@ -52,6 +52,10 @@ impl State {
     }
 }
 
+pub fn state_path() -> Result<PathBuf> {
+    State::locate().map(|state| state.path)
+}
+
 /// A directory of this name in the state directory, made if need be, and private to the caller.
 pub fn state_directory(name: &str) -> Result<PathBuf> {
     let state = State::locate()?;

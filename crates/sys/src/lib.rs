@@ -9,6 +9,7 @@ pub mod net;
 pub mod probe;
 pub mod process;
 pub mod random;
+pub mod service;
 pub mod signal;
 pub mod trace;
 pub mod wait;

@@ -19,6 +19,7 @@ mod learn;
 mod lifecycle;
 mod limits;
 mod log;
+mod mcp;
 mod policy;
 mod process;
 mod protected;
@@ -29,6 +30,7 @@ mod rootfs;
 mod sandboxes;
 mod secrets;
 mod selftest;
+mod serve;
 mod snapshots;
 mod support;
 mod syscalls;
@@ -55,6 +57,8 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("jobs", jobs::CASES),
     ("selftest", selftest::CASES),
     ("report", report::CASES),
+    ("serve", serve::CASES),
+    ("mcp", mcp::CASES),
     ("transparent", transparent::CASES),
     ("secrets", secrets::CASES),
     ("requests", requests::CASES),

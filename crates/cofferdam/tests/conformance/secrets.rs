@@ -75,7 +75,8 @@ for text in sys.argv[2:]: print(any(text.encode() in part for part in memory(sys
 fn no_other_process_holds_it(case: &Case) {
     let site = Site::start(case);
     let script = r#"curl -fsS -H "Authorization: $TOKEN" https://a.test > /dev/null; ! grep -rs PRIVATE /etc/cofferdam; echo $TOKEN; cat"#;
-    let flags = format!("{} {}", site.flags, if case.tier.is_microvm() { "--memory 128m --cold" } else { "" });
+    let flags =
+        format!("{} {}", site.flags, if case.tier.is_microvm() { "--memory 128m --cold" } else { "" });
     let (mut child, mut placeholder) =
         (with_secret(case, &flags, script).stdin(Stdio::piped()).spawn().unwrap(), String::new());
     BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut placeholder).unwrap();

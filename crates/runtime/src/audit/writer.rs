@@ -18,7 +18,8 @@ use crate::quoted;
 /// Each kind of record has its own room, so that a flood of one cannot hide another.
 const BYTES_PER_KIND: usize = 1 << 20;
 /// What the owner orders is never dropped. Past its room, the sandbox ends.
-const ORDERED: [&str; 9] = [
+const ORDERED: [&str; 10] = [
+    "egress.rules",
     "exec.start",
     "exec.exit",
     "file.copy",

@@ -136,6 +136,11 @@ fn is_breach(ending: Option<Ending>, own_breach: Option<Ending>) -> bool {
     ending.is_some_and(|ending| ending == Ending::BROKE_FILTER || Some(ending) == own_breach)
 }
 
+/// Refuses a tier that this host cannot run.
+pub fn check_tier(spec: &Spec) -> Result<()> {
+    choose(spec).map(drop)
+}
+
 /// Picks the tier, which may start its slow work at once. No tier ever stands in for another.
 pub(crate) fn choose(spec: &Spec) -> Result<Box<dyn Backend>> {
     let isolation = spec.policy.isolation;

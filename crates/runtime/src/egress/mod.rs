@@ -8,11 +8,11 @@ mod trust;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use cofferdam_policy::{Destination, Entry, Host, Refusal};
+use cofferdam_policy::{Destination, Host, Network, Refusal};
 use cofferdam_proxy::{Configuration, Event, Order};
 use cofferdam_wire::Result;
 use cofferdam_wire::agent::Purpose;
-pub(crate) use publish::Published;
+pub(crate) use publish::{OWNERS_TICKETS, Published};
 pub(crate) use setup::{Inside, Marks, prepare};
 
 use self::proxy::Proxy;
@@ -101,10 +101,10 @@ impl Egress {
         self.proxy.iter().for_each(|proxy| proxy.jail.set_frozen(frozen));
     }
 
-    /// Returns once new connections follow these entries, and those that they do not allow are cut.
+    /// Returns once new connections follow these `allow` and `deny` lists, and those that they do not allow are cut.
     /// A frozen proxy follows them as it wakes.
-    pub fn allow(&mut self, entries: Vec<Entry>, mut hear: impl FnMut(Event)) -> Result<()> {
-        (self.configuration.network.allow, self.rules) = (entries, None);
+    pub fn allow(&mut self, Network { allow, deny, .. }: Network, mut hear: impl FnMut(Event)) -> Result<()> {
+        (self.configuration.network.allow, self.configuration.network.deny, self.rules) = (allow, deny, None);
         let Some(proxy) = &self.proxy else { return Ok(()) };
         let order = Order::Update(Box::new(self.configuration.network.clone()));
         proxy.channel.send(&order).map_err(|error| proxy.explain(error))?;

@@ -11,6 +11,9 @@ use rustix::event::epoll;
 /// Further connections wait in the backlog until the agent has answered.
 const MAX_WAITING: usize = 32;
 
+/// The tickets from here on are for the connections that a long-lived sandbox's owner makes.
+pub(crate) const OWNERS_TICKETS: u32 = 1 << 31;
+
 #[derive(Default)]
 pub(crate) struct Published {
     listeners: Vec<(Publish, TcpListener)>,
@@ -55,7 +58,7 @@ impl Published {
         self.listeners.rotate_left(1);
         let (port, stream) =
             self.listeners.iter().find_map(|(port, listener)| Some((*port, listener.accept().ok()?.0)))?;
-        self.last_ticket = self.last_ticket.wrapping_add(1);
+        self.last_ticket = (self.last_ticket + 1) % OWNERS_TICKETS;
         self.waiting.push_back((self.last_ticket, stream));
         Some((self.last_ticket, port))
     }

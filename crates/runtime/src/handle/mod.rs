@@ -11,7 +11,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
-use cofferdam_policy::{Isolation, Rule};
+use cofferdam_policy::{Isolation, Network, Policy, Rule};
 use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
 pub use job::{Finished, Job, Output};
 use serde_json::{Value, json};
@@ -106,6 +106,19 @@ impl Handle {
 
     pub fn name(&self) -> Option<&str> {
         self.record.name.as_deref()
+    }
+
+    pub fn tenant(&self) -> Option<&str> {
+        self.record.tenant.as_deref()
+    }
+
+    /// As of when it was found.
+    pub fn expires(&self) -> SystemTime {
+        self.record.expires
+    }
+
+    pub fn is_alive(&self) -> Result<bool> {
+        self.folder.is_alive()
     }
 
     pub fn title(&self) -> &str {
@@ -212,6 +225,17 @@ impl Handle {
         self.order(&Order::Revoke(rule.to_string()))
     }
 
+    /// Replaces the `allow` and `deny` lists with those of `network`.
+    pub fn set_lists(&self, network: &Network) -> Result<()> {
+        self.order(&Order::SetLists(json!([network.allow, network.deny]).to_string())).map(drop)
+    }
+
+    /// A connection to a port inside, unless nothing listens there.
+    pub fn dial(&self, port: u16) -> Result<Option<std::os::fd::OwnedFd>> {
+        Self::ask_on(&self.connect()?.with_patience(Duration::from_mins(2)), &Order::Dial(port))
+            .map(|(_, mut fds)| fds.pop())
+    }
+
     pub fn snapshot(&self, name: &str, depth: Depth) -> Result<()> {
         Self::ask_on(&self.connect()?, &Order::Snapshot(Some(name.into()), depth)).map(drop)
     }
@@ -233,14 +257,23 @@ impl Handle {
         charter(&revive, Some(&self.record.directory), None).map(drop)
     }
 
+    /// For a caller who may not start a sandbox that has stopped.
+    pub fn roll_back_running(&self, name: &str) -> Result<()> {
+        self.order(&Order::Rollback(name.into(), Depth::Whole)).map(drop)
+    }
+
     /// Starts a fork for each name, all from one snapshot: the one that is named, or else one of this moment.
+    /// Under a `policy` that differs from this one's in more than `allow` and `deny`, they get only the files.
     /// After an error there is none.
     pub fn fork(
         &self,
         snapshot: Option<&str>,
         depth: Depth,
         names: Vec<Option<String>>,
+        policy: Option<&Policy>,
     ) -> Result<Vec<Self>> {
+        let depth = policy.map_or(Ok(depth), |policy| self.depth_under(policy, depth))?;
+        let policy = policy.map(serde_json::to_string).transpose().step("store the fork's policy")?;
         let line = (snapshot.is_none() || self.folder.is_alive()?).then(|| self.connect()).transpose()?;
         let environment =
             match line.as_ref().map(|line| Self::ask_on(line, &Order::Environment)).transpose()? {
@@ -256,7 +289,13 @@ impl Handle {
         };
         let mut forks = Vec::new();
         for name in names {
-            let fork = Charter::Fork { parent: self.id().into(), name, snapshot: snapshot.clone(), depth };
+            let fork = Charter::Fork {
+                parent: self.id().into(),
+                name,
+                snapshot: snapshot.clone(),
+                depth,
+                policy: policy.clone(),
+            };
             let started =
                 charter(&fork, Some(&self.record.directory), environment.as_ref()).and_then(Self::started);
             forks.push(
@@ -264,6 +303,16 @@ impl Handle {
             );
         }
         Ok(forks)
+    }
+
+    fn depth_under(&self, policy: &Policy, depth: Depth) -> Result<Depth> {
+        let mut own = self.record.policy.clone();
+        if own.isolation != policy.isolation {
+            return Err(Failure::new("restore the snapshot", "it is of another tier")
+                .remedy(format!("use --isolation {}", own.isolation)));
+        }
+        (own.network.allow, own.network.deny) = (policy.network.allow.clone(), policy.network.deny.clone());
+        Ok(if own == *policy || depth != Depth::Whole { depth } else { Depth::FilesOnly })
     }
 
     /// Ends the sandbox, and keeps its snapshots and unapplied changes. Returns its status, and lines for the caller.
@@ -284,16 +333,15 @@ impl Handle {
                 failure.detail(&format!("\ncofferdam: `cofferdam rm --force {}` kills it", self.title()))
             })?;
         lines.retain(|line| !line.contains(crate::reviewing::AWAITING));
-        let had_changes =
-            self.folder.read().is_ok_and(|record| crate::reviewing::may_hold_changes(&self.folder, &record));
         lines.extend(
-            had_changes
+            self.may_hold_changes()
                 .then(|| format!("{} had changes that were not applied, and they are gone", self.title())),
         );
         self.folder.remove().map(|()| (status, lines))
     }
 
-    fn kill(&self) -> Result<()> {
+    /// Ends it at once, and keeps what [`Self::stop`] keeps.
+    pub fn kill(&self) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(30);
         while self.folder.kill_holder()? {
             if Instant::now() > deadline {

@@ -23,6 +23,18 @@ impl Handle {
         self.with_changes("show the changes", |review, source| review.diff(source, paths, is_patch))
     }
 
+    /// As [`Self::diff`], but nothing counts as reviewed.
+    pub fn preview(&self, paths: &[PathBuf], show: impl FnOnce(&Diff) -> io::Result<()>) -> Result<()> {
+        self.with_changes("show the changes", |review, source| review.preview(source, paths, show))
+    }
+
+    /// False only if it is sure that nothing awaits review.
+    pub fn may_hold_changes(&self) -> bool {
+        self.folder
+            .read()
+            .map_or(self.folder.has_record(), |record| reviewing::may_hold_changes(&self.folder, &record))
+    }
+
     /// A sandbox that has stopped loses its layer once nothing is left in it.
     pub fn apply(&self, paths: &[PathBuf], overwrite: bool) -> Result<Applied> {
         let was_alive = self.folder.is_alive()?;

@@ -156,6 +156,7 @@ fn describe(blueprint: &Blueprint) -> Result<Record> {
         emulate: spec.emulate,
         is_cold: spec.is_cold,
         tenant: spec.tenant.clone(),
+        is_served: spec.is_served,
         image: image.as_ref().map(|image| image.digest.clone()),
         marks: marks.clone(),
         review: reviewing::scope(blueprint, now)?,

@@ -35,6 +35,7 @@ pub(crate) struct Record {
     pub emulate: bool,
     pub is_cold: bool,
     pub tenant: Option<String>,
+    pub is_served: bool,
     /// The image's digest.
     pub image: Option<String>,
     pub marks: Marks,
@@ -58,6 +59,7 @@ impl Record {
             emulate: self.emulate,
             is_cold: self.is_cold,
             tenant: self.tenant.clone(),
+            is_served: self.is_served,
             ..Spec::default()
         }
     }

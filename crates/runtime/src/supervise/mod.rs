@@ -16,7 +16,7 @@ use cofferdam_workspace::DiskWatch;
 pub(crate) use foreground::Foreground;
 
 use crate::backend::Guest;
-use crate::egress::Egress;
+use crate::egress::{Egress, OWNERS_TICKETS};
 use crate::journal::{Hit, Journal};
 use crate::stdio::Relays;
 use crate::watch::escape::Escape;
@@ -265,6 +265,9 @@ impl Supervisor {
 
     fn on_event(&mut self, event: Event, mut fds: Vec<OwnedFd>) -> Result<Option<(Event, Vec<OwnedFd>)>> {
         match event {
+            Event::Stream(Purpose::Inbound(OWNERS_TICKETS..)) | Event::Unanswered(OWNERS_TICKETS..) => {
+                return Ok(Some((event, fds)));
+            }
             Event::LookUp(name) => self.on_look_up(&name),
             Event::Stream(purpose @ (Purpose::Inbound(_) | Purpose::Outbound { .. })) => {
                 self.on_stream(purpose, fds.pop())?

@@ -83,7 +83,9 @@ impl View {
         let hide_part =
             |view: &mut Self, name| state.directory(name).and_then(|_| view.hide(&state.path.join(name)));
         view.hide(&state.path).or_else(|_| {
-            ["logs", "sandboxes", "warm"].into_iter().try_for_each(|name| hide_part(&mut view, name))
+            ["logs", "sandboxes", "server", "warm"]
+                .into_iter()
+                .try_for_each(|name| hide_part(&mut view, name))
         })?;
 
         // Not at the caller's home: Landlock's rights are inherited, so what is shown there would be writable.

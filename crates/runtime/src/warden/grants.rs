@@ -58,20 +58,35 @@ impl Warden {
         own.iter_mut()
             .filter(|entry| entry.hosts == hosts)
             .for_each(|entry| entry.expires = Some(UNIX_EPOCH));
-        // A frozen proxy would pass on what it holds as it woke.
-        if self.supervisor.progress.is_frozen {
-            self.supervisor.stop_proxy();
-        }
-        self.update()?;
         self.supervisor.journal.record("egress.revoke", json!({ "rule": hosts }));
-        // So that no fork or later start has it again.
-        self.claim.folder.write(&self.claim.record, true)?;
+        self.enforce_less()?;
         let (rules, example) = (Egress::new(&self.network(&self.grants)), hosts.example());
         let other = rules.decide(&example).ok().filter(|_| !rules.has_request_rules(&example));
         Ok(other
             .map(|permit| format!("{hosts} is still open, by the rule {}", permit.rule))
             .into_iter()
             .collect())
+    }
+
+    /// Replaces the policy's `allow` and `deny`, and ends every grant.
+    pub(super) fn set_lists(&mut self, lists: &str) -> Result<()> {
+        let network = &mut self.claim.record.policy.network;
+        (network.allow, network.deny) = serde_json::from_str(lists).step("read the rules")?;
+        self.supervisor
+            .journal
+            .record("egress.rules", json!({ "allow": network.allow, "deny": network.deny }));
+        self.grants.clear();
+        self.enforce_less()
+    }
+
+    fn enforce_less(&mut self) -> Result<()> {
+        // A frozen proxy would pass on what it holds as it woke.
+        if self.supervisor.progress.is_frozen {
+            self.supervisor.stop_proxy();
+        }
+        self.update()?;
+        // So that no fork or later start has the old rules.
+        self.claim.folder.write(&self.claim.record, true)
     }
 
     /// The proxy has closed their connections by its own clock.
@@ -91,11 +106,11 @@ impl Warden {
 
     /// A proxy that may still follow the old rules ends the sandbox.
     fn update(&mut self) -> Result<()> {
-        let (allow, supervisor) = (self.network(&self.grants).allow, &mut self.supervisor);
+        let (network, supervisor) = (self.network(&self.grants), &mut self.supervisor);
         let updated = supervisor
             .egress
             .as_mut()
-            .map_or(Ok(()), |egress| egress.allow(allow, |event| supervisor.journal.egress(event)));
+            .map_or(Ok(()), |egress| egress.allow(network, |event| supervisor.journal.egress(event)));
         updated.inspect_err(|failure| supervisor.journal.fail(failure.clone()))
     }
 }

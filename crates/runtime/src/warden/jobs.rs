@@ -17,6 +17,7 @@ use serde_json::json;
 use super::clients::ClientId;
 use super::orders::{Answer, Exec};
 use super::{PIPES, Warden};
+use crate::egress::OWNERS_TICKETS;
 use crate::journal::status;
 use crate::{narrowing, random_hex};
 
@@ -39,12 +40,15 @@ fn label(id: JobId) -> String {
 
 impl Warden {
     fn admit(&mut self, step: &str, job: Job) -> Result<JobId> {
+        self.admit_as(JobId::from_str_radix(&random_hex(8)?, 16).step(step)?, step, job)
+    }
+
+    fn admit_as(&mut self, id: JobId, step: &str, job: Job) -> Result<JobId> {
         self.check_awake(step)?;
         if self.jobs.len() >= MAX_JOBS {
             return Err(Failure::new(step, format_args!("{MAX_JOBS} commands are running already"))
                 .remedy("wait for one, or pass --detach"));
         }
-        let id = JobId::from_str_radix(&random_hex(8)?, 16).step(step)?;
         self.jobs.insert(id, job);
         Ok(id)
     }
@@ -125,6 +129,17 @@ impl Warden {
         Ok(())
     }
 
+    pub(super) fn dial(&mut self, client: ClientId, port: u16) -> Result<()> {
+        let ticket = u32::from_str_radix(&random_hex(4)?, 16).step("connect")? | OWNERS_TICKETS;
+        self.admit_as(
+            ticket.into(),
+            "connect",
+            Job { client, is_brief: true, deadline: None, is_late: false },
+        )?;
+        self.supervisor.tell(&Request::Dial { ticket, port });
+        Ok(())
+    }
+
     pub(super) fn steer(&mut self, client: ClientId, request: JobRequest) -> Option<Answer> {
         let id = *self.jobs.iter().find(|(_, job)| job.client == client)?.0;
         if self.postponed.len() < MAX_POSTPONED {
@@ -181,7 +196,9 @@ impl Warden {
         let lines = [self.supervisor.journal.take_news(), vec![line]].concat();
         self.postponed.clear();
         for (id, job) in std::mem::take(&mut self.jobs) {
-            self.supervisor.journal.record("exec.exit", json!({ "job": label(id), "status": status }));
+            (!job.is_brief).then(|| {
+                self.supervisor.journal.record("exec.exit", json!({ "job": label(id), "status": status }))
+            });
             self.clients.answer(job.client, &Answer::Over { status, lines: lines.clone() }, &[]);
         }
     }
@@ -191,6 +208,9 @@ impl Warden {
         let (id, event) = match event {
             Event::Job(id, event) => (id, event),
             Event::Stream(Purpose::Errand(id)) => (id, JobEvent::Started { pid: 0 }),
+            Event::Stream(Purpose::Inbound(ticket)) | Event::Unanswered(ticket) => {
+                (ticket.into(), JobEvent::Started { pid: 0 })
+            }
             other => return Ok(Some(other)),
         };
         let Some(job) = self.jobs.remove(&id) else { return Ok(None) };

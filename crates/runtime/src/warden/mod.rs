@@ -87,9 +87,13 @@ fn read_charter(charter: Charter) -> Result<(Spec, Option<Heritage>)> {
         Charter::Create(spec) => {
             return Ok((serde_json::from_str(&spec).step("read the sandbox's policy")?, None));
         }
-        Charter::Fork { parent, name, snapshot, depth } => {
+        Charter::Fork { parent, name, snapshot, depth, policy } => {
             let folder = Folder::find(&parent)?;
-            (folder.read()?, Origin::Snapshot(Restoring::open(&folder, &snapshot, depth)?), None, name)
+            let mut record = folder.read()?;
+            if let Some(policy) = policy {
+                record.policy = serde_json::from_str(&policy).step("read the fork's policy")?;
+            }
+            (record, Origin::Snapshot(Restoring::open(&folder, &snapshot, depth)?), None, name)
         }
         Charter::Revive { id, snapshot, depth } => {
             let claim = Claim::revive(Folder::find(&id)?)?;
@@ -200,6 +204,8 @@ impl Warden {
             _ if self.last_moment.is_some() => return Err(Failure::new("use the sandbox", "it is stopping")),
             Order::Exec(exec, streams) => self.exec(client, exec, streams).map(|()| None)?,
             Order::Errand(errand) => self.send_on_errand(client, errand).map(|()| None)?,
+            Order::Dial(port) => self.dial(client, port).map(|()| None)?,
+            Order::SetLists(lists) => done(self.set_lists(&lists).map(|()| Vec::new())?),
             Order::Signal(number) => self.steer(client, cofferdam_wire::job::JobRequest::Signal(number)),
             Order::Resize(size) => self.steer(client, cofferdam_wire::job::JobRequest::Resize(size)),
             Order::Pause => done(self.set_paused(true).map(|()| Vec::new())?),

@@ -22,13 +22,11 @@ pub(crate) enum Charter {
         name: Option<String>,
         snapshot: String,
         depth: Depth,
+        /// In place of the parent's, as JSON.
+        policy: Option<String>,
     },
     /// Start a stopped sandbox from one of its snapshots.
-    Revive {
-        id: String,
-        snapshot: String,
-        depth: Depth,
-    },
+    Revive { id: String, snapshot: String, depth: Depth },
     /// Boot on the disk of a microVM that was killed, only to store its changes.
     Recover(String),
 }
@@ -72,6 +70,10 @@ pub(crate) enum Order {
     Stop,
     /// Carries outputs to read and drop. It has no answer.
     Discard,
+    /// Answered by `Started`, with a connection to this port inside if anything listens.
+    Dial(u16),
+    /// The `allow` and `deny` lists, as JSON.
+    SetLists(String),
 }
 
 impl Message for Order {

@@ -7,6 +7,7 @@ mod kernel;
 mod learn;
 mod load;
 mod log;
+mod mcp;
 mod options;
 mod policy;
 mod print;
@@ -16,6 +17,7 @@ mod run;
 mod sandboxes;
 mod seccomp;
 mod selftest;
+mod serve;
 mod snapshot;
 
 use std::process::ExitCode;
@@ -69,6 +71,13 @@ enum Command {
     Diff(review::Show),
     /// Write reviewed changes to the workspace; exits with 1 if any change is left
     Apply(review::Apply),
+    /// Give an agent a sandbox, as MCP tools on standard input and output
+    Mcp(Box<mcp::Arguments>),
+    /// Serve E2B's API to several tenants
+    Serve(Box<serve::Arguments>),
+    /// Create, list and revoke the server's keys
+    #[command(subcommand)]
+    Key(serve::KeyCommand),
     /// Run a trusted command, and write the least policy that it needed
     Learn(learn::Arguments),
     /// Import, pull, list and remove root filesystems
@@ -95,8 +104,9 @@ enum Command {
 type Status = Result<u8, Box<dyn std::error::Error>>;
 
 fn main() -> ExitCode {
-    if let Some(status) =
-        cofferdam_runtime::play_internal_role().or_else(cofferdam_selftest::play_internal_role)
+    if let Some(status) = cofferdam_envd::play_role()
+        .or_else(cofferdam_runtime::play_internal_role)
+        .or_else(cofferdam_selftest::play_internal_role)
     {
         return status.into();
     }
@@ -122,6 +132,9 @@ fn main() -> ExitCode {
         Ok(Command::Fork(arguments)) => snapshot::fork(&arguments),
         Ok(Command::Diff(arguments)) => review::show(&arguments),
         Ok(Command::Apply(arguments)) => review::apply(&arguments),
+        Ok(Command::Mcp(arguments)) => mcp::run(*arguments),
+        Ok(Command::Serve(arguments)) => serve::run(*arguments),
+        Ok(Command::Key(command)) => serve::key(command),
         Ok(Command::Learn(arguments)) => learn::run(arguments),
         Ok(Command::Image(command)) => image::run(command),
         Ok(Command::Policy(command)) => policy::run(command),

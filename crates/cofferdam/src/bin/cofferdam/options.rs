@@ -20,7 +20,7 @@ pub struct PolicyOptions {
     pub policy: Option<PathBuf>,
     /// The tier: container, gvisor or microvm [default: container]
     #[arg(long, value_name = "TIER")]
-    isolation: Option<Isolation>,
+    pub isolation: Option<Isolation>,
     /// The microVM's monitor: firecracker or qemu [default: firecracker if it is installed]
     #[arg(long)]
     vmm: Option<Vmm>,
@@ -33,7 +33,7 @@ pub struct PolicyOptions {
 
     /// How the sandbox sees the workspace: write, review, read-only or none [default: write]
     #[arg(long, value_name = "MODE", help_heading = "Files")]
-    workspace_mode: Option<WorkspaceMode>,
+    pub workspace_mode: Option<WorkspaceMode>,
     /// Show a host path, read-only
     #[arg(long, value_name = "PATH", help_heading = "Files")]
     read: Vec<PathBuf>,

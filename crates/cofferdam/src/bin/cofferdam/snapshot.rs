@@ -135,7 +135,7 @@ pub fn fork(Fork { sandbox, name, snapshot, count, restore }: &Fork) -> Status {
     };
     let (names, sandbox) = (count.map_or_else(|| Ok(vec![name.clone()]), numbered)?, Handle::find(sandbox)?);
     sandbox
-        .fork(snapshot.as_deref(), restore.depth(), names)?
+        .fork(snapshot.as_deref(), restore.depth(), names, None)?
         .iter()
         .try_for_each(|fork| print::line(fork.id()))?;
     (restore.depth() == Depth::Whole).then(|| tell_of_files(&sandbox));

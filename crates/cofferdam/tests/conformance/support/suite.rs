@@ -73,6 +73,8 @@ pub enum Need {
     SocketLandlock,
     /// The host must run systemd on cgroup v2.
     Systemd,
+    /// The case changes the machine, so that must be the rig.
+    Disposable,
     /// The kernel's audit feed must be on, and must carry Landlock's denials.
     AuditFeed,
     /// The binary must be one whose layers a test can remove, or one whose layers it cannot.
@@ -162,6 +164,9 @@ impl Suite {
                 Some("no systemd delegates cgroups to this user")
             }
             Need::Systemd if !has_manager => Some("no systemd delegates cgroups to this user"),
+            Need::Disposable if !Path::new("/usr/local/libexec/rig-supervise").exists() => {
+                Some("this machine is not disposable")
+            }
             Need::SocketLandlock if cofferdam_sys::confine::landlock_abi().unwrap() < 9 => {
                 Some("Landlock is older than ABI 9")
             }

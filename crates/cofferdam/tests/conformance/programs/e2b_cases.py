@@ -1,0 +1,375 @@
+"""Usage: e2b_cases.py CASE ADDRESS TIER-FLAGS... Each case starts a server of its own on that loopback address."""
+
+import base64
+import http.server
+import json
+import os
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+CASE, ADDRESS, *TIER = sys.argv[1:]
+URL = f"http://{ADDRESS}:3000"
+# The SDK would otherwise turn to E2B's cloud.
+os.environ |= {"E2B_API_URL": URL, "E2B_SANDBOX_URL": URL, "E2B_VOLUME_API_URL": URL, "E2B_DOMAIN": "localhost"}
+
+import e2b  # noqa: E402
+import e2b_code_interpreter as interpreter  # noqa: E402
+import httpx  # noqa: E402
+from e2b import Sandbox  # noqa: E402
+
+servers = []
+
+
+def cofferdam(*words):
+    return subprocess.check_output([os.environ["CD"], *words], text=True).strip()
+
+
+def serve(flags="", tenants=""):
+    Path("tenants.toml").write_text(f"version = 1\n{tenants}")
+    words = [os.environ["CD"], "serve", "--listen", f"{ADDRESS}:3000", "--allow-unpatched-host", *TIER]
+    server = subprocess.Popen([*words, "--tenants", "tenants.toml", *flags.split()], stderr=subprocess.PIPE, text=True)
+    servers.append(server)
+    line = server.stderr.readline()
+    assert "listening on" in line, line
+    return server
+
+
+def call(method, path, key=None, **more):
+    return httpx.request(method, URL + path, headers={"X-API-Key": key or KEY}, timeout=60, **more)
+
+
+def raises(kind, action):
+    try:
+        action()
+    except kind as error:
+        return error
+    raise AssertionError(f"no {kind}")
+
+
+def eventually(look):
+    deadline = time.monotonic() + 20
+    while not look():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def out(box, command, **more):
+    return box.commands.run(command, **more).stdout.strip()
+
+
+def the_python_sdk_works():
+    serve()
+    box = Sandbox.create(envs={"A": "1"})
+    assert out(box, "echo $A $B $(id -un) $PWD", envs={"B": "2"}) == "1 2 user /home/user"
+    assert raises(e2b.CommandExitException, lambda: box.commands.run("echo no >&2; exit 3")).exit_code == 3
+    data = os.urandom(300_000)
+    box.files.write("a/b", data)
+    assert box.files.read("/home/user/a/b", format="bytes") == data
+    cat = box.commands.run("cat", background=True, stdin=True)
+    box.pause()
+    assert not box.is_running()
+    box.connect()
+    box.commands.send_stdin(cat.pid, "still here")
+    box.commands.close_stdin(cat.pid)
+    assert cat.wait().stdout == "still here"
+    (twin,) = box.fork(timeout=60)
+    assert out(twin, "echo $A; wc -c < a/b; rm a/b") == "1\n300000" and box.files.exists("a/b")
+    sleeper = box.commands.run("sleep 600", background=True)
+    assert box.kill() and not box.is_running() and not Sandbox.kill(box.sandbox_id)
+    assert "sandbox" in str(raises(e2b.SandboxException, sleeper.wait))
+
+
+def the_rest_of_the_python_sdk_works():
+    serve()
+    box = Sandbox.create(metadata={"k": "a&b=c %"})
+    assert out(box, "sudo id -u; echo in | sudo -n cat") == "0\nin" and out(box, "whoami", user="root") == "root"
+    terminal, screen = box.pty.create(e2b.PtySize(rows=40, cols=100)), []
+    box.pty.send_stdin(terminal.pid, b"stty size; exit\n")
+    terminal.wait(on_pty=screen.append)
+    assert b"40 100" in b"".join(screen)
+    box.files.make_dir("seen")
+    watch = box.files.watch_dir("seen")
+    assert httpx.post(box.upload_url("seen/up"), files={"file": b"signed"}).status_code == 200
+    eventually(lambda: any(event.name == "up" for event in watch.get_new_events()))
+    link = box.download_url("seen/up")
+    assert httpx.get(link).text == "signed"
+    for wrong in link.replace("up&", "other&"), link + "&path=/etc/passwd", box.download_url("seen/up", "user", -9):
+        assert httpx.get(wrong).status_code == 401, wrong
+    assert httpx.post(link, files={"file": b"x"}).status_code == 401
+    (found,) = Sandbox.list(e2b.SandboxQuery(metadata={"k": "a&b=c %"})).next_items()
+    assert found.sandbox_id == box.sandbox_id and box.get_metrics()[0].mem_used > 0
+
+    snapshot = box.create_snapshot()
+    box.pause(keep_memory=False)
+    assert box.connect().files.read("seen/up") == "signed"
+    box.kill()
+    copy = Sandbox.create(snapshot.snapshot_id)
+    assert out(copy, "cat seen/up; stat -c %U seen/up") == "signeduser" and Sandbox.delete_snapshot(
+        snapshot.snapshot_id
+    )
+    copy.set_timeout(0)
+    eventually(lambda: cofferdam("ls", "-q") == "")
+    assert call("POST", "/volumes").json()["code"] == 501
+    assert "needs python3 with ipykernel" in str(raises(Exception, lambda: interpreter.Sandbox.create().run_code("1")))
+
+
+def templates_are_built_in_a_sandbox():
+    serve()
+    Path("app/deep").mkdir(parents=True)
+    for name in "app/.dot", "app/deep/a.txt", "one.txt", "two.txt":
+        Path(name).write_text(name)
+
+    def start():
+        return e2b.Template(file_context_path=".").from_base_image()
+
+    recipe = (
+        start().set_workdir("work").copy("app", "copied/").copy("*.txt", "texts").copy("one.txt", "run", mode=0o750)
+    )
+    recipe = recipe.set_envs({"A": "1"}).set_envs({"B": "${A}2$A$UNSET"}).run_cmd("echo $B | tee ran; echo x > /tmp/x")
+    log = []
+    e2b.Template.build(
+        recipe.set_start_cmd("sleep 0.2; echo up >> up; sleep 600", "test -f up"), "app:v1", on_build_logs=log.append
+    )
+    assert "121$UNSET" in [entry.message for entry in log] and not Path("ran").exists()
+    box = Sandbox.create("app", envs={"C": "3"})
+    assert (
+        out(box, "echo $PWD $B $C $(cat ran up); stat -c '%U %a' run")
+        == "/home/user/work 121$UNSET 3 121$UNSET up\nuser 750"
+    )
+    assert out(box, "find copied texts -type f | sort").split() == [
+        "copied/.dot",
+        "copied/deep/a.txt",
+        "texts/one.txt",
+        "texts/two.txt",
+    ]
+
+    e2b.Template.build(e2b.Template().from_template("app").run_cmd("echo second > ran"), "app")
+    assert [out(Sandbox.create(name), "cat ran") for name in ("app", "app:v1")] == ["second", "121$UNSET"]
+    for recipe, cause in [
+        (start().run_cmd("echo no >&2; exit 7"), "exited with 7: no"),
+        (start().run_cmd("curl -fs closed.test || wget -q http://closed.test"), "blocked closed.test"),
+        (e2b.Template().from_image("registry.example.com/absent"), "image pull"),
+    ]:
+        error = raises(e2b.BuildException, lambda recipe=recipe: e2b.Template.build(recipe, "bad"))
+        assert cause in str(error), error
+    assert e2b.Template.exists("app") and not e2b.Template.exists("bad")
+    assert not any(Path.home().glob(".local/state/cofferdam/server/uploads/*"))
+
+
+def the_code_interpreter_works():
+    serve(f"--read {sys.prefix} --env PATH={sys.prefix}/bin:/usr/bin:/bin", "[default]\npublic_ports = true")
+    box = interpreter.Sandbox.create(envs={"A": "1"})
+    ran = box.run_code("import os, sys; x = 41; print(os.environ['A'], os.environ['B']); x + 1", envs={"B": "2"})
+    assert (ran.text, "".join(ran.logs.stdout), ran.error, ran.execution_count) == ("42", "1 2\n", None, 1), ran
+    assert box.run_code("[x, os.getenv('B'), os.getcwd()]").results[0].json == [41, None, "/home/user"]
+    (plot,) = box.run_code("import matplotlib.pyplot as p; p.plot([1, 2]); p.show()").results
+    assert base64.b64decode(plot.png).startswith(b"\x89PNG") and not plot.is_main_result
+    assert box.run_code("from IPython.display import HTML; HTML('<b>')").results[0].html == "<b>"
+    raises(e2b.TimeoutException, lambda: box.run_code("import time; time.sleep(600)", timeout=1))
+    assert box.run_code("x").text == "41"
+
+    context = box.create_code_context(cwd="/tmp")
+    assert box.run_code("x", context=context).error.name == "NameError"
+    assert box.run_code("y = 1; import os; os.getcwd()", context=context).text == "/tmp"
+    assert len(box.list_code_contexts()) == 2
+    box.restart_code_context(context)
+    assert box.run_code("y", context=context).error.name == "NameError"
+    box.remove_code_context(context)
+    raises(e2b.NotFoundException, lambda: box.run_code("1", context=context))
+    assert box.run_code("os._exit(1)").error.name == "KernelDied" and box.run_code("1").text == "1"
+    assert "no Jupyter kernel for r" in str(raises(Exception, lambda: box.run_code("1", language="r")))
+    to = {"E2b-Sandbox-Id": box.sandbox_id, "E2b-Sandbox-Port": "49999"}
+    for token, status in (
+        ({}, 502),
+        ({"E2B-Traffic-Access-Token": box.traffic_access_token}, 502),
+        ({"X-Access-Token": box._envd_access_token}, 200),
+    ):
+        assert httpx.post(URL + "/execute", headers=to | token, json={"code": "1"}).status_code == status
+
+
+def the_js_sdk_works():
+    serve()
+    subprocess.run([os.environ["NODE"], "cases.cjs"], check=True, env=os.environ | {"E2B_API_KEY": KEY})
+
+
+def tenants_are_kept_apart_on_every_route():
+    serve("--allow a.test")
+    other, box, own = cofferdam("key", "create", "other"), Sandbox.create(), "/cofferdam/v1/sandboxes/{}"
+    theirs, snapshot = Sandbox.create(api_key=other), box.create_snapshot().snapshot_id
+    routes = [("GET", "/sandboxes/{}" + rest, None) for rest in ("", "/metrics")]
+    routes += [("POST", "/sandboxes/{}/" + rest, {"timeout": 60}) for rest in ("timeout", "fork", "snapshots", "pause")]
+    routes += [("POST", version + "/sandboxes/{}/connect", {}) for version in ("", "/v2")]
+    routes += [("POST", "/sandboxes/{}/resume", {}), ("PUT", "/sandboxes/{}/network", {})]
+    routes += [("POST", own + "/grants", {"host": "a.test", "seconds": 9}), ("DELETE", own + "/grants/a.test", None)]
+    routes += [("GET", f"{own}/{rest}", None) for rest in ("log", "alerts", "grants")]
+    described = httpx.get(URL + "/cofferdam/v1/openapi.json").json()["paths"]
+    assert sum(len(each) for path, each in described.items() if "{sandbox}" in path) == 5
+
+    def reach(sandbox, port, **headers):
+        headers |= {"E2b-Sandbox-Id": sandbox, "E2b-Sandbox-Port": str(port)}
+        return httpx.get(URL + "/health", headers=headers)
+
+    box.commands.run("python3 -m http.server 8000", background=True)
+    mine = {"X-Access-Token": box._envd_access_token}
+    eventually(lambda: reach(box.sandbox_id, 8000, **mine).status_code == 404)
+    assert reach(box.sandbox_id, 49983, **mine).status_code == 204
+    tokens = {"X-Access-Token": theirs._envd_access_token, "E2B-Traffic-Access-Token": theirs.traffic_access_token}
+    for port in 49983, 8000:
+        for headers in tokens | {"X-API-Key": other}, {}:
+            seen, unseen = reach(box.sandbox_id, port, **headers), reach("0" * 12, port, **headers)
+            assert (seen.status_code, seen.text) == (502, unseen.text)
+    assert reach(box.sandbox_id, 49983, **{"E2B-Traffic-Access-Token": box.traffic_access_token}).status_code == 502
+    assert [each["sandboxID"] for each in call("GET", "/v2/sandboxes", other).json()] == [theirs.sandbox_id]
+    assert call("GET", "/snapshots", other).json() == []
+    assert call("POST", "/v2/sandboxes", other, json={"templateID": snapshot}).status_code == 404
+    users = [
+        json.loads(cofferdam("inspect", each.sandbox_id, "--json"))["layers"]["host_uid"] for each in (box, theirs)
+    ]
+    assert users[0] != users[1]
+
+    build = call("POST", "/v3/templates", json={"name": "mine"}).json()["templateID"]
+    upload = call("GET", f"/templates/{build}/files/hash").json()["url"]
+    assert [httpx.put(url, content=b"x").status_code for url in (upload + "0", upload, upload)] == [404, 200, 404]
+    routes += [("GET", "/templates/{}/files/other", None), ("GET", "/templates/{0}/builds/{0}/status", None)]
+    routes += [("POST", "/v2/templates/{0}/builds/{0}", {}), ("GET", "/templates/aliases/{}", None)]
+    routes += [("DELETE", "/sandboxes/{}", None), ("DELETE", "/templates/{}", None)]
+    for method, path, body in routes:
+        name = box.sandbox_id if "sandboxes" in path else snapshot if path.endswith("s/{}") else build
+        seen, unseen = (call(method, path.format(each), other, json=body) for each in (name, "0" * 12))
+        assert (seen.status_code, seen.text) == (404, unseen.text), path
+        assert call(method, path.format(name), "e2b_00", json=body).status_code == 401
+        assert call(method, path.format(name), json=body).is_success, path
+    cofferdam("key", "revoke", other)
+    raises(e2b.AuthenticationException, lambda: Sandbox.create(api_key=other))
+
+
+def the_policy_is_a_ceiling():
+    mock = http.server.ThreadingHTTPServer((ADDRESS, 80), http.server.SimpleHTTPRequestHandler)
+    threading.Thread(target=mock.serve_forever, daemon=True).start()
+    pins = " ".join(f"--resolve {name}.test={ADDRESS}" for name in "abc")
+    server = serve(f"--allow a.test --allow b.test --memory 256m {pins}", '[tenants.other]\nallow = ["c.test"]')
+
+    def reached(box):
+        return out(box, "for n in a b c; do curl -fso /dev/null $n.test && printf $n; done; true")
+
+    assert reached(Sandbox.create(allow_internet_access=True, network={"allow_out": ["0.0.0.0/0", "c.test"]})) == "ab"
+    assert reached(Sandbox.create(api_key=cofferdam("key", "create", "other"))) == "c"
+    box = Sandbox.create(allow_internet_access=False)
+    path, own = f"/sandboxes/{box.sandbox_id}", f"/cofferdam/v1/sandboxes/{box.sandbox_id}"
+    assert reached(box) == ""
+    call("PUT", path + "/network", json={"denyOut": ["0.0.0.0/0"], "allowOut": ["b.test", "c.test"]}).raise_for_status()
+    assert reached(box) == "b" == reached(box.fork()[0])
+    for host, status in ("c.test", 403), ("*.test", 403), ("a.test:22", 403), ("a.test", 204):
+        assert call("POST", own + "/grants", json={"host": host, "seconds": 60}).status_code == status, host
+    assert reached(box) == "ab"
+    assert call("POST", "/v2/sandboxes", json={"memoryMB": 512}).status_code == 400
+    out(box, "cat /home/ci-deploy/.env")
+    assert [alert["rule"] for alert in call("GET", own + "/alerts").json()] == ["decoy"]
+    assert not any("policy" in record for record in call("GET", own + "/log").json())
+
+    # A ceiling that comes down holds for what runs, and for what is stored.
+    box, stored = Sandbox.create(), Sandbox.create()
+    snapshot = box.create_snapshot().snapshot_id
+    stored.pause(keep_memory=False)
+    server.terminate()
+    server.wait()
+    serve(f"--allow b.test --memory 128m {pins}")
+    copy = Sandbox.create(snapshot)
+    assert [reached(each) for each in (box, stored.connect(), copy)] == ["b"] * 3
+    assert json.loads(cofferdam("inspect", copy.sandbox_id, "--json"))["policy"]["limits"]["memory"] == "128MiB"
+
+
+def quotas_hold():
+    terms = {
+        "few": "sandboxes = 2",
+        "small": 'memory = "1GiB"',
+        "thin": 'disk = "8GiB"',
+        "slow": "requests_per_minute = 2",
+    }
+    serve(tenants="".join(f"[tenants.{name}]\n{term}\n" for name, term in terms.items()))
+    for name, what in zip(terms, ("sandboxes", "memory", "disk", "a minute"), strict=True):
+        key = cofferdam("key", "create", name)
+        first, _ = (Sandbox.create(api_key=key) for _ in range(2))
+        refusal = call("POST", "/v2/sandboxes", key)
+        assert refusal.status_code == 429 and what in refusal.text, refusal.text
+        assert call("POST", f"/sandboxes/{first.sandbox_id}/fork", key).status_code == 429
+        if name != "slow":
+            first.kill()
+            Sandbox.create(api_key=key)
+    assert call("POST", "/v2/sandboxes", content=b" " * (2 << 20)).status_code == 413
+    assert 'cofferdam_sandboxes{state="running"} 8' in httpx.get(URL + "/metrics").text
+
+
+def sandboxes_outlive_the_server():
+    server = serve()
+    box, paused, lost, brief = (Sandbox.create(metadata={"n": str(n)}) for n in range(4))
+    cat, snapshot = box.commands.run("cat > typed", background=True, stdin=True), box.create_snapshot()
+    paused.pause()
+    box.set_timeout(999)
+    before = box.get_info()
+    brief.set_timeout(1)
+    server.kill()
+    server.wait()
+    cofferdam("rm", "--force", lost.sandbox_id)
+
+    server = serve()
+    assert box.get_info() == before and paused.get_info().state == "paused"
+    box.commands.send_stdin(cat.pid, "kept")
+    eventually(lambda: box.files.read("typed") == "kept")
+    assert out(paused.connect(), "echo up") == "up" and not lost.is_running()
+    eventually(lambda: not brief.is_running())
+    assert Sandbox.create(snapshot.snapshot_id).kill()
+    slow = box.commands.run("sleep 0.5; echo finished", background=True)
+    server.send_signal(signal.SIGTERM)
+    assert slow.wait().stdout == "finished\n" and server.wait() == 0
+    assert cofferdam("exec", box.sandbox_id, "cat", "/home/user/typed") == "kept"
+
+
+def ports_are_reached_by_name_over_tls():
+    make = "openssl req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=x -addext"
+    subprocess.run([*make.split(), f"subjectAltName=DNS:*.box.test,IP:{ADDRESS}"], check=True, capture_output=True)
+    serve("--tls-cert cert --tls-key key --domain box.test", "[default]\npublic_ports = true")
+    client = httpx.Client(base_url=f"https://{ADDRESS}:3000", verify=ssl.create_default_context(cafile="cert"))
+    show = "import http.server as h\nclass S(h.BaseHTTPRequestHandler):\n def do_GET(s):\n  s.send_response(200)\n"
+    show += "  s.end_headers()\n  s.wfile.write(str(s.headers).encode())\nh.HTTPServer(('', 8000), S).serve_forever()"
+    for is_public in True, False:
+        body = {"network": {"allowPublicTraffic": is_public}}
+        box = client.post("/v2/sandboxes", headers={"X-API-Key": KEY}, json=body).json()
+        cofferdam("exec", "-d", box["sandboxID"], "python3", "-c", show)
+        name, token = f"8000-{box['sandboxID']}.{box['domain']}", box["trafficAccessToken"]
+
+        def get(name=name, **headers):
+            return client.get("/", headers={"Host": name, **headers}, extensions={"sni_hostname": name})
+
+        credentials = {"E2B-Traffic-Access-Token": token, "X-API-Key": KEY, "X-Seen": "yes"}
+        eventually(lambda credentials=credentials: get(**credentials).is_success)
+        seen = get(**credentials).text
+        assert "yes" in seen and token not in seen and KEY not in seen
+        assert get().status_code == (200 if is_public else 502)
+
+
+def a_client_that_stops_reading_stalls_only_itself():
+    server, box = serve("--idle-timeout 2s"), Sandbox.create()
+    out(box, "truncate -s 200M big")
+    stalled = socket.create_connection((ADDRESS, 3000))
+    stalled.sendall(f"GET {box.download_url('big').removeprefix(URL)} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+    assert stalled.recv(12) == b"HTTP/1.1 200" and out(box, "echo free") == "free"
+    time.sleep(3)
+    assert sum(iter(lambda: len(stalled.recv(1 << 20)), 0)) < 100 << 20
+    peak = next(line for line in Path(f"/proc/{server.pid}/status").read_text().splitlines() if "RssAnon" in line)
+    assert int(peak.split()[1]) < 100 << 10
+
+
+KEY = os.environ["E2B_API_KEY"] = cofferdam("key", "create", "acme")
+try:
+    globals()[CASE]()
+finally:
+    for each in servers:
+        each.kill()
+        each.wait()

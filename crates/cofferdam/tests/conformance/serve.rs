@@ -1,0 +1,83 @@
+//! `cofferdam serve`, driven by E2B's own SDKs. `programs/e2b_cases.py` has the cases.
+
+use crate::support::{Case, Finish, Suite, unused_address};
+
+crate::cases![
+    the_python_sdk_works[Shell, Recent, RootCaller],
+    the_rest_of_the_python_sdk_works[Container, RootCaller],
+    the_js_sdk_works[Container, RootCaller],
+    tenants_are_kept_apart_on_every_route[Container, RootCaller],
+    the_policy_is_a_ceiling[Container, RootCaller],
+    quotas_hold[Container, RootCaller],
+    sandboxes_outlive_the_server[Container, RootCaller],
+    ports_are_reached_by_name_over_tls[Container, RootCaller],
+    a_client_that_stops_reading_stalls_only_itself[Container, RootCaller],
+    what_is_unsafe_is_refused_at_the_start[Container],
+    the_unit_restarts_and_keeps_sandboxes[Container, RootCaller, Disposable],
+    templates_are_built_in_a_sandbox[Shell, Recent, Live, RootCaller],
+    the_code_interpreter_works[HostKernel, Image, RootCaller],
+];
+
+fn drive(case: &Case, name: &str) {
+    let (fixtures, address) = (Suite::fixtures(), unused_address().to_string());
+    case.write("cases.py", include_str!("programs/e2b_cases.py"));
+    case.write("cases.cjs", include_str!("programs/e2b-cases.cjs"));
+    let mut python = case.command(&[], fixtures.join("venv/bin/python").to_str().unwrap());
+    python.env("NODE_PATH", fixtures.join("sdk/node_modules")).env("NODE", node());
+    python.args(["cases.py", name, &address]).args(case.tier.flags()).finish().succeeds();
+}
+
+fn node() -> std::path::PathBuf {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap())
+        .map(|path| path.join("node"))
+        .find(|path| path.exists())
+        .unwrap()
+}
+
+macro_rules! driven {
+    ($($name:ident)*) => {
+        $(fn $name(case: &Case) {
+            drive(case, stringify!($name));
+        })*
+    };
+}
+
+driven! {
+    the_python_sdk_works the_rest_of_the_python_sdk_works the_js_sdk_works tenants_are_kept_apart_on_every_route
+    the_policy_is_a_ceiling quotas_hold sandboxes_outlive_the_server ports_are_reached_by_name_over_tls
+    a_client_that_stops_reading_stalls_only_itself templates_are_built_in_a_sandbox the_code_interpreter_works
+}
+
+fn what_is_unsafe_is_refused_at_the_start(case: &Case) {
+    let serve = |flags: &str| case.order(&format!("serve --isolation container {flags}")).exits(125);
+    // Nothing is bound: the address is judged first.
+    serve("--listen 192.0.2.1:3000").says("--tls-cert");
+    serve("--write .").says("tenants would share");
+    if case.uid != 0 {
+        serve("").says("run it as root");
+    }
+    if case.sh("--isolation microvm --image none", "true").err.contains("KVM") {
+        case.order("serve").exits(125).says("`serve --isolation gvisor` and `serve --isolation container`");
+    }
+    let key = case.order("key create acme").succeeds().out;
+    assert!(
+        key.starts_with("e2b_") && key.trim().len() == 44 && !case.order("key ls").out.contains(&key[4..12])
+    );
+    case.host(&format!("! grep -ra {} ~", &key[4..44])).succeeds();
+}
+
+fn the_unit_restarts_and_keeps_sandboxes(case: &Case) {
+    case.write("cofferdam.service", include_str!("../../../../deploy/systemd/cofferdam.service"));
+    let script = r#"
+        install $CD /usr/local/bin/; cp cofferdam.service /run/systemd/system/
+        echo FLAGS=--isolation container --allow-unpatched-host > /etc/default/cofferdam
+        export COFFERDAM_HOME=/var/lib/cofferdam
+        trap 'systemctl stop cofferdam; $CD ls -q | xargs -r $CD rm --force' EXIT
+        systemctl start cofferdam
+        call="curl -fsS --retry 30 --retry-delay 1 --retry-connrefused -H X-API-Key:$($CD key create acme) 127.0.0.1:3000/sandboxes"
+        $call -d {} > /dev/null
+        systemctl restart cofferdam
+        $call; $CD inspect --json $($CD ls -q)"#;
+    let ran = case.host(script).succeeds();
+    assert!(ran.out.contains(r#""state":"running""#) && ran.out.contains("cgroup-v2"), "{ran:#?}");
+}

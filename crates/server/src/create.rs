@@ -1,0 +1,177 @@
+//! New sandboxes: from a template, from a snapshot, or as forks.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use cofferdam_policy::Policy;
+use cofferdam_runtime::{Depth, Handle, Spec, Step, random_hex};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::ceiling::{BASE, Sizing};
+use crate::fleet::{Build, Facts, Fleet, Sandbox, State};
+use crate::lifecycle::check_not_frozen;
+use crate::narrow::Wishes;
+use crate::reply::{self, Answer, Call, Refusal};
+use crate::snapshots::Snapshot;
+
+const MAX_FORKS: usize = 100;
+const MAX_TEXT_BYTES: usize = 64 << 10;
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct New {
+    #[serde(rename = "templateID")]
+    template: Option<String>,
+    timeout: Option<u32>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    #[serde(flatten)]
+    sizing: Sizing,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Value,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<Wishes>,
+    volume_mounts: Option<Vec<Value>>,
+    iam: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Forks {
+    count: Option<usize>,
+    timeout: Option<u32>,
+}
+
+/// Of metadata or of variables.
+pub(crate) fn check_text(pairs: &BTreeMap<String, String>) -> Answer<()> {
+    let bytes: usize = pairs.iter().map(|(name, value)| name.len() + value.len()).sum();
+    (bytes <= MAX_TEXT_BYTES)
+        .then_some(())
+        .ok_or_else(|| Refusal::bad("metadata and variables may each have 64 KiB at most"))
+}
+
+pub(crate) fn check_variable(name: &str, value: &str) -> Answer<()> {
+    let is_fit = !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
+    is_fit.then_some(()).ok_or_else(|| Refusal::bad("a variable has no name, or has NUL, or `=` in its name"))
+}
+
+impl New {
+    fn check(&self) -> Answer<()> {
+        if self.volume_mounts.iter().flatten().next().is_some() || self.iam.is_some() {
+            return Err(Refusal::bad("Cofferdam has neither volumes nor iam"));
+        }
+        self.metadata.iter().try_for_each(check_text)?;
+        self.env_vars.iter().flatten().try_for_each(|(name, value)| check_variable(name, value))
+    }
+}
+
+impl Fleet {
+    /// Where a sandbox of this template comes from.
+    pub fn source(&self, tenant: &str, template: &str, sizing: Sizing) -> Answer<(Option<Snapshot>, Build)> {
+        let Some(snapshot) = self.find_snapshot(tenant, template) else {
+            return Ok((None, self.new_build(tenant, template, sizing)?));
+        };
+        let build = snapshot.build.clone();
+        sizing.check_same(&build).map(|()| (Some(snapshot), build))
+    }
+
+    /// Hold a promise for it.
+    pub fn launch(&self, tenant: &str, snapshot: Option<&Snapshot>, policy: Policy) -> Answer<Handle> {
+        let Some(snapshot) = snapshot else {
+            let spec = Spec {
+                policy,
+                emulate: self.settings.emulate,
+                tenant: Some(tenant.into()),
+                is_served: true,
+                ..Spec::default()
+            };
+            return Ok(Handle::create(&spec)?.0);
+        };
+        let mut forks = Handle::find(&snapshot.sandbox)?.fork(
+            Some(&snapshot.id),
+            Depth::Whole,
+            vec![None],
+            Some(&policy),
+        )?;
+        Ok(forks.pop().ok_or("none started").step("fork")?)
+    }
+
+    pub fn create(&self, call: &Call) -> Answer {
+        let new: New = call.parse()?;
+        new.check()?;
+        let template = new.template.clone().unwrap_or_else(|| BASE.into());
+        let mut wishes = new.network.clone().unwrap_or_default();
+        wishes.allow_internet_access = new.allow_internet_access.or(wishes.allow_internet_access);
+        let (snapshot, mut build) = self.source(&call.tenant, &template, new.sizing)?;
+        let policy = self.policy_for(&mut build, &wishes)?;
+        build.variables.extend(new.env_vars.clone().unwrap_or_default());
+        check_text(&build.variables)?;
+
+        let _promise = self.promise(&build)?;
+        let handle = self.launch(&call.tenant, snapshot.as_ref(), policy)?;
+        let rests_as = if new.auto_pause_memory == Some(false) { State::Stored } else { State::Paused };
+        let facts = Facts {
+            metadata: new.metadata.unwrap_or_default(),
+            rests_as: new.auto_pause.unwrap_or(false).then_some(rests_as),
+            resumes_on_traffic: new.auto_resume["enabled"] == true,
+            ..describe(&handle, build, template, wishes, new.timeout.unwrap_or(300))?
+        };
+        Ok(reply::json(201, &self.admit(handle, facts)?))
+    }
+
+    pub fn fork(&self, call: &Call, parent: &Sandbox) -> Answer {
+        let (Forks { count, timeout }, _turn) = (call.parse()?, self.take_turn(parent)?);
+        let (mut facts, count) = (parent.facts(), count.unwrap_or(1));
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Refusal::bad(format!("count is from 1 to {MAX_FORKS}")));
+        }
+        facts.check_running()?;
+        check_not_frozen(&parent.handle)?;
+        let policy = self.policy_for(&mut facts.build, &facts.wishes)?;
+        let _promises = (0..count).map(|_| self.promise(&facts.build)).collect::<Answer<Vec<_>>>()?;
+        let admit = |handle: Handle| {
+            let own = describe(
+                &handle,
+                facts.build.clone(),
+                facts.template.clone(),
+                facts.wishes.clone(),
+                timeout.unwrap_or(15),
+            )?;
+            self.admit(handle, Facts { metadata: facts.metadata.clone(), ..own })
+        };
+        let forks =
+            parent.handle.fork(None, Depth::Whole, vec![None; count], Some(&policy))?.into_iter().map(admit);
+        let told = forks.map(|fork| {
+            fork.map_or_else(
+                |Refusal(code, message)| json!({ "error": { "code": code, "message": message } }),
+                |fork| json!({ "sandbox": fork }),
+            )
+        });
+        Ok(reply::json(201, &told.collect()))
+    }
+
+    fn admit(&self, handle: Handle, facts: Facts) -> Answer<Value> {
+        self.start_service(&handle, &facts.build).inspect_err(|_| drop(handle.remove(true)))?;
+        Ok(self.brief(&self.add(handle, facts)?.facts()))
+    }
+}
+
+fn describe(handle: &Handle, build: Build, template: String, wishes: Wishes, seconds: u32) -> Answer<Facts> {
+    let started = SystemTime::now();
+    Ok(Facts {
+        id: handle.id().into(),
+        build,
+        template,
+        metadata: BTreeMap::new(),
+        wishes,
+        access_token: random_hex(16)?,
+        traffic_token: random_hex(16)?,
+        started,
+        ends: handle.expires().min(started + Duration::from_secs(seconds.into())),
+        state: State::Running,
+        rests_as: None,
+        resumes_on_traffic: false,
+    })
+}

@@ -1,0 +1,109 @@
+//! Sandboxes in E2B's words.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde_json::{Value, json};
+
+use crate::fleet::{Facts, Fleet, Sandbox, State};
+use crate::reply::{self, Answer, Call, Refusal, decode, form};
+
+/// The SDKs choose features by this.
+const ENVD_VERSION: &str = "0.6.4";
+
+pub(crate) fn date(time: SystemTime) -> String {
+    humantime::format_rfc3339_micros(time).to_string()
+}
+
+fn state(facts: &Facts) -> &'static str {
+    if facts.state == State::Running { "running" } else { "paused" }
+}
+
+/// The SDKs write UTC as `Z` or as `+00:00`.
+fn parse_date(text: &str) -> Answer<SystemTime> {
+    humantime::parse_rfc3339_weak(text.strip_suffix("+00:00").unwrap_or(text))
+        .map_err(|_| Refusal::bad("a date must be in RFC 3339, and in UTC"))
+}
+
+impl Fleet {
+    /// With its tokens.
+    pub fn brief(&self, facts: &Facts) -> Value {
+        json!({
+            "sandboxID": facts.id,
+            "templateID": facts.template,
+            "clientID": "cofferdam",
+            "envdVersion": ENVD_VERSION,
+            "envdAccessToken": facts.access_token,
+            "trafficAccessToken": facts.traffic_token,
+            "domain": self.settings.domain,
+        })
+    }
+
+    pub fn detail(&self, facts: &Facts) -> Value {
+        json!({
+            "sandboxID": facts.id,
+            "templateID": facts.template,
+            "clientID": "cofferdam",
+            "envdVersion": ENVD_VERSION,
+            "domain": self.settings.domain,
+            "startedAt": date(facts.started),
+            "endAt": date(facts.ends),
+            "cpuCount": facts.build.cpus,
+            "memoryMB": facts.build.memory_bytes >> 20,
+            "diskSizeMB": facts.build.disk_bytes >> 20,
+            "state": state(facts),
+            "pausedRetentionSeconds": null,
+            "expiresAt": null,
+            "metadata": facts.metadata,
+            "network": facts.wishes,
+            "lifecycle": { "onTimeout": if facts.rests_as.is_some() { "pause" } else { "kill" }, "autoResume": facts.resumes_on_traffic },
+        })
+    }
+
+    pub fn list(&self, call: &Call) -> Answer {
+        let asked = |name: &str| call.query.get(name).map(String::as_str);
+        let (metadata, after) =
+            (form(asked("metadata").unwrap_or_default()), asked("startedAfter").map(parse_date).transpose()?);
+        let is_wanted = |facts: &Facts| {
+            facts.build.tenant == call.tenant
+                && metadata
+                    .iter()
+                    .all(|(name, value)| facts.metadata.get(&decode(name)) == Some(&decode(value)))
+                && asked("state").is_none_or(|states| states.split(',').any(|wanted| wanted == state(facts)))
+                && asked("template").is_none_or(|template| template == facts.template)
+                && after.is_none_or(|after| facts.started >= after)
+        };
+        let wanted =
+            self.all().into_iter().filter(|sandbox| sandbox.look(is_wanted) && self.is_there(sandbox));
+        let item = |facts: &Facts| {
+            (facts.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos(), self.detail(facts))
+        };
+        let (mut items, is_ascending): (Vec<_>, _) =
+            (wanted.map(|sandbox| sandbox.look(item)).collect(), asked("order") == Some("asc"));
+        items.sort_by(|(one, _), (other, _)| if is_ascending { one.cmp(other) } else { other.cmp(one) });
+        call.page(items, is_ascending)
+    }
+
+    /// One sample, of this moment. Its share of the CPUs is the mean since the start.
+    pub fn metrics(call: &Call, sandbox: &Sandbox) -> Answer {
+        let (Facts { build, started, .. }, live, now) =
+            (sandbox.facts(), sandbox.handle.inspect()?, SystemTime::now());
+        let (usage, unix) = (&live["usage"], now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs());
+        let bound = |name: &str| call.query.get(name).and_then(|text| text.parse::<u64>().ok());
+        let is_asked = bound("start").is_none_or(|start| start <= unix)
+            && bound("end").is_none_or(|end| unix <= end + 1);
+        let capacity = now.duration_since(started).unwrap_or_default().as_secs_f64().max(1.0)
+            * f64::from(u32::try_from(build.cpus).unwrap_or(1));
+        let sample = json!({
+            "timestamp": date(now),
+            "timestampUnix": unix,
+            "cpuCount": build.cpus,
+            "cpuUsedPct": (100.0 * usage["cpu_seconds"].as_f64().unwrap_or(0.0) / capacity).min(100.0),
+            "memUsed": usage["memory_bytes"],
+            "memTotal": build.memory_bytes,
+            "memCache": 0,
+            "diskUsed": usage["private_bytes"],
+            "diskTotal": build.disk_bytes,
+        });
+        Ok(reply::json(200, &(is_asked && !usage.is_null()).then_some(sample).into_iter().collect()))
+    }
+}

@@ -1,0 +1,108 @@
+//! The routes that are Cofferdam's own. `openapi.json` describes them.
+
+use std::io::BufReader;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use cofferdam_policy::{Egress, Rule};
+use cofferdam_runtime::audit::{self, Store};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::fleet::{Fleet, Sandbox, State};
+use crate::reply::{self, Answer, Call, Refusal, Reply};
+
+pub(crate) const OPENAPI: &str = include_str!("../openapi.json");
+const PAGE: usize = 1000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Grant {
+    host: Rule,
+    seconds: u32,
+}
+
+/// The records from `?from=SEQ` on, a page at a time. The operator's policy and the host's details are left out.
+pub(crate) fn log(call: &Call, sandbox: &Sandbox, kind: Option<&str>) -> Answer {
+    let from = call
+        .query
+        .get("from")
+        .map_or(Ok(0), |text| text.parse())
+        .map_err(|_| Refusal::bad("from is not a number"))?;
+    let lines = audit::records(BufReader::new(Store::open()?.find(Some(sandbox.handle.id()))?)).skip(from);
+    let records =
+        lines.map_while(|line| serde_json::from_slice::<serde_json::Map<String, Value>>(&line.ok()?).ok());
+    let shown = records
+        .filter(|record| kind.is_none_or(|kind| record.get("kind").is_some_and(|its| its == kind)))
+        .map(|mut record| {
+            record.retain(|key, _| !["policy", "layers", "webhook", "sees", "hash"].contains(&key.as_str()));
+            Value::Object(record)
+        });
+    Ok(reply::json(200, &shown.take(PAGE).collect()))
+}
+
+pub(crate) fn grants(sandbox: &Sandbox) -> Answer {
+    Ok(reply::json(200, &sandbox.handle.inspect()?.get("grants").cloned().unwrap_or(json!([]))))
+}
+
+pub(crate) fn revoke(sandbox: &Sandbox, host: &str) -> Answer {
+    sandbox.handle.revoke(&host.parse().map_err(Refusal::bad)?).map_err(Refusal::bad).map(|_| reply::done())
+}
+
+impl Fleet {
+    /// Only what the ceiling allows without end can be granted, so a grant undoes no more than a request's own narrowing.
+    pub fn grant(&self, call: &Call, sandbox: &Sandbox) -> Answer {
+        let Grant { host, seconds } = call.parse()?;
+        let mut ceiling = self.ceiling(&call.tenant, &sandbox.facts().build.origin)?.network;
+        ceiling.allow.retain(|entry| {
+            entry.expires.is_none()
+                && entry.requests.is_none()
+                && entry.hosts.among(&host).as_ref() == Some(&host)
+        });
+        Egress::new(&ceiling)
+            .decide(&host.example())
+            .map_err(|_| Refusal(403, format!("{host} is outside your allowlist")))?;
+        let time = Some(Duration::from_secs(seconds.into()))
+            .filter(|time| !time.is_zero())
+            .ok_or("seconds is at least 1")
+            .map_err(Refusal::bad)?;
+        sandbox.handle.grant(&host, time).map_err(Refusal::bad).map(|_| reply::done())
+    }
+
+    pub fn health(&self) -> Reply {
+        let (status, word) = match () {
+            () if self.is_closing.load(Ordering::Relaxed) => (503, "closing"),
+            () if self.is_tainted() => (503, "tainted"),
+            () => (200, "ok"),
+        };
+        reply::json(status, &json!({ "status": word }))
+    }
+
+    /// It names no tenant and no sandbox.
+    pub fn prometheus(&self) -> Reply {
+        let running = self
+            .all()
+            .iter()
+            .map(|sandbox| sandbox.look(|facts| facts.state == State::Running))
+            .collect::<Vec<_>>();
+        let mut text = "# TYPE cofferdam_sandboxes gauge\n".to_owned();
+        for (state, is_running) in [("running", true), ("paused", false)] {
+            text += &format!(
+                "cofferdam_sandboxes{{state=\"{state}\"}} {}\n",
+                running.iter().filter(|its| **its == is_running).count()
+            );
+        }
+        text += &format!(
+            "# TYPE cofferdam_host_tainted gauge\ncofferdam_host_tainted {}\n",
+            u8::from(self.is_tainted())
+        );
+        text += "# TYPE cofferdam_http_responses_total counter\n";
+        for (class, count) in self.replies.iter().enumerate().skip(1) {
+            text += &format!(
+                "cofferdam_http_responses_total{{class=\"{class}xx\"}} {}\n",
+                count.load(Ordering::Relaxed)
+            );
+        }
+        reply::text(200, "text/plain; version=0.0.4", text)
+    }
+}
