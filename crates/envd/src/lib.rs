@@ -8,6 +8,7 @@ mod body;
 mod connect;
 mod error;
 mod files;
+pub mod login;
 mod options;
 mod process;
 mod server;

@@ -84,7 +84,8 @@ fn instructions(sandbox: &Handle) -> Result<String> {
 }
 
 /// Returns when the client has gone, or at SIGTERM, SIGINT or SIGHUP. The sandbox is still running.
-pub fn serve(sandbox: Arc<Handle>) -> Result<()> {
+pub fn serve(name: &str) -> Result<()> {
+    let sandbox = Arc::new(Handle::find(name)?.delegated());
     let server = Server {
         instructions: instructions(&sandbox)?,
         sandbox,

@@ -82,6 +82,15 @@ fn shell(script: &str, words: &[&str], seconds: u32) -> Exec {
     Exec { arguments, timeout: Some(Duration::from_secs(seconds.into())), ..Exec::default() }
 }
 
+/// For a script whose `$1` is a path, which may start with `~`.
+fn on_file(script: &str, words: &[&str]) -> Exec {
+    shell(
+        &format!(r#"case $1 in "~" | "~/"*) file=$HOME${{1#?}} ;; *) file=$1 ;; esac; {script}"#),
+        words,
+        USUAL_SECONDS,
+    )
+}
+
 /// With what Cofferdam has to say, such as what it refused and why.
 fn report(Output { finished, stdout, stderr, is_truncated }: &Output) -> String {
     let streams = [("stdout", stdout), ("stderr", stderr)].into_iter().filter(|(_, bytes)| !bytes.is_empty());
@@ -93,10 +102,12 @@ fn report(Output { finished, stdout, stderr, is_truncated }: &Output) -> String 
 }
 
 fn succeeded(output: Output) -> Result<Output, Fault> {
+    let lines = output.finished.lines.iter().take(20).map(|line| format!("cofferdam: {line}\n"));
+    let causes: String = [shorten(&output.stderr)].into_iter().chain(lines).collect();
     if output.finished.status == 0 && output.stderr.is_empty() {
         Ok(output)
     } else {
-        Err(Fault(report(&output)))
+        Err(Fault(format!("it failed: {causes}")))
     }
 }
 
@@ -141,8 +152,7 @@ impl Arguments for ReadFile {
 
     fn call(self, sandbox: &Handle) -> Answer {
         let (first, count) = ((u64::from(self.offset) + 1).to_string(), (MAX_BYTES + 1).to_string());
-        let exec =
-            shell(r#"tail -c "+$2" < "$1" | head -c "$3""#, &[&self.path, &first, &count], USUAL_SECONDS);
+        let exec = on_file(r#"tail -c "+$2" < "$file" | head -c "$3""#, &[&self.path, &first, &count]);
         let mut bytes = succeeded(sandbox.output(exec, &[], MAX_BYTES + 1)?)?.stdout;
         let has_more = bytes.len() > MAX_BYTES;
         bytes.truncate(MAX_BYTES);
@@ -153,9 +163,9 @@ impl Arguments for ReadFile {
             text => text.ok(),
         };
         // It is exact, since the agent may write it back.
-        let text = text
-            .filter(|text| !text.contains('\0'))
-            .ok_or_else(|| Fault("it is not UTF-8 text; use run_command, with `od` or `base64`".into()))?;
+        let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| {
+            Fault("it is not UTF-8 text from that offset on; use run_command, with `od` or `base64`".into())
+        })?;
         let more =
             has_more.then(|| format!("\n[there is more from offset {}]", self.offset as usize + text.len()));
         Ok(format!("{text}{}", more.unwrap_or_default()))
@@ -174,21 +184,10 @@ impl Arguments for WriteFile {
     const NAME: &'static str = "write_file";
 
     fn call(self, sandbox: &Handle) -> Answer {
-        let exec = shell(r#"mkdir -p -- "$(dirname -- "$1")" && cat > "$1""#, &[&self.path], USUAL_SECONDS);
+        let exec = on_file(r#"mkdir -p -- "$(dirname -- "$file")" && cat > "$file""#, &[&self.path]);
         succeeded(sandbox.output(exec, self.content.as_bytes(), MAX_BYTES)?)
             .map(|_| format!("wrote {} bytes", self.content.len()))
     }
-}
-
-/// A rollback would start a stopped sandbox again, and end a freeze. Those are for the owner.
-fn check_running(sandbox: &Handle) -> Result<(), Fault> {
-    let state = sandbox.inspect()?["state"].take();
-    (state == "running").then_some(()).ok_or_else(|| {
-        Fault(format!(
-            "the sandbox is {state}, and only the user can change that; `cofferdam log show {}` says why",
-            sandbox.title()
-        ))
-    })
 }
 
 /// Save all that the sandbox can write, to roll back to later.
@@ -205,7 +204,6 @@ impl Arguments for Snapshot {
     fn call(self, sandbox: &Handle) -> Answer {
         static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
         let _turn = TURN.lock();
-        check_running(sandbox)?;
         if sandbox.snapshots().len() >= MAX_SNAPSHOTS {
             return Err(Fault(format!(
                 "there may be {MAX_SNAPSHOTS} snapshots; the user can remove some with `cofferdam snapshot rm`"
@@ -247,7 +245,6 @@ impl Arguments for Rollback {
     const NAME: &'static str = "rollback";
 
     fn call(self, sandbox: &Handle) -> Answer {
-        check_running(sandbox)?;
         Ok(sandbox.roll_back_running(&self.name).map(|()| "rolled back".into())?)
     }
 }

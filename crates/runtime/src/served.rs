@@ -11,6 +11,8 @@ use crate::Spec;
 use crate::account::open_in;
 use crate::backend::program::{host_file, portable_program};
 
+/// The sandbox's way out, which is no port of the workload's.
+pub const PROXY_PORT: u16 = cofferdam_wire::agent::PROXY_PORT;
 pub const USER: &str = "user";
 pub(crate) const HOME: &str = "/home/user";
 /// Where the binary is.

@@ -4,9 +4,9 @@ use cofferdam_policy::{Isolation, Policy, Size, WorkspaceMode, defaults};
 use cofferdam_runtime::{served, state_directory};
 use serde::{Deserialize, Serialize};
 
-use crate::fleet::{Build, Fleet};
 use crate::narrow::Wishes;
 use crate::reply::{Answer, Refusal};
+use crate::state::{Build, Server};
 
 pub(crate) const BASE: &str = "base";
 /// What the SDKs ask for unless they are told otherwise.
@@ -49,7 +49,7 @@ fn most(policy: &Policy) -> [u64; 3] {
     ]
 }
 
-impl Fleet {
+impl Server {
     /// The most that this tenant's sandbox of this template may do.
     pub fn ceiling(&self, tenant: &str, template: &str) -> Answer<Policy> {
         let is_image = || {
@@ -64,12 +64,28 @@ impl Fleet {
             None if is_image() => Policy { image: Some(template.into()), ..usual.clone() },
             None if template == BASE => usual.clone(),
             None if OTHER_NAMES_OF_BASE.contains(&template) => return self.ceiling(tenant, BASE),
-            None => return Err(Refusal::missing("template")),
+            None => {
+                let name = cofferdam_policy::printable(template.as_bytes(), 100);
+                return Err(Refusal(
+                    404,
+                    format!(
+                        "the template {name} was not found; build it, or ask the operator for an image of that name"
+                    ),
+                ));
+            }
         };
         (policy.isolation, policy.vmm, policy.workspace.mode) =
             (usual.isolation, usual.vmm, WorkspaceMode::None);
-        policy.network.allow = self.settings.tenancy.of(tenant).allow.unwrap_or(policy.network.allow);
+        policy.network.allow = self.terms(tenant).allow.unwrap_or(policy.network.allow);
         Ok(policy)
+    }
+
+    /// A tenant's snapshot or build must not hide one of the operator's templates.
+    pub fn check_free_name(&self, tenant: &str, name: &str) -> Answer<()> {
+        cofferdam_runtime::check_name(name).map_err(Refusal::bad)?;
+        self.ceiling(tenant, name).map_or(Ok(()), |_| {
+            Err(Refusal(409, format!("the operator has a template named {name}; pick another name")))
+        })
     }
 
     /// For a sandbox that comes from no snapshot.
@@ -108,6 +124,10 @@ impl Fleet {
         let [cpus, memory_bytes, disk_bytes] = most(&policy);
         (build.cpus, build.memory_bytes, build.disk_bytes) =
             (build.cpus.min(cpus), build.memory_bytes.min(memory_bytes), build.disk_bytes.min(disk_bytes));
+        // Other tiers keep their files in memory, and a write should fail before that runs out.
+        if policy.isolation != Isolation::Microvm {
+            build.disk_bytes = build.disk_bytes.min(build.memory_bytes / 4 * 3);
+        }
         let size = |bytes: u64| format!("{}KiB", bytes >> 10).parse().map(Some).map_err(Refusal::bad);
         (policy.limits.memory, policy.limits.disk) = (size(build.memory_bytes)?, size(build.disk_bytes)?);
         if build.cpus < cpus {

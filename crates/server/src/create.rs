@@ -9,11 +9,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::ceiling::{BASE, Sizing};
-use crate::fleet::{Build, Facts, Fleet, Sandbox, State};
 use crate::lifecycle::check_not_frozen;
 use crate::narrow::Wishes;
+use crate::quota::{Promise, Usage};
 use crate::reply::{self, Answer, Call, Refusal};
 use crate::snapshots::Snapshot;
+use crate::state::{Build, Facts, Sandbox, Server, State};
 
 const MAX_FORKS: usize = 100;
 const MAX_TEXT_BYTES: usize = 64 << 10;
@@ -67,7 +68,7 @@ impl New {
     }
 }
 
-impl Fleet {
+impl Server {
     /// Where a sandbox of this template comes from.
     pub fn source(&self, tenant: &str, template: &str, sizing: Sizing) -> Answer<(Option<Snapshot>, Build)> {
         let Some(snapshot) = self.find_snapshot(tenant, template) else {
@@ -89,12 +90,14 @@ impl Fleet {
             };
             return Ok(Handle::create(&spec)?.0);
         };
-        let mut forks = Handle::find(&snapshot.sandbox)?.fork(
-            Some(&snapshot.id),
-            Depth::Whole,
-            vec![None],
-            Some(&policy),
-        )?;
+        let parent = Handle::find(&snapshot.sandbox)?;
+        if parent.isolation() != policy.isolation {
+            return Err(Refusal(
+                409,
+                format!("that template was made on the tier {}; make it again", parent.isolation()),
+            ));
+        }
+        let mut forks = parent.fork(Some(&snapshot.id), Depth::Whole, vec![None], Some(&policy))?;
         Ok(forks.pop().ok_or("none started").step("fork")?)
     }
 
@@ -102,14 +105,14 @@ impl Fleet {
         let new: New = call.parse()?;
         new.check()?;
         let template = new.template.clone().unwrap_or_else(|| BASE.into());
-        let mut wishes = new.network.clone().unwrap_or_default();
+        let mut wishes = new.network.clone().unwrap_or_default().checked()?;
         wishes.allow_internet_access = new.allow_internet_access.or(wishes.allow_internet_access);
         let (snapshot, mut build) = self.source(&call.tenant, &template, new.sizing)?;
         let policy = self.policy_for(&mut build, &wishes)?;
         build.variables.extend(new.env_vars.clone().unwrap_or_default());
         check_text(&build.variables)?;
 
-        let _promise = self.promise(&build)?;
+        let promise = self.promise(&call.account(), Usage::of(&build))?;
         let handle = self.launch(&call.tenant, snapshot.as_ref(), policy)?;
         let rests_as = if new.auto_pause_memory == Some(false) { State::Stored } else { State::Paused };
         let facts = Facts {
@@ -118,7 +121,7 @@ impl Fleet {
             resumes_on_traffic: new.auto_resume["enabled"] == true,
             ..describe(&handle, build, template, wishes, new.timeout.unwrap_or(300))?
         };
-        Ok(reply::json(201, &self.admit(handle, facts)?))
+        Ok(reply::json(201, &self.admit(handle, facts, promise)?))
     }
 
     pub fn fork(&self, call: &Call, parent: &Sandbox) -> Answer {
@@ -130,8 +133,10 @@ impl Fleet {
         facts.check_running()?;
         check_not_frozen(&parent.handle)?;
         let policy = self.policy_for(&mut facts.build, &facts.wishes)?;
-        let _promises = (0..count).map(|_| self.promise(&facts.build)).collect::<Answer<Vec<_>>>()?;
-        let admit = |handle: Handle| {
+        let promises = (0..count)
+            .map(|_| self.promise(&call.account(), Usage::of(&facts.build)))
+            .collect::<Answer<Vec<_>>>()?;
+        let admit = |(handle, promise): (Handle, _)| {
             let own = describe(
                 &handle,
                 facts.build.clone(),
@@ -139,10 +144,14 @@ impl Fleet {
                 facts.wishes.clone(),
                 timeout.unwrap_or(15),
             )?;
-            self.admit(handle, Facts { metadata: facts.metadata.clone(), ..own })
+            self.admit(handle, Facts { metadata: facts.metadata.clone(), ..own }, promise)
         };
-        let forks =
-            parent.handle.fork(None, Depth::Whole, vec![None; count], Some(&policy))?.into_iter().map(admit);
+        let forks = parent
+            .handle
+            .fork(None, Depth::Whole, vec![None; count], Some(&policy))?
+            .into_iter()
+            .zip(promises)
+            .map(admit);
         let told = forks.map(|fork| {
             fork.map_or_else(
                 |Refusal(code, message)| json!({ "error": { "code": code, "message": message } }),
@@ -152,7 +161,7 @@ impl Fleet {
         Ok(reply::json(201, &told.collect()))
     }
 
-    fn admit(&self, handle: Handle, facts: Facts) -> Answer<Value> {
+    fn admit(&self, handle: Handle, facts: Facts, _room: Promise<'_>) -> Answer<Value> {
         self.start_service(&handle, &facts.build).inspect_err(|_| drop(handle.remove(true)))?;
         Ok(self.brief(&self.add(handle, facts)?.facts()))
     }
@@ -170,6 +179,7 @@ fn describe(handle: &Handle, build: Build, template: String, wishes: Wishes, sec
         traffic_token: random_hex(16)?,
         started,
         ends: handle.expires().min(started + Duration::from_secs(seconds.into())),
+        expires: handle.expires(),
         state: State::Running,
         rests_as: None,
         resumes_on_traffic: false,

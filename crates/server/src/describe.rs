@@ -4,8 +4,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
-use crate::fleet::{Facts, Fleet, Sandbox, State};
 use crate::reply::{self, Answer, Call, Refusal, decode, form};
+use crate::state::{Facts, Sandbox, Server, State};
 
 /// The SDKs choose features by this.
 const ENVD_VERSION: &str = "0.6.4";
@@ -24,7 +24,7 @@ fn parse_date(text: &str) -> Answer<SystemTime> {
         .map_err(|_| Refusal::bad("a date must be in RFC 3339, and in UTC"))
 }
 
-impl Fleet {
+impl Server {
     /// With its tokens.
     pub fn brief(&self, facts: &Facts) -> Value {
         json!({

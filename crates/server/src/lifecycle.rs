@@ -1,17 +1,22 @@
 //! A sandbox's end, its pauses, and its rules.
 
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, MutexGuard};
+use std::time::{Duration, Instant, SystemTime};
 
 use cofferdam_runtime::{Depth, Handle};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::fleet::{Facts, Fleet, Sandbox, State, lock};
 use crate::narrow::Wishes;
+use crate::quota::{Account, Usage};
 use crate::reply::{self, Answer, Call, Refusal};
+use crate::state::{Facts, Sandbox, Server, State};
 
 /// The snapshot of a sandbox that is paused without its memory.
 pub(crate) const STORED: &str = "paused";
+/// How long one request waits for another about the same sandbox.
+const MAX_TURN: Duration = Duration::from_mins(2);
 const USUAL_SECONDS: u32 = 300;
 
 #[derive(Deserialize)]
@@ -21,6 +26,10 @@ struct Asked {
 }
 
 impl Facts {
+    fn is_due(&self) -> bool {
+        SystemTime::now() >= if self.state == State::Running { self.ends } else { self.expires }
+    }
+
     pub fn check_running(&self) -> Answer<()> {
         (self.state == State::Running)
             .then_some(())
@@ -28,28 +37,46 @@ impl Facts {
     }
 }
 
-/// No later than its warden will end it.
-fn end_after(sandbox: &Sandbox, seconds: u32) -> Answer<SystemTime> {
-    Ok(Handle::find(sandbox.handle.id())?
-        .expires()
-        .min(SystemTime::now() + Duration::from_secs(seconds.into())))
+fn end_after(sandbox: &Sandbox, seconds: u32) -> SystemTime {
+    sandbox.look(|facts| facts.expires).min(SystemTime::now() + Duration::from_secs(seconds.into()))
 }
 
-impl Fleet {
+impl Server {
     /// Waits for the sandbox's turn, by which it may have gone.
-    pub fn take_turn<'a>(&self, sandbox: &'a Sandbox) -> Answer<std::sync::MutexGuard<'a, ()>> {
-        let turn = lock(&sandbox.turn);
-        self.by_id(sandbox.handle.id()).map(|_| turn).ok_or_else(|| Refusal::missing("sandbox"))
+    pub fn take_turn<'a>(&self, sandbox: &'a Sandbox) -> Answer<MutexGuard<'a, ()>> {
+        self.wait_for_turn(sandbox, MAX_TURN)?
+            .ok_or_else(|| Refusal(409, "the sandbox is busy with an earlier request".into()))
+    }
+
+    fn wait_for_turn<'a>(&self, sandbox: &'a Sandbox, time: Duration) -> Answer<Option<MutexGuard<'a, ()>>> {
+        let deadline = Instant::now() + time;
+        loop {
+            let turn = sandbox.turn.try_lock().ok();
+            self.by_id(sandbox.handle.id()).ok_or_else(|| Refusal::missing("sandbox"))?;
+            if turn.is_some() || Instant::now() > deadline {
+                return Ok(turn);
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    /// Whoever has the turn may be waiting for the workload, which must not put off its own end.
+    fn seize_turn<'a>(&self, sandbox: &'a Sandbox, patience: Duration) -> Answer<MutexGuard<'a, ()>> {
+        let Some(turn) = self.wait_for_turn(sandbox, patience)? else {
+            sandbox.handle.kill()?;
+            return self.take_turn(sandbox);
+        };
+        Ok(turn)
     }
 
     pub fn kill(&self, sandbox: &Sandbox) -> Answer {
-        let _turn = self.take_turn(sandbox)?;
+        let _turn = self.seize_turn(sandbox, Duration::from_secs(2))?;
         Ok(self.forget(sandbox).map(|()| reply::done())?)
     }
 
     pub fn set_timeout(&self, call: &Call, sandbox: &Sandbox) -> Answer {
         let (asked, _turn) = (call.parse::<Asked>()?, self.take_turn(sandbox)?);
-        let ends = end_after(sandbox, asked.timeout.ok_or_else(|| Refusal::bad("timeout is missing"))?)?;
+        let ends = end_after(sandbox, asked.timeout.ok_or_else(|| Refusal::bad("timeout is missing"))?);
         Ok(self.change(sandbox, |facts| facts.ends = ends).map(|()| reply::done())?)
     }
 
@@ -76,16 +103,17 @@ impl Fleet {
     }
 
     pub fn connect(&self, call: &Call, sandbox: &Sandbox) -> Answer {
-        let was_resumed = self.wake(sandbox, call.parse::<Asked>()?.timeout.unwrap_or(USUAL_SECONDS))?;
+        let was_resumed =
+            self.wake(sandbox, call.elsewhere, call.parse::<Asked>()?.timeout.unwrap_or(USUAL_SECONDS))?;
         Ok(reply::json(if was_resumed { 201 } else { 200 }, &self.brief(&sandbox.facts())))
     }
 
     pub fn wake_for_traffic(&self, sandbox: &Sandbox) -> Answer<()> {
-        self.wake(sandbox, USUAL_SECONDS).map(drop)
+        self.wake(sandbox, Usage::default(), USUAL_SECONDS).map(drop)
     }
 
     /// The end of one that is running is only ever put off.
-    fn wake(&self, sandbox: &Sandbox, seconds: u32) -> Answer<bool> {
+    fn wake(&self, sandbox: &Sandbox, elsewhere: Usage, seconds: u32) -> Answer<bool> {
         let (_turn, handle) = (self.take_turn(sandbox)?, &sandbox.handle);
         let Facts { state, build, ends, .. } = sandbox.facts();
         let _promise = match state {
@@ -94,7 +122,10 @@ impl Fleet {
                 check_not_frozen(handle).and_then(|()| Ok(handle.set_paused(false)?)).map(|()| None)?
             }
             State::Stored => {
-                let promise = self.promise_memory(&build)?;
+                let promise = self.promise(
+                    &Account { tenant: build.tenant.clone(), elsewhere },
+                    Usage { memory: build.memory_bytes, ..Usage::default() },
+                )?;
                 handle.roll_back(STORED, Depth::FilesOnly)?;
                 self.enforce_ceiling(sandbox)
                     .and_then(|()| self.start_service(handle, &build))
@@ -102,7 +133,7 @@ impl Fleet {
                 Some(promise)
             }
         };
-        let asked = end_after(sandbox, seconds)?;
+        let asked = end_after(sandbox, seconds);
         self.change(sandbox, |facts| {
             (facts.state, facts.ends) =
                 (State::Running, if state == State::Running { ends.max(asked) } else { asked })
@@ -112,7 +143,7 @@ impl Fleet {
     }
 
     pub fn set_network(&self, call: &Call, sandbox: &Sandbox) -> Answer {
-        let (mut wishes, _turn) = (call.parse::<Wishes>()?, self.take_turn(sandbox)?);
+        let (mut wishes, _turn) = (call.parse::<Wishes>()?.checked()?, self.take_turn(sandbox)?);
         let facts = sandbox.facts();
         facts.check_running()?;
         wishes.allow_public_traffic = wishes.allow_public_traffic.or(facts.wishes.allow_public_traffic);
@@ -130,28 +161,66 @@ impl Fleet {
             .ceiling(&build.tenant, &build.origin)
             .and_then(|ceiling| wishes.narrow(&ceiling.network))
             .unwrap_or_default();
-        let policy = sandbox.handle.inspect()?["policy"]["network"].take();
-        let list = |name: &str| policy.get(name).cloned().unwrap_or(json!([]));
-        if list("allow") != json!(network.allow) || list("deny") != json!(network.deny) {
+        let live = sandbox.handle.inspect()?;
+        let list = |name: &str| live["policy"]["network"].get(name).cloned().unwrap_or(json!([]));
+        let is_within = |grant: &Value| {
+            grant["rule"]
+                .as_str()
+                .and_then(|rule| rule.parse().ok())
+                .is_some_and(|rule| self.check_grant(&build, &rule).is_ok())
+        };
+        let has_fit_grants = live["grants"].as_array().is_some_and(|grants| grants.iter().all(is_within));
+        if !has_fit_grants || list("allow") != json!(network.allow) || list("deny") != json!(network.deny) {
             sandbox.handle.set_lists(&network)?;
         }
         Ok(())
     }
 
-    pub fn is_due(sandbox: &Sandbox) -> bool {
-        sandbox.look(|facts| facts.state == State::Running && facts.ends <= SystemTime::now())
+    pub fn enforce_ceiling_or_end(&self, sandbox: &Sandbox) {
+        let Ok(_turn) = self.seize_turn(sandbox, MAX_TURN) else { return };
+        if sandbox.look(|facts| facts.state != State::Stored)
+            && let Err(Refusal(_, cause)) = self.enforce_ceiling(sandbox)
+        {
+            crate::tell(format_args!(
+                "ending {}, which did not take its rules: {cause}",
+                sandbox.handle.id()
+            ));
+            self.forget(sandbox).unwrap_or_else(crate::tell);
+        }
+    }
+
+    /// Ends each sandbox whose time is up, on a thread of its own, since it may have to wait.
+    pub fn end_those_due(self: &Arc<Self>) {
+        for sandbox in self
+            .all()
+            .into_iter()
+            .filter(|sandbox| sandbox.look(Facts::is_due) && !sandbox.is_ending.swap(true, Ordering::Relaxed))
+        {
+            let (server, own) = (Arc::clone(self), Arc::clone(&sandbox));
+            let end = move || {
+                server.end_if_due(&own);
+                own.is_ending.store(false, Ordering::Relaxed);
+            };
+            let _ = std::thread::Builder::new()
+                .spawn(end)
+                .inspect_err(|_| sandbox.is_ending.store(false, Ordering::Relaxed));
+        }
     }
 
     /// One that cannot be paused is killed.
-    pub fn end_if_due(&self, sandbox: &Sandbox) {
-        let Some(_turn) = sandbox.turn.try_lock().ok().filter(|_| Self::is_due(sandbox)) else { return };
-        if sandbox.look(|facts| facts.rests_as).is_none_or(|state| self.rest(sandbox, state).is_err()) {
-            self.forget(sandbox).unwrap_or_else(|failure| (self.tell)(failure.to_string()));
+    fn end_if_due(&self, sandbox: &Sandbox) {
+        let Some(_turn) = self.seize_turn(sandbox, MAX_TURN).ok().filter(|_| sandbox.look(Facts::is_due))
+        else {
+            return;
+        };
+        let rests_as = sandbox.look(|facts| facts.rests_as.filter(|_| SystemTime::now() < facts.expires));
+        if rests_as.is_none_or(|state| self.rest(sandbox, state).is_err()) {
+            self.forget(sandbox).unwrap_or_else(crate::tell);
         }
     }
 }
 
-/// A tenant must not end an alert's freeze by pausing and connecting, or by a fork.
+/// The warden would refuse too, but as a failure.
 pub(crate) fn check_not_frozen(handle: &Handle) -> Answer<()> {
     let state = handle.inspect()?["state"].take();
     (state == "running" || state == "paused").then_some(()).ok_or_else(|| {

@@ -18,10 +18,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, Sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::fleet::Fleet;
 use crate::reply::Refusal;
 use crate::route;
 use crate::settings::Tls;
+use crate::state::Server;
 
 const MAX_CONNECTIONS: u32 = 4096;
 /// For a handshake, or a request's head.
@@ -42,16 +42,24 @@ fn acceptor(Tls { certificates, key }: &Tls) -> Result<TlsAcceptor> {
     config.map(|config| Arc::new(config).into()).step("use the certificate and its key")
 }
 
-pub(crate) async fn run(fleet: Arc<Fleet>) -> Result<()> {
-    let (tls, address) = (fleet.settings.tls.as_ref().map(acceptor).transpose()?, fleet.settings.listen);
+pub(crate) async fn run(server: Arc<Server>) -> Result<()> {
+    let (tls, address) = (server.settings.tls.as_ref().map(acceptor).transpose()?, server.settings.listen);
     let listener = TcpListener::bind(address).await.step(format_args!("listen on {address}"))?;
     let [terminate, interrupt] =
         [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| signal(kind).step("watch signals"));
     let (mut terminate, mut interrupt) = (terminate?, interrupt?);
     let (slots, (closing, is_closing)) =
         (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), watch::channel(()));
-    tokio::spawn(end_on_time(Arc::clone(&fleet)));
-    (fleet.tell)(format!(
+    let watched = Arc::clone(&server);
+    std::thread::Builder::new()
+        .spawn(move || {
+            loop {
+                std::thread::sleep(TICK);
+                watched.end_those_due();
+            }
+        })
+        .step("watch the time")?;
+    crate::tell(format!(
         "listening on http{}://{}",
         if tls.is_some() { "s" } else { "" },
         listener.local_addr().unwrap_or(address)
@@ -73,20 +81,20 @@ pub(crate) async fn run(fleet: Arc<Fleet>) -> Result<()> {
             tokio::time::sleep(Duration::from_millis(10)).await;
             continue;
         };
-        let (socket, fleet, tls, is_closing) = (
-            Client::new(socket, slot, fleet.settings.idle_time),
-            Arc::clone(&fleet),
+        let (socket, server, tls, is_closing) = (
+            Client::new(socket, slot, server.settings.idle_time),
+            Arc::clone(&server),
             tls.clone(),
             is_closing.clone(),
         );
         tokio::spawn(async move {
-            let Some(tls) = tls else { return attend(socket, fleet, is_closing).await };
+            let Some(tls) = tls else { return attend(socket, server, is_closing).await };
             if let Ok(Ok(socket)) = timeout(PATIENCE, tls.accept(socket)).await {
-                attend(socket, fleet, is_closing).await;
+                attend(socket, server, is_closing).await;
             }
         });
     }
-    fleet.is_closing.store(true, Ordering::Relaxed);
+    crate::state::lock(&server.books).is_draining = true;
     drop((listener, closing));
     let _ = timeout(LAST_WAIT, slots.acquire_many(MAX_CONNECTIONS)).await;
     Ok(())
@@ -94,14 +102,14 @@ pub(crate) async fn run(fleet: Arc<Fleet>) -> Result<()> {
 
 async fn attend(
     socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    fleet: Arc<Fleet>,
+    server: Arc<Server>,
     mut is_closing: watch::Receiver<()>,
 ) {
     let service = hyper::service::service_fn(|request| {
-        let fleet = Arc::clone(&fleet);
+        let server = Arc::clone(&server);
         async move {
-            let reply = route::answer(Arc::clone(&fleet), request).await.unwrap_or_else(Refusal::into_reply);
-            fleet.replies[usize::from(reply.status().as_u16() / 100).min(5)].fetch_add(1, Ordering::Relaxed);
+            let reply = route::answer(Arc::clone(&server), request).await.unwrap_or_else(Refusal::into_reply);
+            server.replies[usize::from(reply.status().as_u16() / 100).min(5)].fetch_add(1, Ordering::Relaxed);
             io::Result::Ok(reply)
         }
     });
@@ -113,16 +121,6 @@ async fn attend(
         _ = is_closing.changed() => connection.as_mut().graceful_shutdown(),
     }
     let _ = connection.await;
-}
-
-async fn end_on_time(fleet: Arc<Fleet>) {
-    loop {
-        tokio::time::sleep(TICK).await;
-        for sandbox in fleet.all().into_iter().filter(|sandbox| Fleet::is_due(sandbox)) {
-            let fleet = Arc::clone(&fleet);
-            tokio::task::spawn_blocking(move || fleet.end_if_due(&sandbox));
-        }
-    }
 }
 
 /// It fails once nothing has moved either way for a while. It keeps its slot even when it has been upgraded.

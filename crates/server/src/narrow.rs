@@ -30,7 +30,7 @@ pub(crate) struct Wishes {
 fn read(list: Option<&Vec<String>>) -> Answer<(Vec<Rule>, bool)> {
     let (all, hosts): (Vec<_>, Vec<_>) =
         list.into_iter().flatten().partition(|text| EVERYTHING.contains(&text.as_str()));
-    if hosts.len() > MAX_RULES {
+    if hosts.len() + all.len() > MAX_RULES {
         return Err(Refusal::bad(format!("a list of hosts may have {MAX_RULES} at most")));
     }
     let parse = |text: &String| {
@@ -43,7 +43,8 @@ fn read(list: Option<&Vec<String>>) -> Answer<(Vec<Rule>, bool)> {
 }
 
 impl Wishes {
-    pub fn narrow(&self, ceiling: &Network) -> Answer<Network> {
+    /// Refuses what Cofferdam would otherwise ignore.
+    pub fn checked(mut self) -> Answer<Self> {
         let is_set = |value: &Value| {
             !value.is_null()
                 && ![Value::from(""), Value::Array(Vec::new()), Value::Object(serde_json::Map::new())]
@@ -55,6 +56,11 @@ impl Wishes {
                 cofferdam_policy::printable(name.as_bytes(), 40)
             )));
         }
+        self.others = serde_json::Map::new();
+        Ok(self)
+    }
+
+    pub fn narrow(&self, ceiling: &Network) -> Answer<Network> {
         let ((wanted, wants_all), (denied, denies_all)) =
             (read(self.allow_out.as_ref())?, read(self.deny_out.as_ref())?);
         let mut network = ceiling.clone();
@@ -130,7 +136,13 @@ mod tests {
         assert_eq!(open(json!({ "denyOut": ["a.test"] })), "w.b.test c.test:22");
         assert_eq!(open(json!({ "allow_internet_access": false })), "");
         for unknown in [json!({ "denyOut": ["10.0.0.0/8"] }), json!({ "egressProxy": { "address": "x" } })] {
-            assert!(serde_json::from_value::<Wishes>(unknown).unwrap().narrow(&ceiling).is_err());
+            assert!(
+                serde_json::from_value::<Wishes>(unknown)
+                    .unwrap()
+                    .checked()
+                    .and_then(|wishes| wishes.narrow(&ceiling))
+                    .is_err()
+            );
         }
     }
 }

@@ -9,10 +9,12 @@ use cofferdam_runtime::audit::{self, Store};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::fleet::{Fleet, Sandbox, State};
 use crate::reply::{self, Answer, Call, Refusal, Reply};
+use crate::state::{Build, Sandbox, Server, State, lock};
 
 pub(crate) const OPENAPI: &str = include_str!("../openapi.json");
+const OPERATORS_FIELDS: [&str; 9] =
+    ["policy", "allow", "deny", "layers", "webhook", "sees", "hash", "error", "address"];
 const PAGE: usize = 1000;
 
 #[derive(Deserialize)]
@@ -35,7 +37,7 @@ pub(crate) fn log(call: &Call, sandbox: &Sandbox, kind: Option<&str>) -> Answer 
     let shown = records
         .filter(|record| kind.is_none_or(|kind| record.get("kind").is_some_and(|its| its == kind)))
         .map(|mut record| {
-            record.retain(|key, _| !["policy", "layers", "webhook", "sees", "hash"].contains(&key.as_str()));
+            record.retain(|key, _| !OPERATORS_FIELDS.contains(&key.as_str()));
             Value::Object(record)
         });
     Ok(reply::json(200, &shown.take(PAGE).collect()))
@@ -45,23 +47,36 @@ pub(crate) fn grants(sandbox: &Sandbox) -> Answer {
     Ok(reply::json(200, &sandbox.handle.inspect()?.get("grants").cloned().unwrap_or(json!([]))))
 }
 
+/// It ends only grants. The lists are computed afresh at a restart, so a change to those would not last.
 pub(crate) fn revoke(sandbox: &Sandbox, host: &str) -> Answer {
-    sandbox.handle.revoke(&host.parse().map_err(Refusal::bad)?).map_err(Refusal::bad).map(|_| reply::done())
+    let (rule, live): (Rule, _) = (host.parse().map_err(Refusal::bad)?, sandbox.handle.inspect()?);
+    live["grants"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find(|grant| grant["rule"] == json!(rule))
+        .ok_or_else(|| Refusal::missing("grant"))?;
+    sandbox.handle.revoke(&rule).map_err(Refusal::bad).map(|_| reply::done())
 }
 
-impl Fleet {
+impl Server {
     /// Only what the ceiling allows without end can be granted, so a grant undoes no more than a request's own narrowing.
-    pub fn grant(&self, call: &Call, sandbox: &Sandbox) -> Answer {
-        let Grant { host, seconds } = call.parse()?;
-        let mut ceiling = self.ceiling(&call.tenant, &sandbox.facts().build.origin)?.network;
+    pub fn check_grant(&self, build: &Build, host: &Rule) -> Answer<()> {
+        let mut ceiling = self.ceiling(&build.tenant, &build.origin)?.network;
         ceiling.allow.retain(|entry| {
             entry.expires.is_none()
                 && entry.requests.is_none()
-                && entry.hosts.among(&host).as_ref() == Some(&host)
+                && entry.hosts.among(host).as_ref() == Some(host)
         });
         Egress::new(&ceiling)
             .decide(&host.example())
-            .map_err(|_| Refusal(403, format!("{host} is outside your allowlist")))?;
+            .map(drop)
+            .map_err(|_| Refusal(403, format!("{host} is outside your allowlist")))
+    }
+
+    pub fn grant(&self, call: &Call, sandbox: &Sandbox) -> Answer {
+        let (Grant { host, seconds }, _turn) = (call.parse()?, self.take_turn(sandbox)?);
+        self.check_grant(&sandbox.facts().build, &host)?;
         let time = Some(Duration::from_secs(seconds.into()))
             .filter(|time| !time.is_zero())
             .ok_or("seconds is at least 1")
@@ -71,7 +86,7 @@ impl Fleet {
 
     pub fn health(&self) -> Reply {
         let (status, word) = match () {
-            () if self.is_closing.load(Ordering::Relaxed) => (503, "closing"),
+            () if lock(&self.books).is_draining => (503, "draining"),
             () if self.is_tainted() => (503, "tainted"),
             () => (200, "ok"),
         };

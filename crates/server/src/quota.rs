@@ -1,22 +1,78 @@
 //! What each tenant may use at once.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
-use crate::fleet::{Build, Fleet, State, lock};
+use serde::{Deserialize, Serialize};
+
 use crate::reply::{Answer, Refusal};
+use crate::state::{Build, Server, State, lock};
+
+/// The sums of limits, and not of what is in use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Usage {
+    pub sandboxes: u64,
+    pub memory: u64,
+    pub disk: u64,
+}
+
+impl std::ops::Add for Usage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            sandboxes: self.sandboxes.saturating_add(other.sandboxes),
+            memory: self.memory.saturating_add(other.memory),
+            disk: self.disk.saturating_add(other.disk),
+        }
+    }
+}
+
+impl std::iter::Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), std::ops::Add::add)
+    }
+}
+
+impl Usage {
+    pub fn of(build: &Build) -> Self {
+        Self { sandboxes: 1, memory: build.memory_bytes, disk: build.disk_bytes }
+    }
+
+    /// The first part of `limit` that this would pass with `more`, among the parts that `more` adds to.
+    pub fn excess(self, more: Self, limit: Self) -> Option<String> {
+        let sum = self + more;
+        Some(match () {
+            () if more.sandboxes > 0 && sum.sandboxes > limit.sandboxes => {
+                format!("sandboxes, which is {}", limit.sandboxes)
+            }
+            () if more.memory > 0 && sum.memory > limit.memory => {
+                format!("memory, which is {} MiB", limit.memory >> 20)
+            }
+            () if more.disk > 0 && sum.disk > limit.disk => {
+                format!("disk, which is {} MiB", limit.disk >> 20)
+            }
+            () => return None,
+        })
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Books {
-    /// Sandboxes that are starting.
-    promised: BTreeMap<u64, Build>,
+    /// For what is starting or being built, with its tenant.
+    promised: BTreeMap<u64, (String, Usage)>,
     last_promise: u64,
-    /// How many requests each tenant could make at that moment.
-    credit: BTreeMap<String, (f64, Instant)>,
+    /// Nothing more is promised.
+    pub is_draining: bool,
 }
 
-/// Room for a sandbox, until it is dropped.
-pub(crate) struct Promise<'a>(&'a Fleet, u64);
+impl Books {
+    pub fn promises(&self) -> usize {
+        self.promised.len()
+    }
+}
+
+/// Room for something, until it is dropped.
+pub(crate) struct Promise<'a>(&'a Server, u64);
 
 impl Drop for Promise<'_> {
     fn drop(&mut self) {
@@ -24,82 +80,67 @@ impl Drop for Promise<'_> {
     }
 }
 
-fn over(what: &str, quota: impl std::fmt::Display) -> Refusal {
-    Refusal(
-        429,
-        format!("that would pass your quota of {what}, which is {quota}; free some, or ask the operator"),
-    )
+/// A tenant, and what it has on the fleet's other nodes.
+#[derive(Clone)]
+pub(crate) struct Account {
+    pub tenant: String,
+    pub elsewhere: Usage,
 }
 
-impl Fleet {
-    pub fn count_request(&self, tenant: &str) -> Answer<()> {
-        let (rate, now) = (f64::from(self.settings.tenancy.of(tenant).requests_per_minute), Instant::now());
+impl Server {
+    /// By tenant, without the promises.
+    pub fn usage(&self) -> BTreeMap<String, Usage> {
+        let mut all = BTreeMap::<String, Usage>::new();
+        let mut add = |tenant: &String, more: Usage| match all.get_mut(tenant) {
+            Some(usage) => *usage = *usage + more,
+            None => drop(all.insert(tenant.clone(), more)),
+        };
+        for sandbox in self.all() {
+            sandbox.look(|facts| {
+                add(
+                    &facts.build.tenant,
+                    Usage {
+                        memory: if facts.state == State::Stored { 0 } else { facts.build.memory_bytes },
+                        ..Usage::of(&facts.build)
+                    },
+                )
+            });
+        }
+        lock(&self.snapshots).iter().for_each(|snapshot| {
+            add(&snapshot.build.tenant, Usage { disk: snapshot.bytes, ..Usage::default() })
+        });
+        all
+    }
+
+    /// Also refuses a new sandbox on a host that is tainted, draining or full.
+    pub fn promise(&self, account: &Account, more: Usage) -> Answer<Promise<'_>> {
+        let (is_tainted, quota) = (self.is_tainted(), self.terms(&account.tenant).quota);
         let mut books = lock(&self.books);
-        let (credit, since) = books.credit.entry(tenant.into()).or_insert((rate, now));
-        (*credit, *since) = (rate.min(*credit + (now - *since).as_secs_f64() * rate / 60.0), now);
-        if *credit < 1.0 {
-            return Err(Refusal(429, format!("that is over your {rate} requests a minute; wait a moment")));
+        if more.memory > 0 && (is_tainted || books.is_draining) {
+            return Err(Refusal(
+                503,
+                format!(
+                    "this host takes no new sandbox: it is {}",
+                    if is_tainted { "tainted" } else { "draining" }
+                ),
+            ));
         }
-        *credit -= 1.0;
-        Ok(())
-    }
-
-    pub fn promise(&self, build: &Build) -> Answer<Promise<'_>> {
-        self.make_room(build, 0)
-    }
-
-    /// For a sandbox that is counted already, but for its memory.
-    pub fn promise_memory(&self, build: &Build) -> Answer<Promise<'_>> {
-        self.make_room(&Build { disk_bytes: 0, ..build.clone() }, 1)
-    }
-
-    /// Also refuses anything new on a host that is tainted, or a server that is closing.
-    fn make_room(&self, build: &Build, counted_twice: u64) -> Answer<Promise<'_>> {
-        if self.is_closing.load(std::sync::atomic::Ordering::Relaxed) || self.is_tainted() {
-            return Err(Refusal(503, "this host takes no new sandbox".into()));
-        }
-        let (terms, mut books) = (self.settings.tenancy.of(&build.tenant), lock(&self.books));
-        let mut builds: Vec<_> = books.promised.values().chain([build]).cloned().collect();
-        let live = self.all().into_iter().map(|sandbox| sandbox.facts());
-        builds.extend(live.map(|facts| Build {
-            memory_bytes: if facts.state == State::Stored { 0 } else { facts.build.memory_bytes },
-            ..facts.build
-        }));
-        builds.retain(|other| other.tenant == build.tenant);
-        let snapshots: u64 = lock(&self.snapshots)
-            .iter()
-            .filter(|snapshot| snapshot.build.tenant == build.tenant)
-            .map(|snapshot| snapshot.bytes)
-            .sum();
-        if builds.len() as u64 - counted_twice > terms.sandboxes {
-            return Err(over("sandboxes", terms.sandboxes));
-        } else if builds.iter().map(|build| build.memory_bytes).sum::<u64>() > terms.memory_bytes {
-            return Err(over("memory", format_args!("{} MiB", terms.memory_bytes >> 20)));
-        } else if builds.iter().map(|build| build.disk_bytes).sum::<u64>() + snapshots > terms.disk_bytes {
-            return Err(over("disk", format_args!("{} MiB", terms.disk_bytes >> 20)));
+        let usage = self.usage();
+        let all = || usage.iter().chain(books.promised.values().map(|(tenant, usage)| (tenant, usage)));
+        let own: Usage =
+            all().filter(|(tenant, _)| **tenant == account.tenant).map(|(_, usage)| *usage).sum();
+        if let Some(what) = (own + account.elsewhere).excess(more, quota) {
+            return Err(Refusal(
+                429,
+                format!("that would pass your quota of {what}; free some, or ask the operator"),
+            ));
+        } else if all().map(|(_, usage)| *usage).sum::<Usage>().excess(more, self.capacity).is_some() {
+            return Err(Refusal(503, "this host is full".into()));
         }
         books.last_promise += 1;
         let number = books.last_promise;
-        books.promised.insert(number, build.clone());
+        books.promised.insert(number, (account.tenant.clone(), more));
         Ok(Promise(self, number))
-    }
-
-    /// For a snapshot that has just been added to the list.
-    pub fn check_disk(&self, tenant: &str) -> Answer<()> {
-        let quota = self.settings.tenancy.of(tenant).disk_bytes;
-        let live: u64 = self
-            .all()
-            .iter()
-            .map(|sandbox| {
-                sandbox.look(|facts| if facts.build.tenant == tenant { facts.build.disk_bytes } else { 0 })
-            })
-            .sum();
-        let saved: u64 = lock(&self.snapshots)
-            .iter()
-            .filter(|snapshot| snapshot.build.tenant == tenant)
-            .map(|snapshot| snapshot.bytes)
-            .sum();
-        (live + saved <= quota).then_some(()).ok_or_else(|| over("disk", format_args!("{} MiB", quota >> 20)))
     }
 
     pub fn is_tainted(&self) -> bool {

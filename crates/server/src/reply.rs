@@ -12,6 +12,8 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::quota::{Account, Usage};
+
 pub(crate) type Reply = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
 pub(crate) type Answer<T = Reply> = Result<T, Refusal>;
 
@@ -39,7 +41,11 @@ impl Refusal {
 
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
-        Self(500, failure.to_string())
+        // The cause may name the host's paths and settings, so only the operator gets it.
+        let mark = cofferdam_runtime::random_hex(4).unwrap_or_default();
+        crate::tell(format_args!("failure {mark}: {failure}"));
+        let step = failure.failed_step().split(['/', '`', '\'']).next().unwrap_or_default().trim();
+        Self(500, format!("the server could not {step}; its operator's log has the cause, as failure {mark}"))
     }
 }
 
@@ -75,6 +81,8 @@ pub(crate) fn form(text: &str) -> BTreeMap<String, String> {
 /// A request to the control plane, from a known tenant.
 pub(crate) struct Call {
     pub tenant: String,
+    /// What the tenant has on the fleet's other nodes.
+    pub elsewhere: Usage,
     /// The server's URL, as the caller knows it.
     pub origin: String,
     pub query: BTreeMap<String, String>,
@@ -82,6 +90,10 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    pub fn account(&self) -> Account {
+        Account { tenant: self.tenant.clone(), elsewhere: self.elsewhere }
+    }
+
     pub fn parse<T: DeserializeOwned>(&self) -> Answer<T> {
         let body = if self.body.is_empty() { b"{}" } else { &self.body[..] };
         serde_json::from_slice(body).map_err(|error| Refusal::bad(format!("the body is not valid: {error}")))

@@ -5,31 +5,28 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use cofferdam_envd::PORT;
+use cofferdam_envd::login::shell;
 use cofferdam_policy::printable;
 use cofferdam_runtime::{Exec, Handle, Step, served};
 use serde_json::json;
 
-use crate::fleet::{Build, Fleet};
 use crate::reply::{Answer, Refusal};
+use crate::state::{Build, Server};
 
 pub(crate) const INTERPRETER_PORT: u16 = 49999;
 const INTERPRETER: &[u8] = include_bytes!("interpreter.py");
 /// The workload's directory must not shadow a library.
 const LOADER: &str = "import sys; sys.path = [path for path in sys.path if path]; exec(sys.stdin.read())";
 const START_TIME: Duration = Duration::from_mins(1);
-/// As the SDKs run commands, where there is bash.
-const LOGIN: &str = r#"if [ -x /bin/bash ]; then exec /bin/bash -l -c "$0"; fi; exec sh -l -c "$0""#;
-
-pub(crate) fn shell(command: &str) -> [&str; 4] {
-    ["sh", "-c", LOGIN, command]
-}
+/// The first of what a template's start command prints.
+const START_LOG: &str = "/tmp/.cofferdam-start";
 
 /// The end of what a command printed, as one harmless line.
 pub(crate) fn last_words(bytes: &[u8]) -> String {
     printable(bytes.trim_ascii_end().rsplit(|byte| *byte == b'\n').next().unwrap_or_default(), 300)
 }
 
-impl Fleet {
+impl Server {
     /// A command with the build's variables and directory, and unless another is named, its user.
     pub fn act(&self, build: &Build, user: Option<&str>, words: &[&str], timeout: Option<Duration>) -> Exec {
         let user = user.or(build.user.as_deref()).unwrap_or(served::USER);
@@ -70,7 +67,13 @@ impl Fleet {
     /// Runs the template's start command, and waits until its ready command succeeds.
     pub fn start_own_command(&self, handle: &Handle, build: &Build) -> Answer<()> {
         if let Some(command) = &build.start_command {
-            detach(handle, self.act(build, None, &shell(command), None))?;
+            let logged = format!(
+                r#""$@" 2>&1 | {{ rm -f {START_LOG}; head -c 4096 > {START_LOG}; cat > /dev/null; }}"#
+            );
+            detach(
+                handle,
+                self.act(build, None, &[&["sh", "-c", &logged, "start"][..], &shell(command)].concat(), None),
+            )?;
         }
         let (Some(command), deadline) = (&build.ready_command, Instant::now() + START_TIME) else {
             return Ok(());
@@ -81,9 +84,14 @@ impl Fleet {
             match output.finished.status {
                 0 => return Ok(()),
                 _ if Instant::now() > deadline => {
+                    let started = handle.output(
+                        self.act(build, None, &["cat", START_LOG], Some(START_TIME)),
+                        &[],
+                        4096,
+                    )?;
+                    let (ready, start) = (last_words(&output.stderr), last_words(&started.stdout));
                     return Err(Refusal::bad(format!(
-                        "the template's ready command has failed for a minute: {}",
-                        last_words(&output.stderr)
+                        "the ready command has failed for a minute. Its last words: [{ready}]. The start command's: [{start}]"
                     )));
                 }
                 _ => std::thread::sleep(Duration::from_millis(200)),

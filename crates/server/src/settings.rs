@@ -9,6 +9,8 @@ use cofferdam_policy::{Entry, Isolation, Policy, Size};
 use cofferdam_runtime::{Failure, Result, Spec, Step};
 use serde::Deserialize;
 
+use crate::quota::Usage;
+
 pub struct Settings {
     pub listen: SocketAddr,
     pub tls: Option<Tls>,
@@ -23,6 +25,9 @@ pub struct Settings {
     /// By name, the templates that have.
     pub templates: BTreeMap<String, Policy>,
     pub tenancy: Tenancy,
+    /// Of all tenants together.
+    pub max_sandboxes: Option<u64>,
+    pub max_memory: Option<Size>,
 }
 
 pub struct Tls {
@@ -56,9 +61,7 @@ struct Terms {
 pub(crate) struct Tenant {
     /// In place of the policy's.
     pub allow: Option<Vec<Entry>>,
-    pub sandboxes: u64,
-    pub memory_bytes: u64,
-    pub disk_bytes: u64,
+    pub quota: Usage,
     pub requests_per_minute: u32,
     pub public_ports: bool,
 }
@@ -76,9 +79,11 @@ impl Tenancy {
         let (own, usual) = (self.tenants.get(name).cloned().unwrap_or_default(), self.default.clone());
         Tenant {
             allow: own.allow.or(usual.allow),
-            sandboxes: own.sandboxes.or(usual.sandboxes).unwrap_or(100),
-            memory_bytes: own.memory.or(usual.memory).map_or(64 << 30, Size::bytes),
-            disk_bytes: own.disk.or(usual.disk).map_or(1 << 40, Size::bytes),
+            quota: Usage {
+                sandboxes: own.sandboxes.or(usual.sandboxes).unwrap_or(100),
+                memory: own.memory.or(usual.memory).map_or(64 << 30, Size::bytes),
+                disk: own.disk.or(usual.disk).map_or(1 << 40, Size::bytes),
+            },
             requests_per_minute: own.requests_per_minute.or(usual.requests_per_minute).unwrap_or(6000),
             public_ports: own.public_ports.or(usual.public_ports).unwrap_or(false),
         }
@@ -86,6 +91,14 @@ impl Tenancy {
 }
 
 impl Settings {
+    pub(crate) fn capacity(&self) -> Usage {
+        Usage {
+            sandboxes: self.max_sandboxes.unwrap_or(u64::MAX),
+            memory: self.max_memory.map_or(u64::MAX, Size::bytes),
+            disk: u64::MAX,
+        }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         if !self.listen.ip().is_loopback() && self.tls.is_none() && !self.allows_plain_http {
             return Err(Failure::new(
@@ -102,6 +115,16 @@ impl Settings {
                 )
                 .remedy("remove them"));
             }
+        }
+        for policy in self.templates.values().chain([&self.policy]) {
+            policy.files.read.iter().try_for_each(|path| {
+                path.0.metadata().map(drop).step(format_args!("show {}", path.0.display()))
+            })?;
+            policy.image.iter().try_for_each(|name| {
+                cofferdam_image::Store::open(&cofferdam_runtime::state_directory("images")?)?
+                    .get(name)
+                    .map(drop)
+            })?;
         }
         // An image is asked for only when a sandbox needs it.
         let policy = Policy { image: Some(String::new()), ..self.policy.clone() };

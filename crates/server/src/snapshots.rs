@@ -2,13 +2,14 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use cofferdam_runtime::{Depth, Handle, check_name};
+use cofferdam_runtime::{Depth, Handle, state_directory};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::fleet::{Build, Fleet, Sandbox, lock};
 use crate::lifecycle::check_not_frozen;
+use crate::quota::{Account, Usage};
 use crate::reply::{self, Answer, Call, Refusal};
+use crate::state::{Build, Sandbox, Server, lock};
 use crate::store::Table;
 
 /// What one counts for at least, so that their number is bounded too.
@@ -57,7 +58,7 @@ impl Snapshot {
     }
 }
 
-impl Fleet {
+impl Server {
     /// By its id, or the newest of that name.
     pub fn find_snapshot(&self, tenant: &str, wanted: &str) -> Option<Snapshot> {
         let wanted = wanted.strip_suffix(":default").unwrap_or(wanted);
@@ -65,7 +66,11 @@ impl Fleet {
             snapshot.build.tenant == tenant
                 && (snapshot.id == wanted || snapshot.names.iter().any(|name| name == wanted))
         };
-        lock(&self.snapshots).iter().rfind(is_wanted).cloned()
+        let found = lock(&self.snapshots).iter().rfind(is_wanted).cloned()?;
+        // The operator may have removed it.
+        let is_gone = state_directory("sandboxes")
+            .is_ok_and(|folders| folders.join(&found.sandbox).try_exists().is_ok_and(|exists| !exists));
+        Some(found).filter(|found| !is_gone || self.drop_snapshot(found).is_err())
     }
 
     pub fn take_snapshot(&self, call: &Call, sandbox: &Sandbox) -> Answer {
@@ -73,27 +78,38 @@ impl Fleet {
         let (facts, id) = (sandbox.facts(), self.new_id("snapshot")?);
         facts.check_running()?;
         check_not_frozen(&sandbox.handle)?;
-        self.check_disk(&call.tenant)?;
-        let names = name.as_deref().map(check_name).transpose().map_err(Refusal::bad)?.into_iter().collect();
+        drop(self.promise(&call.account(), Usage { disk: MIN_BYTES, ..Usage::default() })?);
+        name.iter().try_for_each(|name| self.check_free_name(&call.tenant, name))?;
+        let names = name.into_iter().collect();
         sandbox.handle.snapshot(&id, if memory == Some(false) { Depth::FilesOnly } else { Depth::Whole })?;
         let snapshot = Snapshot::new(&sandbox.handle, &id, names, facts.build);
-        self.keep(&snapshot).map(|()| reply::json(201, &snapshot.describe()))
+        self.keep(&call.account(), &snapshot).map(|()| reply::json(201, &snapshot.describe()))
     }
 
-    fn keep(&self, snapshot: &Snapshot) -> Answer<()> {
-        lock(&self.snapshots).push(snapshot.clone());
-        let kept = self
-            .check_disk(&snapshot.build.tenant)
-            .and_then(|()| Ok(lock(&self.store).put(Table::Snapshots, &snapshot.id, snapshot)?));
-        kept.inspect_err(|_| drop(self.drop_snapshot(snapshot)))
+    fn keep(&self, account: &Account, snapshot: &Snapshot) -> Answer<()> {
+        let keep = || {
+            let _room = self.promise(account, Usage { disk: snapshot.bytes, ..Usage::default() })?;
+            lock(&self.store).put(Table::Snapshots, &snapshot.id, snapshot)?;
+            lock(&self.snapshots).push(snapshot.clone());
+            Ok(())
+        };
+        keep().inspect_err(|_| drop(self.drop_snapshot(snapshot)))
     }
 
     /// Earlier builds go, once later ones have taken all their names.
-    pub fn keep_template(&self, handle: &Handle, id: &str, names: &[String], build: Build) -> Answer<()> {
-        let tenant = build.tenant.clone();
-        self.keep(&Snapshot { is_built: true, ..Snapshot::new(handle, id, names.into(), build) })?;
+    pub fn keep_template(
+        &self,
+        account: &Account,
+        handle: &Handle,
+        id: &str,
+        names: &[String],
+        build: Build,
+    ) -> Answer<()> {
+        self.keep(account, &Snapshot { is_built: true, ..Snapshot::new(handle, id, names.into(), build) })?;
         let (all, mut taken) = (lock(&self.snapshots).clone(), std::collections::BTreeSet::new());
-        for template in all.iter().rev().filter(|other| other.is_built && other.build.tenant == tenant) {
+        for template in
+            all.iter().rev().filter(|other| other.is_built && other.build.tenant == account.tenant)
+        {
             if template.names.iter().filter(|name| taken.insert(*name)).count() == 0 {
                 self.drop_snapshot(template)?;
             }

@@ -100,10 +100,17 @@ impl Store {
     }
 
     pub(crate) fn put(&self, table: Table, id: &str, facts: &impl Serialize) -> Result<()> {
+        self.write("FULL", table, id, facts)
+    }
+
+    /// Outlasts the server but perhaps not the host, as a new sandbox does. It does not wait for the disk.
+    pub(crate) fn put_lightly(&self, table: Table, id: &str, facts: &impl Serialize) -> Result<()> {
+        self.write("NORMAL", table, id, facts)
+    }
+
+    fn write(&self, care: &str, table: Table, id: &str, facts: &impl Serialize) -> Result<()> {
         let (step, query) =
             ("write to the database", format!("INSERT OR REPLACE INTO {} VALUES (?, ?)", table.name()));
-        // A sandbox does not outlast a crash of the host, so its row need not wait for the disk.
-        let care = if matches!(table, Table::Sandboxes) { "NORMAL" } else { "FULL" };
         self.0.pragma_update(None, "synchronous", care).step(step)?;
         self.0.execute(&query, [id, &serde_json::to_string(facts).step(step)?]).step(step).map(drop)
     }

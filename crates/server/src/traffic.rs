@@ -8,19 +8,22 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use cofferdam_envd::PORT as SERVICE;
+use cofferdam_runtime::served;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use sha2::{Digest, Sha256};
 
-use crate::fleet::{Fleet, Sandbox, State};
 use crate::frames::Frames;
+use crate::pace::Lane;
 use crate::reply::{Answer, Refusal, form};
-use crate::route::blocking;
 use crate::service::INTERPRETER_PORT;
+use crate::state::{Sandbox, Server, State};
 
 const ACCESS: &str = "x-access-token";
+const SIGNED_FIELDS: [&str; 4] = ["path", "username", "signature", "signature_expiration"];
+const MAX_SIGNED_BYTES: usize = 16 << 10;
 const TRAFFIC: &str = "e2b-traffic-access-token";
 
 pub(crate) struct Target {
@@ -39,13 +42,13 @@ pub(crate) fn is_same(given: &str, secret: &str) -> bool {
 }
 
 /// The port that a request is for, if it is for any, once the caller has shown a right to it.
-pub(crate) fn target(fleet: &Fleet, request: &Request<Incoming>) -> Answer<Option<Target>> {
+pub(crate) fn target(server: &Server, request: &Request<Incoming>) -> Answer<Option<Target>> {
     let header = |name: &str| request.headers().get(name).and_then(|value| value.to_str().ok());
     let by_host = || {
         let (label, domain) = header("host")?.split(':').next()?.split_once('.')?;
-        let (port, id) = label
-            .split_once('-')
-            .filter(|_| fleet.settings.domain.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(domain)))?;
+        let (port, id) = label.split_once('-').filter(|_| {
+            server.settings.domain.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(domain))
+        })?;
         Some((id, port.parse().ok()?))
     };
     let port = || {
@@ -60,14 +63,17 @@ pub(crate) fn target(fleet: &Fleet, request: &Request<Incoming>) -> Answer<Optio
         && query.contains_key("signature")
         && named.is_none_or(|(_, port)| port == SERVICE)
     {
-        return signed(fleet, request, &query).map(Some);
+        return signed(server, request, &query).map(Some);
     }
     let Some((id, port)) = named else { return Ok(None) };
+    if port == served::PROXY_PORT || request.method() == hyper::Method::CONNECT {
+        return Err(Refusal::bad("a sandbox's own way out is not reached from outside"));
+    }
     let has_right = |sandbox: &Arc<Sandbox>| {
         sandbox.look(|facts| {
             let shows = |name, token: &str| header(name).is_some_and(|given| is_same(given, token));
             let is_public = facts.wishes.allow_public_traffic != Some(false)
-                && fleet.settings.tenancy.of(&facts.build.tenant).public_ports;
+                && server.terms(&facts.build.tenant).public_ports;
             shows(ACCESS, &facts.access_token)
                 || match port {
                     SERVICE => false,
@@ -79,31 +85,42 @@ pub(crate) fn target(fleet: &Fleet, request: &Request<Incoming>) -> Answer<Optio
                 }
         })
     };
-    Ok(Some(Target { sandbox: fleet.by_id(id).filter(has_right).ok_or_else(gone)?, port }))
+    Ok(Some(Target { sandbox: server.by_id(id).filter(has_right).ok_or_else(gone)?, port }))
 }
 
 /// Such a URL names no sandbox, so each one's token is tried.
-fn signed(fleet: &Fleet, request: &Request<Incoming>, query: &BTreeMap<String, String>) -> Answer<Target> {
+fn signed(server: &Server, request: &Request<Incoming>, query: &BTreeMap<String, String>) -> Answer<Target> {
     let field = |name: &str| query.get(name).map_or("", String::as_str);
     let (use_, expiry) = (
         if request.method() == hyper::Method::GET { "read" } else { "write" },
         query.get("signature_expiration"),
     );
-    // The service might read a name that comes twice otherwise than it was signed, and with no path would take any.
-    let names: Vec<_> = request.uri().query().unwrap_or_default().split('&').collect();
-    let is_plain = names.len() == query.len() && !field("path").is_empty();
+    // The service would read a name that is encoded, or comes twice, otherwise than it was signed. With no path it
+    // would take any.
+    let text = request.uri().query().unwrap_or_default();
+    let names: Vec<_> = text.split('&').map(|pair| pair.split('=').next().unwrap_or_default()).collect();
+    let is_plain = names.len() == query.len()
+        && names.iter().all(|name| SIGNED_FIELDS.contains(name))
+        && !field("path").is_empty();
+    let invalid = || Refusal(401, "the signature is not valid".into());
+    if !is_plain || text.len() > MAX_SIGNED_BYTES || expiry.is_some_and(|expiry| expiry.len() > 20) {
+        return Err(invalid());
+    }
+    let start = Sha256::new_with_prefix(format!("{}:{use_}:{}:", field("path"), field("username")));
+    let (end, given) = (
+        expiry.map(|expiry| format!(":{expiry}")).unwrap_or_default(),
+        field("signature").strip_prefix("v1_").ok_or_else(invalid)?,
+    );
+    let given = Sha256::digest(BASE64_STANDARD_NO_PAD.decode(given).map_err(|_| invalid())?);
     let is_signer = |sandbox: &Arc<Sandbox>| {
-        let text = sandbox
-            .look(|facts| format!("{}:{use_}:{}:{}", field("path"), field("username"), facts.access_token));
-        let digest = Sha256::digest(expiry.map_or_else(|| text.clone(), |expiry| format!("{text}:{expiry}")));
-        is_same(field("signature"), &format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(digest)))
+        Sha256::digest(
+            sandbox
+                .look(|facts| start.clone().chain_update(&facts.access_token))
+                .chain_update(&end)
+                .finalize(),
+        ) == given
     };
-    let sandbox = fleet
-        .all()
-        .into_iter()
-        .find(is_signer)
-        .filter(|_| is_plain)
-        .ok_or_else(|| Refusal(401, "the signature is not valid".into()))?;
+    let sandbox = server.all().into_iter().find(is_signer).ok_or_else(invalid)?;
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     if expiry.is_some_and(|expiry| !expiry.parse::<u64>().is_ok_and(|expiry| now <= expiry)) {
         return Err(Refusal(401, "signature is already expired".into()));
@@ -112,21 +129,28 @@ fn signed(fleet: &Fleet, request: &Request<Incoming>, query: &BTreeMap<String, S
 }
 
 pub(crate) async fn pass(
-    fleet: Arc<Fleet>,
+    server: Arc<Server>,
     Target { sandbox, port }: Target,
     mut request: Request<Incoming>,
 ) -> Answer {
-    let stream = blocking(move || {
+    let (shared, tenant) = (Arc::clone(&server), sandbox.look(|facts| facts.build.tenant.clone()));
+    let stream = shared.pace.run(Lane::Traffic, &tenant, move || {
         match sandbox.look(|facts| (facts.state, facts.resumes_on_traffic)) {
             (State::Running, _) => {}
-            (State::Paused, true) => fleet.wake_for_traffic(&sandbox)?,
-            _ => return Err(gone()),
+            (State::Paused, true) => server.wake_for_traffic(&sandbox)?,
+            // The SDKs look for the first words.
+            _ => {
+                return Err(Refusal(
+                    502,
+                    "the sandbox was not found running, but paused; connect to it first".into(),
+                ));
+            }
         }
         let mut stream = sandbox.handle.dial(port).map_err(|_| gone())?;
         if stream.is_none() && port == INTERPRETER_PORT {
-            let _turn = fleet.take_turn(&sandbox).map_err(|_| gone())?;
+            let _turn = server.take_turn(&sandbox).map_err(|_| gone())?;
             if sandbox.handle.dial(port).map_err(|_| gone())?.is_none() {
-                fleet.start_interpreter(&sandbox.handle, &sandbox.facts().build)?;
+                server.start_interpreter(&sandbox.handle, &sandbox.facts().build)?;
             }
             stream = sandbox.handle.dial(port).map_err(|_| gone())?;
         }

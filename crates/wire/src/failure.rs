@@ -18,6 +18,10 @@ impl Failure {
         Self { step: step.to_string(), cause: cause.to_string(), remedy: None, detail: String::new() }
     }
 
+    pub fn failed_step(&self) -> &str {
+        &self.step
+    }
+
     /// Adds lines to show beneath the message, each with its leading newline.
     #[must_use]
     pub fn detail(mut self, lines: &str) -> Self {

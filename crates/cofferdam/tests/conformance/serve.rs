@@ -9,6 +9,7 @@ crate::cases![
     tenants_are_kept_apart_on_every_route[Container, RootCaller],
     the_policy_is_a_ceiling[Container, RootCaller],
     quotas_hold[Container, RootCaller],
+    nothing_ends_a_freeze_or_puts_off_the_end[Container, RootCaller],
     sandboxes_outlive_the_server[Container, RootCaller],
     ports_are_reached_by_name_over_tls[Container, RootCaller],
     a_client_that_stops_reading_stalls_only_itself[Container, RootCaller],
@@ -46,6 +47,7 @@ driven! {
     the_python_sdk_works the_rest_of_the_python_sdk_works the_js_sdk_works tenants_are_kept_apart_on_every_route
     the_policy_is_a_ceiling quotas_hold sandboxes_outlive_the_server ports_are_reached_by_name_over_tls
     a_client_that_stops_reading_stalls_only_itself templates_are_built_in_a_sandbox the_code_interpreter_works
+    nothing_ends_a_freeze_or_puts_off_the_end
 }
 
 fn what_is_unsafe_is_refused_at_the_start(case: &Case) {
@@ -53,6 +55,7 @@ fn what_is_unsafe_is_refused_at_the_start(case: &Case) {
     // Nothing is bound: the address is judged first.
     serve("--listen 192.0.2.1:3000").says("--tls-cert");
     serve("--write .").says("tenants would share");
+    serve("--read absent").says("absent: No such file");
     if case.uid != 0 {
         serve("").says("run it as root");
     }

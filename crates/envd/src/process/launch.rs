@@ -21,7 +21,7 @@ use super::children::Child;
 use crate::accounts::Account;
 use crate::error::{Code, Context, Result};
 use crate::server::Service;
-use crate::{lock, register};
+use crate::{lock, login, register};
 
 /// The service's end of a pipe or terminal.
 pub(super) type End = Arc<AsyncFd<OwnedFd>>;
@@ -95,15 +95,29 @@ fn command(service: &Service, account: &Account, config: &Config) -> Result<Comm
         }
         directory = "/".into();
     }
+    let mut arguments = config.args.clone();
+    let path = config
+        .envs
+        .get("PATH")
+        .cloned()
+        .or_else(|| lock(&service.variables).get("PATH").cloned())
+        .or_else(|| std::env::var("PATH").ok());
+    let saved = match (&*config.cmd, &mut arguments[..], path) {
+        ("/bin/bash", [first, second, script], Some(path)) if first == "-l" && second == "-c" => {
+            script.insert_str(0, login::RESTORE);
+            Some((login::SAVED, path))
+        }
+        _ => None,
+    };
     let mut command;
     if config.cmd == "/bin/bash" && !Path::new(&config.cmd).exists() {
         command = Command::new("/bin/sh");
-        command.args(for_sh(&config.args));
+        command.args(for_sh(&arguments));
     } else {
         command = Command::new(&config.cmd);
-        command.args(&config.args);
+        command.args(&arguments);
     }
-    command.envs(account.variables());
+    command.envs(account.variables()).envs(saved);
     command.env("PWD", &directory).envs(&*lock(&service.variables)).envs(&config.envs).current_dir(directory);
     Ok(command)
 }

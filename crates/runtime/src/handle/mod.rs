@@ -32,6 +32,7 @@ type Environment = Vec<(OsString, OsString)>;
 pub struct Handle {
     folder: Folder,
     record: Record,
+    is_delegated: bool,
 }
 
 /// Starts a warden, and returns its first answer. It has the caller's environment unless it is given another.
@@ -84,7 +85,7 @@ impl Handle {
     /// By its name or its id.
     pub fn find(wanted: &str) -> Result<Self> {
         let folder = Folder::find(wanted)?;
-        Ok(Self { record: folder.read()?, folder })
+        Ok(Self { record: folder.read()?, folder, is_delegated: false })
     }
 
     /// Oldest first, and then why any other cannot be read.
@@ -92,12 +93,22 @@ impl Handle {
         let (mut all, mut faults) = (Vec::new(), Vec::new());
         for folder in registry::sweep(&State::locate()?) {
             match folder.read() {
-                Ok(record) => all.push(Self { folder, record }),
+                Ok(record) => all.push(Self { folder, record, is_delegated: false }),
                 Err(failure) => faults.extend(folder.has_record().then_some(failure)),
             }
         }
         all.sort_by_key(|handle| handle.record.created);
         Ok((all, faults))
+    }
+
+    /// For someone who acts for the workload. It cannot resume, save or roll back a sandbox that an alert has frozen.
+    #[must_use]
+    pub fn delegated(self) -> Self {
+        Self { is_delegated: true, ..self }
+    }
+
+    fn guarded(&self, order: Order) -> Order {
+        if self.is_delegated { Order::UnlessFrozen(Box::new(order)) } else { order }
     }
 
     pub fn id(&self) -> &str {
@@ -106,6 +117,10 @@ impl Handle {
 
     pub fn name(&self) -> Option<&str> {
         self.record.name.as_deref()
+    }
+
+    pub fn isolation(&self) -> Isolation {
+        self.record.policy.isolation
     }
 
     pub fn tenant(&self) -> Option<&str> {
@@ -214,7 +229,7 @@ impl Handle {
     }
 
     pub fn set_paused(&self, is_paused: bool) -> Result<()> {
-        self.order(if is_paused { &Order::Pause } else { &Order::Resume }).map(drop)
+        self.order(&self.guarded(if is_paused { Order::Pause } else { Order::Resume })).map(drop)
     }
 
     pub fn grant(&self, rule: &Rule, time: Duration) -> Result<Vec<String>> {
@@ -237,7 +252,7 @@ impl Handle {
     }
 
     pub fn snapshot(&self, name: &str, depth: Depth) -> Result<()> {
-        Self::ask_on(&self.connect()?, &Order::Snapshot(Some(name.into()), depth)).map(drop)
+        Self::ask_on(&self.connect()?, &self.guarded(Order::Snapshot(Some(name.into()), depth))).map(drop)
     }
 
     pub fn snapshots(&self) -> Vec<Listed> {
@@ -251,7 +266,7 @@ impl Handle {
     /// A stopped sandbox starts again, with the caller's environment.
     pub fn roll_back(&self, name: &str, depth: Depth) -> Result<()> {
         if self.folder.is_alive()? {
-            return self.order(&Order::Rollback(name.into(), depth)).map(drop);
+            return self.order(&self.guarded(Order::Rollback(name.into(), depth))).map(drop);
         }
         let revive = Charter::Revive { id: self.id().into(), snapshot: name.into(), depth };
         charter(&revive, Some(&self.record.directory), None).map(drop)
@@ -259,7 +274,7 @@ impl Handle {
 
     /// For a caller who may not start a sandbox that has stopped.
     pub fn roll_back_running(&self, name: &str) -> Result<()> {
-        self.order(&Order::Rollback(name.into(), Depth::Whole)).map(drop)
+        self.order(&self.guarded(Order::Rollback(name.into(), Depth::Whole))).map(drop)
     }
 
     /// Starts a fork for each name, all from one snapshot: the one that is named, or else one of this moment.
@@ -281,7 +296,7 @@ impl Handle {
                 _ => None,
             };
         let snapshot = match (snapshot, &line) {
-            (None, Some(line)) => match Self::ask_on(line, &Order::Snapshot(None, depth))? {
+            (None, Some(line)) => match Self::ask_on(line, &self.guarded(Order::Snapshot(None, depth)))? {
                 (Answer::Text(name), _) => name,
                 _ => return Err(out_of_turn()),
             },

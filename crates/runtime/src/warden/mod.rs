@@ -199,6 +199,10 @@ impl Warden {
                 self.finish();
                 None
             }
+            Order::UnlessFrozen(_) if self.supervisor.journal.verdict() != Action::Log => {
+                return Err(Failure::new("use the sandbox", "an alert has frozen it").remedy("ask its owner"));
+            }
+            Order::UnlessFrozen(order) => return self.obey(client, *order),
             Order::Discard => None,
             Order::Inspect => Some(Answer::Text(self.inspect()?.to_string())),
             _ if self.last_moment.is_some() => return Err(Failure::new("use the sandbox", "it is stopping")),

@@ -74,6 +74,8 @@ pub(crate) enum Order {
     Dial(u16),
     /// The `allow` and `deny` lists, as JSON.
     SetLists(String),
+    /// From someone who acts for the workload. It is refused while an alert has the sandbox frozen.
+    UnlessFrozen(Box<Order>),
 }
 
 impl Message for Order {

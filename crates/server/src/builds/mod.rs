@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use self::steps::Recipe;
 use crate::ceiling::Sizing;
 use crate::describe::date;
-use crate::fleet::{Fleet, lock};
 use crate::reply::{self, Answer, Call, Refusal};
+use crate::state::{Server, lock};
 use crate::store::Table;
 
 /// For the files to arrive, and again for the steps to run.
@@ -67,7 +67,7 @@ impl Job {
     }
 }
 
-impl Fleet {
+impl Server {
     /// Those that the last server had not finished have failed.
     pub fn adopt_builds(&self) -> Result<()> {
         upload::clear()?;
@@ -119,6 +119,7 @@ impl Fleet {
             .chain([name])
             .try_for_each(|part| check_name(part).map(drop))
             .map_err(Refusal::bad)?;
+        self.check_free_name(&call.tenant, name)?;
         if tags.len() > MAX_TAGS {
             return Err(Refusal::bad(format!("a template may have {MAX_TAGS} tags")));
         }
@@ -184,10 +185,10 @@ impl Fleet {
             .parse::<Recipe>()
             .and_then(|recipe| recipe.check(&job).map(|()| recipe))
             .inspect_err(fail)?;
-        let fleet = Arc::clone(self);
+        let (server, account) = (Arc::clone(self), call.account());
         let build = move || {
-            let reason = fleet.run_build(&job, &recipe).err().map(|Refusal(_, reason)| reason);
-            fleet.finish_build(&job.id, reason).unwrap_or_else(|failure| (fleet.tell)(failure.to_string()));
+            let reason = server.run_build(&account, &job, &recipe).err().map(|Refusal(_, reason)| reason);
+            server.finish_build(&job.id, reason).unwrap_or_else(crate::tell);
         };
         std::thread::Builder::new()
             .spawn(build)

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use cofferdam_envd::login::shell;
 use cofferdam_policy::printable;
 use cofferdam_runtime::{Depth, Handle, Output, served};
 use serde::Deserialize;
@@ -11,10 +12,11 @@ use serde_json::Value;
 use super::{Job, MAX_TIME};
 use crate::ceiling::BASE;
 use crate::create::{check_text, check_variable};
-use crate::fleet::{Build, Fleet};
 use crate::narrow::Wishes;
+use crate::quota::{Account, Usage};
 use crate::reply::{Answer, Refusal};
-use crate::service::{greet, last_words, shell};
+use crate::service::{greet, last_words};
+use crate::state::{Build, Server};
 
 const COPY: &str = include_str!("copy.sh");
 const ADD_USER: &str = r#"id "$0" >/dev/null 2>&1 || useradd -m "$0" || adduser -D "$0""#;
@@ -75,42 +77,32 @@ impl Recipe {
 }
 
 struct Builder<'a> {
-    fleet: &'a Fleet,
+    server: &'a Server,
     job: &'a Job,
     handle: &'a Handle,
     build: Build,
     deadline: Instant,
 }
 
-impl Fleet {
-    pub(super) fn run_build(&self, job: &Job, recipe: &Recipe) -> Answer<()> {
+impl Server {
+    pub(super) fn run_build(&self, account: &Account, job: &Job, recipe: &Recipe) -> Answer<()> {
         let source = recipe.from_template.as_deref().or(recipe.from_image.as_deref()).unwrap_or(BASE);
-        let (snapshot, mut build) =
-            self.source(&job.tenant, source, job.sizing).map_err(|Refusal(code, cause)| {
-                let remedy = if code == 404 {
-                    "; a build pulls nothing, so ask the operator to run `cofferdam image pull`"
-                } else {
-                    ""
-                };
-                Refusal(
-                    code,
-                    format!("cannot start from {}: {cause}{remedy}", printable(source.as_bytes(), 100)),
-                )
-            })?;
+        let (snapshot, mut build) = self.source(&job.tenant, source, job.sizing)?;
         let policy = self.policy_for(&mut build, &Wishes::default())?;
-        let _promise = self.promise(&build)?;
-        let handle = self.launch(&job.tenant, snapshot.as_ref(), policy)?;
+        let _promise = self.promise(account, Usage::of(&build))?;
+        let handle = self.launch(&job.tenant, snapshot.as_ref(), policy)?.delegated();
         self.log_build(&job.id, format!("building in the sandbox {}", handle.id()));
-        let built = Builder { fleet: self, job, handle: &handle, build, deadline: Instant::now() + MAX_TIME }
-            .run(recipe);
+        let built =
+            Builder { server: self, job, handle: &handle, build, deadline: Instant::now() + MAX_TIME }
+                .run(account, recipe);
         built.and(self.discard(&handle).map_err(Refusal::from))
     }
 }
 
 impl Builder<'_> {
-    fn run(mut self, recipe: &Recipe) -> Answer<()> {
-        let Self { fleet, job, handle, .. } = self;
-        fleet.start_service(handle, &self.build)?;
+    fn run(mut self, account: &Account, recipe: &Recipe) -> Answer<()> {
+        let Self { server, job, handle, .. } = self;
+        server.start_service(handle, &self.build)?;
         for (index, step) in recipe.steps.iter().enumerate() {
             // A variable's value may be a secret.
             let title = printable(
@@ -118,26 +110,34 @@ impl Builder<'_> {
                     .as_bytes(),
                 200,
             );
-            fleet.log_build(&job.id, title.clone());
+            server.log_build(&job.id, title.clone());
             self.take(step).map_err(|Refusal(code, cause)| Refusal(code, format!("{title}: {cause}")))?;
         }
         let has_commands = recipe.start_cmd.is_some() || recipe.ready_cmd.is_some();
         if has_commands {
+            server.log_build(
+                &job.id,
+                "running the start command, and waiting up to a minute for the ready command".into(),
+            );
             (self.build.start_command, self.build.ready_command) =
                 (recipe.start_cmd.clone(), recipe.ready_cmd.clone());
         }
         greet(handle, &self.build)?;
-        let start = || if has_commands { fleet.start_own_command(handle, &self.build) } else { Ok(()) };
+        let start = || if has_commands { server.start_own_command(handle, &self.build) } else { Ok(()) };
         // Without memory, each sandbox runs the start command itself, and must not find what an earlier run left.
         handle.keeps_memory().then(start).transpose()?;
         handle.snapshot(&job.id, Depth::Whole)?;
         (!handle.keeps_memory()).then(start).transpose()?;
-        fleet.keep_template(handle, &job.id, &job.names, self.build)
+        server.keep_template(account, handle, &job.id, &job.names, self.build)
     }
 
     fn output(&self, user: Option<&str>, words: &[&str]) -> Answer<Output> {
         let time = self.deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
-        Ok(self.handle.output(self.fleet.act(&self.build, user, words, Some(time)), &[], MAX_OUTPUT_BYTES)?)
+        Ok(self.handle.output(
+            self.server.act(&self.build, user, words, Some(time)),
+            &[],
+            MAX_OUTPUT_BYTES,
+        )?)
     }
 
     /// Logs the end of what it prints.
@@ -149,9 +149,9 @@ impl Builder<'_> {
                 .filter(|line| !line.is_empty())
                 .take(LOGGED_LINES)
                 .collect();
-            last.iter().rev().for_each(|line| self.fleet.log_build(&self.job.id, printable(line, 300)));
+            last.iter().rev().for_each(|line| self.server.log_build(&self.job.id, printable(line, 300)));
         }
-        finished.lines.iter().for_each(|line| self.fleet.log_build(&self.job.id, line.clone()));
+        finished.lines.iter().for_each(|line| self.server.log_build(&self.job.id, line.clone()));
         let causes = || {
             [last_words(&stderr)]
                 .into_iter()
@@ -200,8 +200,15 @@ impl Builder<'_> {
 
     fn take(&mut self, step: &Instruction) -> Answer<()> {
         let argument = |index: usize| step.args.get(index).map_or("", String::as_str);
-        let named = |index: usize| Some(argument(index)).filter(|user| !user.is_empty());
+        // The SDKs start each Dockerfile with `USER root`. Where there is no root, the one user owns the image's files.
         let chief = Some(if self.build.has_sudo { "root" } else { served::USER });
+        let named = |index: usize| {
+            if argument(index) == "root" {
+                chief
+            } else {
+                Some(argument(index)).filter(|user| !user.is_empty())
+            }
+        };
         match (&*step.kind, step.archive(self.job)) {
             ("RUN", _) => self.command(named(1), &shell(argument(0))),
             ("COPY", Some(archive)) => {
@@ -226,8 +233,9 @@ impl Builder<'_> {
                 self.command(None, &["true"])
             }
             ("USER", _) => {
-                self.command(chief, &["sh", "-c", ADD_USER, argument(0)])?;
-                self.build.user = Some(argument(0).into());
+                let user = named(0).unwrap_or(served::USER);
+                self.command(chief, &["sh", "-c", ADD_USER, user])?;
+                self.build.user = Some(user.into());
                 self.command(None, &["true"])
             }
             _ => Err(Refusal::bad("it is of an unknown type")),

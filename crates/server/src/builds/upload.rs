@@ -1,9 +1,10 @@
 //! The archives of a build's COPY steps. The host keeps them unread, and the sandbox unpacks them.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cofferdam_runtime::{Result, Step, random_hex, state_directory};
 use http_body_util::BodyExt;
@@ -11,35 +12,60 @@ use hyper::body::{Body, Incoming};
 use serde_json::json;
 
 use super::{Job, Status};
-use crate::fleet::Fleet;
+use crate::pace::blocking;
 use crate::reply::{self, Answer, Call, Refusal};
-use crate::route::blocking;
+use crate::state::{Server, lock};
 use crate::traffic::is_same;
 
-/// These two are for one build.
-const MAX_BYTES: u64 = 2 << 30;
+/// Of all of one tenant's builds.
+const MAX_BYTES: u64 = 4 << 30;
+/// For one build.
 const MAX_ARCHIVES: usize = 200;
 
-/// The file goes with the last of its holders.
-struct Archive(PathBuf);
+/// By tenant, the sizes of the archives that exist.
+static HELD: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
 
-impl Drop for Archive {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+/// The file, and the room that it takes, go with the last of its holders.
+struct Archive {
+    path: PathBuf,
+    tenant: String,
+    bytes: u64,
+}
+
+impl Archive {
+    fn reserve(tenant: &str, bytes: u64) -> Answer<Self> {
+        let (path, mut held) = (directory()?.join(random_hex(16)?), lock(&HELD));
+        let held = held.entry(tenant.into()).or_default();
+        *held = held.checked_add(bytes).filter(|sum| *sum <= MAX_BYTES).ok_or_else(|| {
+            Refusal(
+                413,
+                format!(
+                    "an upload needs a Content-Length, and your builds' may have {} GiB in all",
+                    MAX_BYTES >> 30
+                ),
+            )
+        })?;
+        Ok(Self { path, tenant: tenant.into(), bytes })
     }
 }
 
-#[derive(Clone)]
+impl Drop for Archive {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+        lock(&HELD).get_mut(&self.tenant).into_iter().for_each(|held| *held -= self.bytes);
+    }
+}
+
+#[derive(Clone, Default)]
 pub(super) struct Upload {
     /// It serves once.
     token: Option<String>,
-    bytes: u64,
     archive: Option<Arc<Archive>>,
 }
 
 impl Upload {
     pub fn path(&self) -> Option<&Path> {
-        self.archive.as_ref().map(|archive| archive.0.as_path())
+        self.archive.as_ref().map(|archive| archive.path.as_path())
     }
 }
 
@@ -51,7 +77,7 @@ pub(super) fn clear() -> Result<()> {
     fs::remove_dir_all(directory()?).step("remove old uploads")
 }
 
-impl Fleet {
+impl Server {
     pub fn offer_upload(&self, call: &Call, id: &str, hash: &str) -> Answer {
         let token = random_hex(16)?;
         self.with_job(Some(&call.tenant), id, |job| {
@@ -60,8 +86,7 @@ impl Fleet {
                     "a build takes up to {MAX_ARCHIVES} archives, before it starts"
                 )));
             }
-            let upload =
-                job.uploads.entry(hash.into()).or_insert(Upload { token: None, bytes: 0, archive: None });
+            let upload = job.uploads.entry(hash.into()).or_default();
             if upload.archive.is_some() {
                 return Ok(reply::json(201, &json!({ "present": true })));
             }
@@ -72,35 +97,25 @@ impl Fleet {
     }
 }
 
-/// Returns the archive's hash. What is taken of the build's room is not given back.
-fn admit(job: &mut Job, token: &str, bytes: u64) -> Answer<String> {
-    let room = MAX_BYTES.saturating_sub(job.uploads.values().map(|upload| upload.bytes).sum());
+/// Returns the archive's hash too.
+fn admit(job: &mut Job, token: &str, bytes: u64) -> Answer<(String, Archive)> {
     let is_it = |(_, upload): &(_, &mut Upload)| upload.token.as_ref().is_some_and(|own| is_same(token, own));
     let (hash, upload) = job.uploads.iter_mut().find(is_it).ok_or_else(|| Refusal::missing("build"))?;
-    if bytes > room {
-        return Err(Refusal(
-            413,
-            format!(
-                "an upload needs a Content-Length, and a build's may have {} GiB in all",
-                MAX_BYTES >> 30
-            ),
-        ));
-    }
-    (upload.token, upload.bytes) = (None, upload.bytes + bytes);
-    Ok(hash.clone())
+    let archive = Archive::reserve(&job.tenant, bytes)?;
+    upload.token = None;
+    Ok((hash.clone(), archive))
 }
 
 /// The token in the URL is the only credential that the SDKs send.
-pub(crate) async fn receive(fleet: Arc<Fleet>, id: &str, token: &str, mut body: Incoming) -> Answer {
-    let hash =
-        fleet.with_job(None, id, |job| admit(job, token, body.size_hint().exact().unwrap_or(u64::MAX)))?;
-    let (step, archive) = ("keep the upload", Archive(directory()?.join(random_hex(16)?)));
-    let file = Arc::new(File::create_new(&archive.0).step(step)?);
+pub(crate) async fn receive(server: Arc<Server>, id: &str, token: &str, mut body: Incoming) -> Answer {
+    let (step, bytes) = ("keep the upload", body.size_hint().exact().unwrap_or(u64::MAX));
+    let (hash, archive) = server.with_job(None, id, |job| admit(job, token, bytes))?;
+    let file = Arc::new(File::create_new(&archive.path).step(step)?);
     while let Some(frame) = body.frame().await {
         let (bytes, file) = (frame.map_err(Refusal::bad)?.into_data().unwrap_or_default(), Arc::clone(&file));
         blocking(move || Ok((&*file).write_all(&bytes).step(step)?)).await?;
     }
-    fleet.with_job(None, id, |job| {
+    server.with_job(None, id, |job| {
         job.uploads.get_mut(&hash).ok_or_else(|| Refusal::missing("build"))?.archive =
             Some(Arc::new(archive));
         Ok(reply::json(200, &json!({})))

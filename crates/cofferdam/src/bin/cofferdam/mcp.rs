@@ -1,7 +1,5 @@
 //! `cofferdam mcp`.
 
-use std::sync::Arc;
-
 use clap::Args;
 use cofferdam_policy::WorkspaceMode;
 use cofferdam_runtime::Handle;
@@ -21,7 +19,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { sandbox, launch }: Arguments) -> Status {
     if let Some(name) = sandbox {
-        cofferdam_mcp::serve(Arc::new(Handle::find(&name)?))?;
+        cofferdam_mcp::serve(&name)?;
         return Ok(0);
     }
     let (quiet, is_mode_chosen) = (launch.quiet, launch.options.workspace_mode.is_some());
@@ -32,8 +30,7 @@ pub fn run(Arguments { sandbox, launch }: Arguments) -> Status {
     }
     let (sandbox, notices) = Handle::create(&spec)?;
     notices.iter().filter(|_| !quiet).for_each(print::note);
-    let sandbox = Arc::new(sandbox);
-    let served = cofferdam_mcp::serve(Arc::clone(&sandbox));
+    let served = cofferdam_mcp::serve(sandbox.id());
     sandbox.stop()?.1.iter().for_each(print::note);
     if !sandbox.may_hold_changes() {
         sandbox.remove(false)?;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use cofferdam_policy::{Isolation, Timeout};
+use cofferdam_policy::{Isolation, Size, Timeout};
 use cofferdam_runtime::{Step, check_name};
 use cofferdam_server::{Key, Settings, Store, Tenancy, Tls};
 use serde_json::{Value, json};
@@ -16,8 +16,11 @@ use crate::{Status, print};
 
 #[derive(Args)]
 #[command(mut_arg("isolation", |argument| argument.help("The tier: container, gvisor or microvm [default: microvm]")))]
+#[command(mut_arg("workspace_mode", |argument| argument.hide(true)))]
+#[command(mut_arg("memory", |argument| argument.help("The most memory for a sandbox [default: 512MiB, and up to 8GiB on request]")))]
+#[command(mut_arg("disk", |argument| argument.help("Data written [default: 4GiB; but for a microVM, no more than 3/4 of its memory]")))]
 pub struct Arguments {
-    /// Any address but loopback needs TLS
+    /// An IP address and a port; any but loopback needs TLS
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
     listen: SocketAddr,
     /// The certificate chain, in PEM
@@ -41,6 +44,12 @@ pub struct Arguments {
     /// The tenants' allowlists and quotas, in TOML
     #[arg(long, value_name = "FILE")]
     tenants: Option<PathBuf>,
+    /// The most sandboxes, of all tenants together
+    #[arg(long, value_name = "N")]
+    max_sandboxes: Option<u64>,
+    /// The most that their memory limits may add up to
+    #[arg(long, value_name = "SIZE")]
+    max_memory: Option<Size>,
     /// Close a connection on which nothing has moved for this long
     #[arg(long, value_name = "DURATION", default_value = "10m")]
     idle_timeout: Timeout,
@@ -89,11 +98,13 @@ pub fn run(mut arguments: Arguments) -> Status {
         domain: arguments.domain,
         idle_time: arguments.idle_timeout.duration(),
         emulate: arguments.emulate,
+        max_sandboxes: arguments.max_sandboxes,
+        max_memory: arguments.max_memory,
         policy: arguments.options.resolve()?,
         templates: arguments.template.iter().map(template).collect::<Result<_, _>>()?,
         tenancy: arguments.tenants.as_ref().map(read).transpose()?.unwrap_or_default(),
     };
-    cofferdam_server::serve(settings, print::note)?;
+    cofferdam_server::serve(settings)?;
     Ok(0)
 }
 

@@ -1,6 +1,7 @@
 """Usage: e2b_cases.py CASE ADDRESS TIER-FLAGS... Each case starts a server of its own on that loopback address."""
 
 import base64
+import http.client
 import http.server
 import json
 import os
@@ -102,6 +103,9 @@ def the_rest_of_the_python_sdk_works():
     for wrong in link.replace("up&", "other&"), link + "&path=/etc/passwd", box.download_url("seen/up", "user", -9):
         assert httpx.get(wrong).status_code == 401, wrong
     assert httpx.post(link, files={"file": b"x"}).status_code == 401
+    encoded = http.client.HTTPConnection(ADDRESS, 3000)
+    encoded.request("POST", box.upload_url("seen/up").removeprefix(URL).replace("path=", "p%61th="))
+    assert encoded.getresponse().status == 401
     (found,) = Sandbox.list(e2b.SandboxQuery(metadata={"k": "a&b=c %"})).next_items()
     assert found.sandbox_id == box.sandbox_id and box.get_metrics()[0].mem_used > 0
 
@@ -115,6 +119,8 @@ def the_rest_of_the_python_sdk_works():
     )
     copy.set_timeout(0)
     eventually(lambda: cofferdam("ls", "-q") == "")
+    box = Sandbox.create()
+    assert "No space" in out(box, "head -c 700M /dev/zero 2>&1 >big; rm big")
     assert call("POST", "/volumes").json()["code"] == 501
     assert "needs python3 with ipykernel" in str(raises(Exception, lambda: interpreter.Sandbox.create().run_code("1")))
 
@@ -154,11 +160,15 @@ def templates_are_built_in_a_sandbox():
     for recipe, cause in [
         (start().run_cmd("echo no >&2; exit 7"), "exited with 7: no"),
         (start().run_cmd("curl -fs closed.test || wget -q http://closed.test"), "blocked closed.test"),
-        (e2b.Template().from_image("registry.example.com/absent"), "image pull"),
+        (e2b.Template().from_image("registry.example.com/absent"), "ask the operator for an image"),
     ]:
         error = raises(e2b.BuildException, lambda recipe=recipe: e2b.Template.build(recipe, "bad"))
         assert cause in str(error), error
     assert e2b.Template.exists("app") and not e2b.Template.exists("bad")
+    e2b.Template.build(e2b.Template().from_dockerfile("FROM base\nRUN echo made > /tmp/x"), "docker")
+    assert out(Sandbox.create("docker"), "cat /tmp/x") == "made"
+    cofferdam("rm", "--force", *cofferdam("ls", "-q").split())
+    assert not e2b.Template.exists("app")
     assert not any(Path.home().glob(".local/state/cofferdam/server/uploads/*"))
 
 
@@ -168,6 +178,7 @@ def the_code_interpreter_works():
     ran = box.run_code("import os, sys; x = 41; print(os.environ['A'], os.environ['B']); x + 1", envs={"B": "2"})
     assert (ran.text, "".join(ran.logs.stdout), ran.error, ran.execution_count) == ("42", "1 2\n", None, 1), ran
     assert box.run_code("[x, os.getenv('B'), os.getcwd()]").results[0].json == [41, None, "/home/user"]
+    assert out(box, "command -v python3") == f"{sys.prefix}/bin/python3"
     (plot,) = box.run_code("import matplotlib.pyplot as p; p.plot([1, 2]); p.show()").results
     assert base64.b64decode(plot.png).startswith(b"\x89PNG") and not plot.is_main_result
     assert box.run_code("from IPython.display import HTML; HTML('<b>')").results[0].html == "<b>"
@@ -218,7 +229,7 @@ def tenants_are_kept_apart_on_every_route():
     box.commands.run("python3 -m http.server 8000", background=True)
     mine = {"X-Access-Token": box._envd_access_token}
     eventually(lambda: reach(box.sandbox_id, 8000, **mine).status_code == 404)
-    assert reach(box.sandbox_id, 49983, **mine).status_code == 204
+    assert [reach(box.sandbox_id, port, **mine).status_code for port in (49983, 61080)] == [204, 400]
     tokens = {"X-Access-Token": theirs._envd_access_token, "E2B-Traffic-Access-Token": theirs.traffic_access_token}
     for port in 49983, 8000:
         for headers in tokens | {"X-API-Key": other}, {}:
@@ -242,7 +253,7 @@ def tenants_are_kept_apart_on_every_route():
     for method, path, body in routes:
         name = box.sandbox_id if "sandboxes" in path else snapshot if path.endswith("s/{}") else build
         seen, unseen = (call(method, path.format(each), other, json=body) for each in (name, "0" * 12))
-        assert (seen.status_code, seen.text) == (404, unseen.text), path
+        assert (seen.status_code, seen.text.replace(name, "0" * 12)) == (404, unseen.text), path
         assert call(method, path.format(name), "e2b_00", json=body).status_code == 401
         assert call(method, path.format(name), json=body).is_success, path
     cofferdam("key", "revoke", other)
@@ -277,19 +288,46 @@ def the_policy_is_a_ceiling():
     box, stored = Sandbox.create(), Sandbox.create()
     snapshot = box.create_snapshot().snapshot_id
     stored.pause(keep_memory=False)
+    granted = Sandbox.create(allow_internet_access=False)
+    call("POST", f"/cofferdam/v1/sandboxes/{granted.sandbox_id}/grants", json={"host": "a.test", "seconds": 600})
+    assert reached(granted) == "a"
     server.terminate()
     server.wait()
     serve(f"--allow b.test --memory 128m {pins}")
     copy = Sandbox.create(snapshot)
-    assert [reached(each) for each in (box, stored.connect(), copy)] == ["b"] * 3
+    assert [reached(each) for each in (box, stored.connect(), copy)] == ["b"] * 3 and reached(granted) == ""
     assert json.loads(cofferdam("inspect", copy.sandbox_id, "--json"))["policy"]["limits"]["memory"] == "128MiB"
+
+
+def nothing_ends_a_freeze_or_puts_off_the_end():
+    server = serve("--on-alert freeze")
+    box, stuck = Sandbox.create(), Sandbox.create(envs={"PATH": "/home/user:/usr/bin:/bin"})
+    out(stuck, "printf '#!/bin/sh\\ntouch ~/asked; sleep 600' > python3; chmod +x python3")
+    to = {"E2b-Sandbox-Id": stuck.sandbox_id, "E2b-Sandbox-Port": "49999", "X-Access-Token": stuck._envd_access_token}
+    waiting = [http.client.HTTPConnection(ADDRESS, 3000) for _ in range(50)]
+    for each in waiting:
+        each.request("GET", "/contexts", headers=to)
+    eventually(lambda: "asked" in cofferdam("exec", stuck.sandbox_id, "ls", "/home/user"))
+    assert stuck.kill() and all(each.getresponse().status >= 500 for each in waiting)
+
+    out(box, "(sleep 0.1; cat /home/ci-deploy/.env) >/dev/null 2>&1 &")
+    eventually(lambda: "frozen" in cofferdam("ls"))
+    server.kill()
+    server.wait()
+    serve("--timeout 3s")
+    for route in "pause", "fork", "snapshots":
+        assert call("POST", f"/sandboxes/{box.sandbox_id}/{route}", json={}).status_code == 409
+    assert "frozen" in cofferdam("ls") and box.kill()
+    stored = Sandbox.create()
+    stored.pause(keep_memory=False)
+    eventually(lambda: cofferdam("ls", "-q") == "")
 
 
 def quotas_hold():
     terms = {
         "few": "sandboxes = 2",
         "small": 'memory = "1GiB"',
-        "thin": 'disk = "8GiB"',
+        "thin": 'disk = "768MiB"',
         "slow": "requests_per_minute = 2",
     }
     serve(tenants="".join(f"[tenants.{name}]\n{term}\n" for name, term in terms.items()))

@@ -75,6 +75,8 @@ async def an_agent_cannot_widen_its_policy():
         long = await use("run_command", command=r"printf '\033[2J'; seq 300000")
         assert len(long) < 34_000 and long.endswith("300000\n") and "left out" in long and "\033" not in long
         assert "was dropped" in await use("run_command", command="head -c 9000000 /dev/zero")
+        await use("write_file", path="~/t", content="home")
+        assert (await use("run_command", command="cat $HOME/t")).endswith("home")
         await use("write_file", path="/tmp/big", content="x" + "é" * 20_000)
         start = await use("read_file", path="/tmp/big")
         assert start.endswith("é\n[there is more from offset 32767]")

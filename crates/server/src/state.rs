@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
@@ -11,9 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::builds::Job;
 use crate::narrow::Wishes;
-use crate::quota::Books;
+use crate::pace::Pace;
+use crate::quota::{Books, Usage};
 use crate::reply::{Answer, Refusal};
-use crate::settings::Settings;
+use crate::settings::{Settings, Tenancy, Tenant};
 use crate::snapshots::Snapshot;
 use crate::store::{Store, Table};
 
@@ -60,6 +61,8 @@ pub(crate) struct Facts {
     pub traffic_token: String,
     pub started: SystemTime,
     pub ends: SystemTime,
+    /// By the policy's timeout. No pause puts it off.
+    pub expires: SystemTime,
     pub state: State,
     /// The state that it takes at its end, if it is not to be killed.
     pub rests_as: Option<State>,
@@ -71,6 +74,8 @@ pub(crate) struct Sandbox {
     facts: Mutex<Facts>,
     /// Held through each change of state.
     pub turn: Mutex<()>,
+    /// A thread is seeing to its end.
+    pub is_ending: std::sync::atomic::AtomicBool,
 }
 
 impl Sandbox {
@@ -83,68 +88,48 @@ impl Sandbox {
     }
 }
 
-pub(crate) struct Fleet {
+pub(crate) struct Server {
     pub settings: Settings,
+    pub tenancy: Mutex<Tenancy>,
+    pub capacity: Usage,
     pub store: Mutex<Store>,
     sandboxes: Mutex<BTreeMap<String, Arc<Sandbox>>>,
     pub snapshots: Mutex<Vec<Snapshot>>,
     pub builds: Mutex<Vec<Job>>,
     pub books: Mutex<Books>,
+    pub pace: Pace,
     /// The words that start Cofferdam's own binary in a sandbox.
     pub program: Vec<String>,
-    pub is_closing: AtomicBool,
     /// By the first digit of their status.
     pub replies: [AtomicU64; 6],
-    pub tell: fn(String),
     _alone: File,
 }
 
-impl Fleet {
-    /// Adopts the sandboxes of the last server, and removes any that it had not yet acknowledged.
-    pub fn open(settings: Settings, tell: fn(String)) -> Result<Self> {
+impl Server {
+    pub fn open(mut settings: Settings) -> Result<Self> {
         let alone = File::open(state_directory("server")?).step("open the server's directory")?;
         alone.try_lock().map_err(|_| {
             Failure::new("serve", "another server has this state directory").remedy("set COFFERDAM_HOME")
         })?;
         let store = Store::open()?;
-        let (rows, snapshots) = (store.all::<Facts>(Table::Sandboxes)?, store.all(Table::Snapshots)?);
-        let fleet = Self {
+        Ok(Self {
+            tenancy: Mutex::new(std::mem::take(&mut settings.tenancy)),
+            capacity: settings.capacity(),
             settings,
+            snapshots: Mutex::new(store.all(Table::Snapshots)?),
             store: Mutex::new(store),
             sandboxes: Mutex::default(),
-            snapshots: Mutex::new(snapshots),
             builds: Mutex::default(),
             books: Mutex::default(),
+            pace: Pace::default(),
             program: cofferdam_runtime::portable_program(cofferdam_runtime::served::PROGRAM)?.1,
-            is_closing: AtomicBool::new(false),
             replies: Default::default(),
-            tell,
             _alone: alone,
-        };
-        let mut rows: BTreeMap<_, _> = rows.into_iter().map(|facts| (facts.id.clone(), facts)).collect();
-        for handle in Handle::list()?.0.into_iter().filter(|handle| handle.tenant().is_some()) {
-            match rows.remove(handle.id()) {
-                Some(facts) => {
-                    // The last server may have died between the warden and the database.
-                    // An alert's freeze is not the server's to end.
-                    let is_frozen = handle.inspect().is_ok_and(|live| live["state"] == "frozen");
-                    let _ = (!is_frozen).then(|| handle.set_paused(facts.state != State::Running));
-                    let sandbox = fleet.insert(handle, facts);
-                    if sandbox.handle.is_alive()?
-                        && let Err(Refusal(_, cause)) = fleet.enforce_ceiling(&sandbox)
-                    {
-                        tell(format!(
-                            "ending {}, which did not take its rules: {cause}",
-                            sandbox.handle.id()
-                        ));
-                        fleet.forget(&sandbox)?;
-                    }
-                }
-                None => fleet.discard(&handle).unwrap_or_else(|failure| tell(failure.to_string())),
-            }
-        }
-        rows.keys().try_for_each(|id| lock(&fleet.store).delete(Table::Sandboxes, id))?;
-        fleet.adopt_builds().map(|()| fleet)
+        })
+    }
+
+    pub fn terms(&self, tenant: &str) -> Tenant {
+        lock(&self.tenancy).of(tenant)
     }
 
     /// For a snapshot or a template.
@@ -156,14 +141,19 @@ impl Fleet {
         id.into()
     }
 
-    fn insert(&self, handle: Handle, facts: Facts) -> Arc<Sandbox> {
-        let sandbox = Arc::new(Sandbox { handle, facts: Mutex::new(facts), turn: Mutex::default() });
+    pub fn insert(&self, handle: Handle, facts: Facts) -> Arc<Sandbox> {
+        let sandbox = Arc::new(Sandbox {
+            handle: handle.delegated(),
+            facts: Mutex::new(facts),
+            turn: Mutex::default(),
+            is_ending: false.into(),
+        });
         lock(&self.sandboxes).insert(sandbox.handle.id().into(), Arc::clone(&sandbox));
         sandbox
     }
 
     pub fn add(&self, handle: Handle, facts: Facts) -> Result<Arc<Sandbox>> {
-        let stored = lock(&self.store).put(Table::Sandboxes, &facts.id, &facts);
+        let stored = lock(&self.store).put_lightly(Table::Sandboxes, &facts.id, &facts);
         stored.inspect_err(|_| drop(handle.remove(true))).map(|()| self.insert(handle, facts))
     }
 
@@ -187,7 +177,7 @@ impl Fleet {
         let is_there =
             sandbox.look(|facts| facts.state == State::Stored) || sandbox.handle.is_alive().unwrap_or(true);
         if !is_there {
-            self.forget(sandbox).unwrap_or_else(|failure| (self.tell)(failure.to_string()));
+            self.forget(sandbox).unwrap_or_else(crate::tell);
         }
         is_there
     }

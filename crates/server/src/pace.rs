@@ -1,0 +1,69 @@
+//! How much of the server's attention a tenant can take.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::sync::Semaphore;
+
+use crate::reply::{Answer, Refusal};
+use crate::state::lock;
+
+/// In each lane, for each tenant.
+const MAX_THREADS: usize = 32;
+const MAX_WAIT: Duration = Duration::from_mins(1);
+
+/// They are apart so that a sandbox whose traffic hangs can still be killed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lane {
+    Control,
+    Traffic,
+}
+
+#[derive(Default)]
+pub(crate) struct Pace {
+    /// How many requests each tenant could make at that moment.
+    credit: Mutex<BTreeMap<String, (f64, Instant)>>,
+    threads: Mutex<BTreeMap<(Lane, String), Arc<Semaphore>>>,
+}
+
+/// Runs what may wait for a warden or the disk.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Answer<T> + Send + 'static,
+) -> Answer<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Refusal(500, error.to_string()))?
+}
+
+impl Pace {
+    pub fn count_request(&self, tenant: &str, per_minute: u32) -> Answer<()> {
+        let (rate, now, mut credit) = (f64::from(per_minute), Instant::now(), lock(&self.credit));
+        let (credit, since) = credit.entry(tenant.into()).or_insert((rate, now));
+        (*credit, *since) = (rate.min(*credit + (now - *since).as_secs_f64() * rate / 60.0), now);
+        if *credit < 1.0 {
+            return Err(Refusal(
+                429,
+                format!("that is over the {rate} requests a minute that you may make; wait a moment"),
+            ));
+        }
+        *credit -= 1.0;
+        Ok(())
+    }
+
+    /// As [`blocking`], on one of the tenant's threads. The work keeps it even if the client goes.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        lane: Lane,
+        tenant: &str,
+        work: impl FnOnce() -> Answer<T> + Send + 'static,
+    ) -> Answer<T> {
+        let threads = Arc::clone(
+            lock(&self.threads)
+                .entry((lane, tenant.into()))
+                .or_insert_with(|| Arc::new(Semaphore::new(MAX_THREADS))),
+        );
+        let thread = tokio::time::timeout(MAX_WAIT, threads.acquire_owned()).await.ok().and_then(Result::ok);
+        let thread = thread
+            .ok_or_else(|| Refusal(429, "too many of your requests are under way; wait for them".into()))?;
+        blocking(move || (work(), thread).0).await
+    }
+}
