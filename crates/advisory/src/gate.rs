@@ -22,8 +22,8 @@ pub fn require_patched(state: &Path) -> Result<()> {
 }
 
 /// Fails if the host's kernel is known to be vulnerable. Returns a warning if that is not known.
-pub fn refuse_vulnerable(state: &Path) -> Result<Option<String>> {
-    let findings = Host::read(&Root::LIVE).findings(&List::load(state)?);
+pub fn refuse_vulnerable(root: &Root, state: &Path) -> Result<Option<String>> {
+    let findings = Host::read(root).findings(&List::load(state)?);
     let is_vulnerable =
         findings.iter().any(|it| matches!(it.status, Status::Vulnerable | Status::RebootNeeded));
     match weigh(&findings) {

@@ -33,6 +33,10 @@ impl Host {
         Self { running, waiting }
     }
 
+    pub fn has_newer_kernel(&self) -> bool {
+        self.waiting.is_some()
+    }
+
     /// The most urgent first; among equals, the built-in ones.
     pub fn findings(&self, list: &List) -> Vec<Finding> {
         let advisories = list.advisories.iter().rev();

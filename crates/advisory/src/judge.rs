@@ -1,6 +1,6 @@
 //! One kernel against one advisory.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::dpkg::PackageVersion;
 use crate::kernel::{DEBIAN, Kernel, Origin, Ubuntu};
@@ -9,7 +9,7 @@ use crate::shown;
 use crate::version::{Branch, Version};
 
 /// In order of urgency.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Status {
     Vulnerable,

@@ -14,6 +14,7 @@ mod list;
 mod private;
 mod report;
 mod root;
+mod standing;
 pub mod taint;
 mod update;
 mod upstream;
@@ -25,6 +26,7 @@ pub use judge::Status;
 pub use list::{Exposure, Reach};
 pub use report::{Finding, Report, examine};
 pub use root::Root;
+pub use standing::{Standing, standing};
 pub use update::{Updated, update};
 
 const MIB: u64 = 1 << 20;

@@ -5,13 +5,14 @@ use cofferdam_runtime::{served, state_directory};
 use serde::{Deserialize, Serialize};
 
 use crate::narrow::Wishes;
+use crate::quota::Usage;
 use crate::reply::{Answer, Refusal};
 use crate::state::{Build, Server};
 
 pub(crate) const BASE: &str = "base";
 /// What the SDKs ask for unless they are told otherwise.
-const OTHER_NAMES_OF_BASE: [&str; 2] = ["code-interpreter-v1", "e2bdev/base"];
-const USUAL_MEMORY_BYTES: u64 = 512 << 20;
+pub(crate) const OTHER_NAMES_OF_BASE: [&str; 2] = ["code-interpreter-v1", "e2bdev/base"];
+pub(crate) const USUAL_MEMORY_BYTES: u64 = 512 << 20;
 const USUAL_DISK_BYTES: u64 = 4 << 30;
 const MIN_MEMORY_BYTES: u64 = 64 << 20;
 
@@ -36,6 +37,14 @@ impl Sizing {
             ))
         })
     }
+}
+
+pub(crate) fn no_template(name: &str) -> Refusal {
+    let name = cofferdam_policy::printable(name.as_bytes(), 100);
+    Refusal(
+        404,
+        format!("the template {name} was not found; build it, or ask the operator for an image of that name"),
+    )
 }
 
 /// The most CPUs, memory and disk.
@@ -64,20 +73,30 @@ impl Server {
             None if is_image() => Policy { image: Some(template.into()), ..usual.clone() },
             None if template == BASE => usual.clone(),
             None if OTHER_NAMES_OF_BASE.contains(&template) => return self.ceiling(tenant, BASE),
-            None => {
-                let name = cofferdam_policy::printable(template.as_bytes(), 100);
-                return Err(Refusal(
-                    404,
-                    format!(
-                        "the template {name} was not found; build it, or ask the operator for an image of that name"
-                    ),
-                ));
-            }
+            None => return Err(no_template(template)),
         };
         (policy.isolation, policy.vmm, policy.workspace.mode) =
             (usual.isolation, usual.vmm, WorkspaceMode::None);
         policy.network.allow = self.terms(tenant).allow.unwrap_or(policy.network.allow);
         Ok(policy)
+    }
+
+    /// The names of the operator's templates that a sandbox can start from here.
+    pub fn templates(&self) -> Vec<String> {
+        let images =
+            state_directory("images").and_then(|images| cofferdam_image::Store::open(&images)?.list());
+        let images: Vec<_> = images.into_iter().flatten().map(|image| image.name).collect();
+        let usual = &self.settings.policy;
+        let has_base = usual.image.is_some() || usual.isolation != Isolation::Microvm;
+        let named = self.settings.templates.keys().cloned().chain(has_base.then(|| BASE.into()));
+        images.into_iter().chain(named).collect()
+    }
+
+    /// The most that one sandbox can count for.
+    pub fn largest(&self) -> Usage {
+        let all = || self.settings.templates.values().chain([&self.settings.policy]).map(most);
+        let part = |index: usize| all().map(|most| most[index]).max().unwrap_or_default();
+        Usage { sandboxes: 1, memory: part(1), disk: part(2) }
     }
 
     /// A tenant's snapshot or build must not hide one of the operator's templates.

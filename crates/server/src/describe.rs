@@ -4,6 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
+use crate::page::Paging;
 use crate::reply::{self, Answer, Call, Refusal, decode, form};
 use crate::state::{Facts, Sandbox, Server, State};
 
@@ -28,23 +29,23 @@ impl Server {
     /// With its tokens.
     pub fn brief(&self, facts: &Facts) -> Value {
         json!({
-            "sandboxID": facts.id,
+            "sandboxID": self.public_id(&facts.id),
             "templateID": facts.template,
             "clientID": "cofferdam",
             "envdVersion": ENVD_VERSION,
             "envdAccessToken": facts.access_token,
             "trafficAccessToken": facts.traffic_token,
-            "domain": self.settings.domain,
+            "domain": self.settings.door.domain,
         })
     }
 
     pub fn detail(&self, facts: &Facts) -> Value {
         json!({
-            "sandboxID": facts.id,
+            "sandboxID": self.public_id(&facts.id),
             "templateID": facts.template,
             "clientID": "cofferdam",
             "envdVersion": ENVD_VERSION,
-            "domain": self.settings.domain,
+            "domain": self.settings.door.domain,
             "startedAt": date(facts.started),
             "endAt": date(facts.ends),
             "cpuCount": facts.build.cpus,
@@ -77,10 +78,7 @@ impl Server {
         let item = |facts: &Facts| {
             (facts.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos(), self.detail(facts))
         };
-        let (mut items, is_ascending): (Vec<_>, _) =
-            (wanted.map(|sandbox| sandbox.look(item)).collect(), asked("order") == Some("asc"));
-        items.sort_by(|(one, _), (other, _)| if is_ascending { one.cmp(other) } else { other.cmp(one) });
-        call.page(items, is_ascending)
+        Ok(Paging::of(&call.query)?.reply(wanted.map(|sandbox| sandbox.look(item)).collect()))
     }
 
     /// One sample, of this moment. Its share of the CPUs is the mean since the start.

@@ -1,34 +1,47 @@
 //! `cofferdam serve`: E2B's API over long-lived sandboxes, for several tenants.
 //!
 //! Each sandbox has its own warden, so it outlives this process, and its own E2B service inside. This process
-//! checks who is asking, keeps the books, and passes HTTP on to that service.
+//! checks who is asking, keeps the books, and passes HTTP on to that service. [`fleet`] joins many of them.
 
 mod adopt;
 mod builds;
 mod ceiling;
 mod create;
 mod describe;
+mod drain;
+pub mod fleet;
 mod frames;
 mod lifecycle;
 mod listen;
+mod metrics;
 mod narrow;
 mod own;
 mod pace;
+mod page;
 mod quota;
 mod reply;
 mod route;
 mod service;
 mod settings;
+mod signed;
 mod snapshots;
 mod state;
 mod store;
+mod tenancy;
+mod tls;
 mod traffic;
+mod upkeep;
 
 use std::sync::Arc;
 
 use cofferdam_runtime::{Failure, Result, Step};
-pub use settings::{Settings, Tenancy, Tls};
-pub use store::{Key, Store};
+pub use listen::Door;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+pub use settings::Settings;
+pub use store::{Key, Keys, Store};
+pub use tenancy::Tenancy;
+pub use tls::Tls;
+pub use upkeep::Upkeep;
 
 use crate::state::Server;
 
@@ -41,6 +54,19 @@ fn tell(line: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "cofferdam: {line}");
 }
 
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .enable_all()
+        .build()
+        .step("start threads")?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_timeout(listen::LAST_WAIT);
+    result
+}
+
 /// Runs until SIGTERM or SIGINT. The sandboxes go on, and the next server adopts them.
 pub fn serve(settings: Settings) -> Result<()> {
     settings.check()?;
@@ -48,22 +74,21 @@ pub fn serve(settings: Settings) -> Result<()> {
         return Err(Failure::new("serve", "only root can give each sandbox a host user of its own")
             .remedy("run it as root"));
     }
-    if !settings.allows_unpatched_host {
-        cofferdam_advisory::refuse_vulnerable(&cofferdam_runtime::state_path()?)?.into_iter().for_each(tell);
+    // A node that is vulnerable says so, and serves until its turn.
+    if !settings.allows_unpatched_host && settings.fleet.is_none() {
+        let state = cofferdam_runtime::state_path()?;
+        cofferdam_advisory::refuse_vulnerable(&settings.upkeep.root, &state)?.into_iter().for_each(tell);
     }
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    let _ = rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: limit.maximum, ..limit },
-    );
     let server = Arc::new(Server::open(settings)?);
-    server.adopt()?;
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .max_blocking_threads(MAX_BLOCKING_THREADS)
-        .enable_all()
-        .build()
-        .step("start the server")?;
-    let served = runtime.block_on(listen::run(server));
-    runtime.shutdown_timeout(listen::LAST_WAIT);
-    served
+    block_on(async {
+        let Settings { door, fleet, .. } = &server.settings;
+        let listener = door.open(fleet.as_ref().map(|fleet| fleet.gateways.as_path())).await?;
+        // Adoption needs the tenants' terms, and gateways must not come before it.
+        let joined = fleet::join(&server).await?;
+        tokio::task::block_in_place(|| server.adopt().and_then(|()| server.keep_up()))?;
+        if let Some(joined) = joined {
+            joined.report(listener.address.port())?;
+        }
+        listener.run(Arc::clone(&server)).await
+    })
 }

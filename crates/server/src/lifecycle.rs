@@ -8,6 +8,7 @@ use cofferdam_runtime::{Depth, Handle};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::drain::Drain;
 use crate::narrow::Wishes;
 use crate::quota::{Account, Usage};
 use crate::reply::{self, Answer, Call, Refusal};
@@ -191,14 +192,16 @@ impl Server {
 
     /// Ends each sandbox whose time is up, on a thread of its own, since it may have to wait.
     pub fn end_those_due(self: &Arc<Self>) {
+        let drain = self.overdue_drain();
+        let is_due = |facts: &Facts| facts.is_due() || drain.is_some_and(|drain| drain.ends(facts));
         for sandbox in self
             .all()
             .into_iter()
-            .filter(|sandbox| sandbox.look(Facts::is_due) && !sandbox.is_ending.swap(true, Ordering::Relaxed))
+            .filter(|sandbox| sandbox.look(is_due) && !sandbox.is_ending.swap(true, Ordering::Relaxed))
         {
             let (server, own) = (Arc::clone(self), Arc::clone(&sandbox));
             let end = move || {
-                server.end_if_due(&own);
+                server.end_if_due(&own, drain);
                 own.is_ending.store(false, Ordering::Relaxed);
             };
             let _ = std::thread::Builder::new()
@@ -208,12 +211,16 @@ impl Server {
     }
 
     /// One that cannot be paused is killed.
-    fn end_if_due(&self, sandbox: &Sandbox) {
-        let Some(_turn) = self.seize_turn(sandbox, MAX_TURN).ok().filter(|_| sandbox.look(Facts::is_due))
-        else {
-            return;
+    fn end_if_due(&self, sandbox: &Sandbox, drain: Option<Drain>) {
+        let patience = if drain == Some(Drain::AtOnce) { Duration::ZERO } else { MAX_TURN };
+        let Ok(_turn) = self.seize_turn(sandbox, patience) else { return };
+        let facts = sandbox.facts();
+        let rests_as = match drain {
+            Some(drain) if drain.ends(&facts) => drain.keeps_files_of(&facts).then_some(State::Stored),
+            _ if facts.is_due() => facts.rests_as,
+            _ => return,
         };
-        let rests_as = sandbox.look(|facts| facts.rests_as.filter(|_| SystemTime::now() < facts.expires));
+        let rests_as = rests_as.filter(|_| SystemTime::now() < facts.expires);
         if rests_as.is_none_or(|state| self.rest(sandbox, state).is_err()) {
             self.forget(sandbox).unwrap_or_else(crate::tell);
         }

@@ -1,16 +1,16 @@
 //! Connections: their number, their TLS, their idle time, and their end at shutdown.
 
 use std::io;
+use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use cofferdam_runtime::{Result, Step};
+use cofferdam_runtime::{Failure, Result, Step};
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
@@ -18,98 +18,143 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, Sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::reply::Refusal;
-use crate::route;
-use crate::settings::Tls;
-use crate::state::Server;
+use crate::metrics::Replies;
+use crate::reply::{Answer, Refusal};
+use crate::tls::Tls;
 
 const MAX_CONNECTIONS: u32 = 4096;
 /// For a handshake, or a request's head.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 /// For the requests that are under way at shutdown.
 pub(crate) const LAST_WAIT: Duration = Duration::from_secs(10);
-const TICK: Duration = Duration::from_millis(200);
 
-fn acceptor(Tls { certificates, key }: &Tls) -> Result<TlsAcceptor> {
-    let chain = CertificateDer::pem_file_iter(certificates)
-        .and_then(Iterator::collect)
-        .step(format_args!("read {}", certificates.display()))?;
-    let key = PrivateKeyDer::from_pem_file(key).step(format_args!("read {}", key.display()))?;
-    let builder = rustls::ServerConfig::builder_with_provider(cofferdam_https::provider());
-    let config = builder
-        .with_safe_default_protocol_versions()
-        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
-    config.map(|config| Arc::new(config).into()).step("use the certificate and its key")
+/// Where and how a server or a gateway is reached.
+pub struct Door {
+    pub listen: SocketAddr,
+    pub tls: Option<Tls>,
+    pub allows_plain_http: bool,
+    /// Ports inside are at `PORT-ID.domain`.
+    pub domain: Option<String>,
+    pub idle_time: Duration,
 }
 
-pub(crate) async fn run(server: Arc<Server>) -> Result<()> {
-    let (tls, address) = (server.settings.tls.as_ref().map(acceptor).transpose()?, server.settings.listen);
-    let listener = TcpListener::bind(address).await.step(format_args!("listen on {address}"))?;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Peer {
+    Anyone,
+    /// It has shown a gateway's certificate.
+    Gateway,
+}
+
+pub(crate) trait Service: Send + Sync + 'static {
+    fn answer(self: Arc<Self>, request: Request<Incoming>, peer: Peer)
+    -> impl Future<Output = Answer> + Send;
+
+    fn replies(&self) -> &Replies;
+
+    /// It has been told to stop.
+    fn close(&self) {}
+}
+
+/// Ends at SIGTERM or SIGINT.
+pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
     let [terminate, interrupt] =
         [SignalKind::terminate(), SignalKind::interrupt()].map(|kind| signal(kind).step("watch signals"));
     let (mut terminate, mut interrupt) = (terminate?, interrupt?);
-    let (slots, (closing, is_closing)) =
-        (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), watch::channel(()));
-    let watched = Arc::clone(&server);
-    std::thread::Builder::new()
-        .spawn(move || {
-            loop {
-                std::thread::sleep(TICK);
-                watched.end_those_due();
-            }
-        })
-        .step("watch the time")?;
-    crate::tell(format!(
-        "listening on http{}://{}",
-        if tls.is_some() { "s" } else { "" },
-        listener.local_addr().unwrap_or(address)
-    ));
-    loop {
-        let next = async {
-            io::Result::Ok((
-                Arc::clone(&slots).acquire_owned().await.map_err(io::Error::other)?,
-                listener.accept().await?.0,
-            ))
-        };
-        let accepted = tokio::select! {
-            accepted = next => accepted,
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
-        };
-        // An error is a client that has gone, or a passing shortage of descriptors.
-        let Ok((slot, socket)) = accepted else {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-            continue;
-        };
-        let (socket, server, tls, is_closing) = (
-            Client::new(socket, slot, server.settings.idle_time),
-            Arc::clone(&server),
-            tls.clone(),
-            is_closing.clone(),
-        );
-        tokio::spawn(async move {
-            let Some(tls) = tls else { return attend(socket, server, is_closing).await };
-            if let Ok(Ok(socket)) = timeout(PATIENCE, tls.accept(socket)).await {
-                attend(socket, server, is_closing).await;
-            }
-        });
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+impl Door {
+    pub(crate) fn check(&self) -> Result<()> {
+        if !self.listen.ip().is_loopback() && self.tls.is_none() && !self.allows_plain_http {
+            return Err(Failure::new(
+                format_args!("listen on {}", self.listen),
+                "keys would cross the network in the clear",
+            )
+            .remedy("pass --tls-cert and --tls-key, or behind a proxy that ends TLS, --allow-plain-http"));
+        }
+        Ok(())
     }
-    crate::state::lock(&server.books).is_draining = true;
-    drop((listener, closing));
-    let _ = timeout(LAST_WAIT, slots.acquire_many(MAX_CONNECTIONS)).await;
-    Ok(())
+
+    /// The server's URL, as the caller knows it.
+    pub(crate) fn origin(&self, headers: &hyper::HeaderMap) -> String {
+        let header = |name| crate::reply::header(headers, name);
+        let is_secure = header("x-forwarded-proto").map_or(self.tls.is_some(), |scheme| scheme == "https");
+        format!("http{}://{}", if is_secure { "s" } else { "" }, header("host").unwrap_or_default())
+    }
+
+    /// `gateways` is the authority of the clients that count as gateways.
+    pub(crate) async fn open(&self, gateways: Option<&std::path::Path>) -> Result<Listener> {
+        let tls = self.tls.as_ref().map(|tls| tls.acceptor(gateways)).transpose()?;
+        let step = format!("listen on {}", self.listen);
+        let socket = TcpListener::bind(self.listen).await.step(&step)?;
+        Ok(Listener { address: socket.local_addr().step(&step)?, socket, tls, idle_time: self.idle_time })
+    }
+}
+
+pub(crate) struct Listener {
+    pub address: SocketAddr,
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+    idle_time: Duration,
+}
+
+impl Listener {
+    pub async fn run(self, service: Arc<impl Service>) -> Result<()> {
+        let Self { address, socket: listener, tls, idle_time } = self;
+        let mut stop = pin!(stop_signal()?);
+        let (slots, (closing, is_closing)) =
+            (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), watch::channel(()));
+        crate::tell(format!("listening on http{}://{address}", if tls.is_some() { "s" } else { "" }));
+        loop {
+            let next = async {
+                io::Result::Ok((
+                    Arc::clone(&slots).acquire_owned().await.map_err(io::Error::other)?,
+                    listener.accept().await?.0,
+                ))
+            };
+            let accepted = tokio::select! {
+                accepted = next => accepted,
+                () = &mut stop => break,
+            };
+            // An error is a client that has gone, or a passing shortage of descriptors.
+            let Ok((slot, socket)) = accepted else {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                continue;
+            };
+            let (socket, service, tls, is_closing) =
+                (Client::new(socket, slot, idle_time), Arc::clone(&service), tls.clone(), is_closing.clone());
+            tokio::spawn(async move {
+                let Some(tls) = tls else { return attend(socket, Peer::Anyone, service, is_closing).await };
+                if let Ok(Ok(socket)) = timeout(PATIENCE, tls.accept(socket)).await {
+                    // The handshake has verified any that it has.
+                    let peer = socket.get_ref().1.peer_certificates().map_or(Peer::Anyone, |_| Peer::Gateway);
+                    attend(socket, peer, service, is_closing).await;
+                }
+            });
+        }
+        service.close();
+        drop((listener, closing));
+        let _ = timeout(LAST_WAIT, slots.acquire_many(MAX_CONNECTIONS)).await;
+        Ok(())
+    }
 }
 
 async fn attend(
     socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    server: Arc<Server>,
+    peer: Peer,
+    service: Arc<impl Service>,
     mut is_closing: watch::Receiver<()>,
 ) {
     let service = hyper::service::service_fn(|request| {
-        let server = Arc::clone(&server);
+        let service = Arc::clone(&service);
         async move {
-            let reply = route::answer(Arc::clone(&server), request).await.unwrap_or_else(Refusal::into_reply);
-            server.replies[usize::from(reply.status().as_u16() / 100).min(5)].fetch_add(1, Ordering::Relaxed);
+            let reply = Arc::clone(&service).answer(request, peer).await.unwrap_or_else(Refusal::into_reply);
+            service.replies().count(reply.status());
             io::Result::Ok(reply)
         }
     });

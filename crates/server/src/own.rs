@@ -1,7 +1,6 @@
 //! The routes that are Cofferdam's own. `openapi.json` describes them.
 
 use std::io::BufReader;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cofferdam_policy::{Egress, Rule};
@@ -9,6 +8,7 @@ use cofferdam_runtime::audit::{self, Store};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::metrics::Page;
 use crate::reply::{self, Answer, Call, Refusal, Reply};
 use crate::state::{Build, Sandbox, Server, State, lock};
 
@@ -86,38 +86,21 @@ impl Server {
 
     pub fn health(&self) -> Reply {
         let (status, word) = match () {
-            () if lock(&self.books).is_draining => (503, "draining"),
             () if self.is_tainted() => (503, "tainted"),
+            () if lock(&self.books).is_draining() => (503, "draining"),
             () => (200, "ok"),
         };
         reply::json(status, &json!({ "status": word }))
     }
 
-    /// It names no tenant and no sandbox.
     pub fn prometheus(&self) -> Reply {
-        let running = self
-            .all()
-            .iter()
-            .map(|sandbox| sandbox.look(|facts| facts.state == State::Running))
-            .collect::<Vec<_>>();
-        let mut text = "# TYPE cofferdam_sandboxes gauge\n".to_owned();
-        for (state, is_running) in [("running", true), ("paused", false)] {
-            text += &format!(
-                "cofferdam_sandboxes{{state=\"{state}\"}} {}\n",
-                running.iter().filter(|its| **its == is_running).count()
-            );
-        }
-        text += &format!(
-            "# TYPE cofferdam_host_tainted gauge\ncofferdam_host_tainted {}\n",
-            u8::from(self.is_tainted())
-        );
-        text += "# TYPE cofferdam_http_responses_total counter\n";
-        for (class, count) in self.replies.iter().enumerate().skip(1) {
-            text += &format!(
-                "cofferdam_http_responses_total{{class=\"{class}xx\"}} {}\n",
-                count.load(Ordering::Relaxed)
-            );
-        }
-        reply::text(200, "text/plain; version=0.0.4", text)
+        let (all, is_draining) = (self.all(), lock(&self.books).is_draining());
+        let running =
+            all.iter().filter(|sandbox| sandbox.look(|facts| facts.state == State::Running)).count();
+        Page::default()
+            .each(("gauge", "sandboxes", "state"), [("running", running), ("paused", all.len() - running)])
+            .one("gauge", "host_tainted", u8::from(self.is_tainted()))
+            .one("gauge", "host_draining", u8::from(is_draining))
+            .finish(&self.replies)
     }
 }

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::reply::{Answer, Refusal};
 use crate::state::lock;
 
 /// In each lane, for each tenant.
 const MAX_THREADS: usize = 32;
-const MAX_WAIT: Duration = Duration::from_mins(1);
+pub(crate) const MAX_WAIT: Duration = Duration::from_mins(1);
 
 /// They are apart so that a sandbox whose traffic hangs can still be killed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,6 +49,17 @@ impl Pace {
         Ok(())
     }
 
+    /// One of the tenant's threads.
+    pub async fn enter(&self, lane: Lane, tenant: &str) -> Answer<OwnedSemaphorePermit> {
+        let threads = Arc::clone(
+            lock(&self.threads)
+                .entry((lane, tenant.into()))
+                .or_insert_with(|| Arc::new(Semaphore::new(MAX_THREADS))),
+        );
+        let thread = tokio::time::timeout(MAX_WAIT, threads.acquire_owned()).await.ok().and_then(Result::ok);
+        thread.ok_or_else(crowded)
+    }
+
     /// As [`blocking`], on one of the tenant's threads. The work keeps it even if the client goes.
     pub async fn run<T: Send + 'static>(
         &self,
@@ -56,14 +67,11 @@ impl Pace {
         tenant: &str,
         work: impl FnOnce() -> Answer<T> + Send + 'static,
     ) -> Answer<T> {
-        let threads = Arc::clone(
-            lock(&self.threads)
-                .entry((lane, tenant.into()))
-                .or_insert_with(|| Arc::new(Semaphore::new(MAX_THREADS))),
-        );
-        let thread = tokio::time::timeout(MAX_WAIT, threads.acquire_owned()).await.ok().and_then(Result::ok);
-        let thread = thread
-            .ok_or_else(|| Refusal(429, "too many of your requests are under way; wait for them".into()))?;
+        let thread = self.enter(lane, tenant).await?;
         blocking(move || (work(), thread).0).await
     }
+}
+
+pub(crate) fn crowded() -> Refusal {
+    Refusal(429, "too many of your requests are under way; wait for them".into())
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::drain::Drain;
 use crate::reply::{Answer, Refusal};
 use crate::state::{Build, Server, State, lock};
 
@@ -23,6 +24,18 @@ impl std::ops::Add for Usage {
             sandboxes: self.sandboxes.saturating_add(other.sandboxes),
             memory: self.memory.saturating_add(other.memory),
             disk: self.disk.saturating_add(other.disk),
+        }
+    }
+}
+
+impl std::ops::Sub for Usage {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            sandboxes: self.sandboxes.saturating_sub(other.sandboxes),
+            memory: self.memory.saturating_sub(other.memory),
+            disk: self.disk.saturating_sub(other.disk),
         }
     }
 }
@@ -61,13 +74,20 @@ pub(crate) struct Books {
     /// For what is starting or being built, with its tenant.
     promised: BTreeMap<u64, (String, Usage)>,
     last_promise: u64,
-    /// Nothing more is promised.
-    pub is_draining: bool,
+    pub drain: Option<Drain>,
+    /// The server has been told to stop.
+    pub is_closing: bool,
 }
 
 impl Books {
-    pub fn promises(&self) -> usize {
-        self.promised.len()
+    /// No new sandbox is promised.
+    pub fn is_draining(&self) -> bool {
+        self.is_closing || self.drain.is_some()
+    }
+
+    /// How many sandboxes are starting, or building a template.
+    pub fn starting(&self) -> usize {
+        self.promised.values().filter(|(_, usage)| usage.memory > 0).count()
     }
 }
 
@@ -88,8 +108,8 @@ pub(crate) struct Account {
 }
 
 impl Server {
-    /// By tenant, without the promises.
-    pub fn usage(&self) -> BTreeMap<String, Usage> {
+    /// By tenant.
+    pub fn usage(&self, books: &Books) -> BTreeMap<String, Usage> {
         let mut all = BTreeMap::<String, Usage>::new();
         let mut add = |tenant: &String, more: Usage| match all.get_mut(tenant) {
             Some(usage) => *usage = *usage + more,
@@ -109,6 +129,7 @@ impl Server {
         lock(&self.snapshots).iter().for_each(|snapshot| {
             add(&snapshot.build.tenant, Usage { disk: snapshot.bytes, ..Usage::default() })
         });
+        books.promised.values().for_each(|(tenant, usage)| add(tenant, *usage));
         all
     }
 
@@ -116,7 +137,7 @@ impl Server {
     pub fn promise(&self, account: &Account, more: Usage) -> Answer<Promise<'_>> {
         let (is_tainted, quota) = (self.is_tainted(), self.terms(&account.tenant).quota);
         let mut books = lock(&self.books);
-        if more.memory > 0 && (is_tainted || books.is_draining) {
+        if more.memory > 0 && (is_tainted || books.is_draining()) {
             return Err(Refusal(
                 503,
                 format!(
@@ -125,16 +146,17 @@ impl Server {
                 ),
             ));
         }
-        let usage = self.usage();
-        let all = || usage.iter().chain(books.promised.values().map(|(tenant, usage)| (tenant, usage)));
-        let own: Usage =
-            all().filter(|(tenant, _)| **tenant == account.tenant).map(|(_, usage)| *usage).sum();
+        if more.memory > 0 && self.member.as_ref().is_some_and(|member| !member.is_for(&account.tenant)) {
+            return Err(Refusal(503, "this host is no longer one of yours".into()));
+        }
+        let usage = self.usage(&books);
+        let own = usage.get(&account.tenant).copied().unwrap_or_default();
         if let Some(what) = (own + account.elsewhere).excess(more, quota) {
             return Err(Refusal(
                 429,
                 format!("that would pass your quota of {what}; free some, or ask the operator"),
             ));
-        } else if all().map(|(_, usage)| *usage).sum::<Usage>().excess(more, self.capacity).is_some() {
+        } else if usage.into_values().sum::<Usage>().excess(more, self.capacity).is_some() {
             return Err(Refusal(503, "this host is full".into()));
         }
         books.last_promise += 1;
@@ -143,8 +165,17 @@ impl Server {
         Ok(Promise(self, number))
     }
 
+    /// Or it cannot be told.
     pub fn is_tainted(&self) -> bool {
-        let marks = cofferdam_runtime::state_path().and_then(|state| cofferdam_advisory::taint::list(&state));
-        !marks.is_ok_and(|marks| marks.is_empty())
+        read_taint().unwrap_or(true)
     }
+
+    /// What cannot be undone waits for this, since a shortage of descriptors can also hide the record.
+    pub fn has_taint_on_record(&self) -> bool {
+        read_taint().unwrap_or(false)
+    }
+}
+
+fn read_taint() -> cofferdam_runtime::Result<bool> {
+    Ok(!cofferdam_advisory::taint::list(&cofferdam_runtime::state_path()?)?.is_empty())
 }

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use cofferdam_runtime::Failure;
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 use percent_encoding::percent_decode_str;
@@ -14,7 +15,11 @@ use serde_json::{Value, json};
 
 use crate::quota::{Account, Usage};
 
-pub(crate) type Reply = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
+const MAX_BODY_BYTES: usize = 1 << 20;
+const BODY_TIME: std::time::Duration = std::time::Duration::from_secs(30);
+
+pub(crate) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+pub(crate) type Reply = Response<Body>;
 pub(crate) type Answer<T = Reply> = Result<T, Refusal>;
 
 /// A status, and why.
@@ -29,6 +34,14 @@ impl Refusal {
     /// The same for what is another tenant's as for what does not exist.
     pub fn missing(what: &str) -> Self {
         Self(404, format!("the {what} was not found"))
+    }
+
+    pub fn unknown_key() -> Self {
+        Self(401, "X-API-Key is missing, unknown or revoked; make one with `cofferdam key create`".into())
+    }
+
+    pub fn lacking() -> Self {
+        Self(501, "Cofferdam lacks this route; docs/serve.md lists what it has".into())
     }
 
     pub fn into_reply(self) -> Reply {
@@ -49,8 +62,30 @@ impl From<Failure> for Refusal {
     }
 }
 
+pub(crate) fn whole(body: impl Into<Bytes>) -> Body {
+    Full::new(body.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+/// The body of a request to the control plane.
+pub(crate) async fn read(body: Incoming) -> Answer<Bytes> {
+    let body = tokio::time::timeout(BODY_TIME, Limited::new(body, MAX_BODY_BYTES).collect()).await;
+    let body = body.ok().and_then(Result::ok).map(http_body_util::Collected::to_bytes);
+    body.ok_or_else(|| Refusal(413, "the body is over 1 MiB, or did not arrive whole in 30 s".into()))
+}
+
+/// Sets a header, if `value` can be one.
+pub(crate) fn put(headers: &mut hyper::HeaderMap, name: &'static str, value: impl ToString) {
+    if let Ok(value) = HeaderValue::from_str(&value.to_string()) {
+        headers.insert(name, value);
+    }
+}
+
+pub(crate) fn header<'a>(headers: &'a hyper::HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
 pub(crate) fn text(status: u16, kind: &'static str, body: impl Into<Bytes>) -> Reply {
-    let mut reply = Response::new(Full::new(body.into()).map_err(|never| match never {}).boxed_unsync());
+    let mut reply = Response::new(whole(body));
     *reply.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     reply
@@ -97,28 +132,5 @@ impl Call {
     pub fn parse<T: DeserializeOwned>(&self) -> Answer<T> {
         let body = if self.body.is_empty() { b"{}" } else { &self.body[..] };
         serde_json::from_slice(body).map_err(|error| Refusal::bad(format!("the body is not valid: {error}")))
-    }
-
-    /// The items are in order, and each has a key that keeps its place when others come and go.
-    pub fn page(&self, items: Vec<(u128, Value)>, is_ascending: bool) -> Answer {
-        let number = |name: &str| {
-            self.query
-                .get(name)
-                .map(|text| text.parse::<u128>().map_err(|_| Refusal::bad(format!("{name} is not valid"))))
-                .transpose()
-        };
-        let (limit, start) = (
-            usize::try_from(number("limit")?.unwrap_or(100).clamp(1, 100)).unwrap_or(100),
-            number("nextToken")?,
-        );
-        let mut rest = items.into_iter().filter(|(key, _)| {
-            start.is_none_or(|start| if is_ascending { *key >= start } else { *key <= start })
-        });
-        let mut reply = json(200, &rest.by_ref().take(limit).map(|(_, item)| item).collect());
-        let token = rest.next().and_then(|(key, _)| HeaderValue::from_str(&key.to_string()).ok());
-        reply
-            .headers_mut()
-            .extend(token.map(|token| (hyper::header::HeaderName::from_static("x-next-token"), token)));
-        Ok(reply)
     }
 }

@@ -1,86 +1,102 @@
 //! Which route a request is for, and who is asking.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use http_body_util::{BodyExt, Limited};
 use hyper::Request;
 use hyper::body::Incoming;
+use hyper::http::request::Parts;
 
 use crate::builds::upload;
+use crate::fleet::{self, Vouched};
+use crate::listen::{Peer, Service};
+use crate::metrics::Replies;
 use crate::pace::{Lane, blocking};
 use crate::quota::Usage;
 use crate::reply::{self, Answer, Call, Refusal, decode, form};
 use crate::state::{Server, lock};
 use crate::{own, traffic};
 
-const MAX_BODY_BYTES: usize = 1 << 20;
-const BODY_TIME: Duration = Duration::from_secs(30);
+pub(crate) const OPENAPI: &str = "/cofferdam/v1/openapi.json";
 
-pub(crate) async fn answer(server: Arc<Server>, request: Request<Incoming>) -> Answer {
-    if let Some(target) = traffic::target(&server, &request)? {
-        return traffic::pass(server, target, request).await;
+/// The build's id, and the token.
+pub(crate) fn upload_of(path: &str) -> Option<(&str, &str)> {
+    path.strip_prefix("/cofferdam/v1/uploads/")?.split_once('/')
+}
+
+pub(crate) fn parts(path: &str) -> Vec<String> {
+    path.split('/').skip(1).map(decode).collect()
+}
+
+/// Whether it is one of our own routes, and the path without its version.
+pub(crate) fn unversioned<'a>(path: &'a [&'a str]) -> (bool, &'a [&'a str]) {
+    match path {
+        ["cofferdam", "v1", rest @ ..] => (true, rest),
+        ["v2" | "v3", rest @ ..] | rest => (false, rest),
     }
-    let (head, body) = request.into_parts();
-    match (head.method.as_str(), head.uri.path()) {
-        ("GET", "/health") => return blocking(move || Ok(server.health())).await,
-        ("GET", "/metrics") => return blocking(move || Ok(server.prometheus())).await,
-        ("GET", "/cofferdam/v1/openapi.json") => {
-            return Ok(reply::text(200, "application/json", own::OPENAPI));
-        }
-        ("PUT", path)
-            if let Some((id, token)) =
-                path.strip_prefix("/cofferdam/v1/uploads/").and_then(|rest| rest.split_once('/')) =>
+}
+
+impl Service for Server {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>, peer: Peer) -> Answer {
+        // A node serves the rest only through a gateway, which has checked any key.
+        let is_open = self.member.is_none() || peer == Peer::Gateway;
+        if peer == Peer::Gateway
+            && let Some(vouched) = Vouched::read(request.headers())?
         {
-            return upload::receive(server, id, token, body).await;
+            return fleet::answer(self, vouched, request).await;
         }
-        _ => {}
+        if is_open && let Some(target) = traffic::target(&self, &request)? {
+            return traffic::pass(self, target, request).await;
+        }
+        let (head, body) = request.into_parts();
+        match (head.method.as_str(), head.uri.path()) {
+            ("GET", "/health") => return blocking(move || Ok(self.health())).await,
+            ("GET", "/metrics") => return blocking(move || Ok(self.prometheus())).await,
+            ("GET", OPENAPI) => return Ok(reply::text(200, "application/json", own::OPENAPI)),
+            ("PUT", path) if is_open && let Some((id, token)) = upload_of(path) => {
+                return upload::receive(self, id, token, body).await;
+            }
+            _ if self.member.is_some() => {
+                return Err(Refusal(401, "this is a node of a fleet; call its gateway".into()));
+            }
+            _ => {}
+        }
+        let (key, shared) = (
+            head.headers.get("x-api-key").map(|key| key.as_bytes().to_vec()).unwrap_or_default(),
+            Arc::clone(&self),
+        );
+        let tenant = blocking(move || Ok(lock(&shared.store).tenant_of(&key)?)).await?;
+        let tenant = tenant.ok_or_else(Refusal::unknown_key)?;
+        self.pace.count_request(&tenant, self.terms(&tenant).requests_per_minute)?;
+        let vouched =
+            Vouched { tenant, elsewhere: Usage::default(), origin: self.settings.door.origin(&head.headers) };
+        control(self, vouched, head, body).await
     }
-    let (key, shared) = (
-        head.headers.get("x-api-key").map(|key| key.as_bytes().to_vec()).unwrap_or_default(),
-        Arc::clone(&server),
-    );
-    let tenant = blocking(move || Ok(lock(&shared.store).tenant_of(&key)?)).await?;
-    let tenant = tenant.ok_or_else(|| {
-        Refusal(401, "X-API-Key is missing, unknown or revoked; make one with `cofferdam key create`".into())
-    })?;
-    server.pace.count_request(&tenant, server.terms(&tenant).requests_per_minute)?;
-    let body = tokio::time::timeout(BODY_TIME, Limited::new(body, MAX_BODY_BYTES).collect()).await;
-    let body = body
-        .ok()
-        .and_then(Result::ok)
-        .ok_or_else(|| Refusal(413, "the body is over 1 MiB, or did not arrive whole in 30 s".into()))?;
-    let header = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
-    let is_secure =
-        header("x-forwarded-proto").map_or(server.settings.tls.is_some(), |scheme| scheme == "https");
-    let origin = format!("http{}://{}", if is_secure { "s" } else { "" }, header("host").unwrap_or_default());
-    let call = Call {
-        tenant: tenant.clone(),
-        elsewhere: Usage::default(),
-        origin,
-        query: form(head.uri.query().unwrap_or_default()),
-        body: body.to_bytes(),
+
+    fn replies(&self) -> &Replies {
+        &self.replies
+    }
+
+    fn close(&self) {
+        lock(&self.books).is_closing = true;
+    }
+}
+
+/// Serves a request to the control plane, for a tenant who is known.
+pub(crate) async fn control(server: Arc<Server>, vouched: Vouched, head: Parts, body: Incoming) -> Answer {
+    let Vouched { tenant, elsewhere, origin } = vouched;
+    let (query, body) = (form(head.uri.query().unwrap_or_default()), reply::read(body).await?);
+    let (call, shared) =
+        (Call { tenant: tenant.clone(), elsewhere, origin, query, body }, Arc::clone(&server));
+    let work = move || {
+        let parts = parts(head.uri.path());
+        let _terms = server.member.as_ref().map(|member| member.rely_on_terms(&call.tenant));
+        dispatch(&server, &call, head.method.as_str(), &parts.iter().map(String::as_str).collect::<Vec<_>>())
     };
-    Arc::clone(&server)
-        .pace
-        .run(Lane::Control, &tenant, move || {
-            let parts: Vec<_> = head.uri.path().split('/').skip(1).map(decode).collect();
-            dispatch(
-                &server,
-                &call,
-                head.method.as_str(),
-                &parts.iter().map(String::as_str).collect::<Vec<_>>(),
-            )
-        })
-        .await
+    shared.pace.run(Lane::Control, &tenant, work).await
 }
 
 fn dispatch(server: &Arc<Server>, call: &Call, method: &str, path: &[&str]) -> Answer {
-    let lacking = || Err(Refusal(501, "Cofferdam lacks this route; docs/serve.md lists what it has".into()));
-    let (is_own, path) = match path {
-        ["cofferdam", "v1", rest @ ..] => (true, rest),
-        ["v2" | "v3", rest @ ..] | rest => (false, rest),
-    };
+    let (is_own, path) = unversioned(path);
     // Every route about one sandbox passes this check.
     let (sandbox, rest) = match (method, path) {
         ("POST", ["sandboxes"]) if !is_own => return server.create(call),
@@ -93,7 +109,7 @@ fn dispatch(server: &Arc<Server>, call: &Call, method: &str, path: &[&str]) -> A
         ("POST", ["templates", id, "builds", _]) if !is_own => return server.start_build(call, id),
         ("GET", ["templates", id, "builds", _, "status"]) if !is_own => return server.build_status(call, id),
         (_, ["sandboxes", id, rest @ ..]) => (server.owned(&call.tenant, id)?, rest),
-        _ => return lacking(),
+        _ => return Err(Refusal::lacking()),
     };
     match (is_own, method, rest) {
         (false, "GET", []) => Ok(reply::json(200, &server.detail(&sandbox.facts()))),
@@ -110,6 +126,6 @@ fn dispatch(server: &Arc<Server>, call: &Call, method: &str, path: &[&str]) -> A
         (true, "GET", ["grants"]) => own::grants(&sandbox),
         (true, "POST", ["grants"]) => server.grant(call, &sandbox),
         (true, "DELETE", ["grants", host]) => own::revoke(&sandbox, host),
-        _ => lacking(),
+        _ => Err(Refusal::lacking()),
     }
 }

@@ -1,24 +1,19 @@
 //! What the operator decides.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
-use std::path::PathBuf;
-use std::time::Duration;
 
-use cofferdam_policy::{Entry, Isolation, Policy, Size};
+use cofferdam_policy::{Isolation, Policy, Size};
 use cofferdam_runtime::{Failure, Result, Spec, Step};
-use serde::Deserialize;
 
+use crate::fleet::Membership;
+use crate::listen::Door;
 use crate::quota::Usage;
+use crate::tenancy::Tenancy;
+use crate::upkeep::Upkeep;
 
 pub struct Settings {
-    pub listen: SocketAddr,
-    pub tls: Option<Tls>,
-    pub allows_plain_http: bool,
+    pub door: Door,
     pub allows_unpatched_host: bool,
-    /// Ports inside are at `PORT-ID.domain`.
-    pub domain: Option<String>,
-    pub idle_time: Duration,
     pub emulate: bool,
     /// The ceiling for the template `base`, and for each image that has no policy of its own.
     pub policy: Policy,
@@ -28,85 +23,25 @@ pub struct Settings {
     /// Of all tenants together.
     pub max_sandboxes: Option<u64>,
     pub max_memory: Option<Size>,
-}
-
-pub struct Tls {
-    pub certificates: PathBuf,
-    pub key: PathBuf,
-}
-
-/// The file of `--tenants`.
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tenancy {
-    version: u32,
-    #[serde(default)]
-    default: Terms,
-    #[serde(default)]
-    tenants: BTreeMap<String, Terms>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Terms {
-    allow: Option<Vec<Entry>>,
-    sandboxes: Option<u64>,
-    memory: Option<Size>,
-    disk: Option<Size>,
-    requests_per_minute: Option<u32>,
-    public_ports: Option<bool>,
-}
-
-/// One tenant's terms, with the defaults filled in.
-pub(crate) struct Tenant {
-    /// In place of the policy's.
-    pub allow: Option<Vec<Entry>>,
-    pub quota: Usage,
-    pub requests_per_minute: u32,
-    pub public_ports: bool,
-}
-
-impl Tenancy {
-    pub fn parse(text: &str) -> Result<Self> {
-        let (step, tenancy) = ("read the tenants' terms", toml::from_str::<Self>(text));
-        Some(tenancy.step(step)?)
-            .filter(|tenancy| tenancy.version == 1)
-            .ok_or("its version is not 1")
-            .step(step)
-    }
-
-    pub(crate) fn of(&self, name: &str) -> Tenant {
-        let (own, usual) = (self.tenants.get(name).cloned().unwrap_or_default(), self.default.clone());
-        Tenant {
-            allow: own.allow.or(usual.allow),
-            quota: Usage {
-                sandboxes: own.sandboxes.or(usual.sandboxes).unwrap_or(100),
-                memory: own.memory.or(usual.memory).map_or(64 << 30, Size::bytes),
-                disk: own.disk.or(usual.disk).map_or(1 << 40, Size::bytes),
-            },
-            requests_per_minute: own.requests_per_minute.or(usual.requests_per_minute).unwrap_or(6000),
-            public_ports: own.public_ports.or(usual.public_ports).unwrap_or(false),
-        }
-    }
+    pub upkeep: Upkeep,
+    pub fleet: Option<Membership>,
 }
 
 impl Settings {
     pub(crate) fn capacity(&self) -> Usage {
+        // Placement needs a bound.
+        let machine = rustix::system::sysinfo();
+        let usual = self.fleet.as_ref().map_or(u64::MAX, |_| machine.totalram * u64::from(machine.mem_unit));
         Usage {
             sandboxes: self.max_sandboxes.unwrap_or(u64::MAX),
-            memory: self.max_memory.map_or(u64::MAX, Size::bytes),
+            memory: self.max_memory.map_or(usual, Size::bytes),
             disk: u64::MAX,
         }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        if !self.listen.ip().is_loopback() && self.tls.is_none() && !self.allows_plain_http {
-            return Err(Failure::new(
-                format_args!("listen on {}", self.listen),
-                "keys would cross the network in the clear",
-            )
-            .remedy("pass --tls-cert and --tls-key, or behind a proxy that ends TLS, --allow-plain-http"));
-        }
+        self.door.check()?;
+        self.upkeep.check()?;
         for policy in self.templates.values().chain([&self.policy]) {
             if !policy.files.write.is_empty() || !policy.network.publish.is_empty() {
                 return Err(Failure::new(

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::lifecycle::check_not_frozen;
+use crate::page::Paging;
 use crate::quota::{Account, Usage};
 use crate::reply::{self, Answer, Call, Refusal};
 use crate::state::{Build, Sandbox, Server, lock};
@@ -127,8 +128,8 @@ impl Server {
         let item = |snapshot: &Snapshot| {
             (snapshot.created.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos(), snapshot.describe())
         };
-        let items = lock(&self.snapshots).iter().rev().filter(is_wanted).map(item).collect();
-        call.page(items, false)
+        let items = lock(&self.snapshots).iter().filter(is_wanted).map(item).collect();
+        Ok(Paging::of(&call.query)?.reply(items))
     }
 
     pub fn delete_template(&self, call: &Call, id: &str) -> Answer {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
@@ -10,13 +9,16 @@ use cofferdam_runtime::{Failure, Handle, Result, Step, random_hex, state_directo
 use serde::{Deserialize, Serialize};
 
 use crate::builds::Job;
+use crate::fleet::Member;
+use crate::metrics::Replies;
 use crate::narrow::Wishes;
 use crate::pace::Pace;
 use crate::quota::{Books, Usage};
 use crate::reply::{Answer, Refusal};
-use crate::settings::{Settings, Tenancy, Tenant};
+use crate::settings::Settings;
 use crate::snapshots::Snapshot;
 use crate::store::{Store, Table};
+use crate::tenancy::Tenant;
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -90,7 +92,8 @@ impl Sandbox {
 
 pub(crate) struct Server {
     pub settings: Settings,
-    pub tenancy: Mutex<Tenancy>,
+    /// If it is a node of a fleet.
+    pub member: Option<Member>,
     pub capacity: Usage,
     pub store: Mutex<Store>,
     sandboxes: Mutex<BTreeMap<String, Arc<Sandbox>>>,
@@ -100,20 +103,19 @@ pub(crate) struct Server {
     pub pace: Pace,
     /// The words that start Cofferdam's own binary in a sandbox.
     pub program: Vec<String>,
-    /// By the first digit of their status.
-    pub replies: [AtomicU64; 6],
+    pub replies: Replies,
     _alone: File,
 }
 
 impl Server {
-    pub fn open(mut settings: Settings) -> Result<Self> {
+    pub fn open(settings: Settings) -> Result<Self> {
         let alone = File::open(state_directory("server")?).step("open the server's directory")?;
         alone.try_lock().map_err(|_| {
             Failure::new("serve", "another server has this state directory").remedy("set COFFERDAM_HOME")
         })?;
         let store = Store::open()?;
         Ok(Self {
-            tenancy: Mutex::new(std::mem::take(&mut settings.tenancy)),
+            member: settings.fleet.as_ref().map(Member::new),
             capacity: settings.capacity(),
             settings,
             snapshots: Mutex::new(store.all(Table::Snapshots)?),
@@ -129,7 +131,7 @@ impl Server {
     }
 
     pub fn terms(&self, tenant: &str) -> Tenant {
-        lock(&self.tenancy).of(tenant)
+        self.member.as_ref().map_or_else(|| self.settings.tenancy.of(tenant), |member| member.terms(tenant))
     }
 
     /// For a snapshot or a template.
@@ -137,8 +139,17 @@ impl Server {
         Ok(self.public_id(&format!("{kind}-{}", random_hex(10)?)))
     }
 
+    /// In a fleet, it ends with the node's tag.
     pub fn public_id(&self, id: &str) -> String {
-        id.into()
+        format!("{id}{}", self.tag())
+    }
+
+    fn tag(&self) -> &str {
+        self.member.as_ref().map_or("", |member| &member.tag)
+    }
+
+    pub fn by_public_id(&self, id: &str) -> Option<Arc<Sandbox>> {
+        self.by_id(id.strip_suffix(self.tag())?)
     }
 
     pub fn insert(&self, handle: Handle, facts: Facts) -> Arc<Sandbox> {
@@ -167,7 +178,7 @@ impl Server {
     }
 
     pub fn owned(&self, tenant: &str, id: &str) -> Answer<Arc<Sandbox>> {
-        let own = self.by_id(id).filter(|sandbox| sandbox.look(|facts| facts.build.tenant == tenant));
+        let own = self.by_public_id(id).filter(|sandbox| sandbox.look(|facts| facts.build.tenant == tenant));
         own.filter(|sandbox| self.is_there(sandbox)).ok_or_else(|| Refusal::missing("sandbox"))
     }
 

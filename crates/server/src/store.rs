@@ -41,6 +41,25 @@ pub struct Key {
     pub created: String,
 }
 
+/// Where the hashes of keys are kept.
+pub trait Keys {
+    /// Returns the key, which is not kept.
+    fn create_key(&self, tenant: &str) -> Result<String>;
+
+    fn keys(&self) -> Result<Vec<Key>>;
+
+    /// By its id, or the key itself.
+    fn revoke_key(&self, wanted: &str) -> Result<()>;
+}
+
+pub(crate) fn new_key() -> Result<String> {
+    Ok(format!("e2b_{}{}", random_hex(16)?, random_hex(4)?))
+}
+
+pub(crate) fn no_such_key() -> Failure {
+    Failure::new("revoke the key", "there is no such key").remedy("see `cofferdam key ls`")
+}
+
 pub struct Store(Connection);
 
 impl Store {
@@ -62,34 +81,31 @@ impl Store {
             .step(step)?;
         Ok(Self(database))
     }
+}
 
-    /// Returns the key, which is not kept.
-    pub fn create_key(&self, tenant: &str) -> Result<String> {
-        let (key, now) = (
-            format!("e2b_{}{}", random_hex(16)?, random_hex(4)?),
-            humantime::format_rfc3339_seconds(SystemTime::now()),
-        );
+impl Keys for Store {
+    fn create_key(&self, tenant: &str) -> Result<String> {
+        let (key, now) = (new_key()?, humantime::format_rfc3339_seconds(SystemTime::now()));
         let row = params![random_hex(4)?, Sha256::digest(&key).to_vec(), tenant, now.to_string()];
         self.0.execute("INSERT INTO keys VALUES (?, ?, ?, ?)", row).step("store the key").map(|_| key)
     }
 
-    pub fn keys(&self) -> Result<Vec<Key>> {
+    fn keys(&self) -> Result<Vec<Key>> {
         let read =
             |row: &rusqlite::Row<'_>| Ok(Key { id: row.get(0)?, tenant: row.get(1)?, created: row.get(2)? });
         let query = self.0.prepare("SELECT id, tenant, created FROM keys ORDER BY rowid");
         query.and_then(|mut query| query.query_map([], read)?.collect()).step("list the keys")
     }
 
-    /// By its id, or the key itself.
-    pub fn revoke_key(&self, wanted: &str) -> Result<()> {
+    fn revoke_key(&self, wanted: &str) -> Result<()> {
         let (step, hash) = ("revoke the key", Sha256::digest(wanted).to_vec());
         let count =
             self.0.execute("DELETE FROM keys WHERE id = ? OR hash = ?", params![wanted, hash]).step(step)?;
-        (count > 0)
-            .then_some(())
-            .ok_or_else(|| Failure::new(step, "there is no such key").remedy("see `cofferdam key ls`"))
+        (count > 0).then_some(()).ok_or_else(no_such_key)
     }
+}
 
+impl Store {
     pub(crate) fn tenant_of(&self, key: &[u8]) -> Result<Option<String>> {
         self.0
             .query_row("SELECT tenant FROM keys WHERE hash = ?", [Sha256::digest(key).to_vec()], |row| {

@@ -1,29 +1,25 @@
 //! Requests for a port inside a sandbox. Their bodies stream through, both ways, unread.
 
-use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD_NO_PAD;
 use cofferdam_envd::PORT as SERVICE;
 use cofferdam_runtime::served;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::{Request, StatusCode};
+use hyper::upgrade::OnUpgrade;
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use sha2::{Digest, Sha256};
 
 use crate::frames::Frames;
 use crate::pace::Lane;
-use crate::reply::{Answer, Refusal, form};
+use crate::reply::{Answer, Refusal, Reply, header};
 use crate::service::INTERPRETER_PORT;
+use crate::signed::Signed;
 use crate::state::{Sandbox, Server, State};
 
 const ACCESS: &str = "x-access-token";
-const SIGNED_FIELDS: [&str; 4] = ["path", "username", "signature", "signature_expiration"];
-const MAX_SIGNED_BYTES: usize = 16 << 10;
 const TRAFFIC: &str = "e2b-traffic-access-token";
 
 pub(crate) struct Target {
@@ -32,7 +28,7 @@ pub(crate) struct Target {
 }
 
 /// The same for a sandbox that has stopped, one that never was, and one whose token the caller lacks.
-fn gone() -> Refusal {
+pub(crate) fn gone() -> Refusal {
     Refusal(502, "the sandbox was not found".into())
 }
 
@@ -41,14 +37,23 @@ pub(crate) fn is_same(given: &str, secret: &str) -> bool {
     Sha256::digest(given) == Sha256::digest(secret)
 }
 
-/// The port that a request is for, if it is for any, once the caller has shown a right to it.
-pub(crate) fn target(server: &Server, request: &Request<Incoming>) -> Answer<Option<Target>> {
-    let header = |name: &str| request.headers().get(name).and_then(|value| value.to_str().ok());
+/// What a request says of the sandbox that it is for.
+pub(crate) enum Address<'a> {
+    Port(&'a str, u16),
+    /// The id, if it has one.
+    Signed(Option<&'a str>, Signed),
+}
+
+/// `None` for a request to the control plane.
+pub(crate) fn address<'a>(
+    domain: Option<&str>,
+    request: &'a Request<Incoming>,
+) -> Answer<Option<Address<'a>>> {
+    let header = |name| header(request.headers(), name);
     let by_host = || {
-        let (label, domain) = header("host")?.split(':').next()?.split_once('.')?;
-        let (port, id) = label.split_once('-').filter(|_| {
-            server.settings.domain.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(domain))
-        })?;
+        let (label, rest) = header("host")?.split(':').next()?.split_once('.')?;
+        let (port, id) =
+            label.split_once('-').filter(|_| domain.is_some_and(|own| own.eq_ignore_ascii_case(rest)))?;
         Some((id, port.parse().ok()?))
     };
     let port = || {
@@ -58,14 +63,24 @@ pub(crate) fn target(server: &Server, request: &Request<Incoming>) -> Answer<Opt
     };
     let named =
         header("e2b-sandbox-id").map(|id| port().map(|port| (id, port))).transpose()?.or_else(by_host);
-    let query = form(request.uri().query().unwrap_or_default());
-    if request.uri().path() == "/files"
-        && query.contains_key("signature")
-        && named.is_none_or(|(_, port)| port == SERVICE)
+    if named.is_none_or(|(_, port)| port == SERVICE)
+        && let Some(signed) = Signed::of(request)?
     {
-        return signed(server, request, &query).map(Some);
+        return Ok(Some(Address::Signed(named.map(|(id, _)| id), signed)));
     }
-    let Some((id, port)) = named else { return Ok(None) };
+    Ok(named.map(|(id, port)| Address::Port(id, port)))
+}
+
+/// The port that a request is for, if it is for any, once the caller has shown a right to it.
+pub(crate) fn target(server: &Server, request: &Request<Incoming>) -> Answer<Option<Target>> {
+    let header = |name| header(request.headers(), name);
+    let (id, port) = match address(server.settings.door.domain.as_deref(), request)? {
+        Some(Address::Port(id, port)) => (id, port),
+        Some(Address::Signed(_, signed)) => {
+            return Ok(Some(Target { sandbox: signed.check(server)?, port: SERVICE }));
+        }
+        None => return Ok(None),
+    };
     if port == served::PROXY_PORT || request.method() == hyper::Method::CONNECT {
         return Err(Refusal::bad("a sandbox's own way out is not reached from outside"));
     }
@@ -85,47 +100,7 @@ pub(crate) fn target(server: &Server, request: &Request<Incoming>) -> Answer<Opt
                 }
         })
     };
-    Ok(Some(Target { sandbox: server.by_id(id).filter(has_right).ok_or_else(gone)?, port }))
-}
-
-/// Such a URL names no sandbox, so each one's token is tried.
-fn signed(server: &Server, request: &Request<Incoming>, query: &BTreeMap<String, String>) -> Answer<Target> {
-    let field = |name: &str| query.get(name).map_or("", String::as_str);
-    let (use_, expiry) = (
-        if request.method() == hyper::Method::GET { "read" } else { "write" },
-        query.get("signature_expiration"),
-    );
-    // The service would read a name that is encoded, or comes twice, otherwise than it was signed. With no path it
-    // would take any.
-    let text = request.uri().query().unwrap_or_default();
-    let names: Vec<_> = text.split('&').map(|pair| pair.split('=').next().unwrap_or_default()).collect();
-    let is_plain = names.len() == query.len()
-        && names.iter().all(|name| SIGNED_FIELDS.contains(name))
-        && !field("path").is_empty();
-    let invalid = || Refusal(401, "the signature is not valid".into());
-    if !is_plain || text.len() > MAX_SIGNED_BYTES || expiry.is_some_and(|expiry| expiry.len() > 20) {
-        return Err(invalid());
-    }
-    let start = Sha256::new_with_prefix(format!("{}:{use_}:{}:", field("path"), field("username")));
-    let (end, given) = (
-        expiry.map(|expiry| format!(":{expiry}")).unwrap_or_default(),
-        field("signature").strip_prefix("v1_").ok_or_else(invalid)?,
-    );
-    let given = Sha256::digest(BASE64_STANDARD_NO_PAD.decode(given).map_err(|_| invalid())?);
-    let is_signer = |sandbox: &Arc<Sandbox>| {
-        Sha256::digest(
-            sandbox
-                .look(|facts| start.clone().chain_update(&facts.access_token))
-                .chain_update(&end)
-                .finalize(),
-        ) == given
-    };
-    let sandbox = server.all().into_iter().find(is_signer).ok_or_else(invalid)?;
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    if expiry.is_some_and(|expiry| !expiry.parse::<u64>().is_ok_and(|expiry| now <= expiry)) {
-        return Err(Refusal(401, "signature is already expired".into()));
-    }
-    Ok(Target { sandbox, port: SERVICE })
+    Ok(Some(Target { sandbox: server.by_public_id(id).filter(has_right).ok_or_else(gone)?, port }))
 }
 
 pub(crate) async fn pass(
@@ -174,7 +149,11 @@ pub(crate) async fn pass(
     // The sandbox is hostile, and gets no credential.
     ["x-api-key", ACCESS, TRAFFIC].into_iter().for_each(|name| drop(request.headers_mut().remove(name)));
     let outer = hyper::upgrade::on(&mut request);
-    let mut response = sender.send_request(request).await.map_err(|error| broken(&error))?;
+    Ok(relay(outer, sender.send_request(request).await.map_err(|error| broken(&error))?, port))
+}
+
+/// Passes on the answer from a port, and joins the two connections if it is an upgrade.
+pub(crate) fn relay(outer: OnUpgrade, mut response: Response<Incoming>, port: u16) -> Reply {
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let inner = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
@@ -188,10 +167,7 @@ pub(crate) async fn pass(
         response.headers_mut().remove(hyper::header::CONNECTION);
         *response.version_mut() = hyper::Version::HTTP_11;
     }
-    let has_frames = port == SERVICE
-        && response
-            .headers()
-            .get(hyper::header::CONTENT_TYPE)
-            .is_some_and(|kind| kind == "application/connect+json");
-    Ok(response.map(|body| if has_frames { Frames::new(body).boxed_unsync() } else { body.boxed_unsync() }))
+    let has_frames =
+        port == SERVICE && header(response.headers(), "content-type") == Some("application/connect+json");
+    response.map(|body| if has_frames { Frames::new(body).boxed_unsync() } else { body.boxed_unsync() })
 }

@@ -17,6 +17,8 @@ crate::cases![
     the_unit_restarts_and_keeps_sandboxes[Container, RootCaller, Disposable],
     templates_are_built_in_a_sandbox[Shell, Recent, Live, RootCaller],
     the_code_interpreter_works[HostKernel, Image, RootCaller],
+    an_old_host_is_drained_and_asks_for_a_reboot[Container, RootCaller],
+    a_pod_gives_its_sandboxes_cgroups_and_restarts_the_server[Container, RootCaller, Disposable],
 ];
 
 fn drive(case: &Case, name: &str) {
@@ -47,7 +49,7 @@ driven! {
     the_python_sdk_works the_rest_of_the_python_sdk_works the_js_sdk_works tenants_are_kept_apart_on_every_route
     the_policy_is_a_ceiling quotas_hold sandboxes_outlive_the_server ports_are_reached_by_name_over_tls
     a_client_that_stops_reading_stalls_only_itself templates_are_built_in_a_sandbox the_code_interpreter_works
-    nothing_ends_a_freeze_or_puts_off_the_end
+    nothing_ends_a_freeze_or_puts_off_the_end an_old_host_is_drained_and_asks_for_a_reboot
 }
 
 fn what_is_unsafe_is_refused_at_the_start(case: &Case) {
@@ -82,5 +84,28 @@ fn the_unit_restarts_and_keeps_sandboxes(case: &Case) {
         systemctl restart cofferdam
         $call; $CD inspect --json $($CD ls -q)"#;
     let ran = case.host(script).succeeds();
+    assert!(ran.out.contains(r#""state":"running""#) && ran.out.contains("cgroup-v2"), "{ran:#?}");
+}
+
+/// In what a container runtime would make: namespaces, a masked /proc, read-only cgroups, and the chart's capabilities.
+fn a_pod_gives_its_sandboxes_cgroups_and_restarts_the_server(case: &Case) {
+    case.write("entry", include_str!("../../../../deploy/container/cofferdam-node"));
+    case.write("node.yaml", include_str!("../../../../deploy/helm/cofferdam/templates/node.yaml"));
+    let runtime = r#"
+        umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mount -o remount,bind,ro /sys/fs/cgroup
+        mount --bind /dev/null /proc/keys; mount -t tmpfs none /run; mount -o remount,bind,ro /
+        kept=$(sed -n 's/^ *- \([A-Z_]\{4,\}\).*/,+\L\1/p' node.yaml | tr -d '\n')
+        exec setpriv --bounding-set=-all$kept bash entry --isolation container --allow-unpatched-host --listen 127.0.0.9:3000"#;
+    case.write("runtime", runtime);
+    let script = r#"
+        export PATH=${CD%/*}:$PATH COFFERDAM_HOME=/dev/shm/pod
+        call="curl -fsS --retry 30 --retry-delay 1 --retry-connrefused -H X-API-Key:$($CD key create acme) 127.0.0.9:3000/sandboxes"
+        systemd-run -q --scope -p Delegate=yes unshare -Cpf --mount-proc --kill-child sh -e runtime &
+        $call -d {} > /dev/null
+        read entry < /proc/$!/task/$!/children || true
+        for child in $(cat /proc/$entry/task/$entry/children); do ! grep -qa serve /proc/$child/cmdline || kill -9 $child; done
+        sleep 1; $call; $CD inspect --json $($CD ls -q)
+        kill $entry; wait $!"#;
+    let ran = case.host(script).succeeds().says("status 137, and starts again");
     assert!(ran.out.contains(r#""state":"running""#) && ran.out.contains("cgroup-v2"), "{ran:#?}");
 }

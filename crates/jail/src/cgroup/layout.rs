@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 use super::Controller;
 use crate::report::Enforcement;
 
+/// A server that has no systemd to ask for scopes is started in this leaf, and its jails go beside it.
+const SERVER_LEAF: &str = "/cofferdam.server";
+
 #[derive(Default)]
 pub(super) struct Layout {
     memberships: String,
@@ -14,6 +17,10 @@ pub(super) struct Layout {
 
 fn read(path: &str) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+fn above_server(path: &str) -> &str {
+    path.strip_suffix(SERVER_LEAF).map_or(path, |parent| &path[..=parent.len()])
 }
 
 impl Layout {
@@ -42,7 +49,7 @@ impl Layout {
     pub fn own(&self, controller: Controller) -> Option<(Enforcement, PathBuf)> {
         let (version, path) = match self.membership(controller.name()) {
             Some(path) => (Enforcement::CgroupV1, path),
-            None => (Enforcement::CgroupV2, self.membership("")?),
+            None => (Enforcement::CgroupV2, self.membership("").map(above_server)?),
         };
         // A cgroup outside the caller's cgroup namespace has no directory.
         if path.split('/').any(|part| part == "..") {
@@ -86,6 +93,14 @@ mod tests {
         found(Controller::Cpu, Enforcement::CgroupV1, "/sys/fs/cgroup/cpu,cpuacct/a:b");
         found(Controller::Memory, Enforcement::CgroupV1, "/sys/fs/cgroup/memory/job");
         found(Controller::Pids, Enforcement::CgroupV2, "/sys/fs/cgroup/unified/user.slice");
+    }
+
+    #[test]
+    fn jails_go_beside_a_servers_leaf() {
+        let found = |path| own(&format!("0::{path}\n"), Controller::Pids).unwrap().1;
+        assert_eq!(found("/cofferdam.server"), Path::new("/sys/fs/cgroup/unified"));
+        assert_eq!(found("/pod/cofferdam.server"), Path::new("/sys/fs/cgroup/unified/pod"));
+        assert_eq!(found("/cofferdam.server2"), Path::new("/sys/fs/cgroup/unified/cofferdam.server2"));
     }
 
     #[test]

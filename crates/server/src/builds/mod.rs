@@ -215,11 +215,12 @@ impl Server {
     }
 
     pub fn find_alias(&self, call: &Call, name: &str) -> Answer {
-        let id = self.find_snapshot(&call.tenant, name).map(|snapshot| snapshot.id);
-        let told = id.map_or_else(
-            || self.ceiling(&call.tenant, name).map(|_| json!({ "templateID": name, "public": true })),
-            |id| Ok(json!({ "templateID": id, "public": false })),
-        );
-        Ok(reply::json(200, &told?))
+        let told = match self.find_snapshot(&call.tenant, name) {
+            Some(own) => json!({ "templateID": own.id, "public": false, "createdAt": date(own.created) }),
+            None => {
+                self.ceiling(&call.tenant, name).map(|_| json!({ "templateID": name, "public": true }))?
+            }
+        };
+        Ok(reply::json(200, &told))
     }
 }

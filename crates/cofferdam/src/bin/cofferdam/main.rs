@@ -2,8 +2,10 @@
 
 mod doctor;
 mod exec;
+mod fleet;
 mod image;
 mod kernel;
+mod key;
 mod learn;
 mod load;
 mod log;
@@ -76,8 +78,11 @@ enum Command {
     /// Serve E2B's API to several tenants
     Serve(Box<serve::Arguments>),
     /// Create, list and revoke the server's keys
-    #[command(subcommand)]
-    Key(serve::KeyCommand),
+    Key(key::Arguments),
+    /// Serve the same API in front of a fleet of servers on Kubernetes
+    Gateway(fleet::Gateway),
+    /// Rotate a fleet's hosts when they are old, vulnerable or tainted
+    Controller(fleet::Controller),
     /// Run a trusted command, and write the least policy that it needed
     Learn(learn::Arguments),
     /// Import, pull, list and remove root filesystems
@@ -134,7 +139,9 @@ fn main() -> ExitCode {
         Ok(Command::Apply(arguments)) => review::apply(&arguments),
         Ok(Command::Mcp(arguments)) => mcp::run(*arguments),
         Ok(Command::Serve(arguments)) => serve::run(*arguments),
-        Ok(Command::Key(command)) => serve::key(command),
+        Ok(Command::Key(arguments)) => key::run(arguments),
+        Ok(Command::Gateway(arguments)) => fleet::gateway(arguments),
+        Ok(Command::Controller(arguments)) => fleet::controller(arguments),
         Ok(Command::Learn(arguments)) => learn::run(arguments),
         Ok(Command::Image(command)) => image::run(command),
         Ok(Command::Policy(command)) => policy::run(command),

@@ -1,25 +1,24 @@
-//! `cofferdam serve` and `cofferdam key`.
+//! `cofferdam serve`.
 
 use std::error::Error;
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::{Args, Subcommand};
+use clap::{ArgGroup, Args};
+use cofferdam_advisory::Root;
 use cofferdam_policy::{Isolation, Size, Timeout};
 use cofferdam_runtime::{Step, check_name};
-use cofferdam_server::{Key, Settings, Store, Tenancy, Tls};
-use serde_json::{Value, json};
+use cofferdam_server::fleet::Membership;
+use cofferdam_server::{Door, Settings, Tenancy, Tls, Upkeep};
 
+use crate::Status;
 use crate::load::load;
 use crate::options::PolicyOptions;
-use crate::{Status, print};
 
 #[derive(Args)]
-#[command(mut_arg("isolation", |argument| argument.help("The tier: container, gvisor or microvm [default: microvm]")))]
-#[command(mut_arg("workspace_mode", |argument| argument.hide(true)))]
-#[command(mut_arg("memory", |argument| argument.help("The most memory for a sandbox [default: 512MiB, and up to 8GiB on request]")))]
-#[command(mut_arg("disk", |argument| argument.help("Data written [default: 4GiB; but for a microVM, no more than 3/4 of its memory]")))]
-pub struct Arguments {
+pub struct DoorOptions {
     /// An IP address and a port; any but loopback needs TLS
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
     listen: SocketAddr,
@@ -32,12 +31,38 @@ pub struct Arguments {
     /// Listen beyond loopback without TLS
     #[arg(long)]
     allow_plain_http: bool,
-    /// Start even if the host's kernel is known to be vulnerable
-    #[arg(long)]
-    allow_unpatched_host: bool,
     /// Also reach ports inside at PORT-ID.DOMAIN
     #[arg(long)]
     domain: Option<String>,
+    /// Close a connection on which nothing has moved for this long
+    #[arg(long, value_name = "DURATION", default_value = "10m")]
+    idle_timeout: Timeout,
+}
+
+impl From<DoorOptions> for Door {
+    fn from(options: DoorOptions) -> Self {
+        Self {
+            listen: options.listen,
+            tls: options.tls_cert.zip(options.tls_key).map(|(certificates, key)| Tls { certificates, key }),
+            allows_plain_http: options.allow_plain_http,
+            domain: options.domain,
+            idle_time: options.idle_timeout.duration(),
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(mut_arg("isolation", |argument| argument.help("The tier: container, gvisor or microvm [default: microvm]")))]
+#[command(mut_arg("workspace_mode", |argument| argument.hide(true)))]
+#[command(mut_arg("memory", |argument| argument.help("The most memory for a sandbox [default: 512MiB, and up to 8GiB on request]")))]
+#[command(mut_arg("disk", |argument| argument.help("Data written [default: 4GiB; but for a microVM, no more than 3/4 of its memory]")))]
+#[command(group(ArgGroup::new("rotated").args(["max_host_age", "node"])))]
+pub struct Arguments {
+    #[command(flatten)]
+    door: DoorOptions,
+    /// Start even if the host's kernel is known to be vulnerable
+    #[arg(long)]
+    allow_unpatched_host: bool,
     /// A template with a policy of its own, which names its image
     #[arg(long, value_name = "NAME=POLICY")]
     template: Vec<String>,
@@ -50,34 +75,35 @@ pub struct Arguments {
     /// The most that their memory limits may add up to
     #[arg(long, value_name = "SIZE")]
     max_memory: Option<Size>,
-    /// Close a connection on which nothing has moved for this long
-    #[arg(long, value_name = "DURATION", default_value = "10m")]
-    idle_timeout: Timeout,
     /// Run microVMs without KVM, which is slow and no security boundary
     #[arg(long)]
     emulate: bool,
+    /// Drain once the host was booted this long ago, or at once if it is tainted
+    #[arg(long, value_name = "DURATION")]
+    max_host_age: Option<Timeout>,
+    /// How long the sandboxes then have to finish
+    #[arg(long, value_name = "DURATION", default_value = "1h", requires = "max_host_age")]
+    drain_deadline: Timeout,
+    /// Make this file once the host is drained and is to be rebooted
+    #[arg(long, value_name = "FILE", requires = "rotated")]
+    reboot_sentinel: Option<PathBuf>,
+    /// Merge in these advisories every hour, as `doctor --update` does
+    #[arg(long, value_name = "FILE|URL")]
+    advisory_feed: Option<OsString>,
+    /// Judge the host by the proc, etc, run and var/lib beneath DIR
+    #[arg(long, value_name = "DIR")]
+    host_root: Option<PathBuf>,
+    /// Join a fleet on Kubernetes, as this Node
+    #[arg(long, value_name = "NAME", requires = "gateway_ca", conflicts_with_all = ["tenants", "drain_deadline"])]
+    node: Option<String>,
+    /// The authority of the gateways' certificates
+    #[arg(long, value_name = "FILE", requires_all = ["node", "tls_cert"])]
+    gateway_ca: Option<PathBuf>,
+    /// The node counts as lost once it has been silent for this long
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = crate::fleet::lease_time, requires = "node")]
+    lease_duration: Duration,
     #[command(flatten)]
     options: PolicyOptions,
-}
-
-#[derive(Subcommand)]
-pub enum KeyCommand {
-    /// Print a new key, which is not shown again
-    Create {
-        #[arg(value_parser = check_name)]
-        tenant: String,
-    },
-    /// List the keys' ids and tenants
-    Ls {
-        /// Report as JSON
-        #[arg(long)]
-        json: bool,
-    },
-    /// Refuse a key from now on
-    Revoke {
-        /// Its id, or the key
-        key: String,
-    },
 }
 
 pub fn run(mut arguments: Arguments) -> Status {
@@ -91,12 +117,20 @@ pub fn run(mut arguments: Arguments) -> Status {
         Tenancy::parse(&std::fs::read_to_string(path).step(format_args!("read {}", path.display()))?)
     };
     let settings = Settings {
-        listen: arguments.listen,
-        tls: arguments.tls_cert.zip(arguments.tls_key).map(|(certificates, key)| Tls { certificates, key }),
-        allows_plain_http: arguments.allow_plain_http,
+        door: arguments.door.into(),
         allows_unpatched_host: arguments.allow_unpatched_host,
-        domain: arguments.domain,
-        idle_time: arguments.idle_timeout.duration(),
+        upkeep: Upkeep {
+            root: arguments.host_root.as_deref().map_or(Ok(Root::LIVE), Root::beneath)?,
+            feed: arguments.advisory_feed,
+            sentinel: arguments.reboot_sentinel,
+            max_age: arguments.max_host_age.map(Timeout::duration),
+            drain_time: arguments.drain_deadline.duration(),
+        },
+        fleet: arguments.node.zip(arguments.gateway_ca).map(|(node, gateways)| Membership {
+            node,
+            gateways,
+            lease_time: arguments.lease_duration,
+        }),
         emulate: arguments.emulate,
         max_sandboxes: arguments.max_sandboxes,
         max_memory: arguments.max_memory,
@@ -105,23 +139,5 @@ pub fn run(mut arguments: Arguments) -> Status {
         tenancy: arguments.tenants.as_ref().map(read).transpose()?.unwrap_or_default(),
     };
     cofferdam_server::serve(settings)?;
-    Ok(0)
-}
-
-pub fn key(command: KeyCommand) -> Status {
-    let store = Store::open()?;
-    match command {
-        KeyCommand::Create { tenant } => print::line(store.create_key(&tenant)?)?,
-        KeyCommand::Ls { json: true } => {
-            let describe =
-                |Key { id, tenant, created }| json!({ "id": id, "tenant": tenant, "created": created });
-            print::line(store.keys()?.into_iter().map(describe).collect::<Value>())?;
-        }
-        KeyCommand::Ls { .. } => print::table(
-            ["ID", "TENANT", "CREATED"],
-            store.keys()?.into_iter().map(|key| [key.id, key.tenant, key.created]),
-        )?,
-        KeyCommand::Revoke { key } => store.revoke_key(&key)?,
-    }
     Ok(0)
 }

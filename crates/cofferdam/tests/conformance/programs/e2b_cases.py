@@ -31,13 +31,14 @@ def cofferdam(*words):
     return subprocess.check_output([os.environ["CD"], *words], text=True).strip()
 
 
-def serve(flags="", tenants=""):
+def serve(flags="", tenants="", says=""):
     Path("tenants.toml").write_text(f"version = 1\n{tenants}")
     words = [os.environ["CD"], "serve", "--listen", f"{ADDRESS}:3000", "--allow-unpatched-host", *TIER]
     server = subprocess.Popen([*words, "--tenants", "tenants.toml", *flags.split()], stderr=subprocess.PIPE, text=True)
     servers.append(server)
     line = server.stderr.readline()
-    assert "listening on" in line, line
+    assert (says or "listening on") in line, line
+    assert not says or any("listening on" in line for line in server.stderr)
     return server
 
 
@@ -402,6 +403,33 @@ def a_client_that_stops_reading_stalls_only_itself():
     assert sum(iter(lambda: len(stalled.recv(1 << 20)), 0)) < 100 << 20
     peak = next(line for line in Path(f"/proc/{server.pid}/status").read_text().splitlines() if "RssAnon" in line)
     assert int(peak.split()[1]) < 100 << 10
+
+
+def an_old_host_is_drained_and_asks_for_a_reboot():
+    Path("host/proc/sys/kernel/random").mkdir(parents=True)
+    Path("host/proc/sys/kernel/random/boot_id").write_text("one")
+    sentinel = Path("reboot")
+
+    def boot(seconds_ago, deadline):
+        for earlier in servers:
+            earlier.kill()
+            earlier.wait()
+        Path("host/proc/stat").write_text(f"btime {int(time.time()) - seconds_ago}")
+        flags = f"--host-root host --max-host-age 1h --drain-deadline {deadline} --reboot-sentinel {sentinel}"
+        serve(flags, says="draining" if seconds_ago else "")
+
+    boot(0, "1h")
+    late, resting = Sandbox.create(), Sandbox.create()
+    resting.files.write("kept", "yes")
+    resting.pause()
+    boot(3660, "1h")
+    assert call("POST", "/sandboxes").status_code == 503 and call("GET", "/health").json() == {"status": "draining"}
+    assert out(late, "sleep 0.5; echo on") == "on" and not sentinel.exists()
+    boot(3660, "1m")
+    eventually(sentinel.exists)
+    assert not late.is_running() and call("POST", f"/sandboxes/{resting.sandbox_id}/connect").status_code == 503
+    boot(0, "1h")
+    assert not sentinel.exists() and resting.connect().files.read("kept") == "yes"
 
 
 KEY = os.environ["E2B_API_KEY"] = cofferdam("key", "create", "acme")

@@ -1,0 +1,56 @@
+//! `cofferdam key`.
+
+use clap::{Args, Subcommand};
+use cofferdam_runtime::check_name;
+use cofferdam_server::fleet::ClusterKeys;
+use cofferdam_server::{Key, Keys, Store};
+use serde_json::{Value, json};
+
+use crate::{Status, print};
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// A fleet's keys, in the namespace of the current Kubernetes context
+    #[arg(long, global = true)]
+    kubernetes: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a new key, which is not shown again
+    Create {
+        #[arg(value_parser = check_name)]
+        tenant: String,
+    },
+    /// List the keys' ids and tenants
+    Ls {
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Refuse a key from now on
+    Revoke {
+        /// Its id, or the key
+        key: String,
+    },
+}
+
+pub fn run(Arguments { command, kubernetes }: Arguments) -> Status {
+    let store: Box<dyn Keys> = if kubernetes { Box::new(ClusterKeys) } else { Box::new(Store::open()?) };
+    match command {
+        Command::Create { tenant } => print::line(store.create_key(&tenant)?)?,
+        Command::Ls { json: true } => {
+            let describe =
+                |Key { id, tenant, created }| json!({ "id": id, "tenant": tenant, "created": created });
+            print::line(store.keys()?.into_iter().map(describe).collect::<Value>())?;
+        }
+        Command::Ls { .. } => print::table(
+            ["ID", "TENANT", "CREATED"],
+            store.keys()?.into_iter().map(|key| [key.id, key.tenant, key.created]),
+        )?,
+        Command::Revoke { key } => store.revoke_key(&key)?,
+    }
+    Ok(0)
+}

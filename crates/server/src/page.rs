@@ -1,0 +1,56 @@
+//! Lists, a page at a time. Each item has a key that keeps its place when others come and go.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::reply::{self, Answer, Refusal, Reply};
+
+pub(crate) const NEXT: &str = "x-next-token";
+/// The keys of a page's items, by which a gateway merges pages.
+pub(crate) const KEYS: &str = "x-cofferdam-keys";
+
+pub(crate) type Items = Vec<(u128, Value)>;
+
+pub(crate) struct Paging {
+    limit: usize,
+    start: Option<u128>,
+    is_ascending: bool,
+}
+
+impl Paging {
+    pub fn of(query: &BTreeMap<String, String>) -> Answer<Self> {
+        let number = |name: &str| {
+            let parse = |text: &String| {
+                text.parse::<u128>().map_err(|_| Refusal::bad(format!("{name} is not valid")))
+            };
+            query.get(name).map(parse).transpose()
+        };
+        Ok(Self {
+            limit: usize::try_from(number("limit")?.unwrap_or(100).clamp(1, 100)).unwrap_or(100),
+            start: number("nextToken")?,
+            is_ascending: query.get("order").is_some_and(|order| order == "asc"),
+        })
+    }
+
+    /// Leaves the page, in order, and the first item of the next.
+    pub fn cut(&self, items: &mut Items) {
+        let order =
+            |one: &u128, other: &u128| if self.is_ascending { one.cmp(other) } else { other.cmp(one) };
+        items.retain(|(key, _)| self.start.is_none_or(|start| order(&start, key).is_le()));
+        items.sort_by(|(one, _), (other, _)| order(one, other));
+        items.truncate(self.limit + 1);
+    }
+
+    /// A null only holds the place of an item that is on a later page.
+    pub fn reply(&self, mut items: Items) -> Reply {
+        self.cut(&mut items);
+        let next = items.get(self.limit).map(|(key, _)| *key);
+        let shown = items.into_iter().take(self.limit).filter(|(_, item)| !item.is_null());
+        let (keys, page): (Vec<_>, Vec<_>) = shown.map(|(key, item)| (key.to_string(), item)).unzip();
+        let mut reply = reply::json(200, &page.into());
+        reply::put(reply.headers_mut(), KEYS, keys.join(","));
+        next.into_iter().for_each(|next| reply::put(reply.headers_mut(), NEXT, next));
+        reply
+    }
+}

@@ -1,0 +1,123 @@
+//! The host's own upkeep: its advisories, its age, and the file that asks for its reboot.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use cofferdam_advisory::{Root, Standing};
+use cofferdam_runtime::{Failure, Result, Step, state_path};
+
+use crate::drain::Drain;
+use crate::state::Server;
+use crate::tell;
+
+const TICK: Duration = Duration::from_millis(200);
+const FEED_TIME: Duration = Duration::from_hours(1);
+/// What tells our sentinel from a package manager's.
+const SENTINEL: &str = "cofferdam has drained this host\n";
+
+pub struct Upkeep {
+    pub root: Root,
+    pub feed: Option<OsString>,
+    pub sentinel: Option<PathBuf>,
+    /// In a fleet, these two are the controller's.
+    pub max_age: Option<Duration>,
+    pub drain_time: Duration,
+}
+
+impl Upkeep {
+    pub(crate) fn check(&self) -> Result<()> {
+        let Some(sentinel) = &self.sentinel else { return Ok(()) };
+        let path = std::path::absolute(sentinel).step("use --reboot-sentinel")?;
+        if path.is_dir() || !path.parent().is_some_and(std::path::Path::is_dir) {
+            let cause = "it is a directory, or is in none that exists";
+            return Err(Failure::new(format_args!("use the sentinel {}", path.display()), cause)
+                .remedy("name a file such as /run/reboot-required"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn standing(&self) -> Result<Standing> {
+        cofferdam_advisory::standing(&self.root, &state_path()?)
+    }
+
+    /// Makes the sentinel, or removes one that is ours.
+    pub(crate) fn ask_for_reboot(&self, is_wanted: bool) -> Result<()> {
+        let Some(path) = &self.sentinel else { return Ok(()) };
+        let step = format!("write the sentinel {}", path.display());
+        match (is_wanted, fs::read(path)) {
+            (true, Err(_)) => {
+                fs::write(path, SENTINEL).step(step).map(|()| tell("drained: asking for a reboot"))
+            }
+            (false, Ok(text)) if text == SENTINEL.as_bytes() => fs::remove_file(path).step(step),
+            _ => Ok(()),
+        }
+    }
+
+    fn follow_feed(&self) {
+        let Some(feed) = &self.feed else { return };
+        match state_path().and_then(|state| cofferdam_advisory::update(&self.root, &state, feed, &[])) {
+            Ok(updated) => updated.conflicts.into_iter().for_each(tell),
+            Err(failure) => tell(failure),
+        }
+    }
+}
+
+/// Tells of a trouble when it starts or changes, and not each time that it is met.
+#[derive(Default)]
+pub(crate) struct Complaint(Option<String>);
+
+impl Complaint {
+    pub fn of<T>(&mut self, result: Result<T>) -> Option<T> {
+        let now = result.as_ref().err().map(Failure::to_string);
+        now.iter().filter(|now| self.0.as_ref() != Some(now)).for_each(tell);
+        self.0 = now;
+        result.ok()
+    }
+}
+
+impl Server {
+    fn every(
+        self: &Arc<Self>,
+        time: Duration,
+        mut work: impl FnMut(&Arc<Self>) + Send + 'static,
+    ) -> Result<()> {
+        let server = Arc::clone(self);
+        let repeat = move || {
+            loop {
+                work(&server);
+                std::thread::sleep(time);
+            }
+        };
+        std::thread::Builder::new().spawn(repeat).step("watch the time").map(drop)
+    }
+
+    /// Starts the threads that watch the time.
+    pub fn keep_up(self: &Arc<Self>) -> Result<()> {
+        let upkeep = &self.settings.upkeep;
+        if let Some(age) = upkeep.max_age {
+            // It follows from the boot alone, so a restart does not put it off.
+            let due = UNIX_EPOCH + Duration::from_secs(upkeep.standing()?.boot_time) + age;
+            let mut complaint = Complaint::default();
+            complaint.of(self.rotate_alone(due));
+            self.every(TICK, move |server| _ = complaint.of(server.rotate_alone(due)))?;
+        }
+        if upkeep.feed.is_some() {
+            self.every(FEED_TIME, |server| server.settings.upkeep.follow_feed())?;
+        }
+        self.every(5 * TICK, |server| server.end_unfinished())?;
+        self.every(TICK, Self::end_those_due)
+    }
+
+    /// A reboot does not make a tainted host fit again, so it asks for none.
+    fn rotate_alone(&self, due: std::time::SystemTime) -> Result<()> {
+        let (upkeep, is_tainted) = (&self.settings.upkeep, self.has_taint_on_record());
+        self.set_drain(match () {
+            () if is_tainted => Some(Drain::AtOnce),
+            () => due.elapsed().is_ok().then_some(Drain::Until(due + upkeep.drain_time)),
+        });
+        upkeep.ask_for_reboot(!is_tainted && self.is_drained())
+    }
+}

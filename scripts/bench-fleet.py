@@ -1,0 +1,100 @@
+#!/usr/bin/env python3
+"""Measures what a gateway adds to a create, and its placement among simulated nodes. It prints a Markdown table.
+Run it as root, in scripts/isolated, after scripts/setup."""
+
+import argparse
+import http.client
+import json
+import socket
+import ssl
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent / "fleet"))
+
+from fleet import GATEWAYS, LEASES, NODES, Fleet, installed
+from plane import eventually
+
+
+class Caller:
+    """One connection, kept open."""
+
+    def __init__(self, connection: http.client.HTTPConnection, headers: dict[str, str]) -> None:
+        self.connection, self.headers = connection, headers
+
+    def send(self, method: str, path: str) -> tuple[int, str]:
+        self.connection.request(method, path, headers=self.headers)
+        answer = self.connection.getresponse()
+        return answer.status, answer.read().decode()
+
+    def time_create(self) -> float:
+        time.sleep(0.02)
+        started = time.perf_counter()
+        status, text = self.send("POST", "/sandboxes")
+        milliseconds = 1000 * (time.perf_counter() - started)
+        if status != 201:
+            raise SystemExit(text)
+        self.send("DELETE", f"/sandboxes/{json.loads(text)['sandboxID']}")
+        return milliseconds
+
+    def metric(self, name: str) -> float:
+        return float(self.send("GET", "/metrics")[1].split(f"\ncofferdam_{name} ")[1].split()[0])
+
+
+def direct(fleet: Fleet) -> Caller:
+    """Calls a node as a gateway would."""
+    identity = fleet.gateways[0].root / "run/cofferdam/tls"
+    context = ssl.create_default_context(cafile=identity / "ca.crt")
+    context.load_cert_chain(identity / "tls.crt", identity / "tls.key")
+    connection = http.client.HTTPConnection(NODES["a"], 3443)
+    connection.sock = context.wrap_socket(
+        socket.create_connection((NODES["a"], 3443)), server_hostname="node.cofferdam.internal"
+    )
+    vouched = {"tenant": "bench", "elsewhere": {"sandboxes": 0, "memory": 0, "disk": 0}, "origin": ""}
+    return Caller(connection, {"x-cofferdam-vouched": json.dumps(vouched)})
+
+
+def simulate(fleet: Fleet, numbers: range) -> None:
+    """Each is a real Node and Lease, fit for the tenant and half full, so it is weighed and never chosen."""
+    each = {"sandboxes": 5, "memory": 5 << 29, "disk": 5 << 28}
+    report = fleet.report("a") | {"usage": {f"tenant-{number}": each for number in range(20)}}
+
+    def add(name: str) -> None:
+        fleet.plane.add_node(name, "127.0.9.9", {})
+        metadata = {"name": f"node-{name}", "annotations": {"cofferdam.internal/report": json.dumps(report)}}
+        fleet.plane.call("POST", LEASES, {"metadata": metadata, "spec": {"leaseDurationSeconds": 300}})
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, [f"simulated-{number}" for number in numbers]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path, help="a release build of cofferdam")
+    parser.add_argument("--runs", type=int, default=200)
+    arguments = parser.parse_args()
+    with installed(arguments.binary, {"pools": {"default": {"isolation": "container"}}}) as fleet:
+        # They would add a guard Pod for each simulated node, while the clock runs.
+        for controller in fleet.controllers:
+            controller.kill()
+        gateway = Caller(http.client.HTTPConnection(GATEWAYS[0], 3000), {"X-API-Key": fleet.add_tenant("bench")})
+        print("| Nodes | Create through a gateway, ms | Direct, ms | Ratio | Placement, µs |\n|---|---|---|---|---|")
+        for earlier, count in [(3, 3), (3, 100), (100, 1000)]:
+            gateway.connection.close()
+            simulate(fleet, range(earlier, count))
+            eventually(lambda: gateway.metric('nodes{state="serving"}') == count)
+            eventually(lambda: gateway.send("GET", "/sandboxes/none")[0] == 404)
+            node, before = direct(fleet), gateway.metric("placement_seconds_total")
+            times = [(gateway.time_create(), node.time_create()) for _ in range(arguments.runs)]
+            placement = 1e6 * (gateway.metric("placement_seconds_total") - before) / arguments.runs
+            through, beside = map(statistics.median, zip(*times))
+            print(
+                f"| {count:,} | {through:.1f} | {beside:.1f} | {through / beside:.2f} | {placement:.0f} |", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
