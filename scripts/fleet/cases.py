@@ -206,7 +206,7 @@ def nodes_and_gateways_know_each_other_by_certificate():
         authority.write_bytes(content)
         gateway.start()
         gateway.wait_for("listening on")
-        assert call(1, "GET", asked[0][0]).status_code == status
+        assert call(1, "GET", asked[0][0]).status_code == status and gateway.has_said("--node-ca") == (status == 503)
 
 
 @case
@@ -261,6 +261,11 @@ def the_rest_of_the_api_passes_through():
         both.write(b"hello\n")
         assert both.readline() == b"hello\n"
 
+    heavy = {create(metadata={"kind": "heavy", "text": "\1" * 30_000}).sandbox_id for _ in range(9)}
+    query = e2b.SandboxQuery(metadata={"kind": "heavy"})
+    assert len(Sandbox.list(query, **via(0)).next_items()) < 9
+    assert sorted(one.sandbox_id for one in listed(0, query=query)) == sorted(heavy)
+
     (twin,) = box.fork(timeout=60)
     snapshot = call(0, "POST", f"/sandboxes/{box.sandbox_id}/snapshots", json={"name": "saved"}).json()["snapshotID"]
     copies = [twin, create(1, template=snapshot), create(1, template="saved")]
@@ -308,7 +313,10 @@ def a_tenants_terms_hold_across_the_fleet():
     assert {node_of(box) for box in own} == {"c"} and all(box.kill() for box in own)
     assert {node_of(create()) for _ in range(6)} == {"a", "b"}
     patch_node("c", metadata={"labels": {f"{LABEL}/tenant": None}})
-    assert "tier gvisor" in call(0, "POST", "/sandboxes", tenant("guests", isolation="gvisor")).text
+    box = create(0, key := tenant("moved"))
+    plane.call("PATCH", f"{OURS}/tenants/moved", {"spec": {"isolation": "gvisor"}})
+    eventually(lambda: "tier gvisor" in call(0, "POST", "/sandboxes", key, json={"timeout": 0}).text)
+    assert call(0, "POST", f"/sandboxes/{box.sandbox_id}/fork", key).status_code == 503 and box.kill()
 
     mock = http.server.ThreadingHTTPServer(("127.0.3.1", 8080), http.server.SimpleHTTPRequestHandler)
     mock.RequestHandlerClass.log_message = lambda *_: None
@@ -432,6 +440,10 @@ def is_leader(pod):
 @case
 def an_old_node_waits_its_turn_and_a_tainted_one_does_not():
     boxes = {name: one_on(name) for name in NODES}
+    patch_node("b", metadata={"labels": {f"{LABEL}/rotation": "asked"}})
+    eventually(lambda: node("b")["spec"].get("unschedulable"))
+    patch_node("b", metadata={"labels": {f"{LABEL}/rotation": None}}, spec={"unschedulable": None})
+    eventually(lambda: not node("b")["metadata"].get("annotations"))
     fleet.nodes["a"].boot(kernel="7.3.1", hours_ago=200)
     assert eventually(rotating) == {"a": "too-old"}
     taints = fleet.nodes["c"].root / "var/lib/cofferdam/taint"

@@ -40,9 +40,17 @@ struct New {
 }
 
 #[derive(Deserialize)]
-struct Forks {
+pub(crate) struct Forks {
     count: Option<usize>,
     timeout: Option<u32>,
+}
+
+impl Forks {
+    /// The most that this request can start.
+    pub fn count_in(body: &[u8]) -> u64 {
+        serde_json::from_slice(body).ok().and_then(|asked: Self| asked.count).unwrap_or(1).min(MAX_FORKS)
+            as u64
+    }
 }
 
 /// Of metadata or of variables.
@@ -107,13 +115,13 @@ impl Server {
         let template = new.template.clone().unwrap_or_else(|| BASE.into());
         let mut wishes = new.network.clone().unwrap_or_default().checked()?;
         wishes.allow_internet_access = new.allow_internet_access.or(wishes.allow_internet_access);
-        let (snapshot, mut build) = self.source(&call.tenant, &template, new.sizing)?;
+        let (snapshot, mut build) = self.source(&call.account.tenant, &template, new.sizing)?;
         let policy = self.policy_for(&mut build, &wishes)?;
         build.variables.extend(new.env_vars.clone().unwrap_or_default());
         check_text(&build.variables)?;
 
-        let promise = self.promise(&call.account(), Usage::of(&build))?;
-        let handle = self.launch(&call.tenant, snapshot.as_ref(), policy)?;
+        let promise = self.promise(&call.account, Usage::of(&build))?;
+        let handle = self.launch(&call.account.tenant, snapshot.as_ref(), policy)?;
         let rests_as = if new.auto_pause_memory == Some(false) { State::Stored } else { State::Paused };
         let facts = Facts {
             metadata: new.metadata.unwrap_or_default(),
@@ -134,7 +142,7 @@ impl Server {
         check_not_frozen(&parent.handle)?;
         let policy = self.policy_for(&mut facts.build, &facts.wishes)?;
         let promises = (0..count)
-            .map(|_| self.promise(&call.account(), Usage::of(&facts.build)))
+            .map(|_| self.promise(&call.account, Usage::of(&facts.build)))
             .collect::<Answer<Vec<_>>>()?;
         let admit = |(handle, promise): (Handle, _)| {
             let own = describe(

@@ -65,7 +65,7 @@ impl Server {
         let (metadata, after) =
             (form(asked("metadata").unwrap_or_default()), asked("startedAfter").map(parse_date).transpose()?);
         let is_wanted = |facts: &Facts| {
-            facts.build.tenant == call.tenant
+            facts.build.tenant == call.account.tenant
                 && metadata
                     .iter()
                     .all(|(name, value)| facts.metadata.get(&decode(name)) == Some(&decode(value)))

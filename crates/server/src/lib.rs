@@ -82,10 +82,10 @@ pub fn serve(settings: Settings) -> Result<()> {
     let server = Arc::new(Server::open(settings)?);
     block_on(async {
         let Settings { door, fleet, .. } = &server.settings;
-        let listener = door.open(fleet.as_ref().map(|fleet| fleet.gateways.as_path())).await?;
         // Adoption needs the tenants' terms, and gateways must not come before it.
         let joined = fleet::join(&server).await?;
         tokio::task::block_in_place(|| server.adopt().and_then(|()| server.keep_up()))?;
+        let listener = door.open(fleet.as_ref().map(|fleet| fleet.gateways.as_path())).await?;
         if let Some(joined) = joined {
             joined.report(listener.address.port())?;
         }

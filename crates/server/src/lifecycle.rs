@@ -105,16 +105,16 @@ impl Server {
 
     pub fn connect(&self, call: &Call, sandbox: &Sandbox) -> Answer {
         let was_resumed =
-            self.wake(sandbox, call.elsewhere, call.parse::<Asked>()?.timeout.unwrap_or(USUAL_SECONDS))?;
+            self.wake(sandbox, &call.account, call.parse::<Asked>()?.timeout.unwrap_or(USUAL_SECONDS))?;
         Ok(reply::json(if was_resumed { 201 } else { 200 }, &self.brief(&sandbox.facts())))
     }
 
     pub fn wake_for_traffic(&self, sandbox: &Sandbox) -> Answer<()> {
-        self.wake(sandbox, Usage::default(), USUAL_SECONDS).map(drop)
+        self.wake(sandbox, &sandbox.look(|facts| Account::of(&facts.build.tenant)), USUAL_SECONDS).map(drop)
     }
 
     /// The end of one that is running is only ever put off.
-    fn wake(&self, sandbox: &Sandbox, elsewhere: Usage, seconds: u32) -> Answer<bool> {
+    fn wake(&self, sandbox: &Sandbox, account: &Account, seconds: u32) -> Answer<bool> {
         let (_turn, handle) = (self.take_turn(sandbox)?, &sandbox.handle);
         let Facts { state, build, ends, .. } = sandbox.facts();
         let _promise = match state {
@@ -123,10 +123,8 @@ impl Server {
                 check_not_frozen(handle).and_then(|()| Ok(handle.set_paused(false)?)).map(|()| None)?
             }
             State::Stored => {
-                let promise = self.promise(
-                    &Account { tenant: build.tenant.clone(), elsewhere },
-                    Usage { memory: build.memory_bytes, ..Usage::default() },
-                )?;
+                let promise =
+                    self.promise(account, Usage { memory: build.memory_bytes, ..Usage::default() })?;
                 handle.roll_back(STORED, Depth::FilesOnly)?;
                 self.enforce_ceiling(sandbox)
                     .and_then(|()| self.start_service(handle, &build))
@@ -150,7 +148,7 @@ impl Server {
         wishes.allow_public_traffic = wishes.allow_public_traffic.or(facts.wishes.allow_public_traffic);
         sandbox
             .handle
-            .set_lists(&wishes.narrow(&self.ceiling(&call.tenant, &facts.build.origin)?.network)?)?;
+            .set_lists(&wishes.narrow(&self.ceiling(&call.account.tenant, &facts.build.origin)?.network)?)?;
         Ok(self.change(sandbox, |facts| facts.wishes = wishes).map(|()| reply::done())?)
     }
 

@@ -10,6 +10,9 @@ pub(crate) const NEXT: &str = "x-next-token";
 /// The keys of a page's items, by which a gateway merges pages.
 pub(crate) const KEYS: &str = "x-cofferdam-keys";
 
+/// A page ends once it has this much, however few items that is.
+const MAX_BYTES: usize = 256 << 10;
+
 pub(crate) type Items = Vec<(u128, Value)>;
 
 pub(crate) struct Paging {
@@ -42,12 +45,19 @@ impl Paging {
         items.truncate(self.limit + 1);
     }
 
-    /// A null only holds the place of an item that is on a later page.
+    /// A null holds the place of an item that is not at hand, so the page ends before it.
     pub fn reply(&self, mut items: Items) -> Reply {
         self.cut(&mut items);
-        let next = items.get(self.limit).map(|(key, _)| *key);
-        let shown = items.into_iter().take(self.limit).filter(|(_, item)| !item.is_null());
-        let (keys, page): (Vec<_>, Vec<_>) = shown.map(|(key, item)| (key.to_string(), item)).unzip();
+        let mut bytes = 0;
+        let fits = |(_, item): &&(u128, Value)| {
+            let has_room = bytes < MAX_BYTES;
+            bytes += item.to_string().len();
+            has_room && !item.is_null()
+        };
+        let count = items.iter().take(self.limit).take_while(fits).count();
+        let next = items.get(count).map(|(key, _)| *key).filter(|_| count > 0);
+        let (keys, page): (Vec<_>, Vec<_>) =
+            items.into_iter().take(count).map(|(key, item)| (key.to_string(), item)).unzip();
         let mut reply = reply::json(200, &page.into());
         reply::put(reply.headers_mut(), KEYS, keys.join(","));
         next.into_iter().for_each(|next| reply::put(reply.headers_mut(), NEXT, next));

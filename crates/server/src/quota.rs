@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use cofferdam_policy::Isolation;
 use serde::{Deserialize, Serialize};
 
 use crate::drain::Drain;
@@ -100,11 +101,19 @@ impl Drop for Promise<'_> {
     }
 }
 
-/// A tenant, and what it has on the fleet's other nodes.
-#[derive(Clone)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Account {
     pub tenant: String,
+    /// What it has on the fleet's other nodes.
     pub elsewhere: Usage,
+    /// In a fleet, the only tier that it may start a sandbox on.
+    pub isolation: Option<Isolation>,
+}
+
+impl Account {
+    pub fn of(tenant: &str) -> Self {
+        Self { tenant: tenant.into(), ..Self::default() }
+    }
 }
 
 impl Server {
@@ -146,8 +155,10 @@ impl Server {
                 ),
             ));
         }
-        if more.memory > 0 && self.member.as_ref().is_some_and(|member| !member.is_for(&account.tenant)) {
-            return Err(Refusal(503, "this host is no longer one of yours".into()));
+        let is_suited = self.member.as_ref().is_none_or(|member| member.is_for(&account.tenant))
+            && account.isolation.is_none_or(|tier| tier == self.settings.policy.isolation);
+        if more.memory > 0 && !is_suited {
+            return Err(Refusal(503, "this host is not one of yours now, or not of your tier".into()));
         }
         let usage = self.usage(&books);
         let own = usage.get(&account.tenant).copied().unwrap_or_default();
@@ -164,18 +175,4 @@ impl Server {
         books.promised.insert(number, (account.tenant.clone(), more));
         Ok(Promise(self, number))
     }
-
-    /// Or it cannot be told.
-    pub fn is_tainted(&self) -> bool {
-        read_taint().unwrap_or(true)
-    }
-
-    /// What cannot be undone waits for this, since a shortage of descriptors can also hide the record.
-    pub fn has_taint_on_record(&self) -> bool {
-        read_taint().unwrap_or(false)
-    }
-}
-
-fn read_taint() -> cofferdam_runtime::Result<bool> {
-    Ok(!cofferdam_advisory::taint::list(&cofferdam_runtime::state_path()?)?.is_empty())
 }

@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::quota::{Account, Usage};
+use crate::quota::Account;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 const BODY_TIME: std::time::Duration = std::time::Duration::from_secs(30);
@@ -36,8 +36,11 @@ impl Refusal {
         Self(404, format!("the {what} was not found"))
     }
 
-    pub fn unknown_key() -> Self {
-        Self(401, "X-API-Key is missing, unknown or revoked; make one with `cofferdam key create`".into())
+    pub fn unknown_key(flag: &str) -> Self {
+        Self(
+            401,
+            format!("X-API-Key is missing, unknown or revoked; make one with `cofferdam key create{flag}`"),
+        )
     }
 
     pub fn lacking() -> Self {
@@ -115,9 +118,7 @@ pub(crate) fn form(text: &str) -> BTreeMap<String, String> {
 
 /// A request to the control plane, from a known tenant.
 pub(crate) struct Call {
-    pub tenant: String,
-    /// What the tenant has on the fleet's other nodes.
-    pub elsewhere: Usage,
+    pub account: Account,
     /// The server's URL, as the caller knows it.
     pub origin: String,
     pub query: BTreeMap<String, String>,
@@ -125,10 +126,6 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub fn account(&self) -> Account {
-        Account { tenant: self.tenant.clone(), elsewhere: self.elsewhere }
-    }
-
     pub fn parse<T: DeserializeOwned>(&self) -> Answer<T> {
         let body = if self.body.is_empty() { b"{}" } else { &self.body[..] };
         serde_json::from_slice(body).map_err(|error| Refusal::bad(format!("the body is not valid: {error}")))

@@ -11,7 +11,7 @@ use crate::fleet::{self, Vouched};
 use crate::listen::{Peer, Service};
 use crate::metrics::Replies;
 use crate::pace::{Lane, blocking};
-use crate::quota::Usage;
+use crate::quota::Account;
 use crate::reply::{self, Answer, Call, Refusal, decode, form};
 use crate::state::{Server, lock};
 use crate::{own, traffic};
@@ -65,10 +65,10 @@ impl Service for Server {
             Arc::clone(&self),
         );
         let tenant = blocking(move || Ok(lock(&shared.store).tenant_of(&key)?)).await?;
-        let tenant = tenant.ok_or_else(Refusal::unknown_key)?;
+        let tenant = tenant.ok_or_else(|| Refusal::unknown_key(""))?;
         self.pace.count_request(&tenant, self.terms(&tenant).requests_per_minute)?;
         let vouched =
-            Vouched { tenant, elsewhere: Usage::default(), origin: self.settings.door.origin(&head.headers) };
+            Vouched { account: Account::of(&tenant), origin: self.settings.door.origin(&head.headers) };
         control(self, vouched, head, body).await
     }
 
@@ -83,13 +83,12 @@ impl Service for Server {
 
 /// Serves a request to the control plane, for a tenant who is known.
 pub(crate) async fn control(server: Arc<Server>, vouched: Vouched, head: Parts, body: Incoming) -> Answer {
-    let Vouched { tenant, elsewhere, origin } = vouched;
+    let (tenant, Vouched { account, origin }) = (vouched.account.tenant.clone(), vouched);
     let (query, body) = (form(head.uri.query().unwrap_or_default()), reply::read(body).await?);
-    let (call, shared) =
-        (Call { tenant: tenant.clone(), elsewhere, origin, query, body }, Arc::clone(&server));
+    let (call, shared) = (Call { account, origin, query, body }, Arc::clone(&server));
     let work = move || {
         let parts = parts(head.uri.path());
-        let _terms = server.member.as_ref().map(|member| member.rely_on_terms(&call.tenant));
+        let _terms = server.member.as_ref().map(|member| member.rely_on_terms(&call.account.tenant));
         dispatch(&server, &call, head.method.as_str(), &parts.iter().map(String::as_str).collect::<Vec<_>>())
     };
     shared.pace.run(Lane::Control, &tenant, work).await
@@ -108,7 +107,7 @@ fn dispatch(server: &Arc<Server>, call: &Call, method: &str, path: &[&str]) -> A
         ("GET", ["templates", id, "files", hash]) if !is_own => return server.offer_upload(call, id, hash),
         ("POST", ["templates", id, "builds", _]) if !is_own => return server.start_build(call, id),
         ("GET", ["templates", id, "builds", _, "status"]) if !is_own => return server.build_status(call, id),
-        (_, ["sandboxes", id, rest @ ..]) => (server.owned(&call.tenant, id)?, rest),
+        (_, ["sandboxes", id, rest @ ..]) => (server.owned(&call.account.tenant, id)?, rest),
         _ => return Err(Refusal::lacking()),
     };
     match (is_own, method, rest) {

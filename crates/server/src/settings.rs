@@ -29,9 +29,10 @@ pub struct Settings {
 
 impl Settings {
     pub(crate) fn capacity(&self) -> Usage {
-        // Placement needs a bound.
+        // Placement needs a bound, and the host needs some memory of its own.
         let machine = rustix::system::sysinfo();
-        let usual = self.fleet.as_ref().map_or(u64::MAX, |_| machine.totalram * u64::from(machine.mem_unit));
+        let usual =
+            self.fleet.as_ref().map_or(u64::MAX, |_| machine.totalram * u64::from(machine.mem_unit) / 8 * 7);
         Usage {
             sandboxes: self.max_sandboxes.unwrap_or(u64::MAX),
             memory: self.max_memory.map_or(usual, Size::bytes),

@@ -79,12 +79,12 @@ impl Server {
         let (facts, id) = (sandbox.facts(), self.new_id("snapshot")?);
         facts.check_running()?;
         check_not_frozen(&sandbox.handle)?;
-        drop(self.promise(&call.account(), Usage { disk: MIN_BYTES, ..Usage::default() })?);
-        name.iter().try_for_each(|name| self.check_free_name(&call.tenant, name))?;
+        drop(self.promise(&call.account, Usage { disk: MIN_BYTES, ..Usage::default() })?);
+        name.iter().try_for_each(|name| self.check_free_name(&call.account.tenant, name))?;
         let names = name.into_iter().collect();
         sandbox.handle.snapshot(&id, if memory == Some(false) { Depth::FilesOnly } else { Depth::Whole })?;
         let snapshot = Snapshot::new(&sandbox.handle, &id, names, facts.build);
-        self.keep(&call.account(), &snapshot).map(|()| reply::json(201, &snapshot.describe()))
+        self.keep(&call.account, &snapshot).map(|()| reply::json(201, &snapshot.describe()))
     }
 
     fn keep(&self, account: &Account, snapshot: &Snapshot) -> Answer<()> {
@@ -120,7 +120,7 @@ impl Server {
 
     pub fn list_snapshots(&self, call: &Call) -> Answer {
         let is_wanted = |snapshot: &&Snapshot| {
-            snapshot.build.tenant == call.tenant
+            snapshot.build.tenant == call.account.tenant
                 && !snapshot.is_built
                 && call.query.get("sandboxID").is_none_or(|id| *id == self.public_id(&snapshot.sandbox))
                 && call.query.get("name").is_none_or(|name| snapshot.names.contains(name))
@@ -135,7 +135,7 @@ impl Server {
     pub fn delete_template(&self, call: &Call, id: &str) -> Answer {
         if !self.cancel_build(call, id)? {
             self.drop_snapshot(
-                &self.find_snapshot(&call.tenant, id).ok_or_else(|| Refusal::missing("template"))?,
+                &self.find_snapshot(&call.account.tenant, id).ok_or_else(|| Refusal::missing("template"))?,
             )?;
         }
         Ok(reply::done())

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use cofferdam_runtime::{Failure, Handle, Result, Step, random_hex, state_directory};
 use serde::{Deserialize, Serialize};
@@ -101,6 +101,7 @@ pub(crate) struct Server {
     pub builds: Mutex<Vec<Job>>,
     pub books: Mutex<Books>,
     pub pace: Pace,
+    pub taint_unreadable_since: Mutex<Option<Instant>>,
     /// The words that start Cofferdam's own binary in a sandbox.
     pub program: Vec<String>,
     pub replies: Replies,
@@ -124,6 +125,7 @@ impl Server {
             builds: Mutex::default(),
             books: Mutex::default(),
             pace: Pace::default(),
+            taint_unreadable_since: Mutex::default(),
             program: cofferdam_runtime::portable_program(cofferdam_runtime::served::PROGRAM)?.1,
             replies: Default::default(),
             _alone: alone,

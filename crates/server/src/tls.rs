@@ -11,8 +11,6 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
-const STEP: &str = "use the certificate and its key";
-
 pub struct Tls {
     pub certificates: PathBuf,
     pub key: PathBuf,
@@ -31,6 +29,10 @@ fn authority(path: &Path) -> Result<RootCertStore> {
 }
 
 impl Tls {
+    fn step(&self) -> String {
+        format!("use {} with its key {}", self.certificates.display(), self.key.display())
+    }
+
     fn key(&self) -> Result<PrivateKeyDer<'static>> {
         PrivateKeyDer::from_pem_file(&self.key).step(format_args!("read {}", self.key.display()))
     }
@@ -41,25 +43,25 @@ impl Tls {
             Some(roots) => WebPkiClientVerifier::builder_with_provider(roots.into(), provider())
                 .allow_unauthenticated()
                 .build()
-                .step(STEP)?,
+                .step(self.step())?,
             None => WebPkiClientVerifier::no_client_auth(),
         };
         let builder = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .step(STEP)?;
+            .step(self.step())?;
         let config = builder
             .with_client_cert_verifier(verifier)
             .with_single_cert(certificates(&self.certificates)?, self.key()?);
-        Ok(Arc::new(config.step(STEP)?).into())
+        Ok(Arc::new(config.step(self.step())?).into())
     }
 
     /// It trusts only the authority in `servers`.
     pub(crate) fn client(&self, servers: &Path) -> Result<ClientConfig> {
         ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .step(STEP)?
+            .step(self.step())?
             .with_root_certificates(authority(servers)?)
             .with_client_auth_cert(certificates(&self.certificates)?, self.key()?)
-            .step(STEP)
+            .step(self.step())
     }
 }

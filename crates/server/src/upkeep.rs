@@ -4,16 +4,17 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use cofferdam_advisory::{Root, Standing};
 use cofferdam_runtime::{Failure, Result, Step, state_path};
 
 use crate::drain::Drain;
-use crate::state::Server;
+use crate::state::{Server, lock};
 use crate::tell;
 
 const TICK: Duration = Duration::from_millis(200);
+const DOUBT_TIME: Duration = Duration::from_mins(1);
 const FEED_TIME: Duration = Duration::from_hours(1);
 /// What tells our sentinel from a package manager's.
 const SENTINEL: &str = "cofferdam has drained this host\n";
@@ -78,7 +79,23 @@ impl Complaint {
     }
 }
 
+fn read_taint() -> Result<bool> {
+    Ok(!cofferdam_advisory::taint::list(&state_path()?)?.is_empty())
+}
+
 impl Server {
+    /// Or it cannot be told.
+    pub fn is_tainted(&self) -> bool {
+        read_taint().unwrap_or(true)
+    }
+
+    /// What cannot be undone waits for this, since a passing shortage of descriptors can also hide the record.
+    pub fn is_surely_tainted(&self) -> bool {
+        let (record, mut since) = (read_taint(), lock(&self.taint_unreadable_since));
+        *since = record.is_err().then(|| since.unwrap_or_else(Instant::now));
+        record.unwrap_or_else(|_| since.is_some_and(|since| since.elapsed() > DOUBT_TIME))
+    }
+
     fn every(
         self: &Arc<Self>,
         time: Duration,
@@ -98,11 +115,12 @@ impl Server {
     pub fn keep_up(self: &Arc<Self>) -> Result<()> {
         let upkeep = &self.settings.upkeep;
         if let Some(age) = upkeep.max_age {
-            // It follows from the boot alone, so a restart does not put it off.
             let due = UNIX_EPOCH + Duration::from_secs(upkeep.standing()?.boot_time) + age;
-            let mut complaint = Complaint::default();
-            complaint.of(self.rotate_alone(due));
-            self.every(TICK, move |server| _ = complaint.of(server.rotate_alone(due)))?;
+            // A server that starts on an old host still gives its sandboxes their time.
+            let (deadline, mut complaint) =
+                (due.max(SystemTime::now()) + upkeep.drain_time, Complaint::default());
+            complaint.of(self.rotate_alone(due, deadline));
+            self.every(TICK, move |server| _ = complaint.of(server.rotate_alone(due, deadline)))?;
         }
         if upkeep.feed.is_some() {
             self.every(FEED_TIME, |server| server.settings.upkeep.follow_feed())?;
@@ -112,11 +130,11 @@ impl Server {
     }
 
     /// A reboot does not make a tainted host fit again, so it asks for none.
-    fn rotate_alone(&self, due: std::time::SystemTime) -> Result<()> {
-        let (upkeep, is_tainted) = (&self.settings.upkeep, self.has_taint_on_record());
+    fn rotate_alone(&self, due: SystemTime, deadline: SystemTime) -> Result<()> {
+        let (upkeep, is_tainted) = (&self.settings.upkeep, self.is_surely_tainted());
         self.set_drain(match () {
             () if is_tainted => Some(Drain::AtOnce),
-            () => due.elapsed().is_ok().then_some(Drain::Until(due + upkeep.drain_time)),
+            () => due.elapsed().is_ok().then_some(Drain::Until(deadline)),
         });
         upkeep.ask_for_reboot(!is_tainted && self.is_drained())
     }

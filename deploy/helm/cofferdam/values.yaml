@@ -8,10 +8,11 @@ pools:
     # container, gvisor or microvm
     isolation: microvm
     maxSandboxes: 200
-    # The most that the sandboxes' limits add up to. Unset, it is the host's memory.
+    # The most that the sandboxes' limits add up to. Unset, it is 7/8 of the host's memory.
     maxMemory: ""
     tolerations: []
-    resources: {}
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
     # More flags for `cofferdam serve`.
     extraArgs: []
 
@@ -32,6 +33,8 @@ domain: ""
 
 node:
   port: 3443
+  # It keeps the kubelet and the OOM killer from picking the Pod, and so every sandbox, when memory is short.
+  priorityClassName: system-node-critical
   stateDirectory: /var/lib/cofferdam
   # A node or a leader that has been silent for this long counts as lost.
   leaseDuration: 20s
@@ -48,13 +51,14 @@ gateway:
   resources: {}
 
 rotation:
-  maxHostAge: 168h
+  maxHostAge: 7d
   minHostAge: 1h
   drainDeadline: 1h
   maxRotating: 1
   # reboot or replace
   action: reboot
-  # On the host. Give kured the same as --reboot-sentinel. The nodes can write to its whole directory.
+  # On the host. Give kured the same as --reboot-sentinel. Nodes can write to its directory, whose name must
+  # have "cofferdam" in it.
   sentinel: /run/cofferdam/reboot-required
   # A file or URL that each node merges into its advisories every hour.
   advisoryFeed: ""

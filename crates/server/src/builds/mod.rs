@@ -119,12 +119,13 @@ impl Server {
             .chain([name])
             .try_for_each(|part| check_name(part).map(drop))
             .map_err(Refusal::bad)?;
-        self.check_free_name(&call.tenant, name)?;
+        self.check_free_name(&call.account.tenant, name)?;
         if tags.len() > MAX_TAGS {
             return Err(Refusal::bad(format!("a template may have {MAX_TAGS} tags")));
         }
         let names: Vec<_> = tags.iter().map(|tag| format!("{name}:{tag}")).chain([name.into()]).collect();
-        let (id, tenant, created) = (self.new_id("template")?, call.tenant.clone(), SystemTime::now());
+        let (id, tenant, created) =
+            (self.new_id("template")?, call.account.tenant.clone(), SystemTime::now());
         let told = json!({ "templateID": id, "buildID": id, "public": false, "names": [name], "tags": tags, "aliases": [name] });
         let job = Job {
             id,
@@ -166,14 +167,15 @@ impl Server {
 
     /// Returns whether there was one that had not started.
     pub fn cancel_build(&self, call: &Call, id: &str) -> Answer<bool> {
-        let is_it =
-            |job: &mut Job| job.id == id && job.tenant == call.tenant && job.status == Status::Waiting;
+        let is_it = |job: &mut Job| {
+            job.id == id && job.tenant == call.account.tenant && job.status == Status::Waiting
+        };
         let cancelled = lock(&self.builds).extract_if(.., is_it).count() > 0;
         Ok(cancelled.then(|| lock(&self.store).delete(Table::Builds, id)).transpose()?.is_some())
     }
 
     pub fn start_build(self: &Arc<Self>, call: &Call, id: &str) -> Answer {
-        let job = self.with_job(Some(&call.tenant), id, |job| {
+        let job = self.with_job(Some(&call.account.tenant), id, |job| {
             (job.status == Status::Waiting)
                 .then_some(())
                 .ok_or_else(|| Refusal(409, "that build has been started already".into()))?;
@@ -185,7 +187,7 @@ impl Server {
             .parse::<Recipe>()
             .and_then(|recipe| recipe.check(&job).map(|()| recipe))
             .inspect_err(fail)?;
-        let (server, account) = (Arc::clone(self), call.account());
+        let (server, account) = (Arc::clone(self), call.account.clone());
         let build = move || {
             let reason = server.run_build(&account, &job, &recipe).err().map(|Refusal(_, reason)| reason);
             server.finish_build(&job.id, reason).unwrap_or_else(crate::tell);
@@ -204,7 +206,7 @@ impl Server {
             .get("logsOffset")
             .map_or(Ok(0), |text| text.parse())
             .map_err(|_| Refusal::bad("logsOffset is not a number"))?;
-        self.with_job(Some(&call.tenant), id, |job| {
+        self.with_job(Some(&call.account.tenant), id, |job| {
             let lines = || job.log.iter().skip(from).take(100);
             let entries: Value = lines().map(|(time, line)| json!({ "timestamp": date(*time), "level": "info", "message": line })).collect();
             let logs: Vec<_> = lines().map(|(_, line)| line).collect();
@@ -215,11 +217,11 @@ impl Server {
     }
 
     pub fn find_alias(&self, call: &Call, name: &str) -> Answer {
-        let told = match self.find_snapshot(&call.tenant, name) {
+        let told = match self.find_snapshot(&call.account.tenant, name) {
             Some(own) => json!({ "templateID": own.id, "public": false, "createdAt": date(own.created) }),
-            None => {
-                self.ceiling(&call.tenant, name).map(|_| json!({ "templateID": name, "public": true }))?
-            }
+            None => self
+                .ceiling(&call.account.tenant, name)
+                .map(|_| json!({ "templateID": name, "public": true }))?,
         };
         Ok(reply::json(200, &told))
     }

@@ -80,7 +80,7 @@ pub(super) fn clear() -> Result<()> {
 impl Server {
     pub fn offer_upload(&self, call: &Call, id: &str, hash: &str) -> Answer {
         let token = random_hex(16)?;
-        self.with_job(Some(&call.tenant), id, |job| {
+        self.with_job(Some(&call.account.tenant), id, |job| {
             if job.status != Status::Waiting || job.uploads.len() >= MAX_ARCHIVES || hash.len() > 200 {
                 return Err(Refusal::bad(format!(
                     "a build takes up to {MAX_ARCHIVES} archives, before it starts"

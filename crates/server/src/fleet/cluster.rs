@@ -1,12 +1,14 @@
 //! The Kubernetes API: its client, and watches that outlast its outages.
 
 use std::collections::BTreeSet;
+use std::error::Error;
 use std::pin::pin;
 use std::time::Duration;
 
 use cofferdam_runtime::{Failure, Result, Step};
 use futures_util::StreamExt;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
+use kube::core::Status;
 use kube::runtime::watcher::{self, Event};
 use kube::{Client, Config, ResourceExt};
 use serde_json::Value;
@@ -57,14 +59,30 @@ pub(super) async fn ask<T>(
     call: impl Future<Output = kube::Result<T>>,
 ) -> Result<T> {
     match tokio::time::timeout(PATIENCE, call).await {
-        Ok(Err(kube::Error::Api(status))) => Err(Failure::new(step, status.message)),
-        Ok(answer) => answer.step(step),
-        Err(_) => Err(Failure::new(step, "Kubernetes does not answer")),
+        Ok(answer) => answer.map_err(|error| explain(step, &error)),
+        Err(_) => {
+            Err(Failure::new(step, "Kubernetes does not answer").remedy("check that its API server is up"))
+        }
     }
-    .map_err(|failure| failure.remedy(REMEDY))
 }
 
-const REMEDY: &str = "check that the API server is up, and that the chart is installed in this namespace";
+/// The last of the causes, which says the most.
+pub(super) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error)
+}
+
+fn explain(step: impl std::fmt::Display, error: &(dyn Error + 'static)) -> Failure {
+    let cause = root_cause(error);
+    let status = cause.downcast_ref::<Box<Status>>().map(|status| &**status).or(cause.downcast_ref());
+    let Some(Status { code, message, .. }) = status else {
+        return Failure::new(step, cause).remedy("check KUBECONFIG, and that the API server is up");
+    };
+    match code {
+        401 | 403 => Failure::new(step, message).remedy("check the namespace, and this account's roles"),
+        404 => Failure::new(step, message).remedy("check that the chart is installed"),
+        _ => Failure::new(step, message),
+    }
+}
 
 impl Cluster {
     /// By `KUBECONFIG`, or a Pod's service account. Either also gives the namespace.
@@ -112,7 +130,7 @@ impl Cluster {
                     unlisted = known.clone();
                     continue;
                 }
-                match complaint.of(event.step(&step).map_err(|failure| failure.remedy(REMEDY))) {
+                match complaint.of(event.map_err(|error| explain(&step, &error))) {
                     Some(Event::Init) => {}
                     Some(Event::Apply(object) | Event::InitApply(object)) => {
                         let name = object.name_any();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cofferdam_runtime::{Result, random_hex};
+use cofferdam_runtime::{Failure, Result, random_hex};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
@@ -51,12 +51,24 @@ impl Keys for ClusterKeys {
     fn create_key(&self, tenant: &str) -> Result<String> {
         crate::block_on(async {
             let (cluster, key) = (Cluster::connect().await?, new_key()?);
+            let namespace = cluster.0.default_namespace();
+            ask("find the chart", cluster.api(Kind::Budget).get_opt("cofferdam-gateway")).await?.ok_or_else(
+                || {
+                    Failure::new(
+                        "make a key",
+                        format_args!("the chart is not installed in the namespace {namespace}"),
+                    )
+                    .remedy("choose its namespace with `kubectl config set-context --current --namespace`")
+                },
+            )?;
             let owner = match ask("find the tenant", cluster.api(Kind::Tenant).get_opt(tenant)).await? {
                 Some(owner) => owner,
                 None => {
                     let fields = json!({ "metadata": { "name": tenant }, "spec": {} });
                     let made = ask("make the tenant", cluster.create(Kind::Tenant, fields)).await?;
-                    crate::tell(format_args!("made the Tenant {tenant}, with the default terms"));
+                    crate::tell(format_args!(
+                        "made the Tenant {tenant} in the namespace {namespace}, with the default terms"
+                    ));
                     made
                 }
             };

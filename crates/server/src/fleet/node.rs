@@ -32,22 +32,27 @@ fn membership(server: &Server) -> Option<(&Member, &Membership)> {
 
 /// Returns once the Node and the Tenants are known, if the server is to be in a fleet.
 pub(crate) async fn join(server: &Arc<Server>) -> Result<Option<Joined>> {
-    let Some((member, Membership { node, .. })) = membership(server) else { return Ok(None) };
+    let Some((_, Membership { node, .. })) = membership(server) else { return Ok(None) };
     let cluster = Cluster::connect().await?;
+    let one = kube::api::ListParams::default().fields(&format!("metadata.name={node}"));
+    // If Kubernetes is down, the watch waits for it.
+    if ask("find the Node", cluster.api(Kind::Node).list(&one))
+        .await
+        .is_ok_and(|found| found.items.is_empty())
+    {
+        return Err(Failure::new(format_args!("serve as the node {node}"), "there is no such Node")
+            .remedy("see `kubectl get nodes`"));
+    }
     let (own, shared) = (Config::default().fields(&format!("metadata.name={node}")), Arc::clone(server));
     cluster
         .follow(Kind::Node, own, move |_, node| {
             shared.member.iter().for_each(|member| *lock(&member.machine) = node.map(Machine::of));
         })
         .await?;
-    if lock(&member.machine).is_none() {
-        return Err(Failure::new(format_args!("serve as the node {node}"), "there is no such Node")
-            .remedy("see `kubectl get nodes`"));
-    }
     let shared = Arc::clone(server);
     cluster
         .follow(Kind::Tenant, Config::default(), move |name, tenant| {
-            shared.member.iter().for_each(|member| member.set_terms(name, tenant.and_then(objects::tenant)));
+            shared.member.iter().for_each(|member| member.set_terms(name, objects::tenant(name, tenant)));
         })
         .await?;
     Ok(Some(Joined { server: Arc::clone(server), cluster }))
@@ -131,7 +136,7 @@ impl Watch {
             self.host = self.complaints[0].of(server.settings.upkeep.standing()).unwrap_or(unknown);
             (self.templates, self.looked) = (server.templates(), Instant::now());
         }
-        let (machine, tainted) = (lock(&member.machine).clone(), server.has_taint_on_record());
+        let (machine, tainted) = (lock(&member.machine).clone(), server.is_surely_tainted());
         let order = machine.as_ref().and_then(|machine| machine.order.as_ref());
         let order = order.filter(|order| order.boot_id == self.host.boot_id);
         let drain = match &machine {

@@ -100,6 +100,8 @@ pub(super) struct Machine {
     pub rotation: Option<String>,
     pub order: Option<Order>,
     pub is_to_be_replaced: bool,
+    /// Its label has been removed by hand, and the order of that rotation is still there.
+    pub has_remains: bool,
 }
 
 impl Machine {
@@ -116,6 +118,7 @@ impl Machine {
             rotation: label(ROTATION),
             order: label(ROTATION).and_then(|_| serde_json::from_str(node.annotations().get(ORDER)?).ok()),
             is_to_be_replaced: label(REPLACE).is_some(),
+            has_remains: label(ROTATION).is_none() && node.annotations().contains_key(ORDER),
         }
     }
 
@@ -137,7 +140,11 @@ pub(super) fn lease_time(lease: &DynamicObject) -> Duration {
 }
 
 /// One whose terms cannot be read counts as one that does not exist.
-pub(super) fn tenant(object: &DynamicObject) -> Option<Tenant> {
+pub(super) fn tenant(name: &str, object: Option<&DynamicObject>) -> Option<Tenant> {
+    let Some(object) = object else {
+        crate::tell(format_args!("the Tenant {name} has been deleted, and is shut out"));
+        return None;
+    };
     let mut spec = object.data["spec"].as_object().cloned().unwrap_or_default();
     let (isolation, dedicated) = (spec.remove("isolation"), spec.remove("dedicated"));
     let read = || -> serde_json::Result<_> {
@@ -146,6 +153,6 @@ pub(super) fn tenant(object: &DynamicObject) -> Option<Tenant> {
         terms.is_dedicated = dedicated.map_or(Ok(false), serde_json::from_value)?;
         Ok(terms.or(Terms::default()))
     };
-    let told = read().step(format_args!("read the Tenant {}", object.name_any()));
+    let told = read().step(format_args!("read the Tenant {name}"));
     told.map_err(|failure| crate::tell(failure.remedy("it is shut out until that is mended"))).ok()
 }

@@ -7,7 +7,7 @@ use hyper::{HeaderMap, Method, Request};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::quota::Usage;
+use crate::quota::{Account, Usage};
 use crate::reply::{self, Answer, Refusal};
 use crate::route;
 use crate::signed::Signed;
@@ -25,9 +25,8 @@ pub(super) const SIGNER: &str = "/cofferdam/v1/signer";
 /// Who is calling the control plane.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Vouched {
-    pub tenant: String,
-    /// What the tenant has on the fleet's other nodes.
-    pub elsewhere: Usage,
+    #[serde(flatten)]
+    pub account: Account,
     /// The server's URL, as the caller knows it.
     pub origin: String,
 }
@@ -52,12 +51,12 @@ pub(super) struct Tally {
 /// Such a request never reaches a sandbox, so a tally cannot come from one.
 pub(crate) async fn answer(server: Arc<Server>, vouched: Vouched, request: Request<Incoming>) -> Answer {
     let (head, body) = request.into_parts();
-    if vouched.tenant.is_empty() {
-        (head.uri.path() == SIGNER).then_some(()).ok_or_else(Refusal::unknown_key)?;
+    if vouched.account.tenant.is_empty() {
+        (head.uri.path() == SIGNER).then_some(()).ok_or_else(|| Refusal::bad("no tenant is named"))?;
         let signed: Signed = serde_json::from_slice(&reply::read(body).await?).map_err(Refusal::bad)?;
         return Ok(reply::json(200, &json!(signed.signer(&server)?.1)));
     }
-    let (tenant, is_change) = (vouched.tenant.clone(), head.method != Method::GET);
+    let (tenant, is_change) = (vouched.account.tenant.clone(), head.method != Method::GET);
     let mut reply =
         route::control(Arc::clone(&server), vouched, head, body).await.unwrap_or_else(Refusal::into_reply);
     if let Some(member) = server.member.as_ref().filter(|_| is_change) {

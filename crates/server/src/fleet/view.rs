@@ -23,6 +23,8 @@ pub(super) struct Entry {
     machine: Option<Machine>,
     report: Option<Report>,
     renewal: String,
+    /// At first sight, the Lease of a dead node looks like any other.
+    pub was_renewed: bool,
     /// By the fleet's clock.
     expires: Duration,
     /// By tenant, those that are later than the report.
@@ -155,6 +157,7 @@ impl View {
             entry.take_report(lease.and_then(Report::of));
             let renewal = lease.map(|lease| lease.data["spec"]["renewTime"].to_string()).unwrap_or_default();
             if renewal != entry.renewal {
+                entry.was_renewed = !entry.renewal.is_empty();
                 (entry.renewal, entry.expires) = (renewal, expires);
             }
         });
@@ -210,7 +213,9 @@ pub(super) mod tests {
         let mut view = View::default();
         for (name, machine, more) in nodes {
             view.set_machine(name, Some(Machine { address: Some([127, 0, 0, 1].into()), ..machine }));
-            view.set_lease(&format!("node-{name}"), Some(&lease(0, more)), Instant::now());
+            for renewal in [100, 101] {
+                view.set_lease(&format!("node-{name}"), Some(&lease(renewal, more.clone())), Instant::now());
+            }
         }
         view
     }

@@ -5,8 +5,8 @@ metadata:
 data:
   policy.toml: {{ .Values.policy | quote }}
 {{- $sentinels := dir .Values.rotation.sentinel }}
-{{- if has $sentinels (list "/run" "/var/run") }}
-{{- fail "rotation.sentinel needs a directory of its own: that one holds the container runtime's socket" }}
+{{- if not (contains "cofferdam" (base $sentinels)) }}
+{{- fail "rotation.sentinel needs a directory of its own, such as /run/cofferdam, since nodes can write to all of it" }}
 {{- end }}
 {{- $images := list }}
 {{- range $name, $reference := .Values.images }}{{ $images = append $images (printf "%s=%s" $name $reference) }}{{ end }}
@@ -30,6 +30,7 @@ spec:
       labels: {app.kubernetes.io/name: cofferdam-node, app.kubernetes.io/component: {{ $name | quote }}}
     spec:
       serviceAccountName: cofferdam-node
+      priorityClassName: {{ quote $.Values.node.priorityClassName }}
       nodeSelector: {cofferdam.node-restriction.kubernetes.io/pool: {{ $name | quote }}}
       tolerations: {{ $pool.tolerations | default list | toJson }}
       containers:

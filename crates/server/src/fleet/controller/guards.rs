@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use cofferdam_runtime::Result;
 use kube::ResourceExt;
@@ -43,7 +44,7 @@ impl Guards {
     pub async fn mend(&self, view: &Mutex<View>) -> Result<()> {
         let mut spare = lock(&self.pods).clone();
         let mut missing = Vec::new();
-        for node in lock(view).nodes().filter(|node| !is_emptied(node)) {
+        for node in lock(view).nodes().filter(|node| !is_emptied(node, SystemTime::now())) {
             let name = format!("{NAME}-{}", node.tag);
             match spare.get(&name) {
                 Some(false) => _ = spare.remove(&name),

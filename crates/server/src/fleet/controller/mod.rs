@@ -113,6 +113,10 @@ async fn rotate(
                 }),
                 "has been rebooted, and serves again".into(),
             ),
+            Step::Tidy => (
+                json!({ "metadata": { "labels": { REPLACE: null }, "annotations": { ORDER: null } } }),
+                "is no longer being rotated".into(),
+            ),
             Step::Spare => continue,
         };
         patch["metadata"]["resourceVersion"] =

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use cofferdam_advisory::Status;
 
-use crate::fleet::objects::{Order, TAINTED};
+use crate::fleet::objects::{Order, TAINTED, tag_of};
 use crate::fleet::view::{Node, View};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +29,7 @@ pub(super) enum Step {
     /// It is empty, and may go.
     Replace,
     Release,
+    Tidy,
     /// It is due, but no other node could take its sandboxes.
     Spare,
 }
@@ -37,8 +38,11 @@ pub(super) enum Step {
 const REASONS: [&str; 3] = ["vulnerable", "awaiting-reboot", "too-old"];
 
 /// Whether nothing that runs there is to be waited for.
-pub(super) fn is_emptied(node: &Node<'_>) -> bool {
-    node.machine.is_cordoned && (node.report.drained || node.is_silent || node.is_tainted())
+pub(super) fn is_emptied(node: &Node<'_>, now: SystemTime) -> bool {
+    // It may only have lost Kubernetes.
+    let is_given_up =
+        node.is_silent && node.machine.order.as_ref().and_then(Order::deadline).is_none_or(|end| now >= end);
+    node.machine.is_cordoned && (node.report.drained || is_given_up || node.is_tainted())
 }
 
 impl Rules {
@@ -68,14 +72,18 @@ impl Rules {
     /// The next step for one that is tainted, or is being rotated already.
     fn go_on(&self, node: &Node<'_>, now: SystemTime) -> Option<Step> {
         let machine = node.machine;
+        if machine.has_remains {
+            return Some(Step::Tidy);
+        }
         let reason = if node.is_tainted() { TAINTED } else { machine.rotation.as_deref()? };
-        let order = machine.order.as_ref().filter(|_| machine.rotation.as_deref() == Some(reason));
+        let order = machine.order.as_ref().filter(|order| {
+            machine.rotation.as_deref() == Some(reason) && !(order.reboot && reason == TAINTED)
+        });
         match order {
-            Some(order) if reason != TAINTED && order.boot_id != node.report.host.boot_id => {
-                Some(Step::Release)
-            }
+            Some(order) if order.reboot && order.boot_id != node.report.host.boot_id => Some(Step::Release),
             Some(order) if machine.is_cordoned => {
-                (!order.reboot && is_emptied(node) && !machine.is_to_be_replaced).then_some(Step::Replace)
+                (!order.reboot && is_emptied(node, now) && !machine.is_to_be_replaced)
+                    .then_some(Step::Replace)
             }
             Some(order) => Some(Step::Cordon(reason.into(), order.clone())),
             None => Some(self.cordon(node, reason, now)),
@@ -87,9 +95,16 @@ impl Rules {
         let mut steps: Vec<_> =
             view.nodes().filter_map(|node| Some((node.name.into(), self.go_on(&node, now)?))).collect();
         // One that never comes back keeps its place, so a bad kernel cannot take the fleet node by node.
-        let busy = view.machines().filter(|(_, machine)| machine.rotation.is_some() && !machine.is_tainted());
+        let busy = view.machines().filter(|(name, machine)| {
+            machine.rotation.is_some()
+                && !machine.is_tainted()
+                && (machine.order.is_some() || view.node(&tag_of(name)).is_some())
+        });
         let mut places = self.max_at_once.saturating_sub(busy.count());
-        let mut serving: Vec<_> = view.nodes().filter(Node::is_serving).collect();
+        let mut serving: Vec<_> = view
+            .nodes()
+            .filter(|node| node.is_serving() && node.entry.was_renewed && !node.machine.has_remains)
+            .collect();
         let mut due: Vec<_> =
             serving.iter().filter_map(|node| Some((self.reason(node, now)?, *node))).collect();
         due.sort_by_key(|(reason, node)| (*reason, node.report.host.boot_time, node.name));
@@ -101,6 +116,8 @@ impl Rules {
                 other.tag != node.tag
                     && other.report.isolation == node.report.isolation
                     && other.machine.tenant == node.machine.tenant
+                    && (node.report.templates.is_empty()
+                        || !other.report.templates.is_disjoint(&node.report.templates))
             };
             if !serving.iter().any(can_stand_in) {
                 steps.push((node.name.into(), Step::Spare));
@@ -120,7 +137,7 @@ mod tests {
 
     use super::*;
     use crate::fleet::objects::Machine;
-    use crate::fleet::view::tests::fleet;
+    use crate::fleet::view::tests::{fleet, lease};
 
     /// At 1,000 seconds past 1970.
     fn plan(max_at_once: usize, max_age: u64, nodes: Vec<(&str, Machine, Value)>) -> Vec<String> {
@@ -172,6 +189,11 @@ mod tests {
             ("b", Machine::default(), json!({})),
             ("c", Machine::default(), json!({ "isolation": "gvisor" })),
             ("d", own, json!({})),
+            (
+                "e",
+                Machine::default(),
+                json!({ "isolation": "gvisor", "templates": [], "host/bootTime": 900 }),
+            ),
         ];
         assert_eq!(plan(9, 500, nodes), ["a too-old 17:40 true", "b Spare", "c Spare", "d Spare"]);
     }
@@ -184,22 +206,43 @@ mod tests {
             ("c", rotating(TAINTED, false), json!({ "host/bootID": "second" })),
             ("d", Machine::default(), json!({})),
             ("e", Machine::default(), json!({})),
+            ("f", rotating(TAINTED, true), json!({})),
         ];
-        assert_eq!(plan(1, 500, nodes), ["a tainted 16:40 false", "b tainted 16:40 false", "c Replace"]);
+        assert_eq!(
+            plan(1, 500, nodes),
+            ["a tainted 16:40 false", "b tainted 16:40 false", "c Replace", "f tainted 16:40 false"]
+        );
+    }
+
+    #[test]
+    fn a_node_that_has_not_been_seen_alive_is_neither_rotated_nor_counted_on() {
+        let mut view = fleet(vec![("live", Machine::default(), json!({}))]);
+        view.set_machine("unseen", Some(Machine::default()));
+        view.set_lease("node-unseen", Some(&lease(0, json!({}))), std::time::Instant::now());
+        let time = Duration::ZERO;
+        let rules =
+            Rules { max_age: time, min_age: time, drain_time: time, max_at_once: 9, action: Action::Reboot };
+        assert_eq!(rules.plan(&view, SystemTime::now()), [("live".into(), Step::Spare)]);
     }
 
     #[test]
     fn a_rotation_runs_its_course() {
         let nodes = vec![
             ("back", rotating("too-old", true), json!({ "host/bootID": "second" })),
-            ("busy", rotating("too-old", false), json!({})),
+            ("busy", rotating("too-old", false), json!({ "host/bootID": "second" })),
+            ("cancelled", Machine { has_remains: true, ..Machine::default() }, json!({})),
             ("empty", rotating("too-old", false), json!({ "drained": true })),
             ("manual", Machine { rotation: Some("asked".into()), ..Machine::default() }, json!({})),
             ("rebooting", rotating("too-old", true), json!({ "drained": true })),
             ("uncordoned", Machine { is_cordoned: false, ..rotating("too-old", true) }, json!({})),
         ];
-        let expected =
-            ["back Release", "empty Replace", "manual asked 17:40 true", "uncordoned too-old 20:00 true"];
+        let expected = [
+            "back Release",
+            "cancelled Tidy",
+            "empty Replace",
+            "manual asked 17:40 true",
+            "uncordoned too-old 20:00 true",
+        ];
         assert_eq!(plan(1, 5000, nodes), expected);
     }
 }

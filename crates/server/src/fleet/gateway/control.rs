@@ -12,9 +12,10 @@ use super::admission::Pass;
 use super::link::{Question, Target, path_of, remove_ours, unanswered};
 use super::place::{Wanted, has_template};
 use crate::ceiling::{BASE, no_template};
+use crate::create::Forks;
 use crate::fleet::protocol::Vouched;
 use crate::fleet::view::View;
-use crate::quota::Usage;
+use crate::quota::{Account, Usage};
 use crate::reply::{self, Answer, Refusal, Reply};
 use crate::route;
 use crate::state::lock;
@@ -84,9 +85,7 @@ impl Gateway {
             }
             (method, ["sandboxes", id, rest @ ..]) => {
                 let _pass = match (method, rest) {
-                    ("POST", ["fork"]) => {
-                        Some(self.admit(errand, errand.field("count").as_u64().unwrap_or(1)).await?)
-                    }
+                    ("POST", ["fork"]) => Some(self.admit(errand, Forks::count_in(&errand.body)).await?),
                     ("POST", ["connect" | "resume" | "snapshots"]) => Some(self.admit(errand, 1).await?),
                     _ => None,
                 };
@@ -108,7 +107,7 @@ impl Gateway {
 
     /// For what may add as much as `count` sandboxes.
     async fn admit<'a>(&'a self, errand: &'a Errand, count: u64) -> Answer<Pass<'a>> {
-        let (count, mut most) = (count.clamp(1, 100), Usage::default());
+        let (count, mut most) = (count.max(1), Usage::default());
         for node in lock(&self.view).nodes().filter(|node| self.wanted(errand).suits(node)) {
             let Usage { memory, disk, .. } = node.report.largest;
             // A snapshot puts memory on the disk too.
@@ -139,7 +138,12 @@ impl Gateway {
 
     async fn relay(&self, errand: &Errand, node: &Target) -> Answer<Option<Response<Bytes>>> {
         let elsewhere = usage(&lock(&self.view), &errand.tenant, &node.tag);
-        let vouched = Vouched { tenant: errand.tenant.clone(), elsewhere, origin: errand.origin.clone() };
+        let account = Account {
+            tenant: errand.tenant.clone(),
+            elsewhere,
+            isolation: Some(self.wanted(errand).isolation),
+        };
+        let vouched = Vouched { account, origin: errand.origin.clone() };
         let (method, path, body) = (&errand.method, path_of(&errand.uri), errand.body.clone());
         self.ask(node, Question { vouched, method, path, body, patience: PATIENCE }).await
     }
@@ -180,9 +184,12 @@ impl Gateway {
     }
 }
 
-fn no_node(Wanted { isolation, .. }: Wanted<'_>) -> Refusal {
+fn no_node(Wanted { isolation, terms, .. }: Wanted<'_>) -> Refusal {
+    let own = if terms.is_dedicated { " of your own" } else { "" };
     Refusal(
         503,
-        format!("no node of the tier {isolation} takes your sandboxes now; try again, or ask the operator"),
+        format!(
+            "no node{own} of the tier {isolation} takes your sandboxes now; try again, or ask the operator"
+        ),
     )
 }

@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::{HeaderMap, Method, Request, Response, Uri};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
@@ -16,6 +17,7 @@ use rustls::ClientConfig;
 use serde_json::json;
 
 use super::Gateway;
+use crate::fleet::cluster::root_cause;
 use crate::fleet::objects::tag_in;
 use crate::fleet::protocol::{NODE_NAME, PREFIX, TALLY, VOUCHED, Vouched};
 use crate::fleet::view::Node;
@@ -26,10 +28,10 @@ use crate::{listen, traffic};
 const CONNECT_TIME: Duration = Duration::from_secs(2);
 /// A host that acknowledges nothing for this long is taken to be down.
 const SILENCE: Duration = Duration::from_secs(10);
-/// A page of sandboxes with the most metadata.
-const MAX_ANSWER_BYTES: usize = 48 << 20;
+/// More than a page of a log.
+const MAX_ANSWER_BYTES: usize = 16 << 20;
 
-type Pool = Client<HttpsConnector<HttpConnector>, Body>;
+type Pool = Client<TimeoutConnector<HttpsConnector<HttpConnector>>, Body>;
 
 pub(super) struct Link {
     control: Pool,
@@ -55,6 +57,9 @@ impl Link {
                 .with_server_name_resolver(FixedServerNameResolver::new(name.clone()))
                 .enable_http1()
                 .wrap_connector(tcp);
+            let mut connector = TimeoutConnector::new(connector);
+            // This one covers the handshake too.
+            connector.set_connect_timeout(Some(2 * CONNECT_TIME));
             // It lets go of an idle connection before the node does.
             Client::builder(TokioExecutor::new())
                 .pool_timer(TokioTimer::new())
@@ -131,7 +136,8 @@ impl Gateway {
             .as_ref()
             .and_then(|answer| serde_json::from_str(reply::header(answer.headers(), TALLY)?).ok());
         if let Some(tally) = tally {
-            lock(&self.view).update(&node.tag, |entry| entry.take_tally(&question.vouched.tenant, tally));
+            lock(&self.view)
+                .update(&node.tag, |entry| entry.take_tally(&question.vouched.account.tenant, tally));
         }
         Ok(answer)
     }
@@ -174,10 +180,17 @@ impl Gateway {
         view.update(&node.tag, |entry| entry.failed = result.is_err().then(Instant::now));
         drop(view);
         if let (Err(error), false) = (&result, had_failed) {
-            let causes =
-                std::iter::successors(Some(&**error as &dyn std::error::Error), |error| error.source());
-            let cause = causes.last().map(ToString::to_string).unwrap_or_default();
-            crate::tell(format_args!("cannot reach the node {} at {}: {cause}", node.name, node.address));
+            let cause = root_cause(&**error).to_string();
+            let is_distrust = cause.contains("certificate") || cause.contains("alert");
+            let remedy = if is_distrust {
+                "; --node-ca and the node's --gateway-ca must each have issued the other's certificate"
+            } else {
+                ""
+            };
+            crate::tell(format_args!(
+                "cannot reach the node {} at {}: {cause}{remedy}",
+                node.name, node.address
+            ));
         }
         result.ok()
     }

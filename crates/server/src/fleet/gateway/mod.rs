@@ -81,7 +81,7 @@ pub fn gateway(settings: GatewaySettings) -> Result<()> {
         cluster.follow(Kind::Key, Config::default(), move |name, key| lock(&keys).set(name, key)).await?;
         cluster
             .follow(Kind::Tenant, Config::default(), move |name, tenant| {
-                match tenant.and_then(objects::tenant) {
+                match objects::tenant(name, tenant) {
                     Some(terms) => drop(lock(&tenants).insert(name.into(), terms)),
                     None => drop(lock(&tenants).remove(name)),
                 }
@@ -115,14 +115,15 @@ impl Service for Gateway {
         }
         let (head, body) = request.into_parts();
         let key = head.headers.get("x-api-key").map_or(&[][..], |key| key.as_bytes());
-        let tenant = lock(&self.keys).tenant_of(key).cloned().ok_or_else(Refusal::unknown_key)?;
+        let tenant =
+            lock(&self.keys).tenant_of(key).cloned().ok_or_else(|| Refusal::unknown_key(" --kubernetes"))?;
         let terms = lock(&self.tenants).get(&tenant).cloned();
         let terms = terms.ok_or_else(|| {
             Refusal(403, "that key's Tenant is missing or not valid; ask the operator".into())
         })?;
         self.pace.count_request(&tenant, terms.requests_per_minute)?;
-        let (origin, body) = (self.settings.door.origin(&head.headers), reply::read(body).await?);
         let turn = self.pace.enter(Lane::Control, &tenant).await?;
+        let (origin, body) = (self.settings.door.origin(&head.headers), reply::read(body).await?);
         let errand = Errand { tenant, terms, origin, method: head.method, uri: head.uri, body };
         // A node goes on if the client hangs up, and so must the count of what it is starting.
         let work = tokio::spawn(async move { (self.control(&errand).await, turn).0 });
@@ -139,6 +140,7 @@ impl Gateway {
         let state = |node: Node<'_>| match () {
             () if node.is_tainted() => "tainted",
             () if node.is_silent => "silent",
+            () if node.has_failed() => "unreachable",
             () if node.is_serving() => "serving",
             () => "draining",
         };
@@ -146,7 +148,10 @@ impl Gateway {
         let count = |wanted| (wanted, states.iter().filter(|state| **state == wanted).count());
         let placing = std::time::Duration::from_nanos(self.placement_nanoseconds.load(Ordering::Relaxed));
         Page::default()
-            .each(("gauge", "nodes", "state"), ["serving", "draining", "silent", "tainted"].map(count))
+            .each(
+                ("gauge", "nodes", "state"),
+                ["serving", "draining", "unreachable", "silent", "tainted"].map(count),
+            )
             .one("counter", "placements_total", self.placements.load(Ordering::Relaxed))
             .one("counter", "placement_seconds_total", placing.as_secs_f64())
             .finish(&self.replies)

@@ -15,7 +15,7 @@ use crate::fleet::protocol::{SIGNER, Vouched};
 use crate::fleet::view::Node;
 use crate::pace::Lane;
 use crate::page::{Items, KEYS, NEXT, Paging};
-use crate::quota::Usage;
+use crate::quota::{Account, Usage};
 use crate::reply::{Answer, Refusal, form, header};
 use crate::signed::Signed;
 use crate::state::lock;
@@ -54,7 +54,7 @@ impl Gateway {
         let nodes =
             self.targets(|node| wanted.suits(node) || node.entry.usage(wanted.tenant) != Usage::default());
         let ask = move |node: Target| async move {
-            let vouched = Vouched { tenant: errand.tenant.clone(), ..Vouched::default() };
+            let vouched = Vouched { account: Account::of(&errand.tenant), origin: String::new() };
             let question =
                 Question { vouched, method: &Method::GET, path, body: Bytes::new(), patience: PATIENCE };
             match self.ask(&node, question).await? {
