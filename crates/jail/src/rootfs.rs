@@ -1,9 +1,11 @@
 //! Builds the jail's root from the plan's entries, and moves into it.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use cofferdam_sys::mount::{Depth, restrict};
 use cofferdam_wire::{Result, Step};
@@ -28,6 +30,8 @@ pub(crate) struct Root {
     /// Holds the scratch directories and the empty stand-ins. Its own top is never visible in the jail.
     pub scratch: OwnedFd,
     pub layer: Option<OwnedFd>,
+    /// The directory of the last entry, if it is also that of this one, and so has not been mounted over.
+    last_parent: RefCell<Option<(PathBuf, Rc<OwnedFd>)>>,
 }
 
 /// `trees` has a slot for each of the plan's sources, filled where the keeper has opened it.
@@ -100,11 +104,13 @@ impl Root {
             top,
             scratch,
             layer: None,
+            last_parent: RefCell::default(),
         })
     }
 
     fn add(&mut self, entry: &Entry, tree: Option<OwnedFd>, plan: &JailPlan) -> io::Result<()> {
         let path = entry.path.as_path();
+        self.last_parent.get_mut().take_if(|(last, _)| path.parent() != Some(last));
         let no_exec = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NOEXEC;
         match &entry.kind {
             Kind::Host { .. } => self.mount(&tree.ok_or(Errno::BADF)?, path),
@@ -176,17 +182,21 @@ impl Root {
     }
 
     /// The directory in which to make `path`. It is one of the jail's own, so the host never gets a placeholder.
-    fn own_parent<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a Path)> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let parent = self.ensure(parent, true)?;
+    fn own_parent<'a>(&self, path: &'a Path) -> io::Result<(Rc<OwnedFd>, &'a Path)> {
+        let (above, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        if let Some((_, parent)) = self.last_parent.borrow().as_ref().filter(|(last, _)| last == above) {
+            return Ok((Rc::clone(parent), Path::new(name)));
+        }
+        let parent = Rc::new(self.ensure(above, true)?);
         if !self.own.contains(&fstat(&parent)?.st_dev) {
             return Err(Errno::NOENT.into());
         }
+        self.last_parent.replace(Some((above.into(), Rc::clone(&parent))));
         Ok((parent, Path::new(name)))
     }
 
     /// As `own_parent`, after removing what an image has at `path`.
-    fn cleared<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a Path)> {
+    fn cleared<'a>(&self, path: &'a Path) -> io::Result<(Rc<OwnedFd>, &'a Path)> {
         let (parent, name) = self.own_parent(path)?;
         match unlinkat(&parent, name, AtFlags::empty()) {
             Ok(()) | Err(Errno::NOENT) => Ok((parent, name)),
@@ -235,6 +245,7 @@ impl Root {
         let view = copy(self.find(parent)?, Access::Read)?;
         self.mount(&view, stack)?;
         self.cover(&locate(&view, Path::new(name), ResolveFlags::BENEATH)?)?;
+        self.last_parent.take();
         self.cover(&view)
     }
 

@@ -11,6 +11,7 @@ mod hello;
 mod http;
 mod messages;
 mod meter;
+mod relay;
 mod secrets;
 mod socks;
 #[cfg(test)]

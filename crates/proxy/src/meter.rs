@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant, SystemTime};
 
 use cofferdam_policy::{Destination, Egress, Network, Permit, Refusal};
+use rustix::pipe::SpliceFlags;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -172,6 +173,22 @@ impl Upstream {
             received: 0,
             is_proxy: false,
         }
+    }
+
+    /// As a read, but into a pipe, and with 0 for nothing yet.
+    pub fn splice(
+        &mut self,
+        context: &mut Context<'_>,
+        pipe: &io::PipeWriter,
+        most: usize,
+    ) -> io::Result<usize> {
+        self.check(context)?;
+        let count = match rustix::pipe::splice(&self.stream, None, pipe, None, most, SpliceFlags::NONBLOCK) {
+            Err(rustix::io::Errno::AGAIN) => 0,
+            count => count?,
+        };
+        self.received += count as u64;
+        Ok(count)
     }
 
     fn cut(&mut self, refusal: Refusal) {

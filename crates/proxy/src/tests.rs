@@ -414,3 +414,23 @@ fn a_half_closed_tunnel_does_not_rest_for_ever() {
     client.shutdown(Shutdown::Write).unwrap();
     assert_eq!(read_rest(client), b"");
 }
+
+#[test]
+fn a_large_download_arrives_whole_and_counted_past_urgent_data() {
+    let proxy = Proxy::start(&["a.test:7000"], &[&[PUBLIC]]);
+    let mut client = proxy.send("CONNECT a.test:7000 HTTP/1.1\r\n\r\nhello");
+    let bytes: Vec<_> = (0..2_000_000u32).flat_map(u32::to_le_bytes).collect();
+    let upstream = &proxy.upstream;
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut server = upstream.accept().unwrap().0;
+            server.read_exact(&mut [0; 5]).unwrap();
+            server.write_all(&bytes[..5_000_000]).unwrap();
+            rustix::net::send(&server, b"!", rustix::net::SendFlags::OOB).unwrap();
+            server.write_all(&bytes[5_000_000..]).unwrap();
+        });
+        assert!(read_head(&mut client).starts_with("HTTP/1.1 200") && read_rest(client) == bytes);
+    });
+    let closed = proxy.events.iter().find(|event| matches!(event, Event::Closed { .. }));
+    assert!(matches!(closed, Some(Event::Closed { sent: 5, received: 8_000_000, .. })));
+}

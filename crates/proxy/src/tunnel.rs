@@ -3,11 +3,10 @@
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cofferdam_policy::{Destination, Host, LOOPBACK_NAME, Permit, Refusal};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::client::Client;
@@ -15,11 +14,8 @@ use crate::forward::Origin;
 use crate::gate::{Closed, Gate, Internet, Use, within};
 use crate::hello::{self, Opening};
 use crate::meter::Upstream;
-use crate::secrets::Scanner;
+use crate::relay::Relay;
 use crate::{PATIENCE, http, tls};
-
-/// A relay's buffer starts small, and grows for a stream that fills it.
-const BUFFER_BYTES: std::ops::RangeInclusive<usize> = 8 << 10..=128 << 10;
 
 const HALF_CLOSED_TIME: Duration = if cfg!(test) { PATIENCE } else { Duration::from_mins(5) };
 
@@ -57,39 +53,33 @@ impl Tunnel {
         gate: &Gate<impl Internet>,
     ) -> io::Result<()> {
         let (mut from_client, to_client) = client.split();
-        let (from_upstream, mut to_upstream) = tokio::io::split(upstream);
-        let has_moved = AtomicBool::new(false);
+        let relay = Relay::new(upstream);
         // Runs from the start, for protocols in which the server speaks first.
-        let mut download = std::pin::pin!(relay(from_upstream, to_client, None, &has_moved));
+        let mut download = std::pin::pin!(relay.download(to_client));
         let patience = if self.permit.allows_raw_tcp() { Duration::MAX } else { 2 * PATIENCE };
         let opening = tokio::select! {
             biased;
             opening = within(patience, hello::read(&mut from_client, &mut seen)) => opening?,
             ended = &mut download => return ended,
         };
-        let mut scanner =
+        let scanner =
             matches!(opening, Opening::NotTls).then(|| gate.secrets.scanner(&self.destination, false));
         if let Err(refusal) = check(opening, &self.destination.host, &self.permit) {
             gate.close(&self.destination, refusal);
             return Ok(());
         }
-        let upload = async {
-            scanner.iter_mut().for_each(|scanner| scanner.scan(&seen));
-            to_upstream.write_all(&std::mem::take(&mut seen)).await?;
-            relay(from_client, to_upstream, scanner, &has_moved).await
-        };
-        let mut upload = std::pin::pin!(upload);
+        let mut upload = std::pin::pin!(relay.upload(from_client, seen, scanner));
         let rest: Pin<&mut (dyn Future<Output = io::Result<()>> + Send)> = tokio::select! {
             ended = &mut upload => { ended?; download }
             ended = &mut download => { ended?; upload }
         };
         // One side has closed, so the other may not rest for ever.
         let stall = async {
-            while has_moved.swap(false, Ordering::Relaxed) {
+            while relay.has_moved.swap(false, Ordering::Relaxed) {
                 tokio::time::sleep(HALF_CLOSED_TIME).await;
             }
         };
-        has_moved.store(true, Ordering::Relaxed);
+        relay.has_moved.store(true, Ordering::Relaxed);
         tokio::select! {
             ended = rest => ended,
             () = stall => Ok(()),
@@ -158,23 +148,4 @@ fn check(opening: Opening, host: &Host, permit: &Permit) -> Result<(), Refusal> 
         Opening::Tls(name) => Err(Refusal::TlsName(name)),
         Opening::BrokenTls => Err(Refusal::TlsName(None)),
     }
-}
-
-async fn relay(
-    mut from: impl AsyncRead + Unpin,
-    mut to: impl AsyncWrite + Unpin,
-    mut scanner: Option<Scanner>,
-    has_moved: &AtomicBool,
-) -> io::Result<()> {
-    let mut buffer = Vec::with_capacity(*BUFFER_BYTES.start());
-    while from.read_buf(&mut buffer).await? > 0 {
-        scanner.iter_mut().for_each(|scanner| scanner.scan(&buffer));
-        has_moved.store(true, Ordering::Relaxed);
-        to.write_all(&buffer).await?;
-        if buffer.len() == buffer.capacity() && buffer.len() < *BUFFER_BYTES.end() {
-            buffer = Vec::with_capacity(buffer.len() * 2);
-        }
-        buffer.clear();
-    }
-    to.shutdown().await
 }

@@ -124,7 +124,7 @@ pub fn unshare_cgroup() -> io::Result<()> {
 }
 
 /// Unmaps the code of the program and its libraries, most of which only start-up needed. What is used again comes
-/// back from the page cache, and the kernel can reclaim the rest first.
+/// back from the page cache, and the kernel can reclaim the rest first. The heap's free pages go too.
 pub fn release_code() {
     unsafe extern "C" fn release(
         object: *mut libc::dl_phdr_info,
@@ -152,6 +152,11 @@ pub fn release_code() {
         }
         0
     }
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the allocator takes its own locks, and gives back only pages that hold nothing.
+    unsafe {
+        libc::malloc_trim(0)
+    };
     // SAFETY: `release` ignores the data pointer, and neither unwinds nor loads a library.
     unsafe { libc::dl_iterate_phdr(Some(release), std::ptr::null_mut()) };
 }

@@ -11,6 +11,7 @@ mod escapes;
 mod files;
 mod grants;
 mod guests;
+mod hostile;
 mod images;
 mod jobs;
 mod kernels;
@@ -23,6 +24,7 @@ mod mcp;
 mod policy;
 mod process;
 mod protected;
+mod recipes;
 mod report;
 mod requests;
 mod review;
@@ -80,6 +82,8 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("protected", protected::CASES),
     ("syscalls", syscalls::CASES),
     ("terminal", terminal::CASES),
+    ("hostile", hostile::CASES),
+    ("recipes", recipes::CASES),
 ];
 
 /// In CI, a skip is a failure unless this page gives its reason.

@@ -92,19 +92,24 @@ fn a_pod_gives_its_sandboxes_cgroups_and_restarts_the_server(case: &Case) {
     case.write("entry", include_str!("../../../../deploy/container/cofferdam-node"));
     case.write("node.yaml", include_str!("../../../../deploy/helm/cofferdam/templates/node.yaml"));
     let runtime = r#"
-        umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mount -o remount,bind,ro /sys/fs/cgroup
+        umount -l /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mount -o remount,bind,ro /sys/fs/cgroup
         mount --bind /dev/null /proc/keys; mount -t tmpfs none /run; mount -o remount,bind,ro /
         kept=$(sed -n 's/^ *- \([A-Z_]\{4,\}\).*/,+\L\1/p' node.yaml | tr -d '\n')
         exec setpriv --bounding-set=-all$kept bash entry --isolation container --allow-unpatched-host --listen 127.0.0.9:3000"#;
     case.write("runtime", runtime);
+    let scope = r#"
+        cd /sys/fs/cgroup$(cut -c 4- /proc/self/cgroup); mkdir outer pod
+        echo $$ > outer/cgroup.procs; echo +memory +pids +cpu > cgroup.subtree_control
+        exec unshare -pf --mount-proc --kill-child sh -ec "echo 0 > pod/cgroup.procs; cd $OLDPWD; exec unshare -C sh -e runtime""#;
+    case.write("scope", scope);
     let script = r#"
         export PATH=${CD%/*}:$PATH COFFERDAM_HOME=/dev/shm/pod
-        call="curl -fsS --retry 30 --retry-delay 1 --retry-connrefused -H X-API-Key:$($CD key create acme) 127.0.0.9:3000/sandboxes"
-        systemd-run -q --scope -p Delegate=yes unshare -Cpf --mount-proc --kill-child sh -e runtime &
+        call="curl -fs --retry 30 --retry-delay 1 --retry-connrefused -H X-API-Key:$($CD key create acme) 127.0.0.9:3000/sandboxes"
+        systemd-run -q --scope -p Delegate=yes sh -e scope &
         $call -d {} > /dev/null
         read entry < /proc/$!/task/$!/children || true
         for child in $(cat /proc/$entry/task/$entry/children); do ! grep -qa serve /proc/$child/cmdline || kill -9 $child; done
-        sleep 1; $call; $CD inspect --json $($CD ls -q)
+        sleep 1; $call; nsenter -pmt $entry $CD inspect --json $($CD ls -q)
         kill $entry; wait $!"#;
     let ran = case.host(script).succeeds().says("status 137, and starts again");
     assert!(ran.out.contains(r#""state":"running""#) && ran.out.contains("cgroup-v2"), "{ran:#?}");

@@ -1,6 +1,6 @@
 //! The text form of a filter, which `seccomp/workload.rules` describes.
 
-use std::str::FromStr;
+use std::collections::HashMap;
 
 use cofferdam_wire::agent::Class;
 use serde::Deserialize;
@@ -65,9 +65,11 @@ impl Rules {
     /// Reads `sources` as one text.
     pub fn parse(sources: &[&str]) -> Result<Self, String> {
         let mut parsed = Self { default: Action::Kill, rules: Vec::new() };
+        // `Sysno::from_str` compares with one name after another, which a launch would feel.
+        let names = Sysno::iter().map(|call| (call.name(), call)).collect();
         let lines = sources.iter().flat_map(|source| source.lines());
         for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
-            parsed.add(line).ok_or_else(|| format!("`{line}` is not a rule"))?;
+            parsed.add(line, &names).ok_or_else(|| format!("`{line}` is not a rule"))?;
         }
         Ok(parsed)
     }
@@ -94,7 +96,7 @@ impl Rules {
         self.rules.iter().find(matches).map_or(self.default, |rule| rule.action)
     }
 
-    fn add(&mut self, line: &str) -> Option<()> {
+    fn add(&mut self, line: &str, calls: &HashMap<&str, Sysno>) -> Option<()> {
         let (line, class) = line.split_once(" as ").map_or((line, None), |(line, class)| (line, Some(class)));
         let (head, conditions) = line.split_once(" if ").unwrap_or((line, ""));
         let (verb, names) = head.split_once(' ')?;
@@ -103,7 +105,7 @@ impl Rules {
             return Some(());
         }
         // The rules use x86-64's names. Other architectures lack its older calls.
-        let known = names.split(' ').map(|name| Sysno::from_str(name).ok());
+        let known = names.split(' ').map(|name| calls.get(name).copied());
         let calls =
             known.filter(|call| call.is_some() || cfg!(target_arch = "x86_64")).collect::<Option<_>>()?;
         let written = conditions.to_owned();

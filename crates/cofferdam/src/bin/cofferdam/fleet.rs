@@ -40,8 +40,8 @@ enum Action {
 #[derive(Args)]
 pub struct Controller {
     /// Rotate a host that was booted this long ago
-    #[arg(long, value_name = "DURATION", default_value = "168h")]
-    max_host_age: Timeout,
+    #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = host_age)]
+    max_host_age: Duration,
     /// Do not rotate one that is younger, unless it is tainted
     #[arg(long, value_name = "DURATION", default_value = "1h")]
     min_host_age: Timeout,
@@ -62,6 +62,13 @@ pub struct Controller {
     lease_duration: Duration,
 }
 
+pub fn host_age(text: &str) -> Result<Duration, String> {
+    let time = text.parse::<Timeout>().map_err(|error| error.to_string())?.duration();
+    (time >= Duration::from_mins(30))
+        .then_some(time)
+        .ok_or_else(|| "it is at least 30m; give a unit, as in 7d".into())
+}
+
 pub fn lease_time(text: &str) -> Result<Duration, String> {
     let time = text.parse::<Timeout>().map_err(|error| error.to_string())?.duration();
     (4..=300).contains(&time.as_secs()).then_some(time).ok_or_else(|| "it is from 4s to 5m".into())
@@ -79,7 +86,7 @@ pub fn gateway(arguments: Gateway) -> Status {
 
 pub fn controller(arguments: Controller) -> Status {
     let rules = Rules {
-        max_age: arguments.max_host_age.duration(),
+        max_age: arguments.max_host_age,
         min_age: arguments.min_host_age.duration(),
         drain_time: arguments.drain_deadline.duration(),
         max_at_once: arguments.max_rotating,

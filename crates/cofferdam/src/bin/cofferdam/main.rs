@@ -9,6 +9,7 @@ mod key;
 mod learn;
 mod load;
 mod log;
+mod manual;
 mod mcp;
 mod options;
 mod policy;
@@ -35,7 +36,9 @@ struct Arguments {
     command: Command,
 }
 
+// Describing every command takes a millisecond.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run one command in a sandbox, then destroy the sandbox
     Run(run::Arguments),
@@ -103,6 +106,11 @@ enum Command {
     Report(report::Arguments),
     /// Check that the host's kernel is patched, and that it can isolate
     Doctor(doctor::Arguments),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages
+    #[command(hide = true)]
+    Manual { directory: std::path::PathBuf },
 }
 
 /// A command's exit status, or the reason that it could not do its job.
@@ -150,6 +158,8 @@ fn main() -> ExitCode {
         Ok(Command::Selftest(arguments)) => selftest::run(arguments),
         Ok(Command::Report(arguments)) => report::run(arguments),
         Ok(Command::Doctor(arguments)) => doctor::run(arguments),
+        Ok(Command::Completions { shell }) => manual::completions(shell),
+        Ok(Command::Manual { directory }) => manual::pages(&directory),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { status::NEVER_STARTED } else { 0 })

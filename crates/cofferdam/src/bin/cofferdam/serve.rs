@@ -79,8 +79,8 @@ pub struct Arguments {
     #[arg(long)]
     emulate: bool,
     /// Drain once the host was booted this long ago, or at once if it is tainted
-    #[arg(long, value_name = "DURATION")]
-    max_host_age: Option<Timeout>,
+    #[arg(long, value_name = "DURATION", value_parser = crate::fleet::host_age)]
+    max_host_age: Option<Duration>,
     /// How long the sandboxes then have to finish
     #[arg(long, value_name = "DURATION", default_value = "1h", requires = "max_host_age")]
     drain_deadline: Timeout,
@@ -123,7 +123,7 @@ pub fn run(mut arguments: Arguments) -> Status {
             root: arguments.host_root.as_deref().map_or(Ok(Root::LIVE), Root::beneath)?,
             feed: arguments.advisory_feed,
             sentinel: arguments.reboot_sentinel,
-            max_age: arguments.max_host_age.map(Timeout::duration),
+            max_age: arguments.max_host_age,
             drain_time: arguments.drain_deadline.duration(),
         },
         fleet: arguments.node.zip(arguments.gateway_ca).map(|(node, gateways)| Membership {

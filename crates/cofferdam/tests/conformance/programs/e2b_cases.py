@@ -425,7 +425,7 @@ def an_old_host_is_drained_and_asks_for_a_reboot():
     boot(3660, "1h")
     assert call("POST", "/sandboxes").status_code == 503 and call("GET", "/health").json() == {"status": "draining"}
     assert out(late, "sleep 0.5; echo on") == "on" and not sentinel.exists()
-    boot(3660, "1m")
+    boot(3660, "1s")
     eventually(sentinel.exists)
     assert not late.is_running() and call("POST", f"/sandboxes/{resting.sandbox_id}/connect").status_code == 503
     boot(0, "1h")

@@ -1,21 +1,17 @@
-#!/usr/bin/env python3
-"""Measures what a gateway adds to a create, and its placement among simulated nodes. It prints a Markdown table.
-Run it as root, in scripts/isolated, after scripts/setup."""
+"""What a gateway adds to a create, and its placement among simulated nodes. It needs root."""
 
-import argparse
 import http.client
 import json
 import socket
 import ssl
 import statistics
-import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent / "fleet"))
-
 from fleet import GATEWAYS, LEASES, NODES, Fleet, installed
+from measuring import Row
 from plane import eventually
 
 
@@ -71,30 +67,23 @@ def simulate(fleet: Fleet, numbers: range) -> None:
         list(pool.map(add, [f"simulated-{number}" for number in numbers]))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binary", type=Path, help="a release build of cofferdam")
-    parser.add_argument("--runs", type=int, default=200)
-    arguments = parser.parse_args()
-    with installed(arguments.binary, {"pools": {"default": {"isolation": "container"}}}) as fleet:
+def gateway(binary: Path, runs: int) -> Iterator[Row]:
+    runs, placements = 10 * runs, []
+    with installed(binary, {"pools": {"default": {"isolation": "container"}}}) as fleet:
         # They would add a guard Pod for each simulated node, while the clock runs.
         for controller in fleet.controllers:
             controller.kill()
         gateway = Caller(http.client.HTTPConnection(GATEWAYS[0], 3000), {"X-API-Key": fleet.add_tenant("bench")})
-        print("| Nodes | Create through a gateway, ms | Direct, ms | Ratio | Placement, µs |\n|---|---|---|---|---|")
         for earlier, count in [(3, 3), (3, 100), (100, 1000)]:
             gateway.connection.close()
             simulate(fleet, range(earlier, count))
             eventually(lambda: gateway.metric('nodes{state="serving"}') == count)
             eventually(lambda: gateway.send("GET", "/sandboxes/none")[0] == 404)
             node, before = direct(fleet), gateway.metric("placement_seconds_total")
-            times = [(gateway.time_create(), node.time_create()) for _ in range(arguments.runs)]
-            placement = 1e6 * (gateway.metric("placement_seconds_total") - before) / arguments.runs
+            times = [(gateway.time_create(), node.time_create()) for _ in range(runs)]
+            placement = 1e6 * (gateway.metric("placement_seconds_total") - before) / runs
             through, beside = map(statistics.median, zip(*times))
-            print(
-                f"| {count:,} | {through:.1f} | {beside:.1f} | {through / beside:.2f} | {placement:.0f} |", flush=True
-            )
-
-
-if __name__ == "__main__":
-    main()
+            placements.append(placement)
+            if count != 100:
+                yield Row(f"A create through a gateway, with {count:,} nodes, ms", through, "direct", beside, 1.3)
+    yield Row("Placement among 1,000 nodes, µs", placements[2], "100", placements[1])

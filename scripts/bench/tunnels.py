@@ -1,17 +1,11 @@
-#!/usr/bin/env python3
-"""Measures CONNECT tunnels on loopback beside squid and tinyproxy, interleaved, and prints a Markdown table.
+"""CONNECT tunnels on loopback, beside a direct connection, squid and tinyproxy. As a program, it is either end."""
 
-Run it through scripts/isolated.
-"""
-
-import argparse
-import os
 import socket
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 SERVER = ("127.0.0.2", 7000)
@@ -31,10 +25,12 @@ def serve() -> None:
 
 
 def fetch(port: int, mebibytes: int, buffer: bytearray) -> None:
-    with socket.create_connection(("127.0.0.1", port)) as proxy:
-        proxy.sendall(b"CONNECT %s:%d HTTP/1.1\r\n\r\n" % (SERVER[0].encode(), SERVER[1]))
+    """Port 0 is no proxy."""
+    with socket.create_connection(("127.0.0.1", port) if port else SERVER) as proxy:
+        if port:
+            proxy.sendall(b"CONNECT %s:%d HTTP/1.1\r\n\r\n" % (SERVER[0].encode(), SERVER[1]))
         head = b""
-        while not head.endswith(b"\r\n\r\n"):
+        while port and not head.endswith(b"\r\n\r\n"):
             head += proxy.recv(4096) or sys.exit("the proxy hung up")
         proxy.sendall(b"%d\n" % mebibytes)
         left = (mebibytes << 20) + 1
@@ -54,7 +50,7 @@ def load(port: int) -> None:
     print(MEBIBYTES / (middle - start), CONNECTIONS / (time.perf_counter() - middle))
 
 
-def compare(binary: Path, runs: int, top: Path) -> None:
+def compare(binary: Path, runs: int, top: Path) -> Iterator[tuple[str, float, str, float, float]]:
     top.chmod(0o777)
     squid = "http_port 127.0.0.1:3128\nhttp_access allow all\ncache deny all\npid_filename none\npinger_enable off\n"
     logs = f"access_log {top}/squid.log\ncache_log /dev/null\nshutdown_lifetime 0 seconds\n"
@@ -63,11 +59,12 @@ def compare(binary: Path, runs: int, top: Path) -> None:
     own = [sys.executable, str(Path(__file__).resolve())]
     sandbox = [str(binary), "run", "--quiet", "--workspace-mode", "none", "--read", own[1]]
     clients = {
-        "Cofferdam": [*sandbox, "--allow", f"{SERVER[0]}:{SERVER[1]}", "--", *own, "--load", "61080"],
+        "direct": [*own, "--load", "0"],
+        "ours": [*sandbox, "--allow", f"{SERVER[0]}:{SERVER[1]}", "--", *own, "--load", "61080"],
         "squid": [*own, "--load", "3128"],
         "tinyproxy": [*own, "--load", "8888"],
     }
-    servers = [[*own, "--serve"], ["squid", "-N", "-f", "squid.conf"], ["tinyproxy", "-d", "-c", "tiny.conf"]]
+    servers = [[*own, "--serve"], ["/usr/sbin/squid", "-N", "-f", "squid.conf"], ["tinyproxy", "-d", "-c", "tiny.conf"]]
     running = [subprocess.Popen(words, cwd=top) for words in servers]
     try:
         time.sleep(3)
@@ -78,28 +75,15 @@ def compare(binary: Path, runs: int, top: Path) -> None:
         for process in running:
             process.terminate()
             process.wait()
-    print("| Measure | Cofferdam | squid | tinyproxy | Ratio to the faster peer |\n|---|---|---|---|---|")
-    for index, measure in enumerate(["One tunnel, MiB/s", "Serial connections/s"]):
-        ours, *peers = (statistics.median(float(each[name][index]) for each in rounds) for name in clients)
-        print(f"| {measure} | {ours:.0f} | {peers[0]:.0f} | {peers[1]:.0f} | {ours / max(peers):.2f} |")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binary", type=Path, nargs="?", default=Path("target/release/cofferdam"))
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("--load", type=int, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.serve:
-        serve()
-    elif arguments.load:
-        load(arguments.load)
-    else:
-        os.environ["PATH"] += ":/usr/sbin"
-        with tempfile.TemporaryDirectory() as top:
-            compare(arguments.binary.resolve(), arguments.runs, Path(top))
+    rates, counts = (
+        {name: statistics.median(float(each[name][index]) for each in rounds) for name in clients} for index in (0, 1)
+    )
+    for peer, target in ("direct", 0.7), ("squid", 1):
+        yield ("One tunnel, MiB/s", rates["ours"], peer, rates[peer], target)
+    yield ("New connections a second", counts["ours"], "tinyproxy", counts["tinyproxy"], 1)
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1] == "--serve":
+        serve()
+    load(int(sys.argv[2]))

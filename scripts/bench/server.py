@@ -1,8 +1,7 @@
-#!/usr/bin/env python3
-"""Measures `cofferdam serve` on the container tier, and prints a Markdown table. Run it as root, in scripts/isolated."""
+"""`cofferdam serve` on the container tier. It needs root."""
 
-import argparse
 import base64
+import contextlib
 import http.client
 import json
 import os
@@ -11,9 +10,12 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from measuring import Row
 
 Json = dict[str, Any]
 
@@ -56,7 +58,7 @@ class Client:
         self.send("DELETE", f"/sandboxes/{box['sandboxID']}")
 
 
-def beside_runc(client: Client, runs: int) -> None:
+def beside_runc(client: Client, runs: int) -> Row:
     runc = ["runc", "--root", "runc-state"]
     subprocess.run([*runc, "spec"], check=True)
     Path("rootfs/bin").mkdir(parents=True)
@@ -76,11 +78,12 @@ def beside_runc(client: Client, runs: int) -> None:
         started = time.perf_counter()
         subprocess.run([*runc, "run", "peer"], check=True, stdin=subprocess.DEVNULL)
         theirs.append(1000 * (time.perf_counter() - started))
-    first, second = statistics.median(ours), statistics.median(theirs)
-    print(f"| Create and a first command | {first:.1f} ms; `runc run` {second:.1f} ms; ratio {first / second:.2f} |")
+    return Row(
+        "Create and a first command over HTTP, ms", statistics.median(ours), "`runc run`", statistics.median(theirs), 1
+    )
 
 
-def crowd(key: str, sandboxes: int, clients: int) -> None:
+def crowd(key: str, sandboxes: int, clients: int) -> float:
     def use(box: Json) -> None:
         if Client(key).run(box, "sh", "-c", "echo $COFFERDAM_SANDBOX").strip() != box["sandboxID"]:
             raise SystemExit("a command reached the wrong sandbox")
@@ -90,38 +93,27 @@ def crowd(key: str, sandboxes: int, clients: int) -> None:
         boxes = list(pool.map(lambda _: Client(key).create(), range(sandboxes)))
         list(pool.map(use, boxes * 5))
         list(pool.map(lambda box: Client(key).kill(box), boxes))
-    seconds = time.perf_counter() - started
-    print(f"| {sandboxes} live sandboxes, {clients} clients, 5 commands each | no error, {seconds:.1f} s |")
+    return time.perf_counter() - started
 
 
 def peak_mib(pid: int) -> float:
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
-def upload(client: Client, server: int, sizes_mib: list[int]) -> None:
+def upload(client: Client, server: int, mib: int) -> tuple[float, float]:
     # The file is in memory, and counts against the sandbox's.
     box = client.create(memoryMB=2048)
-    for mib in sizes_mib:
-        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(mib << 20)}
-        started = time.perf_counter()
-        client.inside(box, "/files?path=big", (bytes(1 << 20) for _ in range(mib)), headers)
-        rate = mib / (time.perf_counter() - started)
-        size, service = client.run(box, "sh", "-c", "wc -c < big; grep -o 'VmHWM.*' /proc/$PPID/status").splitlines()
-        if int(size) != mib << 20:
-            raise SystemExit("the upload is not whole")
-        peaks = f"server {peak_mib(server):.1f} MiB, service inside {int(service.split()[1]) / 1024:.1f} MiB"
-        print(f"| Peak RSS after an upload of {mib} MiB | {peaks}; {rate:.0f} MiB/s |")
+    headers = {"Content-Type": "application/octet-stream", "Content-Length": str(mib << 20)}
+    client.inside(box, "/files?path=big", (bytes(1 << 20) for _ in range(mib)), headers)
+    size, service = client.run(box, "sh", "-c", "wc -c < big; grep -o 'VmHWM.*' /proc/$PPID/status").splitlines()
+    if int(size) != mib << 20:
+        raise SystemExit("the upload is not whole")
     client.kill(box)
+    return peak_mib(server), int(service.split()[1]) / 1024
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binary", type=Path, help="a release build of cofferdam")
-    parser.add_argument("--runs", type=int, default=100)
-    arguments = parser.parse_args()
-    binary = arguments.binary.resolve()
-    with tempfile.TemporaryDirectory() as name:
-        os.chdir(name)
+def server(binary: Path, runs: int) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         os.environ["COFFERDAM_HOME"] = f"{name}/state"
         Path("terms").write_text('version = 1\n[default]\nsandboxes = 250\nmemory = "1024GiB"\n')
         key = subprocess.check_output([binary, "key", "create", "bench"], text=True).strip()
@@ -130,16 +122,19 @@ def main() -> None:
         try:
             if server.stderr is None or b"listening" not in (line := server.stderr.readline()):
                 raise SystemExit(f"the server did not start: {line!r}")
-            print("| Measure | Result |\n|---|---|")
-            upload(Client(key), server.pid, [16, 1024])
-            beside_runc(Client(key), arguments.runs)
-            crowd(key, 200, 50)
+            small, large = (upload(Client(key), server.pid, mib) for mib in (16, 1024))
+            yield Row("The server's peak RSS after an upload of 1 GiB, MiB", large[0], "16 MiB", small[0])
+            yield Row("The same of the service inside", large[1], "16 MiB", small[1])
+            yield beside_runc(Client(key), 2 * runs)
+            yield Row(
+                "200 served sandboxes, 50 clients, 5 commands each, s",
+                crowd(key, 200, 50),
+                "20 and 5",
+                crowd(key, 20, 5),
+            )
         finally:
             server.terminate()
             server.wait()
             for sandbox in subprocess.check_output([binary, "ls", "-q"], text=True).split():
                 subprocess.run([binary, "rm", "--force", sandbox], check=False)
-
-
-if __name__ == "__main__":
-    main()
+            del os.environ["COFFERDAM_HOME"]
