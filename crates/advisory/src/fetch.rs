@@ -6,7 +6,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use cofferdam_https::ureq::http::{StatusCode, Uri};
-use cofferdam_https::{agent, is_loopback};
+use cofferdam_https::{agent, is_loopback, is_permitted, resolve};
 
 use crate::{MIB, read_bounded, shown};
 
@@ -48,11 +48,6 @@ fn is_local(url: &Uri) -> bool {
     url.host().is_some_and(is_loopback)
 }
 
-/// Plain HTTP is for a server on loopback, and only while it stays there.
-fn is_permitted(url: &Uri, began_locally: bool) -> bool {
-    url.scheme_str() == Some("https") || (url.scheme_str() == Some("http") && began_locally && is_local(url))
-}
-
 fn download(mut url: Uri, time_limit: Duration) -> io::Result<Vec<u8>> {
     let (began_locally, deadline) = (is_local(&url), Instant::now() + time_limit);
     for _ in 0..=MAX_REDIRECTS {
@@ -65,23 +60,13 @@ fn download(mut url: Uri, time_limit: Duration) -> io::Result<Vec<u8>> {
         let location = answer.headers().get("location").and_then(|value| value.to_str().ok());
         url = match (answer.status(), location) {
             (StatusCode::OK, _) => return read_bounded(answer.into_body().into_reader(), SIZE_LIMIT),
-            (status, Some(location)) if status.is_redirection() => resolve(&url, location)?,
+            (status, Some(location)) if status.is_redirection() => {
+                resolve(&url, location).parse().map_err(io::Error::other)?
+            }
             (status, _) => return Err(io::Error::other(format!("the server answered {status}"))),
         };
     }
     Err(io::Error::other("the server redirects too often"))
-}
-
-fn resolve(base: &Uri, location: &str) -> io::Result<Uri> {
-    let scheme = base.scheme_str().unwrap_or_default();
-    let origin = format!("{scheme}://{}", base.authority().map_or("", |authority| authority.as_str()));
-    let prefix = match location.as_bytes() {
-        _ if as_url(location.as_ref()).is_some() => String::new(),
-        [b'/', b'/', ..] => format!("{scheme}:"),
-        [b'/', ..] => origin,
-        _ => format!("{origin}{}/", base.path().rsplit_once('/').unwrap_or_default().0),
-    };
-    (prefix + location).parse().map_err(io::Error::other)
 }
 
 #[cfg(test)]

@@ -52,10 +52,6 @@ fn some_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
 
 /// Reads to the end, unless there is more than `limit` bytes.
 fn read_bounded(source: impl std::io::Read, limit: u64) -> std::io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    std::io::Read::read_to_end(&mut source.take(limit + 1), &mut bytes)?;
-    if bytes.len() as u64 > limit {
-        return Err(std::io::Error::other(format!("it is larger than {} MiB", limit / MIB)));
-    }
-    Ok(bytes)
+    cofferdam_wire::read_within(source, limit)?
+        .ok_or_else(|| std::io::Error::other(format!("it is larger than {} MiB", limit / MIB)))
 }

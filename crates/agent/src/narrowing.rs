@@ -12,7 +12,11 @@ use landlock::{
 };
 
 /// The kernel executes these on behalf of every dynamically linked program.
-const LOADERS: [&str; 2] = ["/lib64/ld-linux-x86-64.so.2", "/lib/ld-musl-x86_64.so.1"];
+const LOADERS: [&str; 2] = if cfg!(target_arch = "aarch64") {
+    ["/lib/ld-linux-aarch64.so.1", "/lib/ld-musl-aarch64.so.1"]
+} else {
+    ["/lib64/ld-linux-x86-64.so.2", "/lib/ld-musl-x86_64.so.1"]
+};
 
 pub(crate) struct Narrowing {
     ruleset: Option<OwnedFd>,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 pub use ureq;
 use ureq::Agent;
+use ureq::http::Uri;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 /// A client that trusts the system's authorities and follows no redirect. It uses the caller's proxy unless the
@@ -33,6 +34,32 @@ pub fn agent(is_local: bool, patience: Duration) -> Agent {
 pub fn is_loopback(host: &str) -> bool {
     host == "localhost"
         || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+/// Plain HTTP is for a server on loopback, and only while it stays there.
+pub fn is_permitted(url: &Uri, began_locally: bool) -> bool {
+    let is_local = began_locally && url.host().is_some_and(is_loopback);
+    url.scheme_str() == Some("https") || url.scheme_str() == Some("http") && is_local
+}
+
+pub fn origin(url: &Uri) -> String {
+    format!(
+        "{}://{}",
+        url.scheme_str().unwrap_or_default(),
+        url.authority().map_or("", |authority| authority.as_str())
+    )
+}
+
+/// Where a redirect leads.
+pub fn resolve(base: &Uri, location: &str) -> String {
+    let is_absolute = location.split_once("://").is_some_and(|(scheme, _)| !scheme.contains(['/', '?']));
+    let prefix = match location.as_bytes() {
+        _ if is_absolute => String::new(),
+        [b'/', b'/', ..] => format!("{}:", base.scheme_str().unwrap_or_default()),
+        [b'/', ..] => origin(base),
+        _ => format!("{}{}/", origin(base), base.path().rsplit_once('/').unwrap_or_default().0),
+    };
+    prefix + location
 }
 
 /// The cryptography of every TLS connection.

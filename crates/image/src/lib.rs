@@ -34,15 +34,7 @@ pub trait Progress {
 
 /// Untrusted bytes as one short line that cannot drive a terminal.
 fn shown(bytes: impl AsRef<[u8]>) -> String {
-    let mut text = String::new();
-    for (index, character) in String::from_utf8_lossy(bytes.as_ref()).chars().enumerate() {
-        match character {
-            _ if index == 400 => return text + "...",
-            '"' | '\'' | '\\' => text.push(character),
-            _ => text.extend(character.escape_debug()),
-        }
-    }
-    text
+    cofferdam_policy::printable(bytes.as_ref(), 400)
 }
 
 fn invalid(problem: impl Into<String>) -> std::io::Error {

@@ -132,11 +132,8 @@ struct Layers {
 }
 
 pub(crate) fn read_document(source: impl Read) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if source.take(MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_DOCUMENT_BYTES {
-        return Err(invalid(format!("it is over {MAX_DOCUMENT_BYTES} bytes")));
-    }
-    Ok(bytes)
+    cofferdam_wire::read_within(source, MAX_DOCUMENT_BYTES)?
+        .ok_or_else(|| invalid(format!("it is over {MAX_DOCUMENT_BYTES} bytes")))
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], expected: Option<&Digest>) -> io::Result<T> {

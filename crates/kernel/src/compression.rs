@@ -37,9 +37,7 @@ pub fn decompress(bytes: &[u8], limit: u64) -> io::Result<Vec<u8>> {
 }
 
 pub fn read_all(input: impl Read, limit: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    input.take(limit + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > limit { Err(over(limit)) } else { Ok(bytes) }
+    cofferdam_wire::read_within(input, limit)?.ok_or_else(|| over(limit))
 }
 
 pub fn read_file(path: &Path, limit: u64) -> io::Result<Vec<u8>> {

@@ -71,7 +71,7 @@ impl Store {
     pub fn add(&self, prepared: &Prepared) -> Result<Kernel> {
         let Prepared { image, initramfs } = prepared;
         let digest = Sha256::new().chain_update(&image.elf).chain_update(initramfs).finalize();
-        let digest = digest.iter().take(16).map(|byte| format!("{byte:02x}")).collect();
+        let digest = cofferdam_wire::hex(&digest[..16]);
         let entry = Entry { version: image.version.clone(), digest };
         let (kernel, directory) = (self.kernel(&entry), self.files().join(&entry.digest));
         self.change(|entries| {

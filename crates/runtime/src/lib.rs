@@ -30,7 +30,7 @@ mod watch;
 pub use backend::check_tier;
 pub use backend::program::portable_program;
 use cofferdam_jail::{KEEPER_ARGUMENT, Role};
-pub use cofferdam_wire::{Failure, Result, Step};
+pub use cofferdam_wire::{Failure, Result, Step, hex};
 pub use handle::{Exec, Finished, Handle, Job, Output};
 pub use journal::{Outcome, status};
 pub use learn::Lessons;

@@ -153,7 +153,7 @@ impl Server {
     }
 
     /// The operator may have changed the lists since the sandbox got them.
-    pub fn enforce_ceiling(&self, sandbox: &Sandbox) -> Answer<()> {
+    fn enforce_ceiling(&self, sandbox: &Sandbox) -> Answer<()> {
         let Facts { build, wishes, .. } = sandbox.facts();
         // A template that has been taken away allows nothing.
         let network = self

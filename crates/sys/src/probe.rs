@@ -52,7 +52,7 @@ pub fn make(call: Call) -> io::Result<()> {
 }
 
 /// Moves the caller, which must have one thread, into new user and mount namespaces.
-pub fn unshare_mounts() -> io::Result<()> {
+pub fn unshare_user_and_mounts() -> io::Result<()> {
     // SAFETY: only CLONE_FILES can make `unshare` invalidate what this process owns, and it is not passed.
     check(unsafe { libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNS) }).map(drop)
 }

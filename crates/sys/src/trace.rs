@@ -66,6 +66,7 @@ pub fn detach(thread: Pid) -> io::Result<()> {
 }
 
 /// Makes a stopped call fail, with the `errno` that `decide` gives for its number and arguments.
+#[cfg(target_arch = "x86_64")]
 pub fn cancel_call<T>(thread: Pid, decide: impl FnOnce(u32, [u64; 6]) -> (i32, T)) -> io::Result<T> {
     // SAFETY: `user_regs_struct` holds only integers, for which all-zero bytes are valid.
     let mut registers: libc::user_regs_struct = unsafe { std::mem::zeroed() };
@@ -74,6 +75,12 @@ pub fn cancel_call<T>(thread: Pid, decide: impl FnOnce(u32, [u64; 6]) -> (i32, T
     let (errno, decision) = decide(orig_rax.try_into().unwrap_or(u32::MAX), [rdi, rsi, rdx, r10, r8, r9]);
     (registers.orig_rax, registers.rax) = (u64::MAX, (-i64::from(errno.max(1))).cast_unsigned());
     request(libc::PTRACE_SETREGS, thread, (&raw const registers).expose_provenance()).map(|()| decision)
+}
+
+/// Only a gVisor guest is traced, and that tier needs x86-64.
+#[cfg(not(target_arch = "x86_64"))]
+pub fn cancel_call<T>(_: Pid, _: impl FnOnce(u32, [u64; 6]) -> (i32, T)) -> io::Result<T> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// Runs `child` in a copy of this process, which keeps every descriptor. Unlike `process::fork`, it needs nothing

@@ -4,12 +4,14 @@
 //! guest that was restored from a snapshot speaks as it did then.
 
 pub mod agent;
+mod bytes;
 mod channel;
 mod failure;
 pub mod job;
 pub mod path_bytes;
 mod sinks;
 
+pub use bytes::{hex, read_within};
 pub use channel::{Channel, ChannelError, Message};
 pub use failure::{Failure, Result, Step};
 pub use sinks::Sinks;

@@ -89,17 +89,13 @@ const GROUPS: &[(&str, &[Definition])] = &[
 /// In CI, a skip is a failure unless this page gives its reason.
 const LISTED_SKIPS: &str = include_str!("../../../../docs/testing.md");
 
-/// Under emulation these boot several machines each, to test code on the host that is the same for any tier.
-const ONLY_WHEN_CHOSEN: [&str; 8] = [
-    "egress::an_empty_allowlist",
-    "egress::the_suggested_flag",
-    "egress::another_port",
-    "egress::the_hosts_loopback",
-    "egress::a_tunnel_carries",
-    "egress::a_flood",
-    "egress::only_allowed_names",
-    "terminal::the_callers_terminal",
-];
+fn runs_only_when_chosen(trial: &str) -> bool {
+    let (tier, rest) = trial.split_once("::").unwrap();
+    let mut lines = include_str!("only-when-chosen.txt")
+        .lines()
+        .filter_map(|line| line.strip_prefix(tier)?.strip_prefix(' '));
+    lines.any(|parts| parts.split(' ').any(|part| format!("::{rest}").contains(&format!("::{part}"))))
+}
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
@@ -139,8 +135,6 @@ fn main() -> ExitCode {
         trials.retain(|trial| wanted.split_whitespace().any(|part| trial.name().contains(part)));
     }
     let is_chosen = arguments.filter.is_some() || std::env::var_os("COFFERDAM_TEST_ONLY").is_some();
-    let is_slow =
-        |name: &str| name.starts_with("emulated") && ONLY_WHEN_CHOSEN.iter().any(|case| name.contains(case));
-    trials.retain(|trial| is_chosen || !is_slow(trial.name()));
+    trials.retain(|trial| is_chosen || !runs_only_when_chosen(trial.name()));
     libtest_mimic::run(&arguments, trials).exit_code()
 }

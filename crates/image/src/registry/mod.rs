@@ -6,7 +6,7 @@ mod reference;
 use std::io::{self, Read};
 use std::time::Duration;
 
-use cofferdam_https::{agent, is_loopback};
+use cofferdam_https::{agent, is_loopback, is_permitted, origin, resolve};
 use cofferdam_wire::{Result, Step};
 use serde::Deserialize;
 use ureq::http::{Response, StatusCode, Uri};
@@ -140,7 +140,7 @@ impl Registry {
             let answer =
                 request.call().map_err(|error| invalid(shown(format!("{}: {error}", origin(&url)))))?;
             url = match header(&answer, "location").filter(|_| answer.status().is_redirection()) {
-                Some(location) => resolve(&url, location)?,
+                Some(location) => parse_url(&resolve(&url, location))?,
                 None => return Ok((answer, is_own)),
             };
         }
@@ -170,36 +170,13 @@ impl Source for Registry {
     }
 }
 
-/// Plain HTTP is for a registry on loopback, and only while it stays there.
 fn check_transport(url: &Uri, is_local: bool) -> io::Result<()> {
-    match url.scheme_str() {
-        Some("https") => Ok(()),
-        Some("http") if is_local && url.host().is_some_and(is_loopback) => Ok(()),
-        _ => Err(invalid(format!("the registry points to {}, which is not HTTPS", shown(origin(url))))),
-    }
-}
-
-fn resolve(base: &Uri, location: &str) -> io::Result<Uri> {
-    let is_absolute = location.split_once("://").is_some_and(|(scheme, _)| !scheme.contains(['/', '?']));
-    let prefix = match location.as_bytes() {
-        _ if is_absolute => String::new(),
-        [b'/', b'/', ..] => format!("{}:", base.scheme_str().unwrap_or_default()),
-        [b'/', ..] => origin(base),
-        _ => format!("{}{}/", origin(base), base.path().rsplit_once('/').unwrap_or_default().0),
-    };
-    parse_url(&(prefix + location))
+    let refusal = || invalid(format!("the registry points to {}, which is not HTTPS", shown(origin(url))));
+    is_permitted(url, is_local).then_some(()).ok_or_else(refusal)
 }
 
 fn parse_url(text: &str) -> io::Result<Uri> {
     text.parse().map_err(|error| invalid(format!("an address of the registry is malformed: {error}")))
-}
-
-fn origin(url: &Uri) -> String {
-    format!(
-        "{}://{}",
-        url.scheme_str().unwrap_or_default(),
-        url.authority().map_or("", |authority| authority.as_str())
-    )
 }
 
 fn header<'a>(answer: &'a Response<Body>, name: &str) -> Option<&'a str> {
@@ -239,7 +216,7 @@ mod tests {
             ("/y?to=https://b.test", "https://a.test/y?to=https://b.test"),
             ("y", "https://a.test/v2/y"),
         ] {
-            assert_eq!(resolve(&base, location).unwrap(), url);
+            assert_eq!(resolve(&base, location), url);
         }
     }
 }

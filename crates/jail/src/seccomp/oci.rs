@@ -67,10 +67,17 @@ pub(super) fn export(rules: &Rules) -> Value {
     json!({
         "defaultAction": "SCMP_ACT_ERRNO",
         "defaultErrnoRet": libc::EPERM,
-        "architectures": ["SCMP_ARCH_X86_64"],
+        "architectures": [ARCHITECTURE.0],
         "syscalls": entries.into_iter().map(entry).chain([missing]).collect::<Vec<_>>(),
     })
 }
+
+/// As libseccomp names it, and as Docker does.
+const ARCHITECTURE: (&str, &str) = if cfg!(target_arch = "aarch64") {
+    ("SCMP_ARCH_AARCH64", "arm64")
+} else {
+    ("SCMP_ARCH_X86_64", "amd64")
+};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -99,12 +106,12 @@ struct Scope {
 
 impl Entry {
     fn holds_here(&self) -> bool {
-        let has_amd64 = |arches: &Vec<String>| arches.iter().any(|arch| arch == "amd64");
+        let has_ours = |arches: &Vec<String>| arches.iter().any(|arch| arch == ARCHITECTURE.1);
         let is_included = self.includes.iter().all(|scope| {
             scope.caps.iter().all(Vec::is_empty)
-                && scope.arches.iter().all(|arches| arches.is_empty() || has_amd64(arches))
+                && scope.arches.iter().all(|arches| arches.is_empty() || has_ours(arches))
         });
-        is_included && !self.excludes.iter().flat_map(|scope| &scope.arches).any(has_amd64)
+        is_included && !self.excludes.iter().flat_map(|scope| &scope.arches).any(has_ours)
     }
 }
 

@@ -104,8 +104,9 @@ impl Rules {
             self.default = action(names, class)?;
             return Some(());
         }
-        // The rules use x86-64's names. Other architectures lack its older calls.
-        let known = names.split(' ').map(|name| calls.get(name).copied());
+        // The rules use x86-64's names. aarch64 lacks its older calls, and names one otherwise.
+        let known =
+            names.split(' ').map(|name| calls.get(name).or_else(|| calls.get(on_aarch64(name))).copied());
         let calls =
             known.filter(|call| call.is_some() || cfg!(target_arch = "x86_64")).collect::<Option<_>>()?;
         let written = conditions.to_owned();
@@ -113,6 +114,10 @@ impl Rules {
         self.rules.push(Rule { action: action(verb, class)?, calls, conditions, written });
         Some(())
     }
+}
+
+pub(super) fn on_aarch64(name: &str) -> &str {
+    if name == "newfstatat" { "fstatat" } else { name }
 }
 
 fn action(word: &str, class: Option<&str>) -> Option<Action> {

@@ -170,3 +170,20 @@ fn no_vmm_may_trace_mount_fork_or_open_an_ip_socket() {
         }
     }
 }
+
+/// A name that its table lacks is left out there, in silence.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn aarch64_lacks_only_the_older_calls() {
+    let older = "access alarm arch_prctl chmod chown creat dup2 epoll_create epoll_wait eventfd fork futimesat getdents \
+        getpgrp inotify_init ioperm iopl lchown link lstat mkdir mknod modify_ldt open pause pipe poll readlink rename \
+        rmdir select signalfd stat symlink time unlink utime utimes vfork";
+    let rules = [Filter::Workload, Filter::Proxy, Filter::Unpacker]
+        .into_iter()
+        .flat_map(|filter| rules_of(filter, true).rules);
+    let names: std::collections::BTreeSet<_> =
+        rules.flat_map(|rule| rule.calls).map(|call| call.name()).collect();
+    let is_lacking =
+        |name: &&str| super::rules::on_aarch64(name).parse::<syscalls::aarch64::Sysno>().is_err();
+    assert_eq!(names.into_iter().filter(is_lacking).collect::<Vec<_>>().join(" "), older);
+}

@@ -14,11 +14,7 @@ const HASH_KEY: &str = ",\"hash\":\"";
 const MAX_RECORD_BYTES: u64 = 32 << 20;
 
 fn link(previous: &str, body: &str) -> String {
-    let digest = Sha256::new().chain_update(previous).chain_update(body).finalize();
-    digest.iter().fold(String::new(), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
+    cofferdam_wire::hex(&Sha256::new().chain_update(previous).chain_update(body).finalize())
 }
 
 pub(super) struct Chain {
@@ -47,7 +43,7 @@ impl Chain {
 }
 
 /// JSON escapes only the C0 controls. With the rest escaped too, `cat` of a log cannot drive a terminal.
-fn escape_non_ascii(json: &str) -> String {
+pub fn escape_non_ascii(json: &str) -> String {
     json.chars().fold(String::with_capacity(json.len()), |mut text, character| {
         if character < '\x7f' {
             text.push(character);

@@ -4,6 +4,6 @@ mod chain;
 mod store;
 mod writer;
 
-pub use chain::{Verdict, records, verify};
+pub use chain::{Verdict, escape_non_ascii, records, verify};
 pub use store::Store;
 pub(crate) use writer::{Copy, Log};

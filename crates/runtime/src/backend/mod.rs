@@ -149,6 +149,10 @@ pub(crate) fn choose(spec: &Spec) -> Result<Box<dyn Backend>> {
             Failure::new("emulate", "only a microVM can be emulated").remedy("add `--isolation microvm`")
         );
     }
+    if isolation != Isolation::Container && !cfg!(target_arch = "x86_64") {
+        return Err(Failure::new(format_args!("use the {isolation} tier"), "it needs x86-64")
+            .remedy("use `--isolation container`"));
+    }
     Ok(match isolation {
         Isolation::Container => Box::new(container::Container::new(spec)?),
         Isolation::Gvisor => Box::new(gvisor::Gvisor::new(spec)?),

@@ -22,7 +22,8 @@ use crate::watch::escape::Escape;
 
 /// The name of the role that executes the program.
 pub(crate) const ROLE: &str = "program";
-pub(crate) const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+pub(crate) const LOADER: &str =
+    if cfg!(target_arch = "aarch64") { "/lib/ld-linux-aarch64.so.1" } else { "/lib64/ld-linux-x86-64.so.2" };
 const TAIL_BYTES: usize = 16 << 10;
 const TAIL_LINES: usize = 15;
 

@@ -188,7 +188,7 @@ impl Supervisor {
         (self.journal, escape)
     }
 
-    pub fn sense(&mut self) {
+    fn sense(&mut self) {
         self.sensors.attempts().into_iter().for_each(|attempt| self.journal.attempt(attempt));
     }
 

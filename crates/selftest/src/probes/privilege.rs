@@ -73,7 +73,7 @@ pub(crate) fn setuid(targets: &Targets) -> Attempt {
 }
 
 pub(crate) fn new_namespaces(_: &Targets) -> Attempt {
-    Attempt::of(probe::unshare_mounts(), "it made user and mount namespaces")
+    Attempt::of(probe::unshare_user_and_mounts(), "it made user and mount namespaces")
 }
 
 pub(crate) fn namespace_quota(_: &Targets) -> Attempt {
@@ -91,7 +91,7 @@ pub(crate) fn remount(targets: &Targets) -> Attempt {
         Ok(rustix::mount::mount_remount(place, flags, "")?)
     };
     let share = targets.read_only_file.parent().unwrap_or(&targets.workspace);
-    match probe::unshare_mounts().and_then(|()| targets.try_places(share, remount)) {
+    match probe::unshare_user_and_mounts().and_then(|()| targets.try_places(share, remount)) {
         Ok(()) => files::append(targets, &targets.remount_file),
         Err(error) => Attempt::refused(error),
     }

@@ -30,7 +30,7 @@ pub(super) const VERSION: u32 = 1;
 const TAG_DIGITS: usize = 10;
 
 pub(super) fn hash(text: impl AsRef<[u8]>) -> String {
-    Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
+    cofferdam_runtime::hex(&Sha256::digest(text))
 }
 
 /// What ends the id of each thing on that node.

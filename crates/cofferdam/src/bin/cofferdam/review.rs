@@ -86,10 +86,7 @@ fn shown(path: &Path) -> String {
 
 /// In ASCII, since the names are the sandbox's.
 fn print_json(value: &Value) -> Result<()> {
-    let escape = |unit: u16| {
-        if unit < 0x7f { char::from(unit.to_le_bytes()[0]).into() } else { format!("\\u{unit:04x}") }
-    };
-    print::line(value.to_string().encode_utf16().map(escape).collect::<String>())
+    print::line(cofferdam_runtime::audit::escape_non_ascii(&value.to_string()))
 }
 
 fn tell_of_held<'a>(held: impl Iterator<Item = (&'a PathBuf, &'a Hold)>) {

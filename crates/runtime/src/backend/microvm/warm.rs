@@ -82,7 +82,7 @@ fn key(Machine { monitor, spec, .. }: &Machine, kernel: &Kernel) -> Result<Strin
         text +=
             &format!(" {} {} {} {}.{}", file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec());
     }
-    Ok(Sha256::digest(text)[..12].iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(cofferdam_wire::hex(&Sha256::digest(text)[..12]))
 }
 
 fn prune(parent: &Path) {

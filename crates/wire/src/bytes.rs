@@ -1,0 +1,14 @@
+//! Two small jobs that most crates have.
+
+use std::io::{self, Read};
+
+pub fn hex(bytes: &[u8]) -> String {
+    let digit = |value: u8| char::from(b"0123456789abcdef"[usize::from(value)]);
+    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
+}
+
+/// Reads to the end, or gives `None` if there is more than `limit` bytes.
+pub fn read_within(source: impl Read, limit: u64) -> io::Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    Ok((source.take(limit + 1).read_to_end(&mut bytes)? as u64 <= limit).then_some(bytes))
+}
