@@ -66,7 +66,17 @@ impl fmt::Display for Size {
 
 text_value!(Size, "a size, such as \"512MiB\" or \"2g\"", numbers: true, { "type": ["string", "integer"] });
 
-/// A time limit, from a millisecond to a year.
+/// A duration with units, rounded down. `humantime` gets one term at a time, since its own sum can panic.
+fn milliseconds(text: &str) -> Option<u64> {
+    let mut terms =
+        text.as_bytes().chunk_by(|last, next| !last.is_ascii_alphabetic() || next.is_ascii_alphabetic());
+    let sum = terms.try_fold(Duration::ZERO, |sum, term| {
+        Some(sum.saturating_add(humantime::parse_duration(str::from_utf8(term).ok()?).ok()?))
+    })?;
+    text.ends_with(char::is_alphabetic).then(|| sum.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
+/// A time limit in whole milliseconds, from one to a year.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timeout(pub(crate) Duration);
 
@@ -82,12 +92,10 @@ impl FromStr for Timeout {
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
         // Lower case first: to `humantime`, `10M` is ten months.
         let lower = text.trim().to_lowercase();
-        let duration = match scaled(&lower, 1000) {
-            Some(milliseconds) => Duration::from_millis(milliseconds),
-            None => humantime::parse_duration(&lower).map_err(|_| {
-                InvalidValue::new(text, "is not a duration; write one such as `90s`, `10m` or `1h30m`")
-            })?,
-        };
+        let milliseconds = scaled(&lower, 1000).or_else(|| milliseconds(&lower)).ok_or_else(|| {
+            InvalidValue::new(text, "is not a duration; write one such as `90s`, `10m` or `1h30m`")
+        })?;
+        let duration = Duration::from_millis(milliseconds);
         if !(Duration::from_millis(1)..=Duration::from_hours(365 * 24)).contains(&duration) {
             return Err(InvalidValue::new(text, "is out of range; write a duration from `1ms` to `365d`"));
         }
@@ -200,9 +208,22 @@ mod tests {
             assert_eq!(text.parse(), Ok(Timeout(Duration::from_mins(10))), "{text}");
         }
         assert_eq!("0.5s".parse(), Ok(Timeout(Duration::from_millis(500))));
-        for text in ["", "0", "0s", "-5s", "soon", "400d"] {
+        for text in ["", "0", "0s", "-5s", "soon", "400d", "1s0"] {
             assert!(text.parse::<Timeout>().is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_duration_is_kept_as_it_is_printed() {
+        for text in ["1500us", "1500µs", "1ms 1ns", "0.0015"] {
+            assert_eq!(text.parse(), Ok(Timeout(Duration::from_millis(1))), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_duration_whose_terms_overflow_is_out_of_range() {
+        let error = "18446744073709551615s 1000ms".parse::<Timeout>().unwrap_err();
+        assert!(error.to_string().contains("out of range"), "{error}");
     }
 
     #[test]
