@@ -6,6 +6,8 @@ mod checks;
 mod dpkg;
 mod feed;
 mod fetch;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod gate;
 mod host;
 mod judge;

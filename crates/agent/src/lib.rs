@@ -3,6 +3,8 @@
 
 mod dns;
 mod errand;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod jobs;
 mod narrowing;
 mod network;

@@ -4,6 +4,8 @@
 //! layer: it streams each one to the *unpacker*, a role in a jail that holds only the directory to fill.
 
 mod digest;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod import;
 mod manifest;
 mod pack;

@@ -6,6 +6,8 @@
 //! A guest starts *parked*: it has said so, and neither end sends more until the host greets it. It is parked again
 //! for each snapshot, so no frame is ever caught half-way. Snapshots hold this protocol, so it only ever grows.
 
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod jobs;
 mod mux;
 pub mod relay;

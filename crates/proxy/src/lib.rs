@@ -6,6 +6,8 @@ mod body;
 mod client;
 mod forward;
 mod front;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod gate;
 mod hello;
 mod http;

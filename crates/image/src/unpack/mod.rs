@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::digest::{Digest, Measured};
 use crate::walk::open_directory;
 use crate::{Progress, invalid, shown};
-use tree::Tree;
+pub(crate) use tree::Tree;
 
 pub const ROLE: &str = "unpacker";
 
@@ -104,7 +104,7 @@ fn serve(owner: &Channel<Answer, Order>) -> io::Result<()> {
     }
 }
 
-fn apply(tree: &mut Tree, layer: impl Read, bytes_left: &mut u64) -> io::Result<Applied> {
+pub(crate) fn apply(tree: &mut Tree, layer: impl Read, bytes_left: &mut u64) -> io::Result<Applied> {
     let measured = Measured::new(decompress(BufReader::with_capacity(BUFFER_BYTES, layer))?, *bytes_left);
     let mut stream = BufReader::with_capacity(BUFFER_BYTES, measured);
     let terminated = archive::read(&mut stream, |entry, content| tree.add(entry, content))?;

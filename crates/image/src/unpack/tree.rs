@@ -41,7 +41,7 @@ impl Place {
     }
 }
 
-pub(super) struct Tree {
+pub(crate) struct Tree {
     root: OwnedFd,
     ledger: Ledger,
     /// This layer's hard links whose targets have not come yet.
@@ -65,7 +65,7 @@ impl Tree {
         Ok(Self { root, ledger, waiting: BTreeMap::new(), dropped: HashSet::new() })
     }
 
-    pub fn add(&mut self, entry: &Entry, content: &mut dyn Read) -> io::Result<()> {
+    pub(super) fn add(&mut self, entry: &Entry, content: &mut dyn Read) -> io::Result<()> {
         self.ledger.count()?;
         let place = Place::new(&entry.path)?;
         if place.name.starts_with(WHITEOUT) {
