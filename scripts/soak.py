@@ -29,6 +29,8 @@ JOBS = [
     "run --workspace-mode review -- true",
     "exec box -- true",
 ]
+# One of its processes is always killed, and then the rest must end.
+ENDLESS = "run -- sleep 600"
 
 
 def children(pid: int) -> list[int]:
@@ -59,14 +61,20 @@ def kill_one(process: subprocess.Popen[bytes], chance: random.Random) -> bool:
 
 def run_one(binary: str, seed: int) -> str:
     chance = random.Random(seed)
-    job = chance.choice(JOBS)
+    job = ENDLESS if seed % 10 == 0 else chance.choice(JOBS)
     quiet = subprocess.DEVNULL
     with subprocess.Popen([binary, *job.split()], stdin=quiet, stdout=quiet, stderr=subprocess.PIPE) as process:
-        is_target = chance.random() < 0.3
+        is_target = job == ENDLESS or chance.random() < 0.3
         if is_target:
             time.sleep(chance.choice([0.01, 0.1, 1, 3]) * chance.random())
-        was_killed = is_target and kill_one(process, chance)
-        _, errors = process.communicate(timeout=300)
+        was_killed = is_target and process.poll() is None and kill_one(process, chance)
+        if job == ENDLESS and not was_killed:
+            process.kill()
+            was_killed = True
+        try:
+            _, errors = process.communicate(timeout=300)
+        finally:
+            process.kill()
     if not was_killed and process.returncode != ("wget" in job):
         raise SystemExit(f"run {seed}, `{job}`, ended with {process.returncode}: {errors.decode()}")
     return "cut short" if process.returncode != ("wget" in job) else "finished"
@@ -109,6 +117,14 @@ def soak(binary: str, runs: int, at_once: int) -> None:
     with ThreadPoolExecutor(at_once) as pool:
         endings = Counter(pool.map(lambda seed: run_one(binary, seed), range(runs)))
     seconds = time.monotonic() - started
+    # Before any launch could clear them away.
+    deadline = time.monotonic() + 30
+    while orphans := leftovers(warden)["processes"] - before["processes"]:
+        if time.monotonic() > deadline:
+            raise SystemExit(f"these processes have outlived their sandboxes: {orphans}")
+        time.sleep(0.1)
+    if not endings["cut short"]:
+        raise SystemExit("no kill has hit")
     for _ in range(10):
         if not (left := {kind: new for kind, now in settle().items() if (new := now - before[kind])}):
             print(f"{runs} runs, {at_once} at a time, in {seconds:.0f} s: {dict(endings)}; nothing is left over")

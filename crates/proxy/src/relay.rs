@@ -19,6 +19,8 @@ use crate::secrets::Scanner;
 const BUFFER_BYTES: std::ops::RangeInclusive<usize> = 8 << 10..=128 << 10;
 /// A download that has come this far goes through a pipe, which saves two copies.
 const BULK_BYTES: usize = 1 << 20;
+/// It gives its pipe back after this long at rest, since pipes count against the user's allowance of pages.
+const PIPE_REST: std::time::Duration = std::time::Duration::from_secs(1);
 /// Each takes two descriptors.
 static PIPES: Semaphore = Semaphore::const_new(8);
 
@@ -83,7 +85,15 @@ impl Relay {
         loop {
             // Only a read waits, finds the end, and steps over urgent data.
             let mut read = ReadBuf::new(&mut buffer);
-            self.poll(|upstream, context| upstream.poll_read(context, &mut read)).await?;
+            let has_pipe = pipe.is_some();
+            tokio::select! {
+                biased;
+                ended = self.poll(|upstream, context| upstream.poll_read(context, &mut read)) => ended?,
+                () = async { tokio::time::sleep(PIPE_REST).await }, if has_pipe => {
+                    (total, pipe) = (0, None);
+                    continue;
+                }
+            }
             let count = read.filled().len();
             if count == 0 {
                 return client.shutdown().await;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming};
 
 const LAST: &str =
-    r#"{"error":{"code":"unavailable","message":"the sandbox was killed, or reached its end of life"}}"#;
+    r#"{"error":{"code":"unavailable","message":"the sandbox was killed or reached its end of life"}}"#;
 
 /// Where the stream is in its frames. Only their lengths are read.
 #[derive(Default)]

@@ -116,9 +116,13 @@ impl Server {
         let upkeep = &self.settings.upkeep;
         if let Some(age) = upkeep.max_age {
             let due = UNIX_EPOCH + Duration::from_secs(upkeep.standing()?.boot_time) + age;
-            // A server that starts on an old host still gives its sandboxes their time.
-            let (deadline, mut complaint) =
-                (due.max(SystemTime::now()) + upkeep.drain_time, Complaint::default());
+            // Each sandbox has its time, even on a host that was old before it had a limit. No restart puts this off.
+            let newest = self
+                .all()
+                .iter()
+                .map(|sandbox| sandbox.look(|facts| facts.started))
+                .fold(due, SystemTime::max);
+            let (deadline, mut complaint) = (newest + upkeep.drain_time, Complaint::default());
             complaint.of(self.rotate_alone(due, deadline));
             self.every(TICK, move |server| _ = complaint.of(server.rotate_alone(due, deadline)))?;
         }

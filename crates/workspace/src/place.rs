@@ -20,7 +20,8 @@ pub(crate) struct Stamp {
 impl Stamp {
     pub fn of(stat: &Stat) -> Self {
         // Replacing one name of a file moves the change time of its others.
-        let links = if is_directory(stat) { 1 } else { stat.st_nlink };
+        #[allow(clippy::useless_conversion, reason = "it is narrower on aarch64")]
+        let links = if is_directory(stat) { 1 } else { stat.st_nlink.into() };
         let file = (changed_at(stat), (stat.st_mtime, stat.st_mtime_nsec), stat.st_size, stat.st_mode);
         Self { inode: stat.st_ino, file: (!is_directory(stat)).then_some(file), links }
     }

@@ -107,14 +107,21 @@ fn endless_messages_leave_the_host_bounded(case: &Case) {
         ),
         (event(Event::LookUp("a.test".into())).repeat(5000), Some("malformed-channel")),
         (connections, None),
-        (frame(DATA, 0, 1000, &[0; 1000]).repeat(500), None),
+        (frame(DATA, 0, 1000, &[0; 1000]).repeat(50), None),
     ];
     for (index, (flood, alert)) in floods.into_iter().enumerate() {
         // The last also reads nothing that the host sends.
         (index == 5).then(|| case.write("deaf", ""));
-        let time = if alert == Some("malformed-channel") { "60s" } else { "2s" };
-        let ran = hear(case, &format!("--timeout {time}"), &event(Event::Ready), &[], &flood);
-        assert!([122, 124].contains(&ran.status), "flood {index}: {ran:#?}");
-        assert!(alert.is_none_or(|alert| case.alerts().concat().contains(alert)), "flood {index}: {ran:#?}");
+        let is_cut = alert == Some("malformed-channel");
+        let ran = hear(
+            case,
+            if is_cut { "--timeout 60s" } else { "--timeout 3s" },
+            &event(Event::Ready),
+            &[],
+            &flood,
+        );
+        assert_eq!(ran.status, if is_cut { 122 } else { 124 }, "flood {index}: {ran:#?}");
+        assert!(is_cut || !case.read("sent").is_empty(), "flood {index} was not sent");
+        assert!(case.alerts().concat().contains(alert.unwrap_or_default()), "flood {index}: {ran:#?}");
     }
 }

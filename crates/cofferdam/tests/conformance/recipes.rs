@@ -8,11 +8,12 @@ crate::cases![
     the_e2b_api_is_hosted[Container, RootCaller],
 ];
 
-/// The script under that heading, with these words replaced.
+/// The scripts under that heading, with these words replaced.
 fn cook(case: &Case, heading: &str, replaced: &[(&str, &str)]) -> Ran {
     let section = include_str!("../../../../docs/recipes.md").split_once(heading).unwrap().1;
-    let script = section.split_once("```sh\n").unwrap().1.split_once("```").unwrap().0;
-    let script = replaced.iter().fold(script.to_owned(), |script, (old, new)| script.replace(old, new));
+    let blocks = section.split("\n## ").next().unwrap().split("```sh\n").skip(1);
+    let script: String = blocks.map(|block| block.split_once("```").unwrap().0).collect();
+    let script = replaced.iter().fold(script, |script, (old, new)| script.replace(old, new));
     let python = Suite::fixtures().join("venv/bin");
     let python = if case.uid == 0 { python.display().to_string() } else { "/usr/bin".into() };
     case.host(&format!("export API_KEY=sk-real-key PATH=${{CD%/*}}:~/bin:{python}:$PATH\n{script}"))

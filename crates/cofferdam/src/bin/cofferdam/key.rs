@@ -21,6 +21,7 @@ pub struct Arguments {
 enum Command {
     /// Print a new key, which is not shown again
     Create {
+        /// Whose sandboxes and quotas it stands for
         #[arg(value_parser = check_name)]
         tenant: String,
     },

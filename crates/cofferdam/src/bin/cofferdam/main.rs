@@ -36,7 +36,8 @@ struct Arguments {
     command: Command,
 }
 
-// Describing every command takes a millisecond.
+// Describing every command takes a millisecond. With `defer`, a doc comment on a struct of arguments would replace
+// its command's.
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {
@@ -170,4 +171,21 @@ fn main() -> ExitCode {
         status::NEVER_STARTED
     });
     status.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn each_command_keeps_its_description_once_it_is_built() {
+        let describe = |all: &clap::Command| -> Vec<_> {
+            let ours = all.get_subcommands().filter(|command| command.get_name() != "help");
+            ours.map(|command| command.get_about().unwrap().to_string()).collect()
+        };
+        let mut all = super::Arguments::command();
+        let before = describe(&all);
+        all.build();
+        assert_eq!(describe(&all), before);
+    }
 }

@@ -4,14 +4,35 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValue, TypedValueParser};
 use cofferdam_policy::{
-    Action, Cpus, Entry, Files, Isolation, Limits, Pids, Pin, Policy, PolicyPath, Publish, Rule, Size,
-    Timeout, Variable, Vmm, WorkspaceMode,
+    Action, Cpus, Entry, Files, InvalidValue, Isolation, Limits, Pids, Pin, Policy, PolicyPath, Publish,
+    Rule, Size, Timeout, Variable, Vmm, WorkspaceMode,
 };
 use cofferdam_runtime::{Step, caller_home};
 
 use crate::load::{Loaded, load};
+
+/// Parses as the type does, and gives completions the words to offer.
+#[derive(Clone)]
+struct Words<T>(&'static str, fn(&str) -> Result<T, InvalidValue>);
+
+impl<T: Clone + Send + Sync + 'static> TypedValueParser for Words<T> {
+    type Value = T;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        argument: Option<&clap::Arg>,
+        value: &std::ffi::OsStr,
+    ) -> Result<T, clap::Error> {
+        self.1.parse_ref(command, argument, value)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(self.0.split(' ').map(PossibleValue::new)))
+    }
+}
 
 #[derive(Args)]
 pub struct PolicyOptions {
@@ -19,10 +40,11 @@ pub struct PolicyOptions {
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
     /// The tier: container, gvisor or microvm [default: container]
-    #[arg(long, value_name = "TIER")]
+    #[arg(long, value_name = "TIER", hide_possible_values = true)]
+    #[arg(value_parser = Words("container gvisor microvm", str::parse::<Isolation>))]
     pub isolation: Option<Isolation>,
     /// The microVM's monitor: firecracker or qemu [default: firecracker if it is installed]
-    #[arg(long)]
+    #[arg(long, hide_possible_values = true, value_parser = Words("firecracker qemu", str::parse::<Vmm>))]
     vmm: Option<Vmm>,
     /// The root filesystem; a microVM needs one [default: the host's system directories]
     #[arg(long, value_name = "NAME")]
@@ -32,7 +54,8 @@ pub struct PolicyOptions {
     user: Option<String>,
 
     /// How the sandbox sees the workspace: write, review, read-only or none [default: write]
-    #[arg(long, value_name = "MODE", help_heading = "Files")]
+    #[arg(long, value_name = "MODE", help_heading = "Files", hide_possible_values = true)]
+    #[arg(value_parser = Words("write review read-only none", str::parse::<WorkspaceMode>))]
     pub workspace_mode: Option<WorkspaceMode>,
     /// Show a host path, read-only
     #[arg(long, value_name = "PATH", help_heading = "Files")]
@@ -91,7 +114,8 @@ pub struct PolicyOptions {
     timeout: Option<Timeout>,
 
     /// What a high-severity alert does: log, freeze, rollback or kill [default: log]
-    #[arg(long, value_name = "ACTION", help_heading = "Alerts")]
+    #[arg(long, value_name = "ACTION", help_heading = "Alerts", hide_possible_values = true)]
+    #[arg(value_parser = Words("log freeze rollback kill", str::parse::<Action>))]
     on_alert: Option<Action>,
 }
 

@@ -19,7 +19,7 @@ pub struct Arguments {
     pub launch: LaunchOptions,
 }
 
-/// What `run` and `create` share.
+// What `run` and `create` share.
 #[derive(Args)]
 pub struct LaunchOptions {
     /// A name for later commands

@@ -22,7 +22,7 @@ pub struct Arguments {
     sandbox: SandboxOptions,
 }
 
-/// The sandbox to probe.
+// The sandbox to probe.
 #[derive(Args)]
 pub struct SandboxOptions {
     /// Run a microVM without KVM, which is slow and no security boundary

@@ -12,6 +12,7 @@ pub enum Command {
     Create {
         /// A name or an id
         sandbox: String,
+        /// A name for the snapshot
         #[arg(value_parser = check_name)]
         name: String,
         /// Leave the processes out

@@ -1,5 +1,6 @@
 /* Stands in for runsc, and so for a guest and its agent. It starts as they would, sends the file `once`, and then
- * the file `again` until it is stopped, for a minute at most. The files are in the directory SCRIPT. */
+ * the file `again` until it is stopped, for a minute at most, and adds a byte to `sent` each time. The files are in the
+ * directory SCRIPT. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
@@ -25,6 +26,7 @@ int main(int count, char **words) {
     read(0, heard, sizeof heard);
     say(load(SCRIPT "/once"));
     ssize_t size = load(SCRIPT "/again");
-    for (time_t end = time(0) + 60; size > 0 && time(0) < end;) say(size);
+    int tally = open(SCRIPT "/sent", O_WRONLY | O_CREAT | O_TRUNC, 0644);
+    for (time_t end = time(0) + 60; size > 0 && time(0) < end; write(tally, "", 1)) say(size);
     sleep(60);
 }
