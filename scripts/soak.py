@@ -29,7 +29,7 @@ JOBS = [
     "run --workspace-mode review -- true",
     "exec box -- true",
 ]
-# One of its processes is always killed, and then the rest must end.
+# Only a kill ends it.
 ENDLESS = "run -- sleep 600"
 
 
@@ -68,9 +68,11 @@ def run_one(binary: str, seed: int) -> str:
         if is_target:
             time.sleep(chance.choice([0.01, 0.1, 1, 3]) * chance.random())
         was_killed = is_target and process.poll() is None and kill_one(process, chance)
-        if job == ENDLESS and not was_killed:
-            process.kill()
-            was_killed = True
+        # A kill may have hit a helper whose work was done.
+        while job == ENDLESS and process.poll() is None:
+            was_killed |= kill_one(process, chance)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
         try:
             _, errors = process.communicate(timeout=300)
         finally:
@@ -110,6 +112,10 @@ def soak(binary: str, runs: int, at_once: int) -> None:
         # The next launch clears up after a keeper that was killed.
         for job in JOBS:
             subprocess.run([binary, *job.split()], stdin=subprocess.DEVNULL, capture_output=True)
+        # The records of ended sandboxes stay for up to an hour.
+        for mark in Path("../state/sandboxes").glob("*/spent"):
+            os.utime(mark, (0, 0))
+        subprocess.run([binary, "run", "true"], stdin=subprocess.DEVNULL, capture_output=True, check=True)
         return leftovers(warden)
 
     (warden,) = children(os.getpid())

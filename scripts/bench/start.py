@@ -111,15 +111,15 @@ def growth(binary: Path, runs: int) -> Iterator[Row]:
             many, few = (peak_mib(words, environment) for words in commands)
             yield Row(f"{measure}, peak MiB", many, less, few, 10)
 
-        for count in 20_000, 2000:
+        for count in 10_000, 1000:
             rules = ", ".join(f"'host-{index}.example.com'" for index in range(count))
             Path(f"../{count}.toml").write_text(f"version = 1\nnetwork.allow = [{rules}]")
         # The request starts the proxy, which takes the rules too.
         refused = ["sh", "-c", "! busybox wget -q http://refused.test 2>/dev/null"]
         yield from compare(
-            "A run with 20,000 rules",
-            "2,000",
-            [[*ours, f"--policy=../{count}.toml", *refused] for count in (20_000, 2000)],
+            "A run with 10,000 rules",
+            "1,000",
+            [[*ours, f"--policy=../{count}.toml", *refused] for count in (10_000, 1000)],
         )
 
         for count in 100_000, 10_000:

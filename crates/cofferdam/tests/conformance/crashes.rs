@@ -12,6 +12,7 @@ crate::cases![
     a_killed_snapshot_is_whole_or_absent[Shell, Recent],
     a_killed_apply_loses_nothing[Container],
     a_killed_create_leaves_nothing[Container],
+    ended_sandboxes_do_not_pile_up[Container],
 ];
 
 fn warden(case: &Case) -> u32 {
@@ -141,4 +142,17 @@ fn a_killed_create_leaves_nothing(case: &Case) {
         case.order("ls -q").prints("");
         assert_eq!(names(&case.state().join("sandboxes")), Vec::<String>::new());
     }
+}
+
+fn ended_sandboxes_do_not_pile_up(case: &Case) {
+    case.sh("--name kept --workspace-mode review", "touch new").succeeds();
+    case.host("for n in $(seq 35); do $RUN --name box$n --workspace-mode review true; done").succeeds();
+    let parent = case.state().join("sandboxes");
+    let left_after = |age: &str| {
+        case.host(&format!("touch -d '-{age}' {}/[0-9a-f]*/spent; $RUN true", parent.display())).succeeds();
+        names(&parent).iter().filter(|name| !name.starts_with('@')).count()
+    };
+    assert_eq!(left_after("1 minute"), 32 + 1);
+    assert_eq!(left_after("2 hours"), 1);
+    assert!(case.order("diff kept").succeeds().out.contains("b/new"));
 }

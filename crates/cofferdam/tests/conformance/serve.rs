@@ -108,9 +108,9 @@ fn a_pod_gives_its_sandboxes_cgroups_and_restarts_the_server(case: &Case) {
         systemd-run -q --scope -p Delegate=yes sh -e scope &
         $call -d {} > /dev/null
         read entry < /proc/$!/task/$!/children || true
+        trap 'kill $entry; wait $!' EXIT
         for child in $(cat /proc/$entry/task/$entry/children); do ! grep -qa serve /proc/$child/cmdline || kill -9 $child; done
-        sleep 1; $call; nsenter -pmt $entry $CD inspect --json $($CD ls -q)
-        kill $entry; wait $!"#;
+        sleep 1; $call; nsenter -p -m -t $entry $CD inspect --json $($CD ls -q)"#;
     let ran = case.host(script).succeeds().says("status 137, and starts again");
     assert!(ran.out.contains(r#""state":"running""#) && ran.out.contains("cgroup-v2"), "{ran:#?}");
 }

@@ -28,6 +28,9 @@ const PARENT: &str = "sandboxes";
 const CONTROL: &str = "control";
 const SPENT: &str = "spent";
 const SPENT_FOR: Duration = Duration::from_hours(1);
+/// Every launch reads each spent folder. So beyond this many, the older stay only for a client that is on its way.
+const MAX_SPENT: usize = 32;
+const SPENT_AT_LEAST: Duration = Duration::from_secs(10);
 
 pub fn check_name(text: &str) -> std::result::Result<String, &'static str> {
     let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
@@ -107,7 +110,7 @@ impl Turn {
             children(&folder.snapshots()).partition(|path| starts_with(path, "."));
         let standing = match layer.is_some() || !snapshots.is_empty() {
             true => Standing::Listed,
-            false if folder.is_lately_spent() => Standing::Spent,
+            false if folder.spent_for().is_some_and(|age| age < SPENT_FOR) => Standing::Spent,
             false => return (self.retire(folder).into_iter().collect(), Standing::Gone),
         };
         let layers = children(&folder.path).filter(|path| {
@@ -130,19 +133,26 @@ pub(crate) fn sweep(state: &State) -> Vec<Folder> {
     let Some(turn) = state.path.join(PARENT).exists().then(Turn::take).and_then(Result::ok) else {
         return Vec::new();
     };
-    let (mut stale, mut folders) = (Vec::new(), Vec::new());
+    let (mut stale, mut folders, mut spent) = (Vec::new(), Vec::new(), Vec::new());
     for path in children(&turn.parent) {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if let Some(folder) = turn.with_id(&name) {
             let (more, standing) = turn.tidy(&folder);
             stale.extend(more);
-            folders.extend((standing == Standing::Listed).then_some(folder));
+            match standing {
+                Standing::Listed => folders.push(folder),
+                Standing::Spent => spent.extend(folder.spent_for().map(|age| (age, folder))),
+                Standing::Gone => {}
+            }
         } else if name.starts_with('.') {
             stale.push(path);
         } else if name.strip_prefix('@').is_some_and(|name| turn.named(name).is_none()) {
             let _ = fs::remove_file(path);
         }
     }
+    spent.sort_by_key(|(age, _)| *age);
+    let surplus = spent.iter().skip(MAX_SPENT).filter(|(age, _)| *age >= SPENT_AT_LEAST);
+    stale.extend(surplus.filter_map(|(_, folder)| turn.retire(folder).ok()));
     drop(turn);
     stale.iter().for_each(|path| remove_unused(path));
     folders
@@ -222,9 +232,9 @@ impl Folder {
         let _ = File::create(self.path.join(SPENT));
     }
 
-    fn is_lately_spent(&self) -> bool {
+    fn spent_for(&self) -> Option<Duration> {
         let since = self.path.join(SPENT).metadata().and_then(|mark| mark.modified());
-        since.is_ok_and(|time| time.elapsed().unwrap_or_default() < SPENT_FOR)
+        since.ok().map(|time| time.elapsed().unwrap_or_default())
     }
 
     pub fn snapshots(&self) -> PathBuf {
