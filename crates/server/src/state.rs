@@ -78,6 +78,8 @@ pub(crate) struct Sandbox {
     pub turn: Mutex<()>,
     /// A thread is seeing to its end.
     pub is_ending: std::sync::atomic::AtomicBool,
+    /// Tells of each time that it stops running.
+    pub pauses: tokio::sync::watch::Sender<()>,
 }
 
 impl Sandbox {
@@ -160,6 +162,7 @@ impl Server {
             facts: Mutex::new(facts),
             turn: Mutex::default(),
             is_ending: false.into(),
+            pauses: Default::default(),
         });
         lock(&self.sandboxes).insert(sandbox.handle.id().into(), Arc::clone(&sandbox));
         sandbox
@@ -200,7 +203,11 @@ impl Server {
         let mut facts = sandbox.facts();
         change(&mut facts);
         lock(&self.store).put(Table::Sandboxes, &facts.id, &facts)?;
+        let rests = facts.state != State::Running && sandbox.look(|old| old.state == State::Running);
         *lock(&sandbox.facts) = facts;
+        if rests {
+            sandbox.pauses.send_replace(());
+        }
         Ok(())
     }
 

@@ -32,6 +32,11 @@ pub(crate) fn gone() -> Refusal {
     Refusal(502, "the sandbox was not found".into())
 }
 
+fn paused() -> Refusal {
+    // The SDKs look for the first words.
+    Refusal(502, "the sandbox was not found running, but paused; connect to it first".into())
+}
+
 /// Compared as hashes, so that the time that it takes says nothing of the secret.
 pub(crate) fn is_same(given: &str, secret: &str) -> bool {
     Sha256::digest(given) == Sha256::digest(secret)
@@ -103,7 +108,17 @@ pub(crate) fn target(server: &Server, request: &Request<Incoming>) -> Answer<Opt
     Ok(Some(Target { sandbox: server.by_public_id(id).filter(has_right).ok_or_else(gone)?, port }))
 }
 
-pub(crate) async fn pass(
+pub(crate) async fn pass(server: Arc<Server>, target: Target, request: Request<Incoming>) -> Answer {
+    let mut pauses = target.sandbox.pauses.subscribe();
+    tokio::select! {
+        biased;
+        answer = ask(server, target, request) => answer,
+        // Nothing inside would answer until the sandbox is resumed.
+        Ok(()) = pauses.changed() => Err(paused()),
+    }
+}
+
+async fn ask(
     server: Arc<Server>,
     Target { sandbox, port }: Target,
     mut request: Request<Incoming>,
@@ -113,13 +128,7 @@ pub(crate) async fn pass(
         match sandbox.look(|facts| (facts.state, facts.resumes_on_traffic)) {
             (State::Running, _) => {}
             (State::Paused, true) => server.wake_for_traffic(&sandbox)?,
-            // The SDKs look for the first words.
-            _ => {
-                return Err(Refusal(
-                    502,
-                    "the sandbox was not found running, but paused; connect to it first".into(),
-                ));
-            }
+            _ => return Err(paused()),
         }
         let mut stream = sandbox.handle.dial(port).map_err(|_| gone())?;
         if stream.is_none() && port == INTERPRETER_PORT {

@@ -10,6 +10,7 @@ crate::cases![
     the_policy_is_a_ceiling[Container, RootCaller],
     quotas_hold[Container, RootCaller],
     nothing_ends_a_freeze_or_puts_off_the_end[Container, RootCaller],
+    a_pause_answers_the_requests_that_wait[Container, RootCaller],
     sandboxes_outlive_the_server[Container, RootCaller],
     ports_are_reached_by_name_over_tls[Container, RootCaller],
     a_client_that_stops_reading_stalls_only_itself[Container, RootCaller],
@@ -50,6 +51,7 @@ driven! {
     the_policy_is_a_ceiling quotas_hold sandboxes_outlive_the_server ports_are_reached_by_name_over_tls
     a_client_that_stops_reading_stalls_only_itself templates_are_built_in_a_sandbox the_code_interpreter_works
     nothing_ends_a_freeze_or_puts_off_the_end an_old_host_is_drained_and_asks_for_a_reboot
+    a_pause_answers_the_requests_that_wait
 }
 
 fn what_is_unsafe_is_refused_at_the_start(case: &Case) {

@@ -345,6 +345,25 @@ def quotas_hold():
     assert 'cofferdam_sandboxes{state="running"} 8' in httpx.get(URL + "/metrics").text
 
 
+def a_pause_answers_the_requests_that_wait():
+    serve()
+    box, answers = Sandbox.create(), []
+    mute = (
+        "import socket; s = socket.create_server(('', 8000)); print(); c = s.accept(); c[0].recv(1); print(); input()"
+    )
+    lines = iter(box.commands.run(f'/usr/bin/python3 -uc "{mute}"', background=True, stdin=True, timeout=30))
+    next(lines)
+    headers = {"E2b-Sandbox-Id": box.sandbox_id, "E2b-Sandbox-Port": "8000", "X-Access-Token": box._envd_access_token}
+    threading.Thread(target=lambda: answers.append(httpx.get(URL, headers=headers, timeout=60)), daemon=True).start()
+    next(lines)
+    box.set_timeout(100)
+    assert not answers
+    box.pause()
+    eventually(lambda: answers)
+    assert answers[0].status_code == 502 and "paused" in answers[0].text
+    assert out(box.connect(), "echo up") == "up"
+
+
 def sandboxes_outlive_the_server():
     server = serve()
     box, paused, lost, brief = (Sandbox.create(metadata={"n": str(n)}) for n in range(4))
