@@ -22,8 +22,9 @@ impl Server {
             }
         }
         for id in rows.keys() {
+            let has_ended = matches!(Handle::find(id).and_then(|handle| handle.is_alive()), Ok(false));
             // It would run on, outside every quota.
-            if state_directory("sandboxes")?.join(id).exists() {
+            if !has_ended && state_directory("sandboxes")?.join(id).exists() {
                 return Err(Failure::new(
                     format_args!("adopt the sandbox {id}"),
                     "its record cannot be read",

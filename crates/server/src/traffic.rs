@@ -11,6 +11,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use sha2::{Digest, Sha256};
+use tokio::sync::{oneshot, watch};
 
 use crate::frames::Frames;
 use crate::pace::Lane;
@@ -21,6 +22,8 @@ use crate::state::{Sandbox, Server, State};
 
 const ACCESS: &str = "x-access-token";
 const TRAFFIC: &str = "e2b-traffic-access-token";
+
+type Pauses = watch::Receiver<()>;
 
 pub(crate) struct Target {
     sandbox: Arc<Sandbox>,
@@ -109,26 +112,31 @@ pub(crate) fn target(server: &Server, request: &Request<Incoming>) -> Answer<Opt
 }
 
 pub(crate) async fn pass(server: Arc<Server>, target: Target, request: Request<Incoming>) -> Answer {
-    let mut pauses = target.sandbox.pauses.subscribe();
+    let (admit, admitted) = oneshot::channel::<Pauses>();
+    let pause = async { admitted.await.ok()?.changed().await.ok() };
     tokio::select! {
         biased;
-        answer = ask(server, target, request) => answer,
+        answer = ask(server, target, request, admit) => answer,
         // Nothing inside would answer until the sandbox is resumed.
-        Ok(()) = pauses.changed() => Err(paused()),
+        Some(()) = pause => Err(paused()),
     }
 }
 
+/// Tells `admit` once the sandbox runs. Until then a pause is no refusal, since the request may wake it.
 async fn ask(
     server: Arc<Server>,
     Target { sandbox, port }: Target,
     mut request: Request<Incoming>,
+    admit: oneshot::Sender<Pauses>,
 ) -> Answer {
     let (shared, tenant) = (Arc::clone(&server), sandbox.look(|facts| facts.build.tenant.clone()));
     let stream = shared.pace.run(Lane::Traffic, &tenant, move || {
-        match sandbox.look(|facts| (facts.state, facts.resumes_on_traffic)) {
-            (State::Running, _) => {}
-            (State::Paused, true) => server.wake_for_traffic(&sandbox)?,
-            _ => return Err(paused()),
+        if sandbox.look(|facts| facts.state == State::Paused && facts.resumes_on_traffic) {
+            server.wake_for_traffic(&sandbox)?;
+        }
+        let _ = admit.send(sandbox.pauses.subscribe());
+        if sandbox.look(|facts| facts.state != State::Running) {
+            return Err(paused());
         }
         let mut stream = sandbox.handle.dial(port).map_err(|_| gone())?;
         if stream.is_none() && port == INTERPRETER_PORT {

@@ -366,7 +366,7 @@ def a_pause_answers_the_requests_that_wait():
 
 def sandboxes_outlive_the_server():
     server = serve()
-    box, paused, lost, brief = (Sandbox.create(metadata={"n": str(n)}) for n in range(4))
+    box, paused, lost, ended, brief = (Sandbox.create(metadata={"n": str(n)}) for n in range(5))
     cat, snapshot = box.commands.run("cat > typed", background=True, stdin=True), box.create_snapshot()
     paused.pause()
     box.set_timeout(999)
@@ -375,12 +375,14 @@ def sandboxes_outlive_the_server():
     server.kill()
     server.wait()
     cofferdam("rm", "--force", lost.sandbox_id)
+    os.kill(json.loads(cofferdam("inspect", "--json", ended.sandbox_id))["pid"], signal.SIGTERM)
+    eventually(lambda: ended.sandbox_id not in cofferdam("ls"))
 
     server = serve()
     assert box.get_info() == before and paused.get_info().state == "paused"
     box.commands.send_stdin(cat.pid, "kept")
     eventually(lambda: box.files.read("typed") == "kept")
-    assert out(paused.connect(), "echo up") == "up" and not lost.is_running()
+    assert out(paused.connect(), "echo up") == "up" and not lost.is_running() and not ended.is_running()
     eventually(lambda: not brief.is_running())
     assert Sandbox.create(snapshot.snapshot_id).kill()
     slow = box.commands.run("sleep 0.5; echo finished", background=True)
