@@ -23,7 +23,8 @@ fn limits_hit(case: &Case) -> Vec<String> {
     case.records("limit.hit").iter().map(|record| record["limit"].as_str().unwrap().into()).collect()
 }
 
-const ALLOCATE: &str = "data = b'x' * (160 << 20)";
+/// In small steps, so that the kernel has the program's own code to evict and reread.
+const ALLOCATE: &str = "data = [b'x' * (100 << 10) for _ in range(1600)]";
 
 fn memory(case: &Case) {
     case.python("--memory 96M", ALLOCATE).exits(137).says("the memory limit is 96MiB");
