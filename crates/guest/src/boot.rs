@@ -19,7 +19,6 @@ const SETTINGS: [(&str, &str); 3] = [
     ("/proc/sys/user/max_user_namespaces", "0"),
     ("/cgroup/cgroup.subtree_control", "+pids +memory"),
 ];
-const GENERATIONAL_RECLAIM: &str = "/sys/kernel/mm/lru_gen/enabled";
 const DISK_DRIVER: &str = "/sys/bus/virtio/drivers/virtio_blk";
 
 /// Devices appear a moment after their drivers load.
@@ -51,10 +50,6 @@ pub(crate) fn boot(over_vsock: bool) -> Result<OwnedFd> {
     cofferdam_sys::net::raise_loopback().step("bring up the loopback interface")?;
     for (file, value) in SETTINGS {
         fs::write(file, value).step(format_args!("write {file}"))?;
-    }
-    // With it, a workload that creeps up to its memory limit rereads its own code for minutes, and is not killed.
-    if Path::new(GENERATIONAL_RECLAIM).exists() {
-        fs::write(GENERATIONAL_RECLAIM, "0").step(format_args!("write {GENERATIONAL_RECLAIM}"))?;
     }
     fs::create_dir(CGROUP).step("make the workload's cgroup")?;
     if over_vsock {

@@ -4,6 +4,7 @@ mod boot;
 mod gvisor;
 mod microvm;
 mod root;
+mod thrash;
 mod tracer;
 mod watcher;
 

@@ -18,7 +18,7 @@ use rustix::thread::UnshareFlags;
 use crate::boot::CGROUP;
 use crate::root::{self, Layered, WORK};
 use crate::watcher::{Calls, Sensors, watch_decoys};
-use crate::{Setup, boot};
+use crate::{Setup, boot, thrash};
 
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Result<Event> {
     boot::catch_up(present).step("set the clock and the random state")?;
@@ -47,6 +47,12 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Resul
     let process = fork(namespaces, Some(cgroup.as_fd()), &kept, enter).step("start the agent")?;
     // A busy workload must not make the guest look dead.
     let _ = rustix::process::nice(-20);
+    let limit = setup.memory_bytes;
+    std::thread::Builder::new()
+        .spawn(move || {
+            thrash::watch(limit).inspect_err(|error| eprintln!("cannot watch for thrashing: {error}"))
+        })
+        .step("watch the memory limit")?;
     // If none come, the agent is about to say why.
     let mut fds = handover.receive_with().map(|(_, fds)| fds).unwrap_or_default().into_iter();
     let mut sensors = Sensors::new(
