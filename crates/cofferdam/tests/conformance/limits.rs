@@ -7,6 +7,7 @@ use crate::support::{Case, Engine, Finish};
 crate::cases![
     memory [Cgroups],
     memory_in_private_files_counts[Cgroups, Live],
+    only_a_process_that_thrashes_is_killed[Cgroups, Microvm],
     processes [Cgroups],
     cpu[Cgroups, Live],
     private_disk,
@@ -37,6 +38,20 @@ fn memory_in_private_files_counts(case: &Case) {
     let ran = case.sh("--memory 96M", script).says("the memory limit is 96MiB");
     assert!(matches!(ran.status, 1 | 137), "{ran:?}");
     case.sh("--memory 400M", script).succeeds();
+}
+
+fn only_a_process_that_thrashes_is_killed(case: &Case) {
+    // The parent pages through a file that is larger than the limit, and then outlives its child.
+    let script = format!(
+        "import mmap, os, random, time
+file = open('/tmp/large', 'w+b'); file.truncate(128 << 20)
+pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ); pages[::4096]
+end = time.time() + 6
+while time.time() < end: random.choice(pages)
+if not os.fork(): {ALLOCATE}; os._exit(0)
+killed_by = os.wait()[1]; time.sleep(4); print(killed_by)"
+    );
+    case.python("--memory 96M", &script).prints("9");
 }
 
 fn processes(case: &Case) {
