@@ -17,6 +17,9 @@ use crate::{Setup, WORK_LABEL, share_path, shares};
 
 pub(crate) const WORK: &str = "/work";
 const ROOT: &str = "/merged/root";
+/// In `/proc`. Root needs no capability to write them, and could have the kernel start a program outside its limits.
+const KERNEL_CONTROLS: [&str; 8] =
+    ["acpi", "bus", "dynamic_debug", "fs", "irq", "scsi", "sys", "sysrq-trigger"];
 /// In an ext4 superblock.
 const LABEL_OFFSET: u64 = 1024 + 120;
 
@@ -97,6 +100,10 @@ pub(crate) fn enter(setup: &Setup) -> Result<()> {
     Ok(())
 }
 
+fn make_read_only(path: &Path) -> io::Result<()> {
+    Ok(rustix::mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID, "")?)
+}
+
 fn add(entry: &Entry, tree: Option<OwnedFd>, setup: &Setup) -> io::Result<()> {
     let path = &entry.path;
     if let Some(parent) = path.parent().filter(|parent| !parent.exists()) {
@@ -112,11 +119,7 @@ fn add(entry: &Entry, tree: Option<OwnedFd>, setup: &Setup) -> io::Result<()> {
             }
             rustix::mount::move_mount(&tree, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
             if *access != Access::Write {
-                rustix::mount::mount_remount(
-                    path,
-                    MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID,
-                    "",
-                )?;
+                make_read_only(path)?;
             }
             Ok(())
         }
@@ -125,7 +128,15 @@ fn add(entry: &Entry, tree: Option<OwnedFd>, setup: &Setup) -> io::Result<()> {
             chown(path, Some(setup.uid), Some(setup.gid))?;
             fs::set_permissions(path, Permissions::from_mode(*mode))
         }
-        (Kind::Proc, _) => mount("proc", "proc", path, "").map_err(io::Error::other),
+        (Kind::Proc, _) => {
+            mount("proc", "proc", path, "").map_err(io::Error::other)?;
+            let mut controls =
+                KERNEL_CONTROLS.iter().map(|name| path.join(name)).filter(|path| path.exists());
+            controls.try_for_each(|path| {
+                rustix::mount::mount_bind(&path, &path)?;
+                make_read_only(&path)
+            })
+        }
         (Kind::Terminals, _) => {
             mount("devpts", "devpts", path, "ptmxmode=666,mode=620").map_err(io::Error::other)
         }
