@@ -34,6 +34,10 @@ pub(crate) fn await_device<T>(what: &str, mut look: impl FnMut() -> Option<T>) -
 }
 
 pub(crate) fn boot(over_vsock: bool) -> Result<OwnedFd> {
+    // On a host, what follows would unplug the disks.
+    if !rustix::process::getpid().is_init() {
+        return Err("this is not a machine's first process; use `cofferdam run`").step("boot a guest");
+    }
     mount("devtmpfs", "devtmpfs", "/dev", "")?;
     mount("proc", "proc", "/proc", "")?;
     mount("sysfs", "sysfs", "/sys", "")?;

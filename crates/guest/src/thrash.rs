@@ -46,7 +46,7 @@ fn thrashes(limit: u64) -> io::Result<bool> {
 }
 
 struct Usage {
-    /// All but the cache of files.
+    /// All but the kernel's caches.
     held_bytes: u64,
     major_faults: u64,
 }
@@ -57,7 +57,7 @@ impl Usage {
         let stat = fs::read_to_string(format!("{CGROUP}/memory.stat"))?;
         let number = |text: &str| text.trim().parse::<u64>().map_err(io::Error::other);
         let field = |name| number(stat.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default());
-        let cached = field("active_file ")? + field("inactive_file ")?;
+        let cached = field("active_file ")? + field("inactive_file ")? + field("slab_reclaimable ")?;
         Ok(Self { held_bytes: number(&current)?.saturating_sub(cached), major_faults: field("pgmajfault ")? })
     }
 }

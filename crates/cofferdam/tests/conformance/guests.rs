@@ -11,6 +11,9 @@ crate::cases![
     the_vmm_and_the_shim_are_jailed[Guest, Shell, Privilege],
     the_vmms_jail_is_an_empty_room[Microvm],
     the_guest_has_only_the_listed_devices[Microvm, Shell],
+    root_cannot_set_the_guests_kernel[Microvm, Shell],
+    the_machine_has_room_for_the_memory_limit[Microvm],
+    the_first_process_refuses_to_run_on_a_host[Container, UserCaller],
     changes_come_back[Microvm, Shell],
     protected_paths_are_held_back[Microvm],
     a_host_edit_wins_and_the_guests_is_kept[Microvm, Shell],
@@ -100,6 +103,26 @@ fn the_guest_has_only_the_listed_devices(case: &Case) {
     let script = "grep -o 'virtio[0-9]*$' /proc/interrupts | wc -l; grep -c vd /proc/partitions; tail -n +3 /proc/net/dev | cut -d: -f1
         grep -E '^(Seccomp|NoNewPrivs|CapEff):' /proc/self/status | cut -f2";
     case.sh("", script).prints("4\n2\n    lo\n0000000000000000\n1\n2");
+}
+
+fn root_cannot_set_the_guests_kernel(case: &Case) {
+    // Each is only opened. The first is the control.
+    let script = "for file in self/comm sys/kernel/core_pattern sys/vm/overcommit_memory sysrq-trigger; do
+        test -e /proc/$file; if (: >> /proc/$file); then echo $file; fi; done";
+    case.sh("--user root", script).prints("self/comm").says("Read-only file system");
+}
+
+fn the_machine_has_room_for_the_memory_limit(case: &Case) {
+    let ran = case.sh("--memory 2G", "awk '/MemAvailable/ { print $2 }' /proc/meminfo").succeeds();
+    assert!(ran.out.trim().parse::<u64>().unwrap() >= 2 << 20, "{ran:?}");
+}
+
+fn the_first_process_refuses_to_run_on_a_host(case: &Case) {
+    case.command(&[], &case.binary)
+        .args(["__guest", "serial"])
+        .finish()
+        .exits(125)
+        .says("not a machine's first process");
 }
 
 fn changes_come_back(case: &Case) {

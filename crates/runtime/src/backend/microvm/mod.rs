@@ -29,14 +29,17 @@ use crate::snapshot::{FILES, sparse};
 use crate::view::{Guards, entries};
 use crate::{Spec, reviewing, state_directory};
 
-/// For the guest's kernel and first process, on top of the workload's memory.
-const GUEST_OVERHEAD_BYTES: u64 = 160 << 20;
 /// For the VMM, its translated code, and the host's cache of the disks.
 const VMM_OVERHEAD_BYTES: u64 = 768 << 20;
 const VMM_THREADS: u64 = 256;
 const BOOT_TIME: Duration = Duration::from_secs(90);
 /// The supervisor ends the command on time. The keeper leaves this long for its changes to come back.
 const GRACE: Duration = Duration::from_mins(5);
+
+/// The workload's memory, and more for the guest's first process and its kernel, whose tables grow with the machine.
+fn machine_bytes(workload: u64) -> u64 {
+    workload + workload / 10 + (160 << 20)
+}
 
 pub(super) struct Microvm(Launcher);
 
@@ -46,7 +49,7 @@ fn resources(spec: &Spec) -> Resources {
     let limit = |value| Some(Limit { value, enforce: Enforce::CgroupOrRlimit });
     let shares = spec.policy.limits.cpus.map(|cpus| cpus.thousandths()).filter(|shares| shares % 1000 != 0);
     Resources {
-        memory_bytes: limit(amounts.memory + GUEST_OVERHEAD_BYTES + VMM_OVERHEAD_BYTES),
+        memory_bytes: limit(machine_bytes(amounts.memory) + VMM_OVERHEAD_BYTES),
         pids: limit(VMM_THREADS),
         cpu_thousandths: shares.map(|value| Limit { value, enforce: Enforce::Cgroup }),
         scratch_bytes: 1 << 20,
@@ -79,7 +82,7 @@ struct Prepared {
 
 fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
     let (spec, amounts) = (&blueprint.spec, Amounts::of(&blueprint.spec));
-    let monitor = Monitor::choose(spec, &blueprint.view, (amounts.memory + GUEST_OVERHEAD_BYTES) >> 20)?;
+    let monitor = Monitor::choose(spec, &blueprint.view, machine_bytes(amounts.memory) >> 20)?;
     if let Some(snapshot) = blueprint.origin.memory() {
         snapshot.check_engine(&monitor.engine()?)?;
     }
