@@ -130,12 +130,13 @@ fn add(entry: &Entry, tree: Option<OwnedFd>, setup: &Setup) -> io::Result<()> {
         }
         (Kind::Proc, _) => {
             mount("proc", "proc", path, "").map_err(io::Error::other)?;
-            let mut controls =
-                KERNEL_CONTROLS.iter().map(|name| path.join(name)).filter(|path| path.exists());
-            controls.try_for_each(|path| {
-                rustix::mount::mount_bind(&path, &path)?;
-                make_read_only(&path)
-            })
+            for control in KERNEL_CONTROLS.map(|name| path.join(name)) {
+                if control.try_exists()? {
+                    rustix::mount::mount_bind(&control, &control)?;
+                    make_read_only(&control)?;
+                }
+            }
+            Ok(())
         }
         (Kind::Terminals, _) => {
             mount("devpts", "devpts", path, "ptmxmode=666,mode=620").map_err(io::Error::other)
