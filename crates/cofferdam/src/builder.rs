@@ -68,6 +68,7 @@ impl Builder {
         policy
             .anchor(&std::env::current_dir().unwrap_or_else(|_| "/".into()), caller_home().as_deref())
             .step(step)?;
+        cofferdam_runtime::check_hidden(&policy)?;
         Ok(Spec {
             policy,
             workspace: self.workspace.map(std::path::absolute).transpose().step("find the workspace")?,

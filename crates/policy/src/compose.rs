@@ -2,8 +2,7 @@
 
 use toml::{Table, Value};
 
-use crate::parse::decode;
-use crate::{ParseError, Policy};
+use crate::{Policy, toml_text};
 
 /// The keys that some files have set. Lists add up, tables merge, and a later value replaces an earlier one.
 #[derive(Default)]
@@ -12,8 +11,7 @@ pub struct Layers(Table);
 impl Layers {
     /// `policy` is what `bytes` parse to, with its paths anchored.
     pub fn add(&mut self, bytes: &[u8], policy: &Policy) -> Result<(), String> {
-        let written: Table =
-            decode(bytes).map_err(|fault: ParseError| fault.to_string())?.parse().map_err(text)?;
+        let written: Table = toml_text(bytes).parse().map_err(text)?;
         merge(&mut self.0, Table::try_from(policy).map_err(text)?, &written);
         Ok(())
     }

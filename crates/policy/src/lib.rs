@@ -22,14 +22,14 @@ pub use egress::{Destination, Egress, LOOPBACK_NAME, Permit, Route};
 pub use entry::Entry;
 pub use host::Host;
 pub use network::{Network, Publish, Secret, UpstreamProxy};
-pub use parse::{MAX_FILE_BYTES, ParseError, decode};
+pub use parse::{MAX_FILE_BYTES, ParseError, parse_versioned, toml_text};
 pub use policy::{
     Environment, Files, HostRequirements, Isolation, Limits, Policy, PolicyPath, Programs, Syscalls,
-    Variable, Vmm, Workspace, WorkspaceMode, WorkspacePath, defaults,
+    Terminal, Variable, Vmm, Workspace, WorkspaceMode, WorkspacePath, defaults,
 };
 pub use refusal::Refusal;
 pub use rule::{Pin, Rule};
-pub use text::{InvalidValue, printable};
+pub use text::{InvalidValue, decode, printable};
 pub use units::{Cpus, Pids, Size, Timeout};
 pub use watch::{Action, AlertRule, RuleSettings, Severity, Trigger, Watch, Webhook};
 

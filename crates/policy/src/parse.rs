@@ -1,14 +1,14 @@
-//! Reading a policy file, with errors that give the place and the fix.
+//! Reading a policy or a tenants file, with errors that give the place and the fix.
 
 use std::fmt;
 use std::ops::Range;
 
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use crate::policy::Policy;
-use crate::text::{closest, printable};
+use crate::text::{closest, decode, printable};
 
 /// The largest policy file.
 pub const MAX_FILE_BYTES: usize = 1 << 20;
@@ -51,67 +51,84 @@ impl fmt::Display for ParseError {
 impl Policy {
     /// Parses a policy file. Its paths stay as written: see [`Policy::anchor`].
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
-        if bytes.len() > MAX_FILE_BYTES {
-            return Err(ParseError::at(
-                "",
-                0,
-                "the file is over the limit of 1MiB; check that it is a policy",
-            ));
-        }
-        let text = decode(bytes)?;
-        let start = |span: Option<Range<usize>>| span.map_or(0, |span| span.start);
-        let table = DeTable::parse(&text).map_err(|error| {
-            let offset = start(error.span());
-            ParseError::at(&text, offset, &syntax_advice(error.message(), &text, offset))
-        })?;
-        check_version(table.get_ref())
-            .and_then(|()| check_sections(table.get_ref()))
-            .and_then(|()| check_lengths(table.get_ref()))
-            .map_err(|fault| ParseError::at(&text, fault.span().start, fault.get_ref()))?;
-        let policy = Self::deserialize(Deserializer::from(table.clone()))
-            .map_err(|error| ParseError::at(&text, start(error.span()), &value_advice(error.message())))?;
+        let policy: Self = parse_table(bytes, Self::VERSION, check_sections, home_of)?;
         policy.watch.effective_rules().map_err(|(name, fault)| {
-            let rules = table.get_ref().get("watch").and_then(|watch| watch.get_ref().get("rules"));
-            let rule = rules.and_then(|rules| rules.get_ref().get(name.as_str()));
-            ParseError::at(&text, start(rule.map(Spanned::span)), &fault.to_string())
+            let text = toml_text(bytes);
+            let place = |table: Spanned<DeTable<'_>>| {
+                Some(
+                    table
+                        .get_ref()
+                        .get("watch")?
+                        .get_ref()
+                        .get("rules")?
+                        .get_ref()
+                        .get(name.as_str())?
+                        .span(),
+                )
+            };
+            ParseError::at(&text, start(DeTable::parse(&text).ok().and_then(place)), &fault.to_string())
         })?;
         Ok(policy)
     }
 }
 
-/// Decodes UTF-8 or, given its byte order mark, UTF-16, and turns any line ending into `\n`.
-pub fn decode(bytes: &[u8]) -> Result<String, ParseError> {
-    let fault = |valid: &str| {
-        ParseError::at(valid, valid.len(), "this is not UTF-8 text; save the file with the UTF-8 encoding")
-    };
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| match rest.as_chunks() {
-        (pairs, []) => {
-            char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
-        }
-        _ => None,
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes).ok_or_else(|| fault(""))?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes).ok_or_else(|| fault(""))?,
-        _ => String::from_utf8(bytes.to_vec())
-            .map_err(|_| fault(bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid())))?,
-    };
-    if let Some(nul) = text.find('\0') {
-        return Err(fault(&text[..nul]));
+/// Parses another of our TOML formats, which takes the same encodings and limits as a policy.
+pub fn parse_versioned<T: DeserializeOwned>(bytes: &[u8], version: u32) -> Result<T, ParseError> {
+    parse_table(bytes, version, |_| Ok(()), |_| None)
+}
+
+/// A TOML file's text, with `\n` for any line ending.
+pub fn toml_text(bytes: &[u8]) -> String {
+    decode(bytes).replace("\r\n", "\n").replace('\r', "\n")
+}
+
+fn start(span: Option<Range<usize>>) -> usize {
+    span.map_or(0, |span| span.start)
+}
+
+fn parse_table<T: DeserializeOwned>(
+    bytes: &[u8],
+    version: u32,
+    check: fn(&DeTable<'_>) -> Result<(), Spanned<String>>,
+    home_of: fn(&str) -> Option<Home>,
+) -> Result<T, ParseError> {
+    if bytes.len() > MAX_FILE_BYTES {
+        return Err(ParseError::at(
+            "",
+            0,
+            "the file is over the limit of 1MiB; check that it is the right one",
+        ));
     }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let text = toml_text(bytes);
+    // A path with a replaced byte in it would name, and so hide, another file.
+    if let Some(offset) = text.find(['\0', char::REPLACEMENT_CHARACTER]) {
+        return Err(ParseError::at(
+            &text,
+            offset,
+            "this is not UTF-8 text; save the file with the UTF-8 encoding",
+        ));
+    }
+    let table = DeTable::parse(&text).map_err(|error| {
+        let offset = start(error.span());
+        ParseError::at(&text, offset, &syntax_advice(error.message(), &text, offset))
+    })?;
+    check_version(table.get_ref(), version)
+        .and_then(|()| check(table.get_ref()))
+        .and_then(|()| check_lengths(table.get_ref()))
+        .map_err(|fault| ParseError::at(&text, fault.span().start, fault.get_ref()))?;
+    T::deserialize(Deserializer::from(table))
+        .map_err(|error| ParseError::at(&text, start(error.span()), &value_advice(error.message(), home_of)))
 }
 
 /// Comes first, since the keys of a newer format would only be reported as unknown.
-fn check_version(table: &DeTable<'_>) -> Result<(), Spanned<String>> {
-    let current = Policy::VERSION;
+fn check_version(table: &DeTable<'_>, current: u32) -> Result<(), Spanned<String>> {
     let Some(version) = table.get("version") else {
         let misspelt = table.keys().find(|key| closest(key.get_ref(), ["version"]).is_some());
         return Err(match misspelt {
             Some(key) => Spanned::new(key.span(), format!("unknown key `{key}`; did you mean `version`?")),
             None => Spanned::new(
                 0..0,
-                format!("the policy has no version; make `version = {current}` its first line"),
+                format!("the file has no version; make `version = {current}` its first line"),
             ),
         });
     };
@@ -126,7 +143,7 @@ fn check_version(table: &DeTable<'_>) -> Result<(), Spanned<String>> {
                 "version {number} is newer than this Cofferdam reads; upgrade it, or write `version = {current}`"
             )
         }
-        _ => format!("this is not a policy version; write `version = {current}`"),
+        _ => format!("this is not a version; write `version = {current}`"),
     };
     Err(Spanned::new(version.span(), message))
 }
@@ -166,13 +183,13 @@ fn syntax_advice(message: &str, text: &str, offset: usize) -> String {
     } else if message.contains("duplicate") {
         "keep one, and merge their contents"
     } else {
-        "a policy is TOML: write `key = \"text\"` or `key = [\"a\", \"b\"]`"
+        "the file is TOML: write `key = \"text\"` or `key = [\"a\", \"b\"]`"
     };
     format!("{message}; {advice}")
 }
 
 /// Rewrites serde's messages in the policy's own terms.
-fn value_advice(message: &str) -> String {
+fn value_advice(message: &str, home_of: fn(&str) -> Option<Home>) -> String {
     if let Some((key, expected)) =
         message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected "))
     {

@@ -49,6 +49,9 @@ pub struct Policy {
     /// The user inside: a name or a number, with an optional `:GROUP`.
     #[serde(default)]
     pub user: Option<String>,
+    /// Which escape sequences reach the caller's terminal.
+    #[serde(default)]
+    pub terminal: Terminal,
     #[serde(default)]
     pub workspace: Workspace,
     #[serde(default)]
@@ -149,6 +152,7 @@ impl Default for Policy {
             vmm: None,
             image: None,
             user: None,
+            terminal: Terminal::default(),
             workspace: Workspace::default(),
             files: Files::default(),
             env: Environment::default(),
@@ -226,6 +230,11 @@ keywords!(
 keywords!(
     /// The program that runs a microVM.
     Vmm, "a VMM", { Firecracker = "firecracker", Qemu = "qemu" }
+);
+
+keywords!(
+    /// Which escape sequences reach the caller's terminal: those that draw, or all.
+    Terminal, "a terminal mode", { Filtered = "filtered", Raw = "raw" }
 );
 
 /// A path on the host.

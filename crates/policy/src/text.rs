@@ -1,5 +1,6 @@
 //! Values that are written as text, the same in a flag as in a policy file.
 
+use std::borrow::Cow;
 use std::fmt::{self, Write};
 use std::marker::PhantomData;
 use std::str::FromStr;
@@ -18,6 +19,11 @@ impl InvalidValue {
     pub(crate) fn new(value: &str, problem: impl Into<String>) -> Self {
         Self { value: printable(value.as_bytes(), 80), problem: problem.into() }
     }
+}
+
+/// The text of a file that a person saved: UTF-8, or what its byte order mark says. Other bytes become U+FFFD.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
 /// Untrusted bytes as one line that cannot drive a terminal or reorder text, cut after `limit` characters.

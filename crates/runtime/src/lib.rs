@@ -41,6 +41,7 @@ pub use snapshot::{Depth, Listed};
 pub use spec::{Spec, Trial, caller_home};
 pub use stand_in::StandIn;
 pub use state::{state_directory, state_path};
+pub use view::check_hidden;
 pub use watch::decoys::all_paths as decoy_paths;
 pub use watch::effective_rules;
 

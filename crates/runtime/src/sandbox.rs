@@ -22,9 +22,9 @@ pub struct Sandbox {
 impl Sandbox {
     /// Takes over this process's signals and standard streams. After an error, the command has not run.
     pub fn start(spec: Spec) -> Result<Self> {
-        let streams = stdio::plan();
+        let (streams, mode) = (stdio::plan(), spec.policy.terminal);
         let (launch, supervisor, fds) = Launch::start(spec, streams, None)?;
-        match Relays::start(&streams, fds.into_iter()).step("connect the standard streams") {
+        match Relays::start(&streams, mode, fds.into_iter()).step("connect the standard streams") {
             Ok(relays) => Ok(Self { supervisor, relays, launch }),
             Err(failure) => {
                 supervisor.journal.close_unstarted(&failure);

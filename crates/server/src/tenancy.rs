@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cofferdam_policy::{Entry, Isolation, Size};
-use cofferdam_runtime::{Result, Step};
+use cofferdam_policy::{Entry, Isolation, ParseError, Size, parse_versioned};
 use serde::Deserialize;
 
 use crate::quota::Usage;
@@ -12,7 +11,8 @@ use crate::quota::Usage;
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tenancy {
-    version: u32,
+    #[serde(rename = "version")]
+    _version: u32,
     #[serde(default)]
     default: Terms,
     #[serde(default)]
@@ -82,12 +82,8 @@ impl Terms {
 }
 
 impl Tenancy {
-    pub fn parse(text: &str) -> Result<Self> {
-        let (step, tenancy) = ("read the tenants' terms", toml::from_str::<Self>(text));
-        Some(tenancy.step(step)?)
-            .filter(|tenancy| tenancy.version == 1)
-            .ok_or("its version is not 1")
-            .step(step)
+    pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
+        parse_versioned(bytes, 1)
     }
 
     pub(crate) fn of(&self, name: &str) -> Tenant {

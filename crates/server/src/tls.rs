@@ -16,9 +16,16 @@ pub struct Tls {
     pub key: PathBuf,
 }
 
+fn read_text(path: &Path) -> std::io::Result<String> {
+    Ok(cofferdam_policy::decode(&std::fs::read(path)?).into())
+}
+
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let step = format!("read {}", path.display());
-    let all: Vec<_> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect).step(&step)?;
+    let text = read_text(path).step(&step)?;
+    let all = CertificateDer::pem_slice_iter(text.as_bytes())
+        .collect::<std::result::Result<Vec<_>, _>>()
+        .step(&step)?;
     Some(all).filter(|all| !all.is_empty()).ok_or("it has no certificate in PEM").step(&step)
 }
 
@@ -34,7 +41,8 @@ impl Tls {
     }
 
     fn key(&self) -> Result<PrivateKeyDer<'static>> {
-        PrivateKeyDer::from_pem_file(&self.key).step(format_args!("read {}", self.key.display()))
+        let step = format!("read {}", self.key.display());
+        PrivateKeyDer::from_pem_slice(read_text(&self.key).step(&step)?.as_bytes()).step(step)
     }
 
     /// A client may show no certificate, or one from the authority in `clients`.

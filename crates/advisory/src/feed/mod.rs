@@ -21,8 +21,9 @@ const MOST_RANGES: usize = 200;
 const MOST_STATEMENTS: usize = 2_000_000;
 
 pub(crate) fn parse(bytes: &[u8]) -> Parsed<Advisories> {
+    let text = cofferdam_policy::decode(bytes);
     let document: &RawValue =
-        serde_json::from_slice(bytes).map_err(|error| format!("it is not JSON ({error})"))?;
+        serde_json::from_str(&text).map_err(|error| format!("it is not JSON ({error})"))?;
     let (mut found, mut budget) = (Advisories::new(), MOST_STATEMENTS);
     let several = match document.get().starts_with('[') {
         true => Some(document),

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use base64::Engine;
-use cofferdam_wire::{Result, Step};
+use cofferdam_wire::{Failure, Result, Step};
 use serde::Deserialize;
 
 use super::reference::canonical;
@@ -14,8 +14,7 @@ use crate::manifest::read_document;
 
 #[derive(Deserialize)]
 struct Settings {
-    #[serde(default)]
-    auths: HashMap<String, Login>,
+    auths: Option<HashMap<String, Login>>,
 }
 
 #[derive(Deserialize)]
@@ -38,11 +37,20 @@ pub(super) fn login(registry: &str) -> Result<Option<String>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         bytes => bytes.step(&step)?,
     };
+    let text = cofferdam_policy::decode(&bytes);
+    // Docker takes an empty file for one with no login.
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
     // The parser's own message could quote a password.
-    let settings = serde_json::from_slice::<Settings>(&bytes);
-    let settings =
-        settings.map_err(|error| format!("it is malformed at line {}", error.line())).step(step)?;
-    let logins = settings.auths.into_iter().filter(|(key, _)| canonical(key) == registry);
+    let settings = serde_json::from_str::<Settings>(&text).map_err(|error| {
+        Failure::new(
+            step,
+            format_args!("it is not Docker's JSON, at line {}, column {}", error.line(), error.column()),
+        )
+        .remedy("mend it, or set DOCKER_CONFIG to another directory")
+    })?;
+    let logins = settings.auths.into_iter().flatten().filter(|(key, _)| canonical(key) == registry);
     let encode = |pair: String| base64::engine::general_purpose::STANDARD.encode(pair);
     let mut encoded = logins.filter_map(|(_, Login { auth, username, password })| {
         auth.filter(|auth| !auth.is_empty()).or_else(|| Some(encode(format!("{}:{}", username?, password?))))

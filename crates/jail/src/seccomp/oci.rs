@@ -134,9 +134,8 @@ fn allows(action: &str) -> Result<bool, String> {
 }
 
 /// Takes a profile, or a runtime's `config.json` that holds one. What Cofferdam refuses stays refused.
-pub fn import(text: &[u8]) -> Result<Imported, String> {
-    let json: Value = serde_json::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text))
-        .map_err(|error| error.to_string())?;
+pub fn import(text: &str) -> Result<Imported, String> {
+    let json: Value = serde_json::from_str(text).map_err(|error| error.to_string())?;
     let document = Document::deserialize(json.pointer("/linux/seccomp").unwrap_or(&json))
         .map_err(|error| error.to_string())?;
     let (default, entries) = (allows(&document.default_action)?, document.syscalls.unwrap_or_default());
@@ -210,11 +209,11 @@ mod tests {
             { "names": ["socket"], "action": "SCMP_ACT_ALLOW", "args": [{ "index": 0, "value": 1, "op": "SCMP_CMP_EQ" }] },
             { "names": ["chown"], "action": "SCMP_ACT_ALLOW", "includes": { "caps": ["CAP_CHOWN"] } },
         ] });
-        let imported = import(profile.to_string().as_bytes()).unwrap();
+        let imported = import(&profile.to_string()).unwrap();
         assert_eq!((imported.allowed, imported.widened), (["read", "socket"].into(), ["socket"].into()));
-        let open = br#"{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"name": "mkdir", "action": "SCMP_ACT_KILL"}]}"#;
+        let open = r#"{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"name": "mkdir", "action": "SCMP_ACT_KILL"}]}"#;
         let allowed = import(open).unwrap().allowed;
         assert!(allowed.contains("rmdir") && !allowed.contains("mkdir") && !allowed.contains("ptrace"));
-        assert!(import(br#"{"defaultAction": "allow"}"#).is_err() && import(b"{}").is_err());
+        assert!(import(r#"{"defaultAction": "allow"}"#).is_err() && import("{}").is_err());
     }
 }

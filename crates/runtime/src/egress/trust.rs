@@ -39,9 +39,10 @@ type Certificates = Vec<Vec<u8>>;
 fn read_pem(file: std::fs::File) -> std::io::Result<Certificates> {
     let mut text = Vec::new();
     file.take(MAX_FILE_BYTES).read_to_end(&mut text)?;
-    let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text);
-    let found: Certificates =
-        CertificateDer::pem_slice_iter(text).map_while(|found| Some(found.ok()?.to_vec())).collect();
+    let text = cofferdam_policy::decode(&text);
+    let found: Certificates = CertificateDer::pem_slice_iter(text.as_bytes())
+        .map_while(|found| Some(found.ok()?.to_vec()))
+        .collect();
     if found.is_empty() { Err(std::io::Error::other("it holds no PEM certificate")) } else { Ok(found) }
 }
 

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 
+use cofferdam_policy::Terminal;
 use cofferdam_sys::signal::Signal;
 use cofferdam_sys::wait::{readable, ready};
 use cofferdam_wire::agent::{Ending, Streams, WindowSize};
@@ -113,7 +114,7 @@ impl Handle {
     }
 
     /// Takes over this process's signals and standard streams, as `run` does. `tell` gets each line for the caller.
-    pub fn attach(&self, exec: Exec, mut tell: impl FnMut(String)) -> Result<u8> {
+    pub fn attach(&self, exec: Exec, mode: Option<Terminal>, mut tell: impl FnMut(String)) -> Result<u8> {
         let (streams, signals) = (stdio::plan(), supervise::watch_signals().step("watch signals")?);
         let mut job = match self.spawn(exec, Some(streams))? {
             Ok(job) => job,
@@ -122,8 +123,12 @@ impl Handle {
                 return Ok(status);
             }
         };
-        let mut relays = Relays::start(&streams, std::mem::take(&mut job.streams).into_iter())
-            .step("connect the standard streams")?;
+        let mut relays = Relays::start(
+            &streams,
+            mode.unwrap_or(self.record.policy.terminal),
+            std::mem::take(&mut job.streams).into_iter(),
+        )
+        .step("connect the standard streams")?;
         let Finished { mut status, mut lines } = loop {
             let [spoke, _] = readable([Some(job.as_fd()), Some(signals.as_fd())], Some(TICK))
                 .step("wait for the command")?;

@@ -95,7 +95,11 @@ pub(crate) struct Relays {
 
 impl Relays {
     /// `fds` are the ends that the agent sent for `streams`.
-    pub fn start(streams: &Streams, mut fds: impl Iterator<Item = OwnedFd>) -> io::Result<Self> {
+    pub fn start(
+        streams: &Streams,
+        mode: cofferdam_policy::Terminal,
+        mut fds: impl Iterator<Item = OwnedFd>,
+    ) -> io::Result<Self> {
         let mut next = || {
             let fd = fds.next().ok_or_else(|| io::Error::other("the agent sent too few descriptors"))?;
             rustix::io::ioctl_fionbio(&fd, true)?;
@@ -109,11 +113,12 @@ impl Relays {
 
         if let (Some(wanted), Some(screen)) = (streams.terminal, screen()) {
             let (inner, caller) = (next()?, CallerTerminal::new(screen, wanted)?);
+            let screen_filter = (mode == cofferdam_policy::Terminal::Filtered).then(|| caller.filter());
             (relays.terminal, relays.without_keys) = (Some(caller), Some((inner.try_clone()?, done.clone())));
             if streams.input == Stream::Terminal {
                 relays.copy_keys()?;
             }
-            outputs.push((inner, screen));
+            outputs.push((inner, screen, screen_filter));
         }
         if streams.input == Stream::Pipe {
             let (pipe, done) = (next()?, done.clone());
@@ -126,15 +131,15 @@ impl Relays {
         if streams.output == Stream::Pipe {
             outputs.insert(
                 if streams.error == Some(Stream::Terminal) { 0 } else { outputs.len() },
-                (next()?, stdout()),
+                (next()?, stdout(), None),
             );
         }
         if streams.error == Some(Stream::Pipe) {
-            outputs.push((next()?, stderr()));
+            outputs.push((next()?, stderr(), None));
         }
-        for (from, to) in outputs {
+        for (from, to, screen_filter) in outputs {
             let done = done.clone();
-            relays.outputs.push(spawn(move || output::copy(from, to, &done))?);
+            relays.outputs.push(spawn(move || output::copy(from, to, screen_filter, &done))?);
         }
         Ok(relays)
     }

@@ -7,6 +7,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
+use super::terminal::ScreenFilter;
 use super::{Done, write_all};
 
 /// More than a pipe holds. A process that the command left behind may write for ever.
@@ -16,7 +17,12 @@ const TAIL_BYTES: usize = 4 << 10;
 pub(super) type Copied = (Vec<u8>, Option<OwnedFd>);
 
 /// Returns the last bytes that passed, and `from` if a process may yet write to it. Once the caller has stopped reading, the command gets SIGPIPE.
-pub(super) fn copy(from: OwnedFd, to: BorrowedFd<'_>, done: &Done) -> io::Result<Copied> {
+pub(super) fn copy(
+    from: OwnedFd,
+    to: BorrowedFd<'_>,
+    mut filter: Option<ScreenFilter>,
+    done: &Done,
+) -> io::Result<Copied> {
     let (mut buffer, mut tail) = (Vec::with_capacity(64 << 10), Vec::new());
     let (mut running, mut left) = (true, LAST_BYTES);
     while left > 0 {
@@ -30,7 +36,7 @@ pub(super) fn copy(from: OwnedFd, to: BorrowedFd<'_>, done: &Done) -> io::Result
             Ok(count) => {
                 tail.extend_from_slice(&buffer[count.saturating_sub(TAIL_BYTES)..]);
                 tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
-                match write_all(to, &buffer) {
+                match write_all(to, filter.as_mut().map_or(&buffer, |filter| filter.pass(&buffer))) {
                     Err(error) if has_hung_up(&error, to) => return Ok((tail, None)),
                     result => result?,
                 }

@@ -1,6 +1,5 @@
 //! `cofferdam doctor`.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use cofferdam_advisory::{Finding, Report, Root, Updated, taint};
@@ -8,6 +7,7 @@ use cofferdam_kernel::Store;
 use cofferdam_runtime::{Result, Step, state_directory};
 use serde_json::Value;
 
+use crate::paths::path;
 use crate::{Status, print};
 
 /// How many advisories, or conflicts with a feed, the text shows.
@@ -16,11 +16,11 @@ const MOST_SHOWN: usize = 25;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Examine the system whose proc, sys, etc and var/lib are beneath DIR
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = path())]
     root: Option<PathBuf>,
     /// First merge in advisories: Debian tracker JSON, kernel CVE JSON 5 or OSV
-    #[arg(long, value_name = "FILE|URL")]
-    update: Option<OsString>,
+    #[arg(long, value_name = "FILE|URL", value_parser = path())]
+    update: Option<PathBuf>,
     /// Take this advisory too, if the feed is a whole database
     #[arg(long, value_name = "CVE", requires = "update")]
     track: Vec<String>,
@@ -35,7 +35,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Status {
     let root = arguments.root.as_deref().map_or(Ok(Root::LIVE), Root::beneath)?;
     if let Some(source) = &arguments.update {
-        note_update(&cofferdam_advisory::update(&root, &state()?, source, &arguments.track)?);
+        note_update(&cofferdam_advisory::update(&root, &state()?, source.as_os_str(), &arguments.track)?);
     }
     if arguments.clear_taint {
         let cleared = taint::clear(&state()?)?;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use cofferdam_policy::{Timeout, Variable};
+use cofferdam_policy::{Terminal, Timeout, Variable};
 use cofferdam_runtime::{Exec, Failure, Handle, check_name};
 
 use crate::{Status, print};
@@ -28,9 +28,12 @@ pub struct Arguments {
     /// Where it starts [default: where `create` was run, or the workspace]
     #[arg(long, short, value_name = "DIR")]
     workdir: Option<OsString>,
-    /// Kill it after this time, such as 90s or 10m
+    /// End it after this time, such as 90s or 10m
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Timeout>,
+    /// Escape sequences to pass to your terminal: filtered or raw [default: the sandbox's]
+    #[arg(long, value_name = "MODE", hide_possible_values = true, value_parser = crate::options::terminal_modes())]
+    terminal: Option<Terminal>,
     /// Do not tell what was refused
     #[arg(long, short)]
     quiet: bool,
@@ -39,7 +42,9 @@ pub struct Arguments {
     _streams: u8,
 }
 
-pub fn run(Arguments { sandbox, command, detach, env, workdir, timeout, quiet, .. }: Arguments) -> Status {
+pub fn run(
+    Arguments { sandbox, command, detach, env, workdir, timeout, terminal, quiet, .. }: Arguments,
+) -> Status {
     let pair = |Variable { name, value }| {
         value.or_else(|| std::env::var_os(&name)).map(|value| (name.into(), value))
     };
@@ -48,7 +53,7 @@ pub fn run(Arguments { sandbox, command, detach, env, workdir, timeout, quiet, .
         Exec { arguments: command, environment, directory: workdir, timeout: timeout.map(Timeout::duration) };
     let sandbox = Handle::find(&sandbox)?;
     if !detach {
-        return Ok(sandbox.attach(exec, |line| {
+        return Ok(sandbox.attach(exec, terminal, |line| {
             if !quiet || !line.starts_with("blocked ") {
                 print::note(line);
             }

@@ -9,6 +9,7 @@ use cofferdam_server::Tls;
 use cofferdam_server::fleet::{self, ControllerSettings, GatewaySettings, Rules};
 
 use crate::Status;
+use crate::paths::path;
 use crate::serve::DoorOptions;
 
 #[derive(Args)]
@@ -16,13 +17,13 @@ pub struct Gateway {
     #[command(flatten)]
     door: DoorOptions,
     /// The certificate that it shows to nodes, in PEM
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     client_cert: PathBuf,
     /// Its key
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     client_key: PathBuf,
     /// The authority of the nodes' certificates
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     node_ca: PathBuf,
     /// The tier for a Tenant that names none
     #[arg(long, value_name = "TIER", default_value = "microvm")]

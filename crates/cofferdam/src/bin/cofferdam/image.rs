@@ -9,6 +9,7 @@ use cofferdam_runtime::{Result, state_directory};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
+use crate::paths::path;
 use crate::{Status, print};
 
 #[derive(Subcommand)]
@@ -18,6 +19,7 @@ pub enum Command {
         /// What to call it; an image of this name is replaced
         name: String,
         /// A directory or an archive, which may be compressed with gzip or zstd
+        #[arg(value_parser = path())]
         path: PathBuf,
         #[command(flatten)]
         intake: Intake,

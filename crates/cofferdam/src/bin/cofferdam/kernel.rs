@@ -9,6 +9,7 @@ use cofferdam_policy::printable;
 use cofferdam_runtime::{Result, state_directory};
 use serde_json::{Value, json};
 
+use crate::paths::path;
 use crate::{Status, print};
 
 #[derive(Subcommand)]
@@ -16,9 +17,10 @@ pub enum Command {
     /// Store a guest kernel, make it the current one, and print its version
     Add {
         /// A Debian or Ubuntu kernel package, a bzImage or an ELF kernel [default: download one with apt]
+        #[arg(value_parser = path())]
         path: Option<PathBuf>,
         /// The kernel's modules: a directory, or a package of them [default: look beside PATH]
-        #[arg(long, value_name = "DIR", requires = "path")]
+        #[arg(long, value_name = "DIR", requires = "path", value_parser = path())]
         modules: Option<PathBuf>,
     },
     /// List the guest kernels, starting with the current one

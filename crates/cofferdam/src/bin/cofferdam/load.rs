@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use cofferdam_policy::{Layers, MAX_FILE_BYTES, ParseError, Policy};
 use cofferdam_runtime::{Failure, Step, caller_home};
 
-use crate::options::absolute;
+use crate::paths::absolute;
 
 const MAX_FILES: usize = 32;
 
@@ -51,22 +51,28 @@ pub fn load(path: &Path) -> Result<Loaded, Box<dyn Error>> {
     } else {
         loader.layers.finish().step(format_args!("combine {} with what it extends", path.display()))?
     };
+    cofferdam_runtime::check_hidden(&policy)?;
     cofferdam_runtime::effective_rules(&policy.watch)?;
     cofferdam_jail::Narrowed::new(policy.syscalls.allow.as_deref())?;
     Ok(Loaded { policy, files: loader.files })
 }
 
-pub fn read(path: &Path) -> Result<Vec<u8>, Failure> {
+/// Stops just past the size at which the parsers refuse a file.
+pub fn read(path: &Path) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
-    read.step(format_args!("read the policy {}", path.display()))
-        .map_err(|error| error.remedy("check the path, or write a policy with `cofferdam policy init`"))?;
+    File::open(path)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
+}
+
+pub fn read_policy(path: &Path) -> Result<Vec<u8>, Failure> {
+    read(path)
+        .step(format_args!("read the policy {}", path.display()))
+        .map_err(|error| error.remedy("check the path, or write a policy with `cofferdam policy init`"))
 }
 
 impl Loader {
     fn add(&mut self, path: &Path) -> Result<Policy, Box<dyn Error>> {
-        let (bytes, whole) = (read(path)?, absolute(path)?);
+        let (bytes, whole) = (read_policy(path)?, absolute(path)?);
         let mut policy = Policy::parse(&bytes).map_err(|error| Fault { file: path.into(), error })?;
         policy.anchor(whole.parent().unwrap_or(Path::new("/")), caller_home().as_deref())?;
         self.open.push(whole.canonicalize().unwrap_or_else(|_| whole.clone()));

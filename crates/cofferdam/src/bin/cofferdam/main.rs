@@ -12,6 +12,7 @@ mod log;
 mod manual;
 mod mcp;
 mod options;
+mod paths;
 mod policy;
 mod print;
 mod report;

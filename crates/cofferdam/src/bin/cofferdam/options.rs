@@ -1,17 +1,17 @@
 //! The flags that make up a policy, and the file that they start from.
 
 use std::error::Error;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, PossibleValue, TypedValueParser};
 use cofferdam_policy::{
     Action, Cpus, Entry, Files, InvalidValue, Isolation, Limits, Pids, Pin, Policy, PolicyPath, Publish,
-    Rule, Size, Timeout, Variable, Vmm, WorkspaceMode,
+    Rule, Size, Terminal, Timeout, Variable, Vmm, WorkspaceMode,
 };
-use cofferdam_runtime::{Step, caller_home};
 
 use crate::load::{Loaded, load};
+use crate::paths::{absolute, path};
 
 /// Parses as the type does, and gives completions the words to offer.
 #[derive(Clone)]
@@ -34,10 +34,14 @@ impl<T: Clone + Send + Sync + 'static> TypedValueParser for Words<T> {
     }
 }
 
+pub fn terminal_modes() -> impl TypedValueParser<Value = Terminal> {
+    Words("filtered raw", str::parse::<Terminal>)
+}
+
 #[derive(Args)]
 pub struct PolicyOptions {
     /// A TOML policy, which the other flags add to or override
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     pub policy: Option<PathBuf>,
     /// The tier: container, gvisor or microvm [default: container]
     #[arg(long, value_name = "TIER", hide_possible_values = true)]
@@ -52,19 +56,23 @@ pub struct PolicyOptions {
     /// The user inside, such as root [default: the image's, else an unprivileged one]
     #[arg(long, value_name = "USER[:GROUP]", help_heading = "Environment")]
     user: Option<String>,
+    /// Escape sequences to pass to your terminal: filtered, which only draw, or raw [default: filtered]
+    #[arg(long, value_name = "MODE", help_heading = "Environment", hide_possible_values = true)]
+    #[arg(value_parser = terminal_modes())]
+    terminal: Option<Terminal>,
 
     /// How the sandbox sees the workspace: write, review, read-only or none [default: write]
     #[arg(long, value_name = "MODE", help_heading = "Files", hide_possible_values = true)]
     #[arg(value_parser = Words("write review read-only none", str::parse::<WorkspaceMode>))]
     pub workspace_mode: Option<WorkspaceMode>,
     /// Show a host path, read-only
-    #[arg(long, value_name = "PATH", help_heading = "Files")]
+    #[arg(long, value_name = "PATH", help_heading = "Files", value_parser = path())]
     read: Vec<PathBuf>,
     /// Show a host path, writable
-    #[arg(long, value_name = "PATH", help_heading = "Files")]
+    #[arg(long, value_name = "PATH", help_heading = "Files", value_parser = path())]
     write: Vec<PathBuf>,
-    /// Hide a path inside what is shown
-    #[arg(long, value_name = "PATH", help_heading = "Files")]
+    /// Hide a path inside what is shown; a pattern is refused
+    #[arg(long, value_name = "PATH", help_heading = "Files", value_parser = path())]
     pub hide: Vec<PathBuf>,
 
     /// Set a variable, or pass in yours
@@ -91,7 +99,7 @@ pub struct PolicyOptions {
     #[arg(long, value_name = "HOST", help_heading = "Network")]
     upstream_except: Vec<Rule>,
     /// Trust this certificate authority too
-    #[arg(long, value_name = "FILE", help_heading = "Network")]
+    #[arg(long, value_name = "FILE", help_heading = "Network", value_parser = path())]
     upstream_ca: Vec<PathBuf>,
     /// Pin an allowed name to an address, even a private one
     #[arg(long, value_name = "NAME=ADDRESS", help_heading = "Network")]
@@ -132,6 +140,7 @@ impl PolicyOptions {
         policy.vmm = self.vmm.or(policy.vmm);
         policy.image = self.image.or(policy.image);
         policy.user = self.user.or(policy.user);
+        policy.terminal = self.terminal.unwrap_or(policy.terminal);
         policy.watch.on_alert = self.on_alert.unwrap_or(policy.watch.on_alert);
         policy.env.set.extend(self.env);
         policy.network.allow.extend(self.allow);
@@ -161,15 +170,11 @@ impl PolicyOptions {
             (hide, self.hide),
             (&mut policy.network.upstream_ca, self.upstream_ca),
         ] {
-            for mut path in paths.into_iter().map(PolicyPath) {
-                path.anchor(&absolute(Path::new("."))?, caller_home().as_deref())?;
-                list.push(path);
+            for path in paths {
+                list.push(PolicyPath(absolute(&path)?.components().collect()));
             }
         }
+        cofferdam_runtime::check_hidden(&policy)?;
         Ok(Loaded { policy, files })
     }
-}
-
-pub fn absolute(path: &Path) -> cofferdam_runtime::Result<PathBuf> {
-    std::path::absolute(path).step(format_args!("find {}", path.display()))
 }

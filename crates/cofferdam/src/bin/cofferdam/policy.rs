@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::load::{Fault, Loaded, load};
 use crate::options::PolicyOptions;
+use crate::paths::path;
 use crate::{Status, print};
 
 const TEMPLATE: &str = include_str!("template.toml");
@@ -21,11 +22,12 @@ pub enum Command {
     /// Write a commented policy that allows nothing
     Init {
         /// A file that does not exist yet, or - for standard output
-        #[arg(default_value = "cofferdam.toml")]
+        #[arg(default_value = "cofferdam.toml", value_parser = path())]
         file: PathBuf,
     },
     /// Check a policy file; exits with 125 if it has a fault
     Check {
+        #[arg(value_parser = path())]
         file: PathBuf,
         /// Exit with 1 if a rule has expired or is too broad
         #[arg(long)]
@@ -37,7 +39,7 @@ pub enum Command {
     /// Print the policy that a file and flags add up to, with the default limits
     Show {
         /// The same as --policy
-        #[arg(conflicts_with = "policy")]
+        #[arg(conflicts_with = "policy", value_parser = path())]
         file: Option<PathBuf>,
         /// Report as JSON
         #[arg(long)]

@@ -13,6 +13,7 @@ use cofferdam_runtime::{Failure, Step};
 use cofferdam_selftest::Subject;
 use serde_json::{Value, json};
 
+use crate::paths::path;
 use crate::selftest::SandboxOptions;
 use crate::{Status, print};
 
@@ -24,6 +25,7 @@ pub struct Arguments {
     sandbox: Option<String>,
     /// Where to write the page, or - for standard output
     #[arg(long, short, value_name = "FILE", default_value = "cofferdam-report.html")]
+    #[arg(value_parser = path())]
     output: PathBuf,
     /// Print the page's data as JSON instead
     #[arg(long, conflicts_with = "output")]

@@ -7,7 +7,8 @@ use clap::Args;
 use cofferdam_runtime::{Outcome, Sandbox, Spec};
 
 use crate::load::Loaded;
-use crate::options::{PolicyOptions, absolute};
+use crate::options::PolicyOptions;
+use crate::paths::{absolute, path};
 use crate::{Status, print};
 
 #[derive(Args)]
@@ -26,7 +27,7 @@ pub struct LaunchOptions {
     #[arg(long, value_parser = cofferdam_runtime::check_name)]
     name: Option<String>,
     /// Write a copy of the audit log here
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     log: Option<PathBuf>,
     /// Print no summary
     #[arg(long, short)]
@@ -38,7 +39,7 @@ pub struct LaunchOptions {
     #[arg(long)]
     cold: bool,
     /// The task's directory, at the same path inside [default: the current directory]
-    #[arg(long, value_name = "DIR", help_heading = "Files")]
+    #[arg(long, value_name = "DIR", help_heading = "Files", value_parser = path())]
     workspace: Option<PathBuf>,
     #[command(flatten)]
     pub options: PolicyOptions,
@@ -54,14 +55,14 @@ impl LaunchOptions {
     /// Also says what the caller should know before anything starts.
     pub fn into_spec(self, command: Vec<OsString>) -> Result<Spec, Box<dyn std::error::Error>> {
         let Self { name, log, quiet, emulate, cold, workspace, options } = self;
-        // A policy may name what only some checkouts have, but in a flag it is likely a slip.
-        for path in
-            options.hide.iter().filter(|path| !path.starts_with("~") && path.symlink_metadata().is_err())
-        {
-            print::note(format_args!("--hide {} hides nothing: no such path", path.display()));
-        }
+        let absent: Vec<_> =
+            options.hide.iter().filter(|path| path.symlink_metadata().is_err()).cloned().collect();
         let anchored = |path: &Option<PathBuf>| path.as_deref().map(absolute).transpose();
         let Loaded { policy, files } = options.resolve_with_files()?;
+        // A policy may name what only some checkouts have, but in a flag it is likely a slip.
+        for path in absent {
+            print::note(format_args!("--hide {} hides nothing: no such path", path.display()));
+        }
         if !quiet && !policy.host.require_patched {
             cofferdam_runtime::host_warning().into_iter().for_each(print::note);
         }

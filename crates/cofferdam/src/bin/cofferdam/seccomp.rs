@@ -9,18 +9,19 @@ use cofferdam_runtime::Step;
 use serde_json::json;
 
 use crate::options::PolicyOptions;
+use crate::paths::path;
 use crate::{Status, load, print};
 
 #[derive(Args)]
 pub struct Arguments {
     /// The same as --policy
-    #[arg(conflicts_with = "policy")]
+    #[arg(conflicts_with = "policy", value_parser = path())]
     file: Option<PathBuf>,
     /// Export the filter as an OCI seccomp profile, for runc or Docker
     #[arg(long, visible_alias = "oci")]
     json: bool,
     /// Print a policy that allows the calls which this OCI profile does
-    #[arg(long, value_name = "PROFILE", conflicts_with_all = ["file", "policy"])]
+    #[arg(long, value_name = "PROFILE", conflicts_with_all = ["file", "policy"], value_parser = path())]
     import: Option<PathBuf>,
     #[command(flatten)]
     options: PolicyOptions,
@@ -44,8 +45,8 @@ pub fn run(Arguments { file, json, import, mut options }: Arguments) -> Status {
 }
 
 fn convert(profile: &Path, json: bool) -> Status {
-    let imported = import_oci(&load::read(profile)?)
-        .step(format_args!("read {} as an OCI seccomp profile", profile.display()))?;
+    let step = format!("read {} as an OCI seccomp profile", profile.display());
+    let imported = import_oci(&cofferdam_policy::decode(&load::read(profile).step(&step)?)).step(step)?;
     let note = |names: &BTreeSet<&str>, what: &str| {
         if !names.is_empty() {
             print::note(format_args!("{what}: {}", names.iter().copied().collect::<Vec<_>>().join(", ")));

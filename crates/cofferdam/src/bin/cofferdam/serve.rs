@@ -1,7 +1,6 @@
 //! `cofferdam serve`.
 
 use std::error::Error;
-use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,8 +13,9 @@ use cofferdam_server::fleet::Membership;
 use cofferdam_server::{Door, Settings, Tenancy, Tls, Upkeep};
 
 use crate::Status;
-use crate::load::load;
+use crate::load::{self, Fault, load};
 use crate::options::PolicyOptions;
+use crate::paths::{path, typed_path};
 
 #[derive(Args)]
 pub struct DoorOptions {
@@ -23,10 +23,10 @@ pub struct DoorOptions {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
     listen: SocketAddr,
     /// The certificate chain, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    #[arg(long, value_name = "FILE", requires = "tls_key", value_parser = path())]
     tls_cert: Option<PathBuf>,
     /// Its key
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    #[arg(long, value_name = "FILE", requires = "tls_cert", value_parser = path())]
     tls_key: Option<PathBuf>,
     /// Listen beyond loopback without TLS
     #[arg(long)]
@@ -54,6 +54,7 @@ impl From<DoorOptions> for Door {
 #[derive(Args)]
 #[command(mut_arg("isolation", |argument| argument.help("The tier: container, gvisor or microvm [default: microvm]")))]
 #[command(mut_arg("workspace_mode", |argument| argument.hide(true)))]
+#[command(mut_arg("terminal", |argument| argument.hide(true)))]
 #[command(mut_arg("memory", |argument| argument.help("The most memory for a sandbox [default: 512MiB, and up to 8GiB on request]")))]
 #[command(mut_arg("disk", |argument| argument.help("Data written [default: 4GiB; but for a microVM, no more than 3/4 of its memory]")))]
 #[command(group(ArgGroup::new("rotated").args(["max_host_age", "node"])))]
@@ -67,7 +68,7 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME=POLICY")]
     template: Vec<String>,
     /// The tenants' allowlists and quotas, in TOML
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     tenants: Option<PathBuf>,
     /// The most sandboxes, of all tenants together
     #[arg(long, value_name = "N")]
@@ -85,19 +86,19 @@ pub struct Arguments {
     #[arg(long, value_name = "DURATION", default_value = "1h", requires = "max_host_age")]
     drain_deadline: Timeout,
     /// Make this file once the host is drained and is to be rebooted
-    #[arg(long, value_name = "FILE", requires = "rotated")]
+    #[arg(long, value_name = "FILE", requires = "rotated", value_parser = path())]
     reboot_sentinel: Option<PathBuf>,
     /// Merge in these advisories every hour, as `doctor --update` does
-    #[arg(long, value_name = "FILE|URL")]
-    advisory_feed: Option<OsString>,
+    #[arg(long, value_name = "FILE|URL", value_parser = path())]
+    advisory_feed: Option<PathBuf>,
     /// Judge the host by the proc, etc, run and var/lib beneath DIR
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = path())]
     host_root: Option<PathBuf>,
     /// Join a fleet on Kubernetes, as this Node
     #[arg(long, value_name = "NAME", requires = "gateway_ca", conflicts_with_all = ["tenants", "drain_deadline"])]
     node: Option<String>,
     /// The authority of the gateways' certificates
-    #[arg(long, value_name = "FILE", requires_all = ["node", "tls_cert"])]
+    #[arg(long, value_name = "FILE", requires_all = ["node", "tls_cert"], value_parser = path())]
     gateway_ca: Option<PathBuf>,
     /// The node counts as lost once it has been silent for this long
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = crate::fleet::lease_time, requires = "node")]
@@ -111,17 +112,18 @@ pub fn run(mut arguments: Arguments) -> Status {
     arguments.options.isolation.get_or_insert(Isolation::Microvm);
     let template = |text: &String| -> Result<_, Box<dyn Error>> {
         let (name, path) = text.split_once('=').ok_or("write it as NAME=POLICY").step("read --template")?;
-        Ok((check_name(name).step("read --template")?, load(path.as_ref())?.policy))
+        Ok((check_name(name).step("read --template")?, load(&typed_path(path.into())?)?.policy))
     };
-    let read = |path: &PathBuf| {
-        Tenancy::parse(&std::fs::read_to_string(path).step(format_args!("read {}", path.display()))?)
+    let read = |path: &PathBuf| -> Result<_, Box<dyn Error>> {
+        let bytes = load::read(path).step(format_args!("read the tenants file {}", path.display()))?;
+        Ok(Tenancy::parse(&bytes).map_err(|error| Fault { file: path.clone(), error })?)
     };
     let settings = Settings {
         door: arguments.door.into(),
         allows_unpatched_host: arguments.allow_unpatched_host,
         upkeep: Upkeep {
             root: arguments.host_root.as_deref().map_or(Ok(Root::LIVE), Root::beneath)?,
-            feed: arguments.advisory_feed,
+            feed: arguments.advisory_feed.map(Into::into),
             sentinel: arguments.reboot_sentinel,
             max_age: arguments.max_host_age,
             drain_time: arguments.drain_deadline.duration(),

@@ -86,7 +86,7 @@ pub(super) fn portable(path: &Path, directory: &Path) -> PathBuf {
 impl Draft {
     /// `base` is a policy for a new one to extend.
     pub fn open(existing: Option<&[u8]>, base: Option<&Path>) -> Result<Self, Box<dyn Error>> {
-        let text = existing.map(cofferdam_policy::decode).transpose()?;
+        let text = existing.map(cofferdam_policy::toml_text);
         let mut document: DocumentMut = text.as_deref().unwrap_or(START).parse()?;
         if let Some(base) = base {
             document["extends"] =

@@ -10,14 +10,15 @@ use cofferdam_policy::{Isolation, Limits, Policy};
 use cofferdam_runtime::{Failure, Step, status};
 
 use self::draft::Draft;
-use crate::options::absolute;
+use crate::paths::absolute;
+use crate::paths::path;
 use crate::{Status, load, print, run};
 
 #[derive(Args)]
 #[group(skip)]
 pub struct Arguments {
     /// The policy to write. If it exists, the command runs under it, and what it lacks is added
-    #[arg(long, short, value_name = "FILE")]
+    #[arg(long, short, value_name = "FILE", value_parser = path())]
     output: PathBuf,
     #[command(flatten)]
     run: run::Arguments,
@@ -32,7 +33,7 @@ pub fn run(Arguments { output, mut run }: Arguments) -> Status {
                 .remedy("give --output another path")
                 .into());
         }
-        Ok(found) if found.len() > 0 => Some(load::read(&output)?),
+        Ok(found) if found.len() > 0 => Some(load::read_policy(&output)?),
         _ => None,
     };
     let is_output = |path: &PathBuf| path.canonicalize().ok() == output.canonicalize().ok();
