@@ -134,7 +134,9 @@ impl Machine for Microvm {
     fn changes(&mut self) -> io::Result<Option<OwnedFd>> {
         let ((reader, writer), shares) = (io::pipe()?, self.shares.clone());
         std::thread::Builder::new().spawn(move || {
-            let mut out = changes::Writer::new(BufWriter::new(writer));
+            let disk = shares.first().and_then(|(_, layers)| rustix::fs::statvfs(&layers.upper).ok());
+            let mut out = changes::Writer::new(BufWriter::new(writer))
+                .with_spare_bytes(disk.map_or(0, |disk| disk.f_blocks * disk.f_frsize));
             let collect = |(path, layers): &(PathBuf, Layered)| {
                 out.compare(path, &layers.lower, &layers.merged, Some(&layers.upper))
             };

@@ -10,7 +10,7 @@ use cofferdam_workspace::tree::{Tree, is_gone};
 use rustix::fs::OFlags;
 
 use crate::Hold;
-use crate::blobs::Blobs;
+use crate::contents::Contents;
 use crate::difference::{Difference, at_or_beneath, find};
 use crate::paths::parent;
 use crate::text::cannot;
@@ -28,15 +28,15 @@ pub struct Applied {
 
 pub struct Applier<'a> {
     host: &'a Tree,
-    blobs: &'a Blobs,
+    contents: &'a Contents,
     judged: &'a [Difference],
     pub done: BTreeMap<&'a Path, &'a Difference>,
     failed: BTreeMap<&'a Path, Hold>,
 }
 
 impl<'a> Applier<'a> {
-    pub fn new(host: &'a Tree, blobs: &'a Blobs, judged: &'a [Difference]) -> Self {
-        Self { host, blobs, judged, done: BTreeMap::new(), failed: BTreeMap::new() }
+    pub fn new(host: &'a Tree, contents: &'a Contents, judged: &'a [Difference]) -> Self {
+        Self { host, contents, judged, done: BTreeMap::new(), failed: BTreeMap::new() }
     }
 
     /// Additions come first, then what has to empty a directory, then removals. A full disk stops it.
@@ -114,9 +114,9 @@ impl<'a> Applier<'a> {
                 place.replace(temporary, |new| Ok(rustix::fs::symlinkat(target, new.parent, new.name)?))
             }
             Version::File { mode, content } => place.replace(temporary, |new| {
-                new.create(*mode, |file| self.blobs.copy(content, file))?.sync_all()
+                new.create(*mode, |file| self.contents.copy(&change.path, content, file))?.sync_all()
             }),
-            Version::Special | Version::Unreadable => Err(ErrorKind::InvalidInput.into()),
+            Version::Special | Version::Unreadable | Version::TooLarge => Err(ErrorKind::InvalidInput.into()),
         }
     }
 

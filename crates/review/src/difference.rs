@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::Hold;
 use crate::version::{Found, Version};
 
+#[derive(Clone)]
 pub struct Difference {
     pub path: PathBuf,
     /// What the host has now.

@@ -12,6 +12,7 @@ pub enum Hold {
     LeavesTree,
     Conflict,
     Unreadable,
+    TooLarge,
     Failed(String),
 }
 
@@ -26,6 +27,7 @@ impl Hold {
             Self::LeavesTree => "leaves-tree",
             Self::Conflict => "conflict",
             Self::Unreadable => "unreadable",
+            Self::TooLarge => "too-large",
             Self::Failed(_) => "failed",
         }
     }
@@ -47,7 +49,10 @@ impl fmt::Display for Hold {
                 "the host changed it too; name it in `diff` to compare, and in `apply --overwrite` to replace the host's"
             }
             Self::Unreadable => {
-                "it cannot be read, lies too deep, or is past the disk limit; fix its permissions or its place, in the sandbox or on the host"
+                "it cannot be read, or lies too deep; fix its permissions or its place, in the sandbox or on the host"
+            }
+            Self::TooLarge => {
+                "with it the changes are larger than --disk; name it in `diff` and `apply`, or copy it out with `cofferdam cp`"
             }
             Self::Failed(cause) => return write!(out, "{cause}; fix that and apply again"),
         })

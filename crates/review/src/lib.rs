@@ -5,7 +5,7 @@
 //! Within the crate, paths are relative to the top of the workspace.
 
 mod apply;
-mod blobs;
+mod contents;
 mod diff;
 mod difference;
 mod encoding;
@@ -13,6 +13,7 @@ mod hold;
 mod judge;
 mod ledger;
 mod manifest;
+mod marks;
 mod paths;
 mod review;
 mod scope;

@@ -29,6 +29,13 @@ struct Frozen {
 }
 
 impl Manifest {
+    /// That of one diff alone.
+    pub fn of(judged: &[Difference], selection: &Selection) -> Self {
+        let mut manifest = Self::default();
+        manifest.freeze(judged, selection, true);
+        manifest
+    }
+
     pub fn contents(&self) -> impl Iterator<Item = &Content> {
         self.paths.values().filter_map(|frozen| frozen.new.content())
     }
@@ -109,7 +116,8 @@ impl Manifest {
 
 /// The selected paths at which the sandbox no longer has what was frozen, or has something that never was.
 pub fn unreviewed(frozen: &[Difference], present: &[Difference], selection: &Selection) -> BTreeSet<PathBuf> {
-    let newer = present.iter().filter(|now| find(frozen, &now.path).is_none_or(|then| then.new != now.new));
+    let is_newer = |now: &Difference, then: &Difference| then.new != now.new && now.new != Version::TooLarge;
+    let newer = present.iter().filter(|now| find(frozen, &now.path).is_none_or(|then| is_newer(now, then)));
     let undone = frozen.iter().filter(|then| find(present, &then.path).is_none());
     let counted = newer.chain(undone).filter(|change| !change.is_implied && selection.covers(&change.path));
     counted.map(|change| change.path.clone()).collect()

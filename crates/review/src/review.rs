@@ -8,24 +8,26 @@ use std::path::{Path, PathBuf};
 use cofferdam_workspace::tree::Tree;
 
 use crate::apply::Applier;
-use crate::blobs::Blobs;
+use crate::contents::Contents;
 use crate::difference::{Difference, at_or_beneath};
 use crate::judge::Judge;
 use crate::ledger::Ledger;
 use crate::manifest::{self, Manifest};
 use crate::paths::{Selection, invalid};
-use crate::source::Collector;
+use crate::source::{Collector, Wanted};
 use crate::text::cannot;
-use crate::{Applied, Diff, Scope, Source, stored};
+use crate::{Applied, Diff, Scope, Source, marks, stored};
 
 const LEDGER: &str = "ledger.json";
-/// It exists from the first diff on.
+/// It, or a mark, exists from the first diff on.
 const MANIFEST: &str = "manifest.json";
+const BLOBS: &str = "blobs";
 
 pub struct Review {
     scope: Scope,
     directory: PathBuf,
-    blobs: Blobs,
+    /// The layer that is followed, if the disk had no room to say so in the ledger.
+    unsaved_layer: Option<String>,
     _lock: File,
 }
 
@@ -34,9 +36,9 @@ impl Review {
     /// killed run left there and in the workspace.
     pub fn open(directory: &Path, scope: Scope) -> io::Result<Self> {
         let lock = lock(directory)?;
-        let blobs = Blobs(directory.join("blobs"));
-        make_private(&blobs.0)?;
-        let review = Self { scope, directory: directory.into(), blobs, _lock: lock };
+        // Without it, no copies are made.
+        let _ = make_private(&directory.join(BLOBS));
+        let review = Self { scope, directory: directory.into(), unsaved_layer: None, _lock: lock };
         [LEDGER, MANIFEST].iter().for_each(|name| stored::clear_leftover(&directory.join(name)));
         review.collect_blobs()?;
         review.start()?;
@@ -59,17 +61,18 @@ impl Review {
         if ledger.layer == layer {
             return Ok(());
         }
-        if self.manifest()?.is_some() {
-            stored::save(&self.directory.join(MANIFEST), &Manifest::default())?;
+        if self.directory.join(MANIFEST).exists() && !self.save_manifest(&Manifest::default())? {
+            self.mark(&Manifest::default(), layer)?;
         }
         ledger.move_to(layer);
-        self.save_ledger(&ledger)
+        self.unsaved_layer = (!self.save_ledger(&ledger)?).then(|| layer.into());
+        Ok(())
     }
 
     /// How many paths differ, held or not. Nothing is recorded as reviewed.
     pub fn pending(&mut self, source: Source) -> io::Result<usize> {
         let (host, ledger) = self.start()?;
-        let all = Collector::new(&host, &ledger, self.scope.max_bytes, None).differences(source)?;
+        let (all, _) = self.collect(source, &host, &ledger, Wanted::default())?;
         Ok(all.iter().filter(|change| !change.is_implied).count())
     }
 
@@ -88,8 +91,16 @@ impl Review {
         paths: &[PathBuf],
         show: impl FnOnce(&Diff) -> io::Result<()>,
     ) -> io::Result<()> {
-        let judged = self.judge(source, &Selection::new(paths)?);
-        let shown = judged.and_then(|(host, judged)| show(&Diff::new(host, self.blobs.clone(), &judged)?));
+        let selection = Selection::new(paths)?;
+        let preview = || {
+            let (host, ledger) = self.start()?;
+            let wanted = Wanted { kept: Some(&selection), unlimited: None };
+            let (all, contents) = self.collect(source, &host, &ledger, wanted)?;
+            selection.check(|path| !at_or_beneath(&all, path).is_empty())?;
+            let judged = self.judge_for_diff(all, &host, &ledger, &selection)?;
+            show(&Diff::new(host, contents, &judged)?)
+        };
+        let shown = preview();
         let _ = self.collect_blobs();
         shown
     }
@@ -107,31 +118,93 @@ impl Review {
         applied
     }
 
-    fn judge(&self, source: Source, selection: &Selection) -> io::Result<(Tree, Vec<Difference>)> {
-        let (host, ledger) = self.start()?;
-        let keep = Some((&self.blobs, selection));
-        let all = Collector::new(&host, &ledger, self.scope.max_bytes, keep).differences(source)?;
-        selection.check(|path| !at_or_beneath(&all, path).is_empty())?;
-        let judge = Judge { scope: &self.scope, host: &host, ledger: &ledger, selection, overwrite: true };
-        let judged = judge.rule(all)?;
-        Ok((host, judged))
+    fn collect(
+        &self,
+        source: Source,
+        host: &Tree,
+        ledger: &Ledger,
+        wanted: Wanted,
+    ) -> io::Result<(Vec<Difference>, Contents)> {
+        let mut contents = self.contents();
+        let all =
+            Collector::new(host, ledger, self.scope.max_bytes, &mut contents, wanted).differences(source)?;
+        Ok((all, contents))
+    }
+
+    fn judge_for_diff(
+        &self,
+        all: Vec<Difference>,
+        host: &Tree,
+        ledger: &Ledger,
+        selection: &Selection,
+    ) -> io::Result<Vec<Difference>> {
+        Judge { scope: &self.scope, host, ledger, selection, overwrite: true }.rule(all)
     }
 
     fn freeze(&self, source: Source, selection: &Selection, is_patch: bool) -> io::Result<Diff> {
+        let (host, ledger) = self.start()?;
         let mut manifest = self.manifest()?.unwrap_or_default();
-        let (host, judged) = self.judge(source, selection)?;
+        let wanted = Wanted { kept: Some(selection), unlimited: Some(selection) };
+        let (all, contents) = self.collect(source, &host, &ledger, wanted)?;
+        selection.check(|path| !at_or_beneath(&all, path).is_empty())?;
+        let judged = self.judge_for_diff(all, &host, &ledger, selection)?;
         manifest.freeze(&judged, selection, is_patch);
-        self.blobs.sync(judged.iter().filter_map(|change| change.new.content()))?;
-        let diff = Diff::new(host, self.blobs.clone(), &judged)?;
-        stored::save(&self.directory.join(MANIFEST), &manifest)?;
+        contents.sync(judged.iter().filter_map(|change| change.new.content()))?;
+        let diff = Diff::new(host, contents, &judged)?;
+        // A mere list must not take the place of a patch that was read, and a mark cannot tell the two apart.
+        let is_first = !self.directory.join(MANIFEST).exists();
+        if (is_patch || !marks::any(&self.directory)?)
+            && !self.save_manifest(&manifest)?
+            && (is_patch || is_first)
+        {
+            self.mark(&Manifest::of(&judged, selection), &ledger.layer)?;
+        }
         Ok(diff)
+    }
+
+    /// Says whether the disk had room.
+    fn save_manifest(&self, manifest: &Manifest) -> io::Result<bool> {
+        let is_saved =
+            self.unsaved_layer.is_none() && stored::save_if_room(&self.directory.join(MANIFEST), manifest)?;
+        is_saved.then(|| marks::clear(&self.directory)).transpose().map(|_| is_saved)
+    }
+
+    fn mark(&self, manifest: &Manifest, layer: &str) -> io::Result<()> {
+        marks::set(&self.directory, layer, manifest)?;
+        let path = self.directory.join(MANIFEST);
+        if path.exists() { std::fs::remove_file(&path) } else { Ok(()) }
+    }
+
+    /// What the marked diff showed, if the sandbox and the host are still as they were. Otherwise nothing.
+    fn marked(
+        &self,
+        present: &[Difference],
+        host: &Tree,
+        ledger: &Ledger,
+        selection: &Selection,
+    ) -> io::Result<Manifest> {
+        for selection in [selection, &Selection::new(&[])?] {
+            let manifest =
+                Manifest::of(&self.judge_for_diff(present.into(), host, ledger, selection)?, selection);
+            if marks::has(&self.directory, &ledger.layer, &manifest)? {
+                return Ok(manifest);
+            }
+        }
+        Ok(Manifest::default())
     }
 
     fn apply_selected(&self, source: Source, selection: &Selection, overwrite: bool) -> io::Result<Applied> {
         let (host, mut ledger) = self.start()?;
         let mut manifest = self.manifest()?;
-        let keep = manifest.is_none().then_some((&self.blobs, selection));
-        let present = Collector::new(&host, &ledger, self.scope.max_bytes, keep).differences(source)?;
+        let blobs = self.contents();
+        let has_copies = |manifest: &Manifest| manifest.contents().all(|content| blobs.has_blob(content));
+        let kept = (!manifest.as_ref().is_some_and(has_copies)).then_some(selection);
+        let (present, contents) =
+            self.collect(source, &host, &ledger, Wanted { kept, unlimited: Some(selection) })?;
+        let is_marked = marks::any(&self.directory)?;
+        if is_marked {
+            manifest = Some(self.marked(&present, &host, &ledger, selection)?);
+        }
         // A path that is applied already is no mistake: the same command may be run again.
         selection.check(|path| {
             !at_or_beneath(&present, path).is_empty()
@@ -147,19 +220,19 @@ impl Review {
         let mut judged = judge.rule(frozen.unwrap_or(present))?;
         unreviewed.extend(manifest.iter().flat_map(|manifest| manifest.take_unseen(&mut judged)));
 
-        let mut applier = Applier::new(&host, &self.blobs, &judged);
+        let mut applier = Applier::new(&host, &contents, &judged);
         let free: Vec<&Difference> = judged.iter().filter(|change| change.held.is_none()).collect();
         if !free.is_empty() {
             let temporary = ledger.intend(&free, &host, self.scope.since);
             self.save_ledger(&ledger)?;
             let outcome = applier.run(temporary.as_ref());
             let made = |path: &Path| applier.done.get(path).map(|change| change.new.applied());
-            let recorded = ledger.settle(&host, made).and_then(|()| self.save_ledger(&ledger));
+            let recorded = ledger.settle(&host, made).and_then(|()| self.save_ledger(&ledger).map(drop));
             outcome.and(recorded)?;
         }
-        if let Some(manifest) = &mut manifest {
+        if let Some(manifest) = manifest.as_mut().filter(|_| !is_marked) {
             applier.done.keys().for_each(|path| manifest.forget(path));
-            stored::save(&self.directory.join(MANIFEST), manifest)?;
+            stored::save_if_room(&self.directory.join(MANIFEST), manifest)?;
         }
         Ok(applier.report(unreviewed.len()))
     }
@@ -168,24 +241,33 @@ impl Review {
     fn start(&self) -> io::Result<(Tree, Ledger)> {
         let host = Tree::open(&self.scope.top).map_err(cannot("open", &self.scope.top))?;
         let mut ledger: Ledger = stored::load(&self.directory.join(LEDGER))?.unwrap_or_default();
+        self.unsaved_layer.iter().for_each(|layer| ledger.move_to(layer));
         if ledger.intent.is_some() {
             ledger.settle(&host, |_| None)?;
-            // On a full disk, the next run settles it again.
-            let _ = self.save_ledger(&ledger);
+            self.save_ledger(&ledger)?;
         }
         Ok((host, ledger))
     }
 
-    fn save_ledger(&self, ledger: &Ledger) -> io::Result<()> {
-        stored::save(&self.directory.join(LEDGER), ledger)
+    /// Work must get out of a full disk. What the ledger then misses counts as the host's own edit, which is safe.
+    fn save_ledger(&self, ledger: &Ledger) -> io::Result<bool> {
+        stored::save_if_room(&self.directory.join(LEDGER), ledger)
     }
 
+    /// If a crash has left both a mark and a manifest, the mark counts: it lets nothing through that has changed.
     fn manifest(&self) -> io::Result<Option<Manifest>> {
-        stored::load(&self.directory.join(MANIFEST))
+        if marks::any(&self.directory)? { Ok(None) } else { stored::load(&self.directory.join(MANIFEST)) }
     }
 
+    fn contents(&self) -> Contents {
+        Contents::new(self.directory.join(BLOBS))
+    }
+
+    /// A mark does not say which blobs its diff needs.
     fn collect_blobs(&self) -> io::Result<()> {
-        self.blobs.retain(self.manifest()?.unwrap_or_default().contents());
+        if !marks::any(&self.directory)? {
+            self.contents().retain(self.manifest()?.unwrap_or_default().contents());
+        }
         Ok(())
     }
 }

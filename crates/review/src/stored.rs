@@ -29,7 +29,9 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
         read => read.map_err(cannot("read", path))?,
     };
     let bad = |cause: String| cannot("read", path)(io::Error::new(io::ErrorKind::InvalidData, cause));
-    let corrupt = |error| bad(format!("it is corrupt ({error})"));
+    let corrupt = |error| {
+        bad(format!("it is corrupt ({error}); the changes are safe, so delete that file and take a new diff"))
+    };
     let Header { version } = serde_json::from_slice(&bytes).map_err(corrupt)?;
     if version != VERSION {
         return Err(bad(format!("it has version {version}, not {VERSION}; use the Cofferdam that wrote it")));
@@ -47,6 +49,16 @@ pub fn save(path: &Path, state: &impl Serialize) -> io::Result<()> {
         File::open(parent(path))?.sync_all()
     };
     write().inspect_err(|_| clear_leftover(path)).map_err(cannot("write", path))
+}
+
+/// As [`save`], but a full disk is no error. Says whether it was saved.
+pub fn save_if_room(path: &Path, state: &impl Serialize) -> io::Result<bool> {
+    match save(path, state) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
+            Ok(false)
+        }
+        saved => saved.map(|()| true),
+    }
 }
 
 pub fn clear_leftover(path: &Path) {

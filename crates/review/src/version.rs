@@ -57,11 +57,18 @@ impl Content {
 #[serde(rename_all = "snake_case")]
 pub enum Version {
     Absent,
-    Directory { mode: u32 },
-    File { mode: u32, content: Content },
+    Directory {
+        mode: u32,
+    },
+    File {
+        mode: u32,
+        content: Content,
+    },
     Symlink(#[serde(with = "encoding::one")] OsString),
     Special,
     Unreadable,
+    /// A file that was not read, since with it the changes would pass their limit.
+    TooLarge,
 }
 
 impl Version {
@@ -118,6 +125,7 @@ impl Version {
     }
 }
 
+#[derive(Clone)]
 pub struct Found {
     pub version: Version,
     /// From before the content was read, so that any later write shows.

@@ -15,7 +15,7 @@ use cofferdam_workspace::tree::Tree;
 use hunks::Comparer;
 
 use crate::Hold;
-use crate::blobs::Blobs;
+use crate::contents::Contents;
 use crate::difference::Difference;
 use crate::judge::guarded_in_git;
 use crate::text::cannot;
@@ -105,16 +105,16 @@ impl Change {
     }
 }
 
-/// It reads the host and the frozen copies again as it is written, and fails if either has changed.
+/// It reads the host and the sandbox's frozen files again as it is written, and fails if either has changed.
 pub struct Diff {
     /// In path order. A directory that comes or goes with its contents is left out.
     pub changes: Vec<Change>,
     host: Tree,
-    blobs: Blobs,
+    contents: Contents,
 }
 
 impl Diff {
-    pub(crate) fn new(host: Tree, blobs: Blobs, judged: &[Difference]) -> io::Result<Self> {
+    pub(crate) fn new(host: Tree, contents: Contents, judged: &[Difference]) -> io::Result<Self> {
         let mut changes = BTreeMap::new();
         for difference in judged {
             let Difference { path, old, new, .. } = difference;
@@ -133,7 +133,7 @@ impl Diff {
             }
         }
         let mut changes = pair_renames(changes.into_values().collect());
-        let mut diff = Self { changes: Vec::new(), host, blobs };
+        let mut diff = Self { changes: Vec::new(), host, contents };
         let mut comparer = Comparer::default();
         for change in changes.iter_mut().filter(|change| change.in_patch || change.is_remark) {
             let [old, new] = diff.sides(change);
@@ -218,7 +218,7 @@ impl Side<'_> {
             Version::File { content, .. } if self.is_host => open_file(&self.diff.host, self.path)
                 .map_err(io::Error::from)
                 .and_then(|(file, _)| content.copy_checked(file, out)),
-            Version::File { content, .. } => self.diff.blobs.copy(content, out),
+            Version::File { content, .. } => self.diff.contents.copy(self.path, content, out),
             Version::Symlink(target) => out.write_all(target.as_bytes()),
             _ => Ok(()),
         };

@@ -83,6 +83,7 @@ impl Judge<'_> {
         match new {
             _ if *new == Version::Unreadable || old.version == Version::Unreadable => Some(Hold::Unreadable),
             Version::Special => Some(Hold::Special),
+            Version::TooLarge => Some(Hold::TooLarge),
             _ if leaves => Some(Hold::LeavesTree),
             _ if !has_moved_on && !self.ledger.is_edited(path, old, self.scope.since) => None,
             _ if may_overwrite => {

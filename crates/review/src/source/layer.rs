@@ -1,6 +1,6 @@
 //! The upper directory of an overlay, which the sandbox may still be writing.
 
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
@@ -9,11 +9,10 @@ use rustix::fs::{FileType, Stat};
 use rustix::io::Errno;
 
 use super::{Collector, is_too_deep};
-use crate::blobs::Blobs;
 use crate::difference::Difference;
 use crate::paths::parent;
 use crate::text::cannot;
-use crate::version::{Found, Version};
+use crate::version::{Content, Found, Version};
 
 pub fn differences(collector: &mut Collector, top: &Path) -> io::Result<Vec<Difference>> {
     let layer = top.canonicalize().and_then(|top| Tree::open(&top)).map_err(cannot("open", top))?;
@@ -21,16 +20,18 @@ pub fn differences(collector: &mut Collector, top: &Path) -> io::Result<Vec<Diff
     add_unmarked_removals(collector)?;
     let mut list = collector.compare()?;
     // Only now is it known which files are worth a copy. The copy is what counts, should one have changed.
-    collector.bytes = 0;
-    for difference in list.iter_mut().filter(|difference| difference.new.content().is_some()) {
-        if let Some(blobs) = collector.blobs_for(&difference.path) {
-            let found = read(collector, &layer, &difference.path, Some(blobs))?;
-            difference.new = match found.version {
-                file @ Version::File { .. } => file,
-                _ => Version::Unreadable,
-            };
-        }
+    for difference in list.iter_mut().filter(|difference| collector.keeps(&difference.path)) {
+        let Some(size) = difference.new.content().map(|content| content.size) else { continue };
+        let Some(reserved) = collector.contents.reserve(size) else { continue };
+        let copy = |file: std::fs::File, _| collector.contents.add(file.take(size), reserved);
+        let found =
+            Found::read(&layer, &difference.path, copy).map_err(cannot("collect", &difference.path))?;
+        difference.new = match found.version {
+            file @ Version::File { .. } => file,
+            _ => Version::Unreadable,
+        };
     }
+    collector.contents.layer = Some(layer);
     list.retain(|difference| !difference.new.is_met_by(&difference.old.version));
     Ok(list)
 }
@@ -54,7 +55,7 @@ fn walk(collector: &mut Collector, layer: &Tree) -> io::Result<()> {
         // The kernel ignores the mark on the top.
         let is_opaque = in_opaque || is_marked && !path.as_os_str().is_empty();
         for child in listing.entries.iter().map(|(name, _)| path.join(name)) {
-            match read(collector, layer, &child, None)? {
+            match read(collector, layer, &child)? {
                 Found { stat: Some(stat), .. } if is_whiteout(&stat) => {
                     collector.insert(&child, Version::Absent)?
                 }
@@ -71,15 +72,18 @@ fn walk(collector: &mut Collector, layer: &Tree) -> io::Result<()> {
     Ok(())
 }
 
-fn read(collector: &mut Collector, layer: &Tree, path: &Path, blobs: Option<&Blobs>) -> io::Result<Found> {
-    // Holes make such a file cost its sandbox nothing, and it must not hold up the others.
-    let stat = layer.stat(path).ok();
-    if stat
-        .is_some_and(|stat| stat.st_size.unsigned_abs() > collector.max_bytes.saturating_sub(collector.bytes))
-    {
-        return Ok(Found { version: Version::Unreadable, stat });
-    }
-    Found::read(layer, path, |file, size| collector.take(file, size, blobs)).map_err(cannot("collect", path))
+fn read(collector: &mut Collector, layer: &Tree, path: &Path) -> io::Result<Found> {
+    let is_limited = !collector.wanted.unlimited.is_some_and(|selection| selection.names(path));
+    let mut is_too_large = false;
+    // Holes make a huge file cost its sandbox nothing, and it must not hold up the others.
+    let digest = |file: std::fs::File, size: u64| {
+        is_too_large = is_limited && size > collector.max_bytes - collector.bytes;
+        let size = if is_too_large { 0 } else { size };
+        collector.bytes += if is_limited { size } else { 0 };
+        Content::of(file.take(size))
+    };
+    let found = Found::read(layer, path, digest).map_err(cannot("collect", path))?;
+    Ok(if is_too_large { Found { version: Version::TooLarge, ..found } } else { found })
 }
 
 /// A mounted overlay does not notice that an apply gave one of its own directories a twin on the host,

@@ -4,16 +4,17 @@ mod layer;
 mod stream;
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use cofferdam_workspace::tree::{Tree, is_gone};
 
-use crate::blobs::Blobs;
+use crate::contents::Contents;
 use crate::difference::{Difference, mark_implied};
 use crate::ledger::Ledger;
 use crate::paths::Selection;
-use crate::version::{Content, Found, Version};
+use crate::version::{Found, Version};
 
 const MAX_PATHS: usize = 1_000_000;
 const MAX_TOTAL_PATH_BYTES: usize = 128 << 20;
@@ -25,13 +26,26 @@ pub enum Source<'a> {
     Layer(&'a Path),
     /// What `cofferdam_workspace::changes::Writer` writes.
     Stream(Box<dyn Read + 'a>),
+    /// A layer that nothing writes any more.
+    StoredLayer(&'a Path),
+    /// A stream that nothing writes any more.
+    StoredStream(File),
+}
+
+/// What a collector does beyond comparing.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted<'a> {
+    /// The paths whose content must be readable later.
+    pub kept: Option<&'a Selection>,
+    /// The paths that this names are read whatever their size.
+    pub unlimited: Option<&'a Selection>,
 }
 
 pub struct Collector<'a> {
     host: &'a Tree,
     ledger: &'a Ledger,
-    /// Where to keep the content of which paths.
-    keep: Option<(&'a Blobs, &'a Selection)>,
+    contents: &'a mut Contents,
+    wanted: Wanted<'a>,
     max_bytes: u64,
     bytes: u64,
     paths: usize,
@@ -46,17 +60,35 @@ impl<'a> Collector<'a> {
         host: &'a Tree,
         ledger: &'a Ledger,
         max_bytes: u64,
-        keep: Option<(&'a Blobs, &'a Selection)>,
+        contents: &'a mut Contents,
+        wanted: Wanted<'a>,
     ) -> Self {
         let (versions, opaque) = Default::default();
-        Self { host, ledger, keep, max_bytes, bytes: 0, paths: 0, path_bytes: 0, versions, opaque }
+        Self {
+            host,
+            ledger,
+            contents,
+            wanted,
+            max_bytes,
+            bytes: 0,
+            paths: 0,
+            path_bytes: 0,
+            versions,
+            opaque,
+        }
     }
 
     /// In path order.
     pub fn differences(mut self, source: Source) -> io::Result<Vec<Difference>> {
+        self.wanted.kept.take_if(|_| matches!(source, Source::StoredLayer(_) | Source::StoredStream(_)));
         let mut list = match source {
-            Source::Layer(top) => layer::differences(&mut self, top)?,
-            Source::Stream(stream) => stream::differences(&mut self, stream)?,
+            Source::Layer(top) | Source::StoredLayer(top) => layer::differences(&mut self, top)?,
+            Source::Stream(stream) => stream::differences(&mut self, stream, false)?,
+            Source::StoredStream(file) => {
+                let list = stream::differences(&mut self, &file, true)?;
+                self.contents.pack = Some(file);
+                list
+            }
         };
         mark_implied(&mut list);
         Ok(list)
@@ -79,21 +111,8 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    fn blobs_for(&self, path: &Path) -> Option<&'a Blobs> {
-        self.keep.filter(|(_, selection)| selection.covers(path)).map(|(blobs, _)| blobs)
-    }
-
-    /// Reads at most `size` bytes.
-    fn take(&mut self, from: impl Read, size: u64, blobs: Option<&Blobs>) -> io::Result<Content> {
-        self.bytes = self.bytes.saturating_add(size);
-        if self.bytes > self.max_bytes {
-            let limit = self.max_bytes;
-            return Err(io::Error::other(format!("with it, the changes pass the limit of {limit} bytes")));
-        }
-        match blobs {
-            Some(blobs) => blobs.add(from.take(size)),
-            None => Content::of(from.take(size)),
-        }
+    fn keeps(&self, path: &Path) -> bool {
+        self.wanted.kept.is_some_and(|selection| selection.covers(path))
     }
 
     /// Compares with the host, and turns the removal of a directory into that of each thing in it.

@@ -11,10 +11,15 @@ use super::{Collector, MAX_DEPTH, is_too_deep};
 use crate::difference::Difference;
 use crate::paths::within;
 use crate::text::cannot;
-use crate::version::Version;
+use crate::version::{Content, Version};
 
-pub fn differences(collector: &mut Collector, stream: impl Read) -> io::Result<Vec<Difference>> {
-    let mut stream = BufReader::new(stream);
+pub fn differences(
+    collector: &mut Collector,
+    stream: impl Read,
+    is_stored: bool,
+) -> io::Result<Vec<Difference>> {
+    // What is left of the limit tells the position.
+    let mut stream = BufReader::new(stream).take(u64::MAX);
     let mut too_deep = BTreeSet::new();
     while let Some((whole, operation)) = read_change(&mut stream)? {
         if !is_plain(&whole) {
@@ -22,8 +27,11 @@ pub fn differences(collector: &mut Collector, stream: impl Read) -> io::Result<V
         }
         let path = whole.strip_prefix(&collector.host.top).map(|path| path.iter().collect::<PathBuf>());
         let path = path.ok().filter(|path| !path.as_os_str().is_empty());
+        let offset = u64::MAX - stream.limit();
         let version = read_version(collector, &mut stream, path.as_deref(), operation)
             .map_err(cannot("collect", &whole))?;
+        let stored = version.content().filter(|_| is_stored);
+        collector.contents.offsets.extend(stored.map(|content| (content.digest.clone(), offset)));
         match path {
             Some(path) if !is_too_deep(&path) => collector.insert(&path, version)?,
             beyond => {
@@ -52,17 +60,37 @@ fn read_version(
     Ok(match operation {
         Operation::Remove => Version::Absent,
         Operation::Special => Version::Special,
+        Operation::TooLarge => Version::TooLarge,
         Operation::Directory { mode } => Version::directory(mode),
         Operation::Symlink(target) if target.is_empty() || target.as_encoded_bytes().contains(&0) => {
             return Err(incomplete());
         }
         Operation::Symlink(target) => Version::Symlink(target),
         Operation::File { mode, size, .. } => {
-            let blobs = path.and_then(|path| collector.blobs_for(path));
-            let content = collector.take(stream, size, blobs)?;
+            let content = read_content(collector, stream.take(size), path)?;
             (content.size == size).then(|| Version::file(mode, content)).ok_or_else(incomplete)?
         }
     })
+}
+
+fn read_content(
+    collector: &mut Collector,
+    from: io::Take<impl Read>,
+    path: Option<&Path>,
+) -> io::Result<Content> {
+    let (size, limit) = (from.limit(), collector.max_bytes);
+    collector.bytes = collector.bytes.saturating_add(size);
+    // An honest guest leaves out what would pass the limit.
+    if collector.bytes > limit {
+        return Err(io::Error::other(format!("with it, the changes pass the limit of {limit} bytes")));
+    }
+    if !path.is_some_and(|path| collector.keeps(path)) {
+        return Content::of(from);
+    }
+    match collector.contents.reserve(size) {
+        Some(reserved) => collector.contents.add(from, reserved),
+        None => collector.contents.spool(from),
+    }
 }
 
 /// The guest says nothing of a path that is as it was at the start, though an apply may have changed the host's.

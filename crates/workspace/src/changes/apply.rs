@@ -198,6 +198,7 @@ fn perform(place: &Place, operation: &Operation, content: &mut impl Read) -> io:
     let temporary = OsString::from(format!(".cofferdam-{}", std::process::id()));
     match operation {
         Operation::Special => Ok(()),
+        Operation::TooLarge => Err(io::Error::other("with its holes or hard links it is larger than --disk")),
         Operation::Remove => place.remove(),
         Operation::Directory { mode } => place.set_directory(*mode),
         Operation::Symlink(target) => {

@@ -1,6 +1,6 @@
 //! Compares a tree with what it was, in the guest. The workload may still be writing to it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +12,13 @@ use rustix::io::Errno;
 use super::{Operation, Record};
 use crate::tree::{Tree, is_gone, link_target, open_exactly};
 
-pub struct Writer<W>(W);
+pub struct Writer<W> {
+    out: W,
+    /// How many more bytes may be sent that take no room on the guest's disk.
+    spare_bytes: u64,
+    /// The files with several names that have been sent, by device and inode.
+    linked: HashSet<(u64, u64)>,
+}
 
 /// What stood at a path. Holding it open keeps it the same thing, whatever happens to the path.
 struct Found {
@@ -44,7 +50,13 @@ fn settled(path: &Path) -> PathBuf {
 
 impl<W: Write> Writer<W> {
     pub fn new(out: W) -> Self {
-        Self(out)
+        Self { out, spare_bytes: u64::MAX, linked: HashSet::new() }
+    }
+
+    /// Bounds what holes and hard links add to the stream. The host refuses a stream that is too long whole.
+    #[must_use]
+    pub fn with_spare_bytes(self, spare_bytes: u64) -> Self {
+        Self { spare_bytes, ..self }
     }
 
     /// Writes what turns `old` into `new`, as changes to `path`. `layer` is where an overlay keeps all that
@@ -55,7 +67,7 @@ impl<W: Write> Writer<W> {
 
     pub fn finish(mut self) -> io::Result<()> {
         self.record(&Record::End)?;
-        self.0.flush()
+        self.out.flush()
     }
 
     fn step(
@@ -107,9 +119,15 @@ impl<W: Write> Writer<W> {
         let Some(Found { handle, metadata }) = found.filter(|found| found.metadata.is_file()) else {
             return Ok(());
         };
+        let is_repeat = metadata.nlink() > 1 && !self.linked.insert((metadata.dev(), metadata.ino()));
+        let stored = if is_repeat { 0 } else { metadata.blocks() * 512 };
+        match self.spare_bytes.checked_sub(metadata.len().saturating_sub(stored)) {
+            Some(left) => self.spare_bytes = left,
+            None => return self.change(path, Operation::TooLarge),
+        }
         let modified = (metadata.mtime(), metadata.mtime_nsec().try_into().unwrap_or(0));
         self.change(path, Operation::File { mode: metadata.mode(), modified, size: metadata.len() })?;
-        io::copy(&mut handle.chain(io::repeat(0)).take(metadata.len()), &mut self.0).map(drop)
+        io::copy(&mut handle.chain(io::repeat(0)).take(metadata.len()), &mut self.out).map(drop)
     }
 
     fn children(
@@ -139,7 +157,7 @@ impl<W: Write> Writer<W> {
 
     fn record(&mut self, record: &Record) -> io::Result<()> {
         let bytes = postcard::to_stdvec(record).map_err(io::Error::other)?;
-        self.0.write_all(&u32::try_from(bytes.len()).map_err(io::Error::other)?.to_le_bytes())?;
-        self.0.write_all(&bytes)
+        self.out.write_all(&u32::try_from(bytes.len()).map_err(io::Error::other)?.to_le_bytes())?;
+        self.out.write_all(&bytes)
     }
 }

@@ -38,6 +38,8 @@ pub enum Operation {
     Remove,
     /// A pipe, socket or device, which is only ever reported.
     Special,
+    /// A file that is left out, since its holes or its further names would make the stream too long.
+    TooLarge,
 }
 
 /// The next change, or nothing at the end mark. The caller takes a file's content from the stream.
