@@ -184,7 +184,10 @@ impl Arguments for WriteFile {
     const NAME: &'static str = "write_file";
 
     fn call(self, sandbox: &Handle) -> Answer {
-        let exec = on_file(r#"mkdir -p -- "$(dirname -- "$file")" && cat > "$file""#, &[&self.path]);
+        // The file is touched only once all of its content has come.
+        let script = r#"mkdir -p -- "$(dirname -- "$file")" && stage=$(mktemp) && trap 'rm -f "$stage"' EXIT &&
+            cat > "$stage" && [ "$(wc -c < "$stage")" -eq "$2" ] && cat "$stage" > "$file""#;
+        let exec = on_file(script, &[&self.path, &self.content.len().to_string()]);
         succeeded(sandbox.output(exec, self.content.as_bytes(), MAX_BYTES)?)
             .map(|_| format!("wrote {} bytes", self.content.len()))
     }

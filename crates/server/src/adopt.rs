@@ -7,19 +7,30 @@ use cofferdam_runtime::{Failure, Handle, Result, state_directory};
 use crate::lifecycle::STORED;
 use crate::state::{Facts, Sandbox, Server, State, lock};
 use crate::store::Table;
-use crate::tell;
+use crate::{snapshots, tell};
 
 impl Server {
-    /// Removes what had not been acknowledged.
+    /// What has no row is kept, since the database may be a new one or an old copy.
     pub fn adopt(&self) -> Result<()> {
+        self.adopt_builds()?;
+        let mut strays = Vec::new();
         let rows: Vec<Facts> = lock(&self.store).all(Table::Sandboxes)?;
         let mut rows: BTreeMap<_, _> = rows.into_iter().map(|facts| (facts.id.clone(), facts)).collect();
         for handle in Handle::list()?.0.into_iter().filter(|handle| handle.tenant().is_some()) {
-            self.remove_unlisted_snapshots(&handle);
-            match rows.remove(handle.id()) {
-                Some(facts) => self.settle(&self.insert(handle, facts))?,
-                None => self.discard(&handle).unwrap_or_else(tell),
+            let facts = rows.remove(handle.id());
+            strays.extend(self.unlisted(&handle, facts.is_some()));
+            if let Some(facts) = facts {
+                let sandbox = self.insert(handle, facts);
+                self.bind_tokens(&sandbox).and_then(|()| self.settle(&sandbox))?;
             }
+        }
+        if !strays.is_empty() {
+            strays.into_iter().for_each(tell);
+            tell(format_args!(
+                "those have no row in {}, so they are kept but no tenant can reach them; stop the server and restore \
+                 the database that has them, or remove them with `cofferdam rm` and `cofferdam snapshot rm`",
+                lock(&self.store).path().display()
+            ));
         }
         for id in rows.keys() {
             let has_ended = matches!(Handle::find(id).and_then(|handle| handle.is_alive()), Ok(false));
@@ -29,20 +40,25 @@ impl Server {
                     format_args!("adopt the sandbox {id}"),
                     "its record cannot be read",
                 )
-                .remedy("see `cofferdam ls`"));
+                .remedy(format!("see `cofferdam ls`, or remove it with `cofferdam rm --force {id}`")));
             }
             lock(&self.store).delete(Table::Sandboxes, id)?;
         }
-        self.adopt_builds()
+        Ok(())
     }
 
-    fn remove_unlisted_snapshots(&self, handle: &Handle) {
-        let is_ours = |name: &str| name.starts_with("snapshot-") || name.starts_with("template-");
-        for name in handle.snapshots().into_iter().map(|listed| listed.name).filter(|name| is_ours(name)) {
-            if lock(&self.snapshots).iter().all(|snapshot| snapshot.id != name) {
-                handle.remove_snapshot(&name).unwrap_or_else(tell);
-            }
-        }
+    /// A line for the sandbox and for each of its snapshots that the database lacks.
+    fn unlisted(&self, handle: &Handle, has_row: bool) -> Vec<String> {
+        let (id, tenant) = (handle.id(), handle.tenant().unwrap_or_default());
+        let mut names: Vec<_> = handle.snapshots().into_iter().map(|listed| listed.name).collect();
+        let is_stray =
+            !has_row && (handle.is_alive().unwrap_or(true) || names.iter().any(|name| name == STORED));
+        names.retain(|name| {
+            snapshots::is_tenants(name) && lock(&self.snapshots).iter().all(|known| known.id != *name)
+        });
+        let sandbox = is_stray.then(|| format!("found the sandbox {id} of the tenant {tenant}"));
+        let snapshot = |name| format!("found the snapshot {name} in the sandbox {id} of the tenant {tenant}");
+        sandbox.into_iter().chain(names.into_iter().map(snapshot)).collect()
     }
 
     /// The last server may have died between the warden and the database. Nothing is resumed here.

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use cofferdam_policy::Policy;
-use cofferdam_runtime::{Depth, Handle, Spec, Step, random_hex};
+use cofferdam_runtime::{Depth, Handle, Spec, Step};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::access::Tokens;
 use crate::ceiling::{BASE, Sizing};
+use crate::expiry::check_retention;
 use crate::lifecycle::check_not_frozen;
 use crate::narrow::Wishes;
 use crate::quota::{Promise, Usage};
@@ -32,6 +34,7 @@ struct New {
     auto_pause: Option<bool>,
     auto_pause_memory: Option<bool>,
     auto_resume: Value,
+    paused_retention_seconds: Option<u32>,
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<Wishes>,
@@ -111,7 +114,8 @@ impl Server {
 
     pub fn create(&self, call: &Call) -> Answer {
         let new: New = call.parse()?;
-        new.check()?;
+        new.check().and_then(|()| self.await_key(&call.account))?;
+        let retention_seconds = check_retention(new.paused_retention_seconds)?;
         let template = new.template.clone().unwrap_or_else(|| BASE.into());
         let mut wishes = new.network.clone().unwrap_or_default().checked()?;
         wishes.allow_internet_access = new.allow_internet_access.or(wishes.allow_internet_access);
@@ -127,9 +131,10 @@ impl Server {
             metadata: new.metadata.unwrap_or_default(),
             rests_as: new.auto_pause.unwrap_or(false).then_some(rests_as),
             resumes_on_traffic: new.auto_resume["enabled"] == true,
-            ..describe(&handle, build, template, wishes, new.timeout.unwrap_or(300))?
+            retention_seconds,
+            ..describe(&handle, build, template, wishes, new.timeout.unwrap_or(300))
         };
-        Ok(reply::json(201, &self.admit(handle, facts, promise)?))
+        Ok(reply::json(201, &self.admit(call, handle, facts, promise)?))
     }
 
     pub fn fork(&self, call: &Call, parent: &Sandbox) -> Answer {
@@ -138,7 +143,7 @@ impl Server {
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Refusal::bad(format!("count is from 1 to {MAX_FORKS}")));
         }
-        facts.check_running()?;
+        facts.check_running().and_then(|()| self.await_key(&call.account))?;
         check_not_frozen(&parent.handle)?;
         let policy = self.policy_for(&mut facts.build, &facts.wishes)?;
         let promises = (0..count)
@@ -151,8 +156,8 @@ impl Server {
                 facts.template.clone(),
                 facts.wishes.clone(),
                 timeout.unwrap_or(15),
-            )?;
-            self.admit(handle, Facts { metadata: facts.metadata.clone(), ..own }, promise)
+            );
+            self.admit(call, handle, Facts { metadata: facts.metadata.clone(), ..own }, promise)
         };
         let forks = parent
             .handle
@@ -169,27 +174,31 @@ impl Server {
         Ok(reply::json(201, &told.collect()))
     }
 
-    fn admit(&self, handle: Handle, facts: Facts, _room: Promise<'_>) -> Answer<Value> {
-        self.start_service(&handle, &facts.build).inspect_err(|_| drop(handle.remove(true)))?;
-        Ok(self.brief(&self.add(handle, facts)?.facts()))
+    fn admit(&self, call: &Call, handle: Handle, facts: Facts, _room: Promise<'_>) -> Answer<Value> {
+        let started =
+            self.start_service(&handle, &facts.build).and_then(|()| Ok(Tokens::new(&call.account.key)?));
+        let tokens = started.inspect_err(|_| drop(handle.remove(true)))?;
+        let told = self.brief(&facts, &tokens);
+        Ok(self.add(handle, Facts { tokens: vec![tokens], ..facts }).map(|_| told)?)
     }
 }
 
-fn describe(handle: &Handle, build: Build, template: String, wishes: Wishes, seconds: u32) -> Answer<Facts> {
+fn describe(handle: &Handle, build: Build, template: String, wishes: Wishes, seconds: u32) -> Facts {
     let started = SystemTime::now();
-    Ok(Facts {
+    Facts {
         id: handle.id().into(),
         build,
         template,
         metadata: BTreeMap::new(),
         wishes,
-        access_token: random_hex(16)?,
-        traffic_token: random_hex(16)?,
+        tokens: Vec::new(),
         started,
         ends: handle.expires().min(started + Duration::from_secs(seconds.into())),
         expires: handle.expires(),
         state: State::Running,
         rests_as: None,
         resumes_on_traffic: false,
-    })
+        retention_seconds: None,
+        retained_since: None,
+    }
 }

@@ -4,6 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
+use crate::access::Tokens;
 use crate::page::Paging;
 use crate::reply::{self, Answer, Call, Refusal, decode, form};
 use crate::state::{Facts, Sandbox, Server, State};
@@ -26,15 +27,14 @@ fn parse_date(text: &str) -> Answer<SystemTime> {
 }
 
 impl Server {
-    /// With its tokens.
-    pub fn brief(&self, facts: &Facts) -> Value {
+    pub fn brief(&self, facts: &Facts, tokens: &Tokens) -> Value {
         json!({
             "sandboxID": self.public_id(&facts.id),
             "templateID": facts.template,
             "clientID": "cofferdam",
             "envdVersion": ENVD_VERSION,
-            "envdAccessToken": facts.access_token,
-            "trafficAccessToken": facts.traffic_token,
+            "envdAccessToken": tokens.access,
+            "trafficAccessToken": tokens.traffic,
             "domain": self.settings.door.domain,
         })
     }
@@ -52,8 +52,8 @@ impl Server {
             "memoryMB": facts.build.memory_bytes >> 20,
             "diskSizeMB": facts.build.disk_bytes >> 20,
             "state": state(facts),
-            "pausedRetentionSeconds": null,
-            "expiresAt": null,
+            "pausedRetentionSeconds": facts.retention_seconds,
+            "expiresAt": (facts.state != State::Running).then(|| date(facts.kept_until())),
             "metadata": facts.metadata,
             "network": facts.wishes,
             "lifecycle": { "onTimeout": if facts.rests_as.is_some() { "pause" } else { "kill" }, "autoResume": facts.resumes_on_traffic },

@@ -62,9 +62,13 @@ impl Server {
         is_quiet && self.all().iter().filter(is_live).count() == 0
     }
 
-    /// After the deadline, ends the sandboxes of builds, and those that are still starting.
+    /// After the deadline, ends the sandboxes of builds, and those that are still starting. On a tainted host it ends
+    /// those that the database lacks too.
     pub fn end_unfinished(&self) {
-        if self.overdue_drain().is_some() && lock(&self.books).starting() > 0 {
+        if self
+            .overdue_drain()
+            .is_some_and(|drain| drain == Drain::AtOnce || lock(&self.books).starting() > 0)
+        {
             let all = Handle::list().map(|(handles, _)| handles).unwrap_or_default();
             all.iter()
                 .filter(|handle| handle.tenant().is_some() && self.by_id(handle.id()).is_none())

@@ -6,8 +6,24 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming};
 
-const LAST: &str =
-    r#"{"error":{"code":"unavailable","message":"the sandbox was killed or reached its end of life"}}"#;
+pub(crate) enum Cause {
+    Ended,
+    OutOfMemory,
+    Revoked,
+}
+
+impl Cause {
+    fn last_frame(&self) -> Bytes {
+        let (code, message) = match self {
+            Self::Ended => ("unavailable", "the sandbox was killed or reached its end of life"),
+            Self::OutOfMemory => ("unavailable", "the sandbox was killed, since it ran out of memory"),
+            Self::Revoked => ("unauthenticated", "the key has been revoked"),
+        };
+        let text = serde_json::json!({ "error": { "code": code, "message": message } }).to_string();
+        let length = u32::try_from(text.len()).unwrap_or_default().to_be_bytes();
+        [&[2][..], &length, text.as_bytes()].concat().into()
+    }
+}
 
 /// Where the stream is in its frames. Only their lengths are read.
 #[derive(Default)]
@@ -35,11 +51,18 @@ impl Position {
     }
 }
 
-pub(crate) struct Frames(Option<Incoming>, Position);
+pub(crate) struct Frames {
+    /// It is `None` once it has broken off.
+    body: Option<Incoming>,
+    position: Position,
+    /// It is `None` once it has been told.
+    cause: Option<Pin<Box<dyn Future<Output = Cause> + Send>>>,
+}
 
 impl Frames {
-    pub fn new(body: Incoming) -> Self {
-        Self(Some(body), Position::default())
+    /// `cause` is run only if the stream breaks off.
+    pub fn new(body: Incoming, cause: impl Future<Output = Cause> + Send + 'static) -> Self {
+        Self { body: Some(body), position: Position::default(), cause: Some(Box::pin(cause)) }
     }
 }
 
@@ -51,20 +74,20 @@ impl Body for Frames {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Some(body) = &mut self.0 else { return Poll::Ready(None) };
-        let next = ready!(Pin::new(body).poll_frame(context));
-        match &next {
-            Some(Ok(frame)) => self.1.advance(frame.data_ref().map_or(&[], |bytes| bytes)),
-            Some(Err(_)) if self.1.is_between_frames() => {
-                self.0 = None;
-                let length = u32::try_from(LAST.len()).unwrap_or_default().to_be_bytes();
-                return Poll::Ready(Some(Ok(Frame::data(
-                    [&[2][..], &length, LAST.as_bytes()].concat().into(),
-                ))));
+        if let Some(body) = &mut self.body {
+            let next = ready!(Pin::new(body).poll_frame(context));
+            if let Some(Ok(frame)) = &next {
+                self.position.advance(frame.data_ref().map_or(&[], |bytes| bytes));
             }
-            _ => {}
+            if !matches!(next, Some(Err(_))) || !self.position.is_between_frames() {
+                return Poll::Ready(next);
+            }
+            self.body = None;
         }
-        Poll::Ready(next)
+        let Some(cause) = &mut self.cause else { return Poll::Ready(None) };
+        let last = ready!(cause.as_mut().poll(context)).last_frame();
+        self.cause = None;
+        Poll::Ready(Some(Ok(Frame::data(last))))
     }
 }
 

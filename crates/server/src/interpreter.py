@@ -210,6 +210,8 @@ def find(name: str) -> Context:
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
     def answer(self, status: int, body: object) -> None:
         data = json.dumps(body).encode()
         self.send_response(status)
@@ -263,9 +265,12 @@ class Handler(BaseHTTPRequestHandler):
         if variables and context.facts["language"] != "python":
             raise Refusal(400, "only Python code takes variables of its own; give them to the sandbox")
 
-        def emit(event: Json) -> None:
+        def send(chunk: bytes) -> None:
             with contextlib.suppress(OSError):
-                self.wfile.write(json.dumps(event).encode() + b"\n")
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+
+        def emit(event: Json) -> None:
+            send(json.dumps(event).encode() + b"\n")
 
         def is_wanted() -> bool:
             # A client sends nothing more, unless it hangs up.
@@ -275,10 +280,14 @@ class Handler(BaseHTTPRequestHandler):
             find(context.facts["id"])
             self.send_response(200)
             self.send_header("Content-Type", "application/x-ndjson")
+            # The SDKs take a stream that just ends for a whole one. Without its last chunk, they raise.
+            self.send_header("Transfer-Encoding", "chunked")
+            self.send_header("Connection", "close")
             self.end_headers()
             if is_wanted():
                 context.execute(code, variables, emit, is_wanted)
                 emit({"type": "end_of_execution"})
+                send(b"")
 
 
 def main() -> None:

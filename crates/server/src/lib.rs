@@ -3,12 +3,14 @@
 //! Each sandbox has its own warden, so it outlives this process, and its own E2B service inside. This process
 //! checks who is asking, keeps the books, and passes HTTP on to that service. [`fleet`] joins many of them.
 
+mod access;
 mod adopt;
 mod builds;
 mod ceiling;
 mod create;
 mod describe;
 mod drain;
+mod expiry;
 pub mod fleet;
 mod frames;
 mod lifecycle;

@@ -1,14 +1,14 @@
-//! A sandbox's end, its pauses, and its rules.
+//! A sandbox's turns, its pauses, and its rules.
 
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
 
 use cofferdam_runtime::{Depth, Handle};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::drain::Drain;
+use crate::ceiling::Sizing;
 use crate::narrow::Wishes;
 use crate::quota::{Account, Usage};
 use crate::reply::{self, Answer, Call, Refusal};
@@ -17,25 +17,27 @@ use crate::state::{Facts, Sandbox, Server, State};
 /// The snapshot of a sandbox that is paused without its memory.
 pub(crate) const STORED: &str = "paused";
 /// How long one request waits for another about the same sandbox.
-const MAX_TURN: Duration = Duration::from_mins(2);
+pub(crate) const MAX_TURN: Duration = Duration::from_mins(2);
 const USUAL_SECONDS: u32 = 300;
 
 #[derive(Deserialize)]
 struct Asked {
     timeout: Option<u32>,
     memory: Option<bool>,
+    #[serde(flatten)]
+    sizing: Sizing,
 }
 
 impl Facts {
-    fn is_due(&self) -> bool {
-        SystemTime::now() >= if self.state == State::Running { self.ends } else { self.expires }
-    }
-
     pub fn check_running(&self) -> Answer<()> {
         (self.state == State::Running)
             .then_some(())
             .ok_or_else(|| Refusal(409, "the sandbox is paused; connect to it first".into()))
     }
+}
+
+fn busy() -> Refusal {
+    Refusal(409, "the sandbox is busy with an earlier request".into())
 }
 
 fn end_after(sandbox: &Sandbox, seconds: u32) -> SystemTime {
@@ -45,14 +47,20 @@ fn end_after(sandbox: &Sandbox, seconds: u32) -> SystemTime {
 impl Server {
     /// Waits for the sandbox's turn, by which it may have gone.
     pub fn take_turn<'a>(&self, sandbox: &'a Sandbox) -> Answer<MutexGuard<'a, ()>> {
-        self.wait_for_turn(sandbox, MAX_TURN)?
-            .ok_or_else(|| Refusal(409, "the sandbox is busy with an earlier request".into()))
+        self.wait_for_turn(sandbox, MAX_TURN, false)?.ok_or_else(busy)
     }
 
-    fn wait_for_turn<'a>(&self, sandbox: &'a Sandbox, time: Duration) -> Answer<Option<MutexGuard<'a, ()>>> {
+    /// Requests that are not `urgent` let its end go first, or a stream of them could put that off.
+    pub fn wait_for_turn<'a>(
+        &self,
+        sandbox: &'a Sandbox,
+        time: Duration,
+        urgent: bool,
+    ) -> Answer<Option<MutexGuard<'a, ()>>> {
         let deadline = Instant::now() + time;
         loop {
-            let turn = sandbox.turn.try_lock().ok();
+            let may_try = urgent || !sandbox.is_ending.load(Ordering::Relaxed);
+            let turn = may_try.then(|| sandbox.turn.try_lock().ok()).flatten();
             self.by_id(sandbox.handle.id()).ok_or_else(|| Refusal::missing("sandbox"))?;
             if turn.is_some() || Instant::now() > deadline {
                 return Ok(turn);
@@ -62,10 +70,10 @@ impl Server {
     }
 
     /// Whoever has the turn may be waiting for the workload, which must not put off its own end.
-    fn seize_turn<'a>(&self, sandbox: &'a Sandbox, patience: Duration) -> Answer<MutexGuard<'a, ()>> {
-        let Some(turn) = self.wait_for_turn(sandbox, patience)? else {
+    pub fn seize_turn<'a>(&self, sandbox: &'a Sandbox, patience: Duration) -> Answer<MutexGuard<'a, ()>> {
+        let Some(turn) = self.wait_for_turn(sandbox, patience, true)? else {
             sandbox.handle.kill()?;
-            return self.take_turn(sandbox);
+            return self.wait_for_turn(sandbox, MAX_TURN, true)?.ok_or_else(busy);
         };
         Ok(turn)
     }
@@ -88,7 +96,8 @@ impl Server {
             .map(|()| reply::done())
     }
 
-    fn rest(&self, sandbox: &Sandbox, state: State) -> Answer<()> {
+    /// Hold its turn.
+    pub fn rest(&self, sandbox: &Sandbox, state: State) -> Answer<()> {
         let handle = &sandbox.handle;
         check_not_frozen(handle)?;
         if state == State::Paused {
@@ -98,24 +107,37 @@ impl Server {
                 .inspect_err(|_| drop(handle.set_paused(false)))?);
         }
         let _ = handle.remove_snapshot(STORED);
-        handle.snapshot(STORED, Depth::FilesOnly)?;
-        self.change(sandbox, |facts| facts.state = state)?;
-        Ok(handle.stop().map(drop)?)
+        // Only a guest can read its own files, so it must run.
+        let is_woken = handle.keeps_memory() && sandbox.look(|facts| facts.state == State::Paused);
+        is_woken.then(|| handle.set_paused(false)).transpose()?;
+        handle
+            .snapshot(STORED, Depth::FilesOnly)
+            .and_then(|()| self.change(sandbox, |facts| facts.state = state))
+            .inspect_err(|_| _ = is_woken.then(|| handle.set_paused(true)))?;
+        Ok(handle.stop().map(drop).or_else(|_| handle.kill())?)
     }
 
     pub fn connect(&self, call: &Call, sandbox: &Sandbox) -> Answer {
-        let was_resumed =
-            self.wake(sandbox, &call.account, call.parse::<Asked>()?.timeout.unwrap_or(USUAL_SECONDS))?;
-        Ok(reply::json(if was_resumed { 201 } else { 200 }, &self.brief(&sandbox.facts())))
+        let Asked { timeout, memory, sizing } = call.parse()?;
+        sandbox.look(|facts| sizing.check_same(&facts.build))?;
+        self.await_key(&call.account)?;
+        let _turn = self.take_turn(sandbox)?;
+        if memory == Some(false) && sandbox.look(|facts| facts.state == State::Paused) {
+            self.rest(sandbox, State::Stored)?;
+        }
+        let was_resumed = self.wake(sandbox, &call.account, timeout.unwrap_or(USUAL_SECONDS))?;
+        let tokens = self.tokens_for(sandbox, &call.account)?;
+        Ok(reply::json(if was_resumed { 201 } else { 200 }, &self.brief(&sandbox.facts(), &tokens)))
     }
 
     pub fn wake_for_traffic(&self, sandbox: &Sandbox) -> Answer<()> {
+        let _turn = self.take_turn(sandbox)?;
         self.wake(sandbox, &sandbox.look(|facts| Account::of(&facts.build.tenant)), USUAL_SECONDS).map(drop)
     }
 
-    /// The end of one that is running is only ever put off.
+    /// Hold its turn. The end of one that is running is only ever put off.
     fn wake(&self, sandbox: &Sandbox, account: &Account, seconds: u32) -> Answer<bool> {
-        let (_turn, handle) = (self.take_turn(sandbox)?, &sandbox.handle);
+        let handle = &sandbox.handle;
         let Facts { state, build, ends, .. } = sandbox.facts();
         let _promise = match state {
             State::Running => None,
@@ -187,48 +209,12 @@ impl Server {
             self.forget(sandbox).unwrap_or_else(crate::tell);
         }
     }
-
-    /// Ends each sandbox whose time is up, on a thread of its own, since it may have to wait.
-    pub fn end_those_due(self: &Arc<Self>) {
-        let drain = self.overdue_drain();
-        let is_due = |facts: &Facts| facts.is_due() || drain.is_some_and(|drain| drain.ends(facts));
-        for sandbox in self
-            .all()
-            .into_iter()
-            .filter(|sandbox| sandbox.look(is_due) && !sandbox.is_ending.swap(true, Ordering::Relaxed))
-        {
-            let (server, own) = (Arc::clone(self), Arc::clone(&sandbox));
-            let end = move || {
-                server.end_if_due(&own, drain);
-                own.is_ending.store(false, Ordering::Relaxed);
-            };
-            let _ = std::thread::Builder::new()
-                .spawn(end)
-                .inspect_err(|_| sandbox.is_ending.store(false, Ordering::Relaxed));
-        }
-    }
-
-    /// One that cannot be paused is killed.
-    fn end_if_due(&self, sandbox: &Sandbox, drain: Option<Drain>) {
-        let patience = if drain == Some(Drain::AtOnce) { Duration::ZERO } else { MAX_TURN };
-        let Ok(_turn) = self.seize_turn(sandbox, patience) else { return };
-        let facts = sandbox.facts();
-        let rests_as = match drain {
-            Some(drain) if drain.ends(&facts) => drain.keeps_files_of(&facts).then_some(State::Stored),
-            _ if facts.is_due() => facts.rests_as,
-            _ => return,
-        };
-        let rests_as = rests_as.filter(|_| SystemTime::now() < facts.expires);
-        if rests_as.is_none_or(|state| self.rest(sandbox, state).is_err()) {
-            self.forget(sandbox).unwrap_or_else(crate::tell);
-        }
-    }
 }
 
-/// The warden would refuse too, but as a failure.
+/// The warden would refuse too, but as a failure. One that is busy cannot be asked, and is left to do so.
 pub(crate) fn check_not_frozen(handle: &Handle) -> Answer<()> {
     let state = handle.inspect()?["state"].take();
-    (state == "running" || state == "paused").then_some(()).ok_or_else(|| {
+    (state == "running" || state == "paused" || state == "busy").then_some(()).ok_or_else(|| {
         Refusal(409, format!("the sandbox is {state}; one that an alert has frozen waits for the operator"))
     })
 }

@@ -31,7 +31,10 @@ pub(crate) fn log(call: &Call, sandbox: &Sandbox, kind: Option<&str>) -> Answer 
         .get("from")
         .map_or(Ok(0), |text| text.parse())
         .map_err(|_| Refusal::bad("from is not a number"))?;
-    let lines = audit::records(BufReader::new(Store::open()?.find(Some(sandbox.handle.id()))?)).skip(from);
+    let id = Some(sandbox.handle.id());
+    // A sandbox that is older than its tenant's directory has its log among the operator's.
+    let log = Store::open(Some(&call.account.tenant))?.find(id).or_else(|_| Store::open(None)?.find(id))?;
+    let lines = audit::records(BufReader::new(log)).skip(from);
     let records =
         lines.map_while(|line| serde_json::from_slice::<serde_json::Map<String, Value>>(&line.ok()?).ok());
     let shown = records

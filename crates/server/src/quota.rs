@@ -104,6 +104,9 @@ impl Drop for Promise<'_> {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Account {
     pub tenant: String,
+    /// The hash of the caller's key.
+    #[serde(default)]
+    pub key: String,
     /// What it has on the fleet's other nodes.
     pub elsewhere: Usage,
     /// In a fleet, the only tier that it may start a sandbox on.

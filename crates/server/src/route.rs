@@ -14,7 +14,7 @@ use crate::pace::{Lane, blocking};
 use crate::quota::Account;
 use crate::reply::{self, Answer, Call, Refusal, decode, form};
 use crate::state::{Server, lock};
-use crate::{own, traffic};
+use crate::{own, store, traffic};
 
 pub(crate) const OPENAPI: &str = "/cofferdam/v1/openapi.json";
 
@@ -60,15 +60,13 @@ impl Service for Server {
             }
             _ => {}
         }
-        let (key, shared) = (
-            head.headers.get("x-api-key").map(|key| key.as_bytes().to_vec()).unwrap_or_default(),
-            Arc::clone(&self),
-        );
-        let tenant = blocking(move || Ok(lock(&shared.store).tenant_of(&key)?)).await?;
-        let tenant = tenant.ok_or_else(|| Refusal::unknown_key(""))?;
+        let key = store::hash(head.headers.get("x-api-key").map_or(&[][..], |key| key.as_bytes()));
+        let tenant = lock(&self.keys).tenant_of(&key)?.ok_or_else(|| Refusal::unknown_key(""))?;
         self.pace.count_request(&tenant, self.terms(&tenant).requests_per_minute)?;
-        let vouched =
-            Vouched { account: Account::of(&tenant), origin: self.settings.door.origin(&head.headers) };
+        let vouched = Vouched {
+            account: Account { key, ..Account::of(&tenant) },
+            origin: self.settings.door.origin(&head.headers),
+        };
         control(self, vouched, head, body).await
     }
 
@@ -119,6 +117,7 @@ fn dispatch(server: &Arc<Server>, call: &Call, method: &str, path: &[&str]) -> A
         (false, "GET", ["metrics"]) => Server::metrics(call, &sandbox),
         (false, "POST", ["fork"]) => server.fork(call, &sandbox),
         (false, "POST", ["snapshots"]) => server.take_snapshot(call, &sandbox),
+        (false, "PUT", ["paused-retention"]) => server.set_retention(call, &sandbox),
         (false, "PUT", ["network"]) => server.set_network(call, &sandbox),
         (true, "GET", ["log"]) => own::log(call, &sandbox, None),
         (true, "GET", ["alerts"]) => own::log(call, &sandbox, Some("alert")),

@@ -10,8 +10,9 @@ use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::access::Holder;
 use crate::reply::{Answer, Refusal, form};
-use crate::state::{Sandbox, Server};
+use crate::state::{Facts, Sandbox, Server};
 
 const FIELDS: [&str; 4] = ["path", "username", "signature", "signature_expiration"];
 const MAX_BYTES: usize = 16 << 10;
@@ -57,24 +58,29 @@ impl Signed {
     }
 
     /// With the signature, which proves it.
-    pub fn signer(&self, server: &Server) -> Answer<(Arc<Sandbox>, [u8; 32])> {
+    pub fn signer(&self, server: &Server) -> Answer<(Arc<Sandbox>, Holder, [u8; 32])> {
         let start = Sha256::new_with_prefix(&self.start);
         let end = self.expiry.as_ref().map(|expiry| format!(":{expiry}")).unwrap_or_default();
-        let mut all = server.all().into_iter().map(|sandbox| {
-            let signed =
-                sandbox.look(|facts| start.clone().chain_update(&facts.access_token)).chain_update(&end);
-            (sandbox, <[u8; 32]>::from(signed.finalize()))
-        });
-        all.find(|(_, signature)| self.is_signature(signature)).ok_or_else(invalid)
+        let signed_by = |facts: &Facts| {
+            facts.tokens.iter().find_map(|tokens| {
+                let signature = start.clone().chain_update(&tokens.access).chain_update(&end).finalize();
+                self.is_signature(&signature)
+                    .then(|| ((facts.build.tenant.clone(), tokens.keys.clone()), signature))
+            })
+        };
+        let found = server.all().into_iter().find_map(|sandbox| Some((sandbox.look(signed_by)?, sandbox)));
+        let ((holder, signature), sandbox) =
+            found.filter(|(((tenant, keys), _), _)| server.has_keys(tenant, keys)).ok_or_else(invalid)?;
+        Ok((sandbox, holder, signature.into()))
     }
 
-    pub fn check(&self, server: &Server) -> Answer<Arc<Sandbox>> {
-        let (sandbox, _) = self.signer(server)?;
+    pub fn check(&self, server: &Server) -> Answer<(Arc<Sandbox>, Holder)> {
+        let (sandbox, holder, _) = self.signer(server)?;
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         if self.expiry.as_ref().is_some_and(|expiry| !expiry.parse::<u64>().is_ok_and(|expiry| now <= expiry))
         {
             return Err(Refusal(401, "signature is already expired".into()));
         }
-        Ok(sandbox)
+        Ok((sandbox, holder))
     }
 }

@@ -35,6 +35,11 @@ struct Asked {
     memory: Option<bool>,
 }
 
+/// Whether a snapshot of this name was made for a tenant to keep.
+pub(crate) fn is_tenants(name: &str) -> bool {
+    name.starts_with("snapshot-") || name.starts_with("template-")
+}
+
 impl Snapshot {
     fn new(handle: &Handle, id: &str, names: Vec<String>, build: Build) -> Self {
         let bytes = handle

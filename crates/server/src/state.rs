@@ -8,6 +8,7 @@ use std::time::{Instant, SystemTime};
 use cofferdam_runtime::{Failure, Handle, Result, Step, random_hex, state_directory};
 use serde::{Deserialize, Serialize};
 
+use crate::access::{Streams, Tokens};
 use crate::builds::Job;
 use crate::fleet::Member;
 use crate::metrics::Replies;
@@ -16,7 +17,7 @@ use crate::pace::Pace;
 use crate::quota::{Books, Usage};
 use crate::reply::{Answer, Refusal};
 use crate::settings::Settings;
-use crate::snapshots::Snapshot;
+use crate::snapshots::{self, Snapshot};
 use crate::store::{Store, Table};
 use crate::tenancy::Tenant;
 
@@ -59,8 +60,7 @@ pub(crate) struct Facts {
     pub template: String,
     pub metadata: BTreeMap<String, String>,
     pub wishes: Wishes,
-    pub access_token: String,
-    pub traffic_token: String,
+    pub tokens: Vec<Tokens>,
     pub started: SystemTime,
     pub ends: SystemTime,
     /// By the policy's timeout. No pause puts it off.
@@ -69,6 +69,10 @@ pub(crate) struct Facts {
     /// The state that it takes at its end, if it is not to be killed.
     pub rests_as: Option<State>,
     pub resumes_on_traffic: bool,
+    /// How long it is kept once it is paused, if not until it expires.
+    pub retention_seconds: Option<u32>,
+    /// When that time began.
+    pub retained_since: Option<SystemTime>,
 }
 
 pub(crate) struct Sandbox {
@@ -76,8 +80,10 @@ pub(crate) struct Sandbox {
     facts: Mutex<Facts>,
     /// Held through each change of state.
     pub turn: Mutex<()>,
-    /// A thread is seeing to its end.
+    /// A thread is seeing to its end, and has the next turn.
     pub is_ending: std::sync::atomic::AtomicBool,
+    /// When its files last could not be saved.
+    pub last_failure: Mutex<Option<Instant>>,
     /// Tells of each time that it stops running.
     pub pauses: tokio::sync::watch::Sender<()>,
 }
@@ -98,6 +104,9 @@ pub(crate) struct Server {
     pub member: Option<Member>,
     pub capacity: Usage,
     pub store: Mutex<Store>,
+    /// A second connection, so that checking a key never waits for a write.
+    pub keys: Mutex<Store>,
+    pub streams: Streams,
     sandboxes: Mutex<BTreeMap<String, Arc<Sandbox>>>,
     pub snapshots: Mutex<Vec<Snapshot>>,
     pub builds: Mutex<Vec<Job>>,
@@ -116,13 +125,15 @@ impl Server {
         alone.try_lock().map_err(|_| {
             Failure::new("serve", "another server has this state directory").remedy("set COFFERDAM_HOME")
         })?;
-        let store = Store::open()?;
+        let store = Store::open_to_serve()?;
         Ok(Self {
             member: settings.fleet.as_ref().map(Member::new),
             capacity: settings.capacity(),
             settings,
             snapshots: Mutex::new(store.all(Table::Snapshots)?),
             store: Mutex::new(store),
+            keys: Mutex::new(Store::open()?),
+            streams: Streams::default(),
             sandboxes: Mutex::default(),
             builds: Mutex::default(),
             books: Mutex::default(),
@@ -162,6 +173,7 @@ impl Server {
             facts: Mutex::new(facts),
             turn: Mutex::default(),
             is_ending: false.into(),
+            last_failure: Mutex::default(),
             pauses: Default::default(),
         });
         lock(&self.sandboxes).insert(sandbox.handle.id().into(), Arc::clone(&sandbox));
@@ -202,8 +214,11 @@ impl Server {
     pub fn change(&self, sandbox: &Sandbox, change: impl FnOnce(&mut Facts)) -> Result<()> {
         let mut facts = sandbox.facts();
         change(&mut facts);
-        lock(&self.store).put(Table::Sandboxes, &facts.id, &facts)?;
         let rests = facts.state != State::Running && sandbox.look(|old| old.state == State::Running);
+        if rests {
+            facts.retained_since = Some(SystemTime::now());
+        }
+        lock(&self.store).put(Table::Sandboxes, &facts.id, &facts)?;
         *lock(&sandbox.facts) = facts;
         if rests {
             sandbox.pauses.send_replace(());
@@ -220,7 +235,8 @@ impl Server {
 
     /// Ends a sandbox. Its folder stays for as long as a tenant's snapshot is in it.
     pub fn discard(&self, handle: &Handle) -> Result<()> {
-        if lock(&self.snapshots).iter().all(|snapshot| snapshot.sandbox != handle.id()) {
+        let is_listed = lock(&self.snapshots).iter().any(|snapshot| snapshot.sandbox == handle.id());
+        if !is_listed && !handle.snapshots().iter().any(|listed| snapshots::is_tenants(&listed.name)) {
             return handle.remove(false).or_else(|_| handle.remove(true)).map(drop);
         }
         handle.stop().map(drop).or_else(|_| handle.kill())?;

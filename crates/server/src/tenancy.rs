@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cofferdam_policy::{Entry, Isolation, ParseError, Size, parse_versioned};
+use cofferdam_policy::{Entry, Isolation, ParseError, Size, Timeout, parse_versioned};
 use serde::Deserialize;
 
 use crate::quota::Usage;
@@ -30,6 +30,10 @@ pub(crate) struct Terms {
     requests_per_minute: Option<u32>,
     #[serde(alias = "publicPorts")]
     public_ports: Option<bool>,
+    #[serde(alias = "logAge")]
+    log_age: Option<Timeout>,
+    #[serde(alias = "logSize")]
+    log_size: Option<Size>,
     /// Only a fleet has these two.
     #[serde(skip)]
     pub isolation: Option<Isolation>,
@@ -45,6 +49,9 @@ pub(crate) struct Tenant {
     pub quota: Usage,
     pub requests_per_minute: u32,
     pub public_ports: bool,
+    /// These two are in place of what `cofferdam log keep` has set.
+    pub log_age: Option<Timeout>,
+    pub log_size: Option<Size>,
     pub isolation: Option<Isolation>,
     /// It uses only the nodes that are its own.
     pub is_dedicated: bool,
@@ -58,6 +65,8 @@ impl Tenant {
             quota: Usage::default(),
             requests_per_minute: 0,
             public_ports: false,
+            log_age: None,
+            log_size: None,
             isolation: None,
             is_dedicated: true,
         }
@@ -75,6 +84,8 @@ impl Terms {
             },
             requests_per_minute: self.requests_per_minute.or(usual.requests_per_minute).unwrap_or(6000),
             public_ports: self.public_ports.or(usual.public_ports).unwrap_or(false),
+            log_age: self.log_age.or(usual.log_age),
+            log_size: self.log_size.or(usual.log_size),
             isolation: self.isolation,
             is_dedicated: self.is_dedicated,
         }

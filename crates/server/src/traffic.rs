@@ -13,8 +13,9 @@ use hyper_util::rt::TokioIo;
 use sha2::{Digest, Sha256};
 use tokio::sync::{oneshot, watch};
 
-use crate::frames::Frames;
-use crate::pace::Lane;
+use crate::access::{Holder, Revocable, Tokens};
+use crate::frames::{Cause, Frames};
+use crate::pace::{Lane, blocking};
 use crate::reply::{Answer, Refusal, Reply, header};
 use crate::service::INTERPRETER_PORT;
 use crate::signed::Signed;
@@ -28,6 +29,8 @@ type Pauses = watch::Receiver<()>;
 pub(crate) struct Target {
     sandbox: Arc<Sandbox>,
     port: u16,
+    /// `None` if the port is public.
+    holder: Option<Holder>,
 }
 
 /// The same for a sandbox that has stopped, one that never was, and one whose token the caller lacks.
@@ -85,30 +88,44 @@ pub(crate) fn target(server: &Server, request: &Request<Incoming>) -> Answer<Opt
     let (id, port) = match address(server.settings.door.domain.as_deref(), request)? {
         Some(Address::Port(id, port)) => (id, port),
         Some(Address::Signed(_, signed)) => {
-            return Ok(Some(Target { sandbox: signed.check(server)?, port: SERVICE }));
+            let (sandbox, holder) = signed.check(server)?;
+            return Ok(Some(Target { sandbox, port: SERVICE, holder: Some(holder) }));
         }
         None => return Ok(None),
     };
     if port == served::PROXY_PORT || request.method() == hyper::Method::CONNECT {
         return Err(Refusal::bad("a sandbox's own way out is not reached from outside"));
     }
-    let has_right = |sandbox: &Arc<Sandbox>| {
-        sandbox.look(|facts| {
-            let shows = |name, token: &str| header(name).is_some_and(|given| is_same(given, token));
-            let is_public = facts.wishes.allow_public_traffic != Some(false)
-                && server.terms(&facts.build.tenant).public_ports;
-            shows(ACCESS, &facts.access_token)
-                || match port {
-                    SERVICE => false,
-                    // The Python SDK sends only this token there. It must not suffice to run code.
-                    INTERPRETER_PORT => {
-                        request.uri().path().starts_with("/contexts") && shows(TRAFFIC, &facts.traffic_token)
-                    }
-                    _ => is_public || shows(TRAFFIC, &facts.traffic_token),
-                }
-        })
+    let sandbox = server.by_public_id(id).ok_or_else(gone)?;
+    let (tenant, may_be_public) =
+        sandbox.look(|facts| (facts.build.tenant.clone(), facts.wishes.allow_public_traffic != Some(false)));
+    if ![SERVICE, INTERPRETER_PORT].contains(&port) && may_be_public && server.terms(&tenant).public_ports {
+        return Ok(Some(Target { sandbox, port, holder: None }));
+    }
+    let takes_traffic_token = match port {
+        SERVICE => false,
+        // The Python SDK sends only this token there. It must not suffice to run code.
+        INTERPRETER_PORT => request.uri().path().starts_with("/contexts"),
+        _ => true,
     };
-    Ok(Some(Target { sandbox: server.by_public_id(id).filter(has_right).ok_or_else(gone)?, port }))
+    let shows = |name, token: &str| header(name).is_some_and(|given| is_same(given, token));
+    let is_shown = |tokens: &&Tokens| {
+        shows(ACCESS, &tokens.access) || takes_traffic_token && shows(TRAFFIC, &tokens.traffic)
+    };
+    let keys = sandbox.look(|facts| facts.tokens.iter().find(is_shown).map(|tokens| tokens.keys.clone()));
+    let keys = keys.filter(|keys| server.has_keys(&tenant, keys)).ok_or_else(gone)?;
+    Ok(Some(Target { sandbox, port, holder: Some((tenant, keys)) }))
+}
+
+/// Why a stream from the sandbox's service has broken off.
+async fn find_cause(sandbox: Arc<Sandbox>, right: Option<watch::Receiver<()>>) -> Cause {
+    if right.is_some_and(|right| right.has_changed().is_err()) {
+        return Cause::Revoked;
+    }
+    match blocking(move || Ok(sandbox.handle.await_end_reason())).await.ok().flatten().as_deref() {
+        Some("memory") => Cause::OutOfMemory,
+        _ => Cause::Ended,
+    }
 }
 
 pub(crate) async fn pass(server: Arc<Server>, target: Target, request: Request<Incoming>) -> Answer {
@@ -125,11 +142,13 @@ pub(crate) async fn pass(server: Arc<Server>, target: Target, request: Request<I
 /// Tells `admit` once the sandbox runs. Until then a pause is no refusal, since the request may wake it.
 async fn ask(
     server: Arc<Server>,
-    Target { sandbox, port }: Target,
+    Target { sandbox, port, holder }: Target,
     mut request: Request<Incoming>,
     admit: oneshot::Sender<Pauses>,
 ) -> Answer {
     let (shared, tenant) = (Arc::clone(&server), sandbox.look(|facts| facts.build.tenant.clone()));
+    let right = holder.map(|holder| server.watch_right(holder));
+    let cause = find_cause(Arc::clone(&sandbox), right.clone());
     let stream = shared.pace.run(Lane::Traffic, &tenant, move || {
         if sandbox.look(|facts| facts.state == State::Paused && facts.resumes_on_traffic) {
             server.wake_for_traffic(&sandbox)?;
@@ -160,17 +179,24 @@ async fn ask(
         .and_then(|()| tokio::net::UnixStream::from_std(stream))
         .map_err(|error| broken(&error))?;
     let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(|error| broken(&error))?;
+        hyper::client::conn::http1::handshake(TokioIo::new(Revocable::new(stream, right)))
+            .await
+            .map_err(|error| broken(&error))?;
     tokio::spawn(connection.with_upgrades());
 
     // The sandbox is hostile, and gets no credential.
     ["x-api-key", ACCESS, TRAFFIC].into_iter().for_each(|name| drop(request.headers_mut().remove(name)));
     let outer = hyper::upgrade::on(&mut request);
-    Ok(relay(outer, sender.send_request(request).await.map_err(|error| broken(&error))?, port))
+    Ok(relay(outer, sender.send_request(request).await.map_err(|error| broken(&error))?, port, cause))
 }
 
 /// Passes on the answer from a port, and joins the two connections if it is an upgrade.
-pub(crate) fn relay(outer: OnUpgrade, mut response: Response<Incoming>, port: u16) -> Reply {
+pub(crate) fn relay(
+    outer: OnUpgrade,
+    mut response: Response<Incoming>,
+    port: u16,
+    cause: impl Future<Output = Cause> + Send + 'static,
+) -> Reply {
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let inner = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
@@ -186,5 +212,6 @@ pub(crate) fn relay(outer: OnUpgrade, mut response: Response<Incoming>, port: u1
     }
     let has_frames =
         port == SERVICE && header(response.headers(), "content-type") == Some("application/connect+json");
-    response.map(|body| if has_frames { Frames::new(body).boxed_unsync() } else { body.boxed_unsync() })
+    response
+        .map(|body| if has_frames { Frames::new(body, cause).boxed_unsync() } else { body.boxed_unsync() })
 }

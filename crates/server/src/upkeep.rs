@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use cofferdam_advisory::{Root, Standing};
+use cofferdam_runtime::audit::{self, Retention};
 use cofferdam_runtime::{Failure, Result, Step, state_path};
 
 use crate::drain::Drain;
@@ -16,6 +17,7 @@ use crate::tell;
 const TICK: Duration = Duration::from_millis(200);
 const DOUBT_TIME: Duration = Duration::from_mins(1);
 const FEED_TIME: Duration = Duration::from_hours(1);
+const PRUNE_TIME: Duration = Duration::from_mins(1);
 /// What tells our sentinel from a package manager's.
 const SENTINEL: &str = "cofferdam has drained this host\n";
 
@@ -130,7 +132,24 @@ impl Server {
             self.every(FEED_TIME, |server| server.settings.upkeep.follow_feed())?;
         }
         self.every(5 * TICK, |server| server.end_unfinished())?;
+        let mut complaint = Complaint::default();
+        self.every(PRUNE_TIME, move |server| _ = complaint.of(server.prune_logs()))?;
+        self.every(TICK, |server| server.end_revoked_streams())?;
         self.every(TICK, Self::end_those_due)
+    }
+
+    /// Each tenant's logs have their own age and size, so that none can push out another's.
+    fn prune_logs(&self) -> Result<()> {
+        let logs = audit::Store::open(None)?;
+        let usual = logs.retention()?;
+        for (tenant, own) in logs.tenants() {
+            let terms = self.terms(&tenant);
+            own.prune(Retention {
+                age: terms.log_age.unwrap_or(usual.age),
+                size: terms.log_size.unwrap_or(usual.size),
+            });
+        }
+        logs.prune_if_due()
     }
 
     /// A reboot does not make a tainted host fit again, so it asks for none.

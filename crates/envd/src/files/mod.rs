@@ -4,6 +4,7 @@
 
 mod entry;
 mod multipart;
+mod stage;
 mod transfer;
 mod watch;
 mod watchers;

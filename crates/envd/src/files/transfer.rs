@@ -1,7 +1,7 @@
 //! `/files`: downloads and uploads, in constant memory.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::fchown;
 use std::path::Path;
 use std::sync::Arc;
@@ -21,6 +21,7 @@ use tokio::runtime::Handle;
 
 use super::entry::{add_metadata, name_of, replace_metadata};
 use super::multipart::{Parts, parameter};
+use super::stage::Stage;
 use crate::accounts::Account;
 use crate::blocking;
 use crate::body::{self, Request, Response, header};
@@ -148,7 +149,9 @@ fn store(
     content: &mut dyn Read,
     metadata: &[(String, Vec<u8>)],
 ) -> io::Result<Value> {
-    path.parent().into_iter().try_for_each(|parent| account.make_directories(parent))?;
+    let directory = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+    account.make_directories(directory)?;
+    let stage = Stage::fill(content, directory)?;
     let is_new = !path.exists();
     let file =
         open(path, OFlags::WRONLY | OFlags::CREATE | if is_new { OFlags::empty() } else { OFlags::TRUNC })?;
@@ -156,9 +159,7 @@ fn store(
         // Not every filesystem keeps owners.
         let _ = fchown(&file, Some(account.uid), Some(account.gid));
     }
-    let mut writer = BufWriter::with_capacity(CHUNK, &file);
-    io::copy(content, &mut writer)?;
-    writer.flush()?;
+    stage.pour(&file)?;
     replace_metadata(&file, metadata)
         .map_err(|error| io::Error::new(error.kind(), format!("metadata: {error}")))?;
     let mut entry = json!({"name": name_of(path), "type": "file", "path": path.to_string_lossy()});

@@ -156,6 +156,9 @@ impl Watcher {
             else {
                 continue;
             };
+            if name.to_bytes().starts_with(super::stage::PREFIX.as_bytes()) {
+                continue;
+            }
             let name = directory.join(OsStr::from_bytes(name.to_bytes()));
             state.record(name.clone(), kind);
             if self.recursive && flags.contains(ReadFlags::ISDIR) {

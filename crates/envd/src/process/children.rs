@@ -7,9 +7,12 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Command;
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use cofferdam_sys::signal::{Signal, Signals};
-use rustix::process::{Pid, WaitOptions, WaitStatus, geteuid, kill_process_group, wait};
+use rustix::process::{
+    Pid, WaitOptions, WaitStatus, geteuid, kill_process_group, test_kill_process_group, wait,
+};
 use tokio::sync::watch;
 
 use crate::accounts::Account;
@@ -63,6 +66,20 @@ impl Child {
 
     pub async fn ended(&self) -> Option<WaitStatus> {
         *self.status.clone().wait_for(Option::is_some).await.ok()?
+    }
+
+    /// Sends SIGTERM to its group, and SIGKILL to what is left of that after the `grace`. A group's id is not reused
+    /// while it has a member, even once the child is collected.
+    pub async fn terminate(&self, grace: Duration) {
+        self.signal(Signal::TERM);
+        let deadline = Instant::now() + grace;
+        while test_kill_process_group(self.pid).is_ok() {
+            if Instant::now() >= deadline {
+                let _ = kill_process_group(self.pid, Signal::KILL);
+                return;
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
     }
 
     /// Signals the whole group, because the child is usually a shell.

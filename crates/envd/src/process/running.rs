@@ -8,7 +8,6 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
-use cofferdam_sys::signal::Signal;
 use rustix::buffer::spare_capacity;
 use rustix::process::WaitStatus;
 use serde_json::{Value, json};
@@ -24,6 +23,8 @@ use crate::lock;
 const CHUNK: usize = 32 << 10;
 /// How long the end event waits for descendants to let go of the output.
 const GRACE: Duration = Duration::from_millis(100);
+/// From SIGTERM to SIGKILL, as at a sandbox's own timeout.
+const TERM_GRACE: Duration = Duration::from_secs(5);
 /// The most that a pipe holds, and so that an ended process can have left unread.
 const LARGEST_PIPE: usize = 1 << 20;
 
@@ -39,7 +40,7 @@ pub(super) struct Process {
 }
 
 impl Process {
-    /// Relays the output of `child` until it ends, and kills it at `deadline`.
+    /// Relays the output of `child` until it ends, and ends it at `deadline`.
     pub fn supervise(child: Child, ends: Ends, start: Start, deadline: Option<Instant>) -> Arc<Self> {
         let Ends { stdin, stdout, stderr, terminal } = ends;
         let process = Arc::new(Self {
@@ -101,7 +102,7 @@ impl Process {
         if let Some(deadline) = deadline
             && timeout_at(deadline, self.child.ended()).await.is_err()
         {
-            self.child.signal(Signal::KILL);
+            self.child.terminate(TERM_GRACE).await;
         }
         let status = self.child.ended().await;
         lock(&self.stdin).take();

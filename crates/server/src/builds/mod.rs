@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cofferdam_runtime::{Result, Step, check_name};
+use cofferdam_runtime::{Handle, Result, Step, check_name};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -47,6 +47,8 @@ pub(crate) struct Job {
     status: Status,
     log: Vec<(SystemTime, String)>,
     reason: Option<String>,
+    /// The one in which its steps run.
+    sandbox: Option<String>,
     /// By the hash that the steps name them by.
     #[serde(skip)]
     uploads: BTreeMap<String, upload::Upload>,
@@ -72,14 +74,36 @@ impl Server {
     pub fn adopt_builds(&self) -> Result<()> {
         upload::clear()?;
         let jobs: Vec<Job> = lock(&self.store).all(Table::Builds)?;
-        let unfinished: Vec<_> =
-            jobs.iter().filter(|job| !job.is_finished()).map(|job| job.id.clone()).collect();
-        *lock(&self.builds) = jobs;
-        for id in unfinished {
-            let is_saved = lock(&self.snapshots).iter().any(|snapshot| snapshot.id == id);
-            self.finish_build(&id, (!is_saved).then(|| "the server was restarted; build it again".into()))?;
+        lock(&self.builds).clone_from(&jobs);
+        for Job { id, sandbox, .. } in jobs.into_iter().filter(|job| !job.is_finished()) {
+            if let Some(handle) = sandbox.and_then(|sandbox| Handle::find(&sandbox).ok()) {
+                self.clear_build(&id, &handle.delegated()).unwrap_or_else(crate::tell);
+            }
+            let reason = (!self.has_template(&id)).then(|| "the server was restarted; build it again".into());
+            self.finish_build(&id, reason)?;
         }
         Ok(())
+    }
+
+    fn has_template(&self, id: &str) -> bool {
+        lock(&self.snapshots).iter().any(|snapshot| snapshot.id == id)
+    }
+
+    /// Ends a build's sandbox, and drops its snapshot unless that has become the template.
+    fn clear_build(&self, id: &str, handle: &Handle) -> Result<()> {
+        if !self.has_template(id) {
+            let _ = handle.remove_snapshot(id);
+        }
+        self.discard(handle)
+    }
+
+    /// So that the next server clears it, if this one dies.
+    fn record_sandbox(&self, id: &str, handle: &Handle) -> Answer<()> {
+        self.log_build(id, format!("building in the sandbox {}", handle.id()));
+        self.with_job(None, id, |job| {
+            job.sandbox = Some(handle.id().into());
+            Ok(lock(&self.store).put_lightly(Table::Builds, id, job)?)
+        })
     }
 
     fn with_job<T>(
@@ -136,6 +160,7 @@ impl Server {
             status: Status::Waiting,
             log: Vec::new(),
             reason: None,
+            sandbox: None,
             uploads: BTreeMap::new(),
         };
 

@@ -91,11 +91,10 @@ impl Server {
         let policy = self.policy_for(&mut build, &Wishes::default())?;
         let _promise = self.promise(account, Usage::of(&build))?;
         let handle = self.launch(&job.tenant, snapshot.as_ref(), policy)?.delegated();
-        self.log_build(&job.id, format!("building in the sandbox {}", handle.id()));
-        let built =
-            Builder { server: self, job, handle: &handle, build, deadline: Instant::now() + MAX_TIME }
-                .run(account, recipe);
-        built.and(self.discard(&handle).map_err(Refusal::from))
+        let builder =
+            Builder { server: self, job, handle: &handle, build, deadline: Instant::now() + MAX_TIME };
+        let built = self.record_sandbox(&job.id, &handle).and_then(|()| builder.run(account, recipe));
+        built.and(self.clear_build(&job.id, &handle).map_err(Refusal::from))
     }
 }
 

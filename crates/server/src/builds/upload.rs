@@ -60,6 +60,8 @@ impl Drop for Archive {
 pub(super) struct Upload {
     /// It serves once.
     token: Option<String>,
+    /// The hash of the key that was given the token.
+    key: String,
     archive: Option<Arc<Archive>>,
 }
 
@@ -91,29 +93,33 @@ impl Server {
                 return Ok(reply::json(201, &json!({ "present": true })));
             }
             let url = format!("{}/cofferdam/v1/uploads/{id}/{token}", call.origin);
-            upload.token = Some(token);
+            (upload.token, upload.key) = (Some(token), call.account.key.clone());
             Ok(reply::json(201, &json!({ "present": false, "url": url })))
         })
     }
 }
 
-/// Returns the archive's hash too.
-fn admit(job: &mut Job, token: &str, bytes: u64) -> Answer<(String, Archive)> {
+/// Returns the archive's hash, and the key's.
+fn admit(job: &mut Job, token: &str, bytes: u64) -> Answer<(String, String, Archive)> {
     let is_it = |(_, upload): &(_, &mut Upload)| upload.token.as_ref().is_some_and(|own| is_same(token, own));
     let (hash, upload) = job.uploads.iter_mut().find(is_it).ok_or_else(|| Refusal::missing("build"))?;
     let archive = Archive::reserve(&job.tenant, bytes)?;
     upload.token = None;
-    Ok((hash.clone(), archive))
+    Ok((hash.clone(), upload.key.clone(), archive))
 }
 
 /// The token in the URL is the only credential that the SDKs send.
 pub(crate) async fn receive(server: Arc<Server>, id: &str, token: &str, mut body: Incoming) -> Answer {
     let (step, bytes) = ("keep the upload", body.size_hint().exact().unwrap_or(u64::MAX));
-    let (hash, archive) = server.with_job(None, id, |job| admit(job, token, bytes))?;
+    let (hash, key, archive) = server.with_job(None, id, |job| admit(job, token, bytes))?;
+    let check_key =
+        || server.has_key(&archive.tenant, &key).then_some(()).ok_or_else(|| Refusal::missing("build"));
+    check_key()?;
     let file = Arc::new(File::create_new(&archive.path).step(step)?);
     while let Some(frame) = body.frame().await {
         let (bytes, file) = (frame.map_err(Refusal::bad)?.into_data().unwrap_or_default(), Arc::clone(&file));
         blocking(move || Ok((&*file).write_all(&bytes).step(step)?)).await?;
+        check_key()?;
     }
     server.with_job(None, id, |job| {
         job.uploads.get_mut(&hash).ok_or_else(|| Refusal::missing("build"))?.archive =

@@ -8,16 +8,15 @@ use kube::api::DynamicObject;
 use serde_json::json;
 
 use super::cluster::{Cluster, Kind, ask};
-use super::objects::hash;
-use crate::store::{Key, Keys, new_key, no_such_key};
+use crate::store::{Key, Keys, hash, new_key, no_such_key};
 
 fn field<'a>(key: &'a DynamicObject, name: &str) -> &'a str {
     key.data["spec"][name].as_str().unwrap_or_default()
 }
 
-/// A gateway's copy of them.
+/// A gateway's or a node's copy of them.
 #[derive(Default)]
-pub(super) struct Keyring {
+pub(crate) struct Keyring {
     hashes: BTreeMap<String, String>,
     /// By hash and name, since two objects may have one hash.
     tenants: BTreeMap<(String, String), String>,
@@ -32,10 +31,13 @@ impl Keyring {
         }
     }
 
-    pub fn tenant_of(&self, key: &[u8]) -> Option<&String> {
-        let wanted = hash(key);
-        let next = self.tenants.range((wanted.clone(), String::new())..).next();
-        next.filter(|((hash, _), _)| *hash == wanted).map(|(_, tenant)| tenant)
+    pub fn tenant_of(&self, wanted: &str) -> Option<&String> {
+        let next = self.tenants.range((wanted.into(), String::new())..).next();
+        next.filter(|((hash, _), _)| hash == wanted).map(|(_, tenant)| tenant)
+    }
+
+    pub fn hashes_of(&self, tenant: &str) -> Vec<String> {
+        self.tenants.iter().filter(|(_, owner)| *owner == tenant).map(|((hash, _), _)| hash.clone()).collect()
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
+use super::keys::Keyring;
 use super::objects::{Machine, tag_of};
 use crate::state::lock;
 use crate::tenancy::Tenant;
@@ -23,6 +24,8 @@ pub(crate) struct Member {
     pub tag: String,
     pub(super) machine: Mutex<Option<Machine>>,
     tenants: Mutex<Tenants>,
+    /// A token lasts only as long as its key.
+    pub keys: Mutex<Keyring>,
     /// Of its reports and tallies. It starts at the time, so that it goes on rising after a restart.
     pub(super) sequence: AtomicU64,
 }
@@ -54,6 +57,7 @@ impl Member {
             tag: tag_of(&membership.node),
             machine: Mutex::default(),
             tenants: Mutex::default(),
+            keys: Mutex::default(),
             sequence: now.into(),
         }
     }

@@ -30,7 +30,7 @@ fn membership(server: &Server) -> Option<(&Member, &Membership)> {
     server.member.as_ref().zip(server.settings.fleet.as_ref())
 }
 
-/// Returns once the Node and the Tenants are known, if the server is to be in a fleet.
+/// Returns once the Node, the Tenants and the keys are known, if the server is to be in a fleet.
 pub(crate) async fn join(server: &Arc<Server>) -> Result<Option<Joined>> {
     let Some((_, Membership { node, .. })) = membership(server) else { return Ok(None) };
     let cluster = Cluster::connect().await?;
@@ -55,6 +55,11 @@ pub(crate) async fn join(server: &Arc<Server>) -> Result<Option<Joined>> {
             shared.member.iter().for_each(|member| member.set_terms(name, objects::tenant(name, tenant)));
         })
         .await?;
+    let shared = Arc::clone(server);
+    let set_key = move |name: &str, key: Option<&_>| {
+        shared.member.iter().for_each(|member| lock(&member.keys).set(name, key))
+    };
+    cluster.follow(Kind::Key, Config::default(), set_key).await?;
     Ok(Some(Joined { server: Arc::clone(server), cluster }))
 }
 

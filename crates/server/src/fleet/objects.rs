@@ -10,9 +10,9 @@ use cofferdam_runtime::Step;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::quota::Usage;
+use crate::store::hash;
 use crate::tenancy::{Tenant, Terms};
 
 /// These three are labels of a Node, which their prefix keeps its own kubelet from changing.
@@ -28,10 +28,6 @@ pub(super) const REPORT: &str = "cofferdam.internal/report";
 pub(super) const LEASE: &str = "node-";
 pub(super) const VERSION: u32 = 1;
 const TAG_DIGITS: usize = 10;
-
-pub(super) fn hash(text: impl AsRef<[u8]>) -> String {
-    cofferdam_runtime::hex(&Sha256::digest(text))
-}
 
 /// What ends the id of each thing on that node.
 pub(super) fn tag_of(node: &str) -> String {

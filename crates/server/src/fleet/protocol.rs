@@ -54,7 +54,7 @@ pub(crate) async fn answer(server: Arc<Server>, vouched: Vouched, request: Reque
     if vouched.account.tenant.is_empty() {
         (head.uri.path() == SIGNER).then_some(()).ok_or_else(|| Refusal::bad("no tenant is named"))?;
         let signed: Signed = serde_json::from_slice(&reply::read(body).await?).map_err(Refusal::bad)?;
-        return Ok(reply::json(200, &json!(signed.signer(&server)?.1)));
+        return Ok(reply::json(200, &json!(signed.signer(&server)?.2)));
     }
     let (tenant, is_change) = (vouched.account.tenant.clone(), head.method != Method::GET);
     let mut reply =

@@ -26,5 +26,7 @@ spec:
                 disk: {type: string, description: "The same, and the snapshots."}
                 requestsPerMinute: {type: integer, minimum: 0, maximum: 4294967295}
                 publicPorts: {type: boolean}
+                logAge: {type: string, description: "How long its logs are kept on each node, such as 30d."}
+                logSize: {type: string, description: "How much of them, such as 1GiB."}
                 isolation: {type: string, enum: [container, gvisor, microvm]}
                 dedicated: {type: boolean, description: Use only the Nodes that are labelled for this tenant.}

@@ -3,7 +3,7 @@
 {{- $ours := dict "apiGroups" (list "cofferdam.internal") "verbs" $watch }}
 {{- $roles := dict
   "node" (list
-    (merge (dict "resources" (list "tenants")) $ours)
+    (merge (dict "resources" (list "tenants" "apikeys")) $ours)
     (merge (dict "verbs" (list "create" "patch")) $leases))
   "gateway" (list
     (merge (dict "resources" (list "tenants" "apikeys")) $ours)

@@ -27,6 +27,8 @@ const PATIENCE: Duration = Duration::from_mins(6);
 
 pub(super) struct Errand {
     pub tenant: String,
+    /// The hash of the caller's key.
+    pub key: String,
     pub terms: Tenant,
     pub origin: String,
     pub method: Method,
@@ -139,6 +141,7 @@ impl Gateway {
     async fn relay(&self, errand: &Errand, node: &Target) -> Answer<Option<Response<Bytes>>> {
         let elsewhere = usage(&lock(&self.view), &errand.tenant, &node.tag);
         let account = Account {
+            key: errand.key.clone(),
             tenant: errand.tenant.clone(),
             elsewhere,
             isolation: Some(self.wanted(errand).isolation),

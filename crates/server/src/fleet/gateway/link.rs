@@ -160,7 +160,7 @@ impl Gateway {
         request.headers_mut().remove("x-api-key");
         remove_ours(request.headers_mut());
         match self.link.streams.request(request.map(BodyExt::boxed_unsync)).await {
-            Ok(response) => Ok(traffic::relay(outer, response, port)),
+            Ok(response) => Ok(traffic::relay(outer, response, port, async { crate::frames::Cause::Ended })),
             // Any other failure may be the client's own doing, and says nothing of the node.
             Err(error) if !error.is_connect() => Err(Refusal(502, "the request broke off on its way".into())),
             Err(error) => {

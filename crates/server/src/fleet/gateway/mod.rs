@@ -34,7 +34,7 @@ use crate::state::lock;
 use crate::tenancy::Tenant;
 use crate::tls::Tls;
 use crate::traffic::{self, Address};
-use crate::{own, route, signed};
+use crate::{own, route, signed, store};
 
 pub struct GatewaySettings {
     pub door: Door,
@@ -114,9 +114,9 @@ impl Service for Gateway {
             _ => {}
         }
         let (head, body) = request.into_parts();
-        let key = head.headers.get("x-api-key").map_or(&[][..], |key| key.as_bytes());
+        let key = store::hash(head.headers.get("x-api-key").map_or(&[][..], |key| key.as_bytes()));
         let tenant =
-            lock(&self.keys).tenant_of(key).cloned().ok_or_else(|| Refusal::unknown_key(" --kubernetes"))?;
+            lock(&self.keys).tenant_of(&key).cloned().ok_or_else(|| Refusal::unknown_key(" --kubernetes"))?;
         let terms = lock(&self.tenants).get(&tenant).cloned();
         let terms = terms.ok_or_else(|| {
             Refusal(403, "that key's Tenant is missing or not valid; ask the operator".into())
@@ -124,7 +124,7 @@ impl Service for Gateway {
         self.pace.count_request(&tenant, terms.requests_per_minute)?;
         let turn = self.pace.enter(Lane::Control, &tenant).await?;
         let (origin, body) = (self.settings.door.origin(&head.headers), reply::read(body).await?);
-        let errand = Errand { tenant, terms, origin, method: head.method, uri: head.uri, body };
+        let errand = Errand { tenant, key, terms, origin, method: head.method, uri: head.uri, body };
         // A node goes on if the client hangs up, and so must the count of what it is starting.
         let work = tokio::spawn(async move { (self.control(&errand).await, turn).0 });
         work.await.map_err(|error| Refusal(500, error.to_string()))?

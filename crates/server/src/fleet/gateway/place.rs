@@ -4,8 +4,8 @@ use cofferdam_policy::Isolation;
 
 use super::link::Target;
 use crate::ceiling::{BASE, OTHER_NAMES_OF_BASE, USUAL_MEMORY_BYTES};
-use crate::fleet::objects::hash;
 use crate::fleet::view::{Node, View};
+use crate::store::hash;
 use crate::tenancy::Tenant;
 
 #[derive(Clone, Copy)]

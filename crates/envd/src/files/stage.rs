@@ -1,0 +1,49 @@
+//! An upload waits here until all of it has come, so that one that is cut off leaves the old file as it was.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+/// What the name of a stage starts with, for the moment that it has one. Watchers leave it out.
+pub(super) const PREFIX: &str = ".cofferdam-upload-";
+/// This much stays in memory.
+const HEAD_BYTES: usize = 1 << 20;
+
+pub(super) struct Stage {
+    head: Vec<u8>,
+    rest: Option<File>,
+}
+
+impl Stage {
+    pub fn fill(content: &mut dyn Read, directory: &Path) -> io::Result<Self> {
+        let mut head = Vec::new();
+        content.take(HEAD_BYTES as u64).read_to_end(&mut head)?;
+        if head.len() < HEAD_BYTES {
+            return Ok(Self { head, rest: None });
+        }
+        let rest = tempfile::Builder::new().prefix(PREFIX).tempfile_in(directory)?.into_file();
+        let mut writer = BufWriter::with_capacity(HEAD_BYTES, &rest);
+        io::copy(content, &mut writer)?;
+        writer.flush()?;
+        drop(writer);
+        Ok(Self { head, rest: Some(rest) })
+    }
+
+    /// Writes in place, so that links, owners and watchers are as after any write. It goes from the end, and gives up
+    /// each piece's room before it needs that room again.
+    pub fn pour(self, file: &File) -> io::Result<()> {
+        if let Some(rest) = self.rest {
+            let (mut end, mut piece) = (rest.metadata()?.len(), vec![0; HEAD_BYTES]);
+            while end > 0 {
+                let start = (end - 1) / HEAD_BYTES as u64 * HEAD_BYTES as u64;
+                let piece = &mut piece[..usize::try_from(end - start).unwrap_or(HEAD_BYTES)];
+                rest.read_exact_at(piece, start)?;
+                rest.set_len(start)?;
+                file.write_all_at(piece, HEAD_BYTES as u64 + start)?;
+                end = start;
+            }
+        }
+        { file }.write_all(&self.head)
+    }
+}
