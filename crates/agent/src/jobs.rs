@@ -8,8 +8,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::ChannelError;
 use cofferdam_wire::agent::{Command, Ending, Event};
-use cofferdam_wire::job::{JobEvent, JobId, JobRequest};
-use rustix::process::Pid;
+use cofferdam_wire::job::{JobEvent, JobId, JobRequest, TERMINATE};
+use rustix::process::{Pid, kill_process_group, test_kill_process_group};
 
 use crate::narrowing::Narrowing;
 use crate::streams::{self, Opened};
@@ -18,6 +18,9 @@ use crate::{Host, failed, process};
 struct Job {
     pid: Pid,
     terminal: Option<OwnedFd>,
+    is_terminating: bool,
+    /// How its first process ended, while others of its group are still terminating.
+    ending: Option<Ending>,
 }
 
 #[derive(Default)]
@@ -25,16 +28,24 @@ pub(crate) struct Jobs(BTreeMap<JobId, Job>);
 
 impl Jobs {
     pub fn obey(&mut self, host: &Host, id: JobId, request: JobRequest) -> Result<(), ChannelError> {
-        let (command, is_detached) = match (request, self.0.get(&id)) {
+        let (command, is_detached) = match (request, self.0.get_mut(&id)) {
             (JobRequest::Start(command), _) => (command, false),
             (JobRequest::Detach(command), _) => (command, true),
-            (JobRequest::Signal(number), Some(job)) => {
-                Signal::from_named_raw(number)
-                    .into_iter()
-                    .for_each(|signal| process::signal(job.pid, signal));
+            (JobRequest::Signal(TERMINATE), Some(job)) => {
+                job.is_terminating = true;
+                process::signal(job.pid, Signal::TERM);
+                process::signal(job.pid, Signal::CONT);
                 return Ok(());
             }
-            (JobRequest::Resize(size), Some(Job { terminal: Some(terminal), pid })) => {
+            (JobRequest::Signal(number), Some(job)) => {
+                match Signal::from_named_raw(number) {
+                    Some(signal) if job.ending.is_some() => drop(kill_process_group(job.pid, signal)),
+                    Some(signal) => process::signal(job.pid, signal),
+                    None => {}
+                }
+                return Ok(());
+            }
+            (JobRequest::Resize(size), Some(Job { terminal: Some(terminal), pid, .. })) => {
                 streams::resize_running(terminal, size, *pid);
                 return Ok(());
             }
@@ -54,8 +65,22 @@ impl Jobs {
     }
 
     pub fn ended(&mut self, host: &Host, pid: Pid, ending: Ending) -> Result<(), ChannelError> {
-        let found = self.0.extract_if(.., |_, job| job.pid == pid).next();
-        found.map_or(Ok(()), |(id, _)| host.send(&Event::Job(id, JobEvent::Ended(ending))))
+        if let Some(job) = self.0.values_mut().find(|job| job.pid == pid && job.ending.is_none()) {
+            job.ending = Some(ending);
+        }
+        self.end_those_gone(host)
+    }
+
+    pub fn is_any_lingering(&self) -> bool {
+        self.0.values().any(|job| job.ending.is_some())
+    }
+
+    pub fn end_those_gone(&mut self, host: &Host) -> Result<(), ChannelError> {
+        let is_gone = |job: &Job| !job.is_terminating || test_kill_process_group(job.pid).is_err();
+        for (id, job) in self.0.extract_if(.., |_, job| job.ending.is_some() && is_gone(job)) {
+            job.ending.map_or(Ok(()), |ending| host.send(&Event::Job(id, JobEvent::Ended(ending))))?;
+        }
+        Ok(())
     }
 }
 
@@ -72,5 +97,6 @@ fn start(command: Command, is_detached: bool) -> io::Result<Result<(Job, Vec<Own
     };
     let controlling = terminal.as_ref().map(OwnedFd::try_clone).transpose()?;
     let place = |process: &mut _| cofferdam_sys::process::start_as_session(process, controlling);
-    Ok(process::spawn(command, narrowing, inside, place)?.map(|pid| (Job { pid, terminal }, outside)))
+    Ok(process::spawn(command, narrowing, inside, place)?
+        .map(|pid| (Job { pid, terminal, is_terminating: false, ending: None }, outside)))
 }

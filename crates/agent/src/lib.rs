@@ -19,7 +19,7 @@ use std::time::Duration;
 use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::agent::{Command, Ending, Event, PROXY_PORT, Purpose, Request};
-use cofferdam_wire::job::JobEvent;
+use cofferdam_wire::job::{ALL_JOBS, JobEvent, JobRequest, TERMINATE};
 use cofferdam_wire::{Channel, ChannelError};
 use rustix::process::Pid;
 
@@ -30,6 +30,9 @@ use crate::streams::Opened;
 
 /// The name of this role.
 pub const ROLE: &str = "agent";
+
+/// A process that is no child of the agent's ends without a signal.
+const LOOK_AGAIN: Duration = Duration::from_millis(20);
 
 type Host = Channel<Event, Request>;
 
@@ -64,20 +67,23 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
     };
 
     let (mut jobs, mut until_idle) = (Jobs::default(), Some(Duration::from_millis(250)));
+    // While the workload is terminating, the command's end waits for that of the processes that it started.
+    let (mut is_terminating, mut main_ending) = (false, None);
     loop {
+        let patience = if is_terminating || jobs.is_any_lingering() { Some(LOOK_AGAIN) } else { until_idle };
         let [child_changed, asked, called] =
-            readable([Some(children.as_fd()), Some(host.as_fd()), network.source()], until_idle)?;
+            readable([Some(children.as_fd()), Some(host.as_fd()), network.source()], patience)?;
         if called {
             network.serve(host)?;
         }
-        if !child_changed && !asked && !called {
-            until_idle = None;
+        if !child_changed && !asked && !called && until_idle.take().is_some() {
             cofferdam_sys::process::release_code();
         }
         if child_changed {
             children.take();
             while let Some((pid, ending)) = process::reap() {
                 match (main.as_ref().is_some_and(|main| main.pid == pid), ending) {
+                    (true, Some(ending)) if is_terminating => main_ending = Some(ending),
                     (true, Some(ending)) => return Ok(ending),
                     (true, None) => host.send(&Event::Suspended)?,
                     (false, Some(ending)) => jobs.ended(host, pid, ending)?,
@@ -85,8 +91,21 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
                 }
             }
         }
+        jobs.end_those_gone(host)?;
+        if is_terminating && !process::any_left() {
+            if let Some(ending) = main_ending {
+                return Ok(ending);
+            } else if main.is_none() {
+                is_terminating = false;
+                host.send(&Event::Terminated)?;
+            }
+        }
         if asked {
             match (host.receive()?, &main) {
+                (Request::Job(ALL_JOBS, JobRequest::Signal(TERMINATE)), _) => {
+                    is_terminating = true;
+                    process::terminate_all();
+                }
                 (Request::Signal(number), Some(main)) => {
                     process::signal(main.pid, Signal::from_named_raw(number).ok_or(ChannelError::Malformed)?);
                 }
@@ -101,6 +120,7 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
                     Err(error) => host.send(&Event::Job(id, JobEvent::Failed(error.to_string())))?,
                 },
                 (Request::Finish, None) => return Ok(Ending::Exited(0)),
+                (Request::Finish, Some(_)) => return Ok(main_ending.unwrap_or(Ending::Signalled(9))),
                 _ => return Err(ChannelError::Malformed),
             }
         }

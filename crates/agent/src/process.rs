@@ -43,3 +43,19 @@ pub(crate) fn signal(job: Pid, signal: Signal) {
     // It fails only if the job has just ended, which `reap` is about to see.
     let _ = if whole_group { kill_process_group(job, signal) } else { kill_process(job, signal) };
 }
+
+/// A process that is stopped would not act on SIGTERM without SIGCONT.
+pub(crate) fn terminate_all() {
+    for signal in [Signal::TERM, Signal::CONT] {
+        // It fails when there is nobody to signal.
+        let _ = cofferdam_sys::process::signal_all_others(signal);
+    }
+}
+
+/// Whether the workload has any process. Those that are older than the agent's thread are the guest's own.
+pub(crate) fn any_left() -> bool {
+    let own = rustix::thread::gettid().as_raw_pid();
+    let is_workloads = |name: &str| name.parse::<i32>().is_ok_and(|pid| pid > own);
+    std::fs::read_dir("/proc")
+        .map_or(true, |all| all.flatten().any(|entry| entry.file_name().to_str().is_some_and(is_workloads)))
+}

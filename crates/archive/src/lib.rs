@@ -107,6 +107,35 @@ pub fn hear_outcome(mut input: impl Read) -> io::Result<()> {
     }
 }
 
+/// How much of a damaged archive can be read.
+#[derive(Default)]
+pub struct Readable {
+    /// Whole entries, other than directories.
+    pub files: u64,
+    pub has_end: bool,
+}
+
+pub fn measure_readable(mut input: impl Read) -> Readable {
+    let (mut files, mut is_in_file) = (0, false);
+    let mut read = || {
+        read_magic(&mut input)?;
+        loop {
+            match Record::read(&mut input)? {
+                Record::End => return io::Result::Ok(()),
+                Record::Entry(_, Kind::Directory, _) | Record::Failed(_) => {}
+                Record::Entry(_, Kind::File { .. }, _) => is_in_file = true,
+                Record::Entry(..) => files += 1,
+                Record::Close => files += u64::from(std::mem::take(&mut is_in_file)),
+                Record::Data { length, .. } => {
+                    io::copy(&mut input.by_ref().take(length.into()), &mut io::sink())?;
+                }
+            }
+        }
+    };
+    let has_end = read().is_ok();
+    Readable { files, has_end }
+}
+
 fn read_magic(input: &mut impl Read) -> io::Result<()> {
     let mut magic = [0; MAGIC.len()];
     fill(input, &mut magic)?;

@@ -103,19 +103,12 @@ impl<R: Read> Unpacker<R> {
                     made => made.map(|()| true).map_err(|errno| at(path)(errno.into()))?,
                 };
                 let directory = open(parent, name, OFlags::DIRECTORY).map_err(at(path))?;
-                loop {
-                    match Record::read(&mut self.input)? {
-                        Record::Close => break,
-                        Record::Entry(name, kind, attributes) if is_name(&name) => {
-                            self.entry(directory.as_fd(), &name, &path.join(&name), &kind, &attributes)?;
-                        }
-                        _ => return Err(malformed()),
-                    }
-                }
+                let filled = self.entries(&directory, path);
+                // Also after an error, since a salvage keeps what came before it.
                 if is_new || is_exact {
-                    self.finish(&directory, attributes).map_err(at(path))
+                    filled.and(self.finish(&directory, attributes).map_err(at(path)))
                 } else {
-                    Ok(())
+                    filled
                 }
             }
             Kind::Directory => Err(malformed()),
@@ -139,6 +132,18 @@ impl<R: Read> Unpacker<R> {
             _ => {
                 self.skipped.extend((self.skipped.len() < MAX_SKIPPED).then(|| path.into()));
                 Ok(())
+            }
+        }
+    }
+
+    fn entries(&mut self, directory: &OwnedFd, path: &Path) -> io::Result<()> {
+        loop {
+            match Record::read(&mut self.input)? {
+                Record::Close => return Ok(()),
+                Record::Entry(name, kind, attributes) if is_name(&name) => {
+                    self.entry(directory.as_fd(), &name, &path.join(&name), &kind, &attributes)?;
+                }
+                _ => return Err(malformed()),
             }
         }
     }

@@ -98,6 +98,11 @@ impl Sandbox {
         self.0.set_paused(false).map_err(Error)
     }
 
+    /// Puts off its timeout, and returns its new end.
+    pub fn extend(&self, by: Duration) -> Result<std::time::SystemTime> {
+        self.0.extend(by).map_err(Error)
+    }
+
     /// Opens egress to `HOST[:PORT]` for a time, after which its connections are closed.
     pub fn grant(&self, host: &str, time: Duration) -> Result<()> {
         host.parse().step("grant it").and_then(|rule| self.0.grant(&rule, time)).map(drop).map_err(Error)
@@ -126,7 +131,7 @@ impl Sandbox {
 
     /// Returns to a snapshot. After an error the sandbox is as it was.
     pub fn rollback(&self, name: &str) -> Result<()> {
-        self.0.roll_back(name, Depth::Whole).map_err(Error)
+        self.0.roll_back(name, Depth::Whole).map(drop).map_err(Error)
     }
 
     /// Starts a copy of the sandbox as it is now, with its own jail, log and id.

@@ -66,13 +66,13 @@ impl Machine for Gvisor {
         if self.memory_bytes.is_none_or(|limit| memory_in_use().is_none_or(|used| used <= limit)) {
             return Vec::new();
         }
-        let _ = cofferdam_sys::process::kill_all_others();
+        let _ = cofferdam_sys::process::signal_all_others(Signal::KILL);
         vec![Limit::Memory]
     }
 
     fn finish(&mut self) -> std::io::Result<()> {
         // It fails when there is nobody left to kill.
-        let _ = cofferdam_sys::process::kill_all_others();
+        let _ = cofferdam_sys::process::signal_all_others(Signal::KILL);
         Ok(())
     }
 }

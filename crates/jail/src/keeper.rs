@@ -111,14 +111,18 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
     drop(sensors);
     cgroups.sweep();
 
-    let deadline = plan.resources.lifetime.map(|lifetime| Instant::now() + lifetime);
+    let mut deadline = plan.resources.lifetime.map(|lifetime| Instant::now() + lifetime);
     let (idle, mut frozen) = (std::sync::Once::new(), None::<Frozen<'_>>);
     let mut hits = Hits { owner, cgroups: &cgroups, scratch, reported: Vec::new() };
+    // It runs by the clock, so that no stream of orders puts off the check of a freeze.
+    let mut next_tick = Instant::now() + TICK;
     loop {
-        let left = deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(Instant::now()));
+        let left = deadline
+            .map_or(next_tick, |deadline| deadline.min(next_tick))
+            .saturating_duration_since(Instant::now());
         let reasons = [Some(exited.as_fd()), Some(owner.as_fd()), Some(signals.as_fd())];
-        match readable(reasons, Some(left.min(TICK))).step("watch the jail")? {
-            [false, false, false] => frozen.iter().try_for_each(Frozen::check)?,
+        match readable(reasons, Some(left)).step("watch the jail")? {
+            [false, false, false] => {}
             [false, true, false] => match owner.receive_with().map(|(order, mut fds)| (order, fds.pop())) {
                 Ok((Order::Freeze, _)) if frozen.is_none() => {
                     frozen = Some(Frozen::new(pid, cgroups.unified())?)
@@ -129,13 +133,19 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
                 Ok((Order::Measure, Some(out))) => {
                     drop(Channel::<Usage, Usage>::new(out).send(&usage::measure(pid, scratch)))
                 }
+                Ok((Order::SetLifetime(time), _)) => deadline = Some(Instant::now() + time),
                 _ => break,
             },
             _ => break,
         }
-        if left.is_zero() {
+        let now = Instant::now();
+        if deadline.is_some_and(|deadline| now >= deadline) {
             hits.report(Resource::Time);
             break;
+        }
+        if now >= next_tick {
+            frozen.iter().try_for_each(Frozen::check)?;
+            next_tick = now + TICK;
         }
         hits.check();
         idle.call_once(release_code);

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
 
@@ -110,6 +110,7 @@ impl Launcher {
                 Ok(Jail {
                     keeper,
                     layers,
+                    started: Instant::now(),
                     ending: Cell::new(None),
                     sensors: Sensors { calls, decoys: fds.collect() },
                 })
@@ -142,6 +143,7 @@ pub struct Sensors {
 pub struct Jail {
     keeper: Keeper,
     layers: Layers,
+    started: Instant,
     ending: Cell<Option<Ending>>,
     pub sensors: Sensors,
 }
@@ -160,6 +162,16 @@ impl Jail {
     /// Holds every process still, or lets them go on. A jail that cannot be held is killed.
     pub fn set_frozen(&self, frozen: bool) {
         let _ = self.keeper.channel.send(if frozen { &Order::Freeze } else { &Order::Thaw });
+    }
+
+    /// Has the keeper end the jail this long from now, in place of the plan's lifetime.
+    pub fn set_lifetime(&self, time: Duration) {
+        let _ = self.keeper.channel.send(&Order::SetLifetime(time));
+    }
+
+    /// When its lifetime began.
+    pub fn started(&self) -> Instant {
+        self.started
     }
 
     /// An archive of what the jail has written at or beneath `top`. Hold it still until that has been read.

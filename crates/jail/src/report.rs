@@ -16,6 +16,8 @@ pub(crate) enum Order {
     Pack(String),
     /// Carries a channel for the answer.
     Measure,
+    /// End the jail after this time, in place of the plan's.
+    SetLifetime(std::time::Duration),
 }
 
 impl Message for Order {

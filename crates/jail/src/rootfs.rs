@@ -62,9 +62,16 @@ pub(crate) fn build(
     let mut root = Root::new(plan.resources.scratch_bytes).step("make the jail's root")?;
     root.layer = trees.pop().flatten();
     if let Some((archive, restore)) = archive.zip(plan.restores) {
-        written::unpack(archive, &root.scratch, root.layer.as_ref())
-            .or_else(|error| (restore == Restore::Salvage).then_some(()).ok_or(error))
-            .step("restore the snapshot's files")?;
+        let is_no_damage = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+        };
+        if let Err(error) = written::unpack(archive, &root.scratch, root.layer.as_ref())
+            && (restore == Restore::Whole || is_no_damage(&error))
+        {
+            return Err(cofferdam_wire::Failure::new("restore the snapshot's files", error).remedy(
+                "check that the sandbox's --memory and --disk have room for them, or pass --salvage",
+            ));
+        }
     }
     for (entry, tree) in plan.entries.iter().zip(trees) {
         let added = root.add(entry, tree, plan).step(format_args!("set up {:?} in the jail", entry.path));

@@ -25,6 +25,10 @@ pub mod defaults {
     pub const PIDS: Pids = Pids(4096);
     pub const DISK: Size = Size(32 << 30);
     pub const TIMEOUT: Timeout = Timeout(Duration::from_hours(24));
+    pub const LOG: Size = Size(1 << 30);
+    /// These two are for all the logs of one user or tenant.
+    pub const LOG_RETENTION: Timeout = Timeout(Duration::from_hours(90 * 24));
+    pub const LOG_RETENTION_SIZE: Size = Size(10 << 30);
 }
 
 /// What a Cofferdam sandbox may do.
@@ -142,6 +146,8 @@ pub struct Limits {
     pub disk: Option<Size>,
     /// Time from start to end.
     pub timeout: Option<Timeout>,
+    /// The size of the audit log at which egress stops.
+    pub log: Option<Size>,
 }
 
 impl Default for Policy {
@@ -173,7 +179,7 @@ impl Policy {
 
     /// The limits, with the defaults where none is set.
     pub fn effective_limits(&self) -> Limits {
-        let Limits { memory, cpus, pids, disk, timeout } = self.limits;
+        let Limits { memory, cpus, pids, disk, timeout, log } = self.limits;
         let usual_memory =
             if self.isolation == Isolation::Microvm { defaults::MICROVM_MEMORY } else { defaults::MEMORY };
         Limits {
@@ -182,6 +188,7 @@ impl Policy {
             pids: pids.or(Some(defaults::PIDS)),
             disk: disk.or(Some(defaults::DISK)),
             timeout: timeout.or(Some(defaults::TIMEOUT)),
+            log: log.or(Some(defaults::LOG)),
         }
     }
 

@@ -65,7 +65,11 @@ impl Launch {
         let filter = narrowing::filter(&spec.policy)?;
         let published = Published::open(&spec.policy.network.publish)?;
         let backend = backend::choose(&spec)?;
-        let store = if spec.trial.is_some() { Store::for_trials(&state) } else { Store::within(&state) }?;
+        let store = if spec.trial.is_some() {
+            Store::for_trials(&state)
+        } else {
+            Store::within(&state, spec.tenant.as_deref())
+        }?;
         let own = heritage.as_ref().and_then(|heritage| heritage.claim.as_ref());
         let id = own.map_or_else(|| random_hex(6), |claim| Ok(claim.record.id.clone()))?;
         let marks = heritage.as_ref().map(|heritage| heritage.record.marks.clone()).unwrap_or_default();
@@ -94,7 +98,11 @@ impl Launch {
 
         let open_journal = |blueprint: &Blueprint, walls: Option<(&Guest, Sight)>| -> Result<Journal> {
             let Blueprint { id, spec, .. } = blueprint;
-            let log = Log::start(&store, id, copy, start_record(blueprint, walls))?;
+            let max_bytes = spec.policy.limits.log.unwrap_or(defaults::LOG).bytes();
+            let mut log = Log::start(&store, id, copy, max_bytes, start_record(blueprint, walls))?;
+            if blueprint.layer.is_some() {
+                log.keep_reserve();
+            }
             let courier = Courier::new(id, spec.name.clone(), spec.policy.watch.webhook.clone());
             Ok(Journal::new(log, spec.policy.effective_limits(), Rules::new(rules.clone()), courier))
         };
@@ -133,12 +141,23 @@ impl Launch {
             decoys: blueprint.decoys.clone(),
             escape: None,
             progress: Progress::default(),
+            wake_at: None,
         };
         Ok((
             Self { blueprint, guards, store, claim, command, learner, sight, blind_spot },
             supervisor,
             ready.streams,
         ))
+    }
+
+    /// Upkeep of the state directory, which should not delay a start. A server prunes its tenants' logs itself.
+    pub fn do_chores(&self, journal: &mut Journal) {
+        if self.blueprint.spec.tenant.is_none()
+            && let Err(failure) = self.store.prune_if_due()
+        {
+            journal.tell(failure.to_string());
+        }
+        crate::registry::sweep(&self.blueprint.state);
     }
 
     /// What the caller should know about this host, and has not been told before.
@@ -200,7 +219,7 @@ impl Launch {
         let view = &self.blueprint.view;
         match journal.ending().map(|_| copy_back.deliver(&self.blueprint, &self.guards)) {
             Some(Ok((report, kept))) => journal.held_back(report, &kept, view.workspace.as_deref()),
-            Some(Err(failure)) => journal.fail(failure),
+            Some(Err(failure)) => journal.fail(crate::name_full_disk(failure)),
             None if view.reviews && !view.has_writable_share() => {}
             None => journal
                 .warn("the guest ended before it sent its changes, so the host's files are as they were"),

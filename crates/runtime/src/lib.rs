@@ -40,7 +40,7 @@ pub use sandbox::{Sandbox, host_warning};
 pub use snapshot::{Depth, Listed};
 pub use spec::{Spec, Trial, caller_home};
 pub use stand_in::StandIn;
-pub use state::{state_directory, state_path};
+pub use state::{name_full_disk, state_directory, state_path};
 pub use view::check_hidden;
 pub use watch::decoys::all_paths as decoy_paths;
 pub use watch::effective_rules;

@@ -1,7 +1,6 @@
 //! Where a sandbox's held changes are, while it lives and after.
 
 use std::fs::{self, File};
-use std::io::BufReader;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -44,15 +43,19 @@ pub(crate) fn may_hold_changes(folder: &Folder, record: &Record) -> bool {
 }
 
 /// The changes, unless they are still inside a microVM or its disk.
-pub(crate) fn with_stored<T>(layer: &Path, act: impl FnOnce(Source<'_>) -> T) -> Option<T> {
+pub(crate) fn with_stored<T>(layer: &Path, is_alive: bool, act: impl FnOnce(Source<'_>) -> T) -> Option<T> {
     let upper = layer.join(UPPER);
     match File::open(layer.join(CHANGES)) {
-        Ok(stream) => Some(act(Source::Stream(Box::new(BufReader::new(stream))))),
-        Err(_) => upper.exists().then(|| act(Source::Layer(&upper))),
+        Ok(stream) => Some(act(Source::StoredStream(stream))),
+        Err(_) if !upper.exists() => None,
+        Err(_) => Some(act(if is_alive { Source::Layer(&upper) } else { Source::StoredLayer(&upper) })),
     }
 }
 
-pub(crate) fn open(folder: &Folder, scope: Scope, record: &Record) -> Result<Review> {
+pub(crate) fn open(folder: &Folder, mut scope: Scope, record: &Record) -> Result<Review> {
+    // A guest sends at most its disk's size in data, and as much again in holes. A stored stream has passed that check.
+    let size = |name| Some(folder.layer(record)?.join(name).metadata().ok()?.len());
+    scope.max_bytes = size(CHANGES).or(size(DISK).map(|disk| 2 * disk)).unwrap_or(scope.max_bytes);
     let follow =
         |mut review: Review| review.follow(record.layer.as_deref().unwrap_or_default()).map(|()| review);
     Review::open(&folder.review(), scope).and_then(follow).step("open the sandbox's review")
@@ -71,8 +74,9 @@ pub(crate) fn settle(Claim { folder, record, .. }: &mut Claim, is_discarded: boo
             .filter(|_| layer.exists())
             .map(|failure| format!("{failure}; do not apply its changes"));
     }
-    let count =
-        || with_stored(&layer, |source| open(folder, scope, record).ok()?.pending(source).ok()).flatten();
+    let count = || {
+        with_stored(&layer, false, |source| open(folder, scope, record).ok()?.pending(source).ok()).flatten()
+    };
     // A `diff` may hold the review while it waits for this process.
     let count =
         || File::open(folder.review()).map_or(true, |lock| lock.try_lock().is_ok()).then(count).flatten();

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use cofferdam_policy::defaults;
 use cofferdam_wire::agent::{Ending, Request};
 use cofferdam_wire::{Result, Step};
 
@@ -10,7 +11,7 @@ use crate::launch::Launch;
 use crate::state::State;
 use crate::stdio::{self, Relays};
 use crate::supervise::{self, Foreground, Supervisor};
-use crate::{Spec, hints, narrowing, registry};
+use crate::{Spec, hints, name_full_disk, narrowing};
 
 /// A sandbox with every layer in force, whose command has not started. Dropping it destroys it.
 pub struct Sandbox {
@@ -23,7 +24,7 @@ impl Sandbox {
     /// Takes over this process's signals and standard streams. After an error, the command has not run.
     pub fn start(spec: Spec) -> Result<Self> {
         let (streams, mode) = (stdio::plan(), spec.policy.terminal);
-        let (launch, supervisor, fds) = Launch::start(spec, streams, None)?;
+        let (launch, supervisor, fds) = Launch::start(spec, streams, None).map_err(name_full_disk)?;
         match Relays::start(&streams, mode, fds.into_iter()).step("connect the standard streams") {
             Ok(relays) => Ok(Self { supervisor, relays, launch }),
             Err(failure) => {
@@ -41,13 +42,18 @@ impl Sandbox {
     /// Runs the command to its end, and destroys the sandbox.
     pub fn run(self) -> Outcome {
         let Self { mut supervisor, mut relays, mut launch } = self;
-        let deadline =
-            supervisor.guest.copy_back.as_ref().map(|copy_back| Instant::now() + copy_back.timeout);
+        // A microVM's boot may be slow, and is not the command's time.
+        let start = if supervisor.guest.copy_back.is_some() {
+            Instant::now()
+        } else {
+            supervisor.guest.jail.started()
+        };
+        let timeout = launch.blueprint.spec.policy.limits.timeout.unwrap_or(defaults::TIMEOUT);
+        supervisor.wake_at = Some(start + timeout.duration());
         supervisor.tell(&Request::Go);
-        // Chores, which should not delay the start.
-        launch.store.prune();
-        registry::sweep(&launch.blueprint.state);
-        let attended = Foreground { supervisor: &mut supervisor, relays: &mut relays, deadline }.attend();
+        launch.do_chores(&mut supervisor.journal);
+        let attended =
+            Foreground { supervisor: &mut supervisor, relays: &mut relays, is_in_grace: false }.attend();
         let (mut journal, escape) = launch.conclude(supervisor, attended);
 
         journal.interrupt_typed = relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());

@@ -35,7 +35,9 @@ impl State {
     /// Opens a subdirectory, making it if need be. One that someone else could have planted is refused.
     pub fn directory(&self, name: &str) -> Result<OwnedFd> {
         let path = self.path.join(name);
-        open_private(&path).step(format_args!("use {}", quoted(&path))).map_err(|error| error.remedy(REMEDY))
+        open_private(&path)
+            .step(format_args!("use {}", quoted(&path)))
+            .map_err(|error| name_full_disk(error.remedy(REMEDY)))
     }
 
     pub fn has_noticed(&self, topic: &str) -> bool {
@@ -50,6 +52,16 @@ impl State {
             self.directory("notices").map(|notices| rustix::fs::openat(notices, topic, flags, Mode::RUSR));
         !matches!(marked, Ok(Err(Errno::EXIST)))
     }
+}
+
+/// What to do about a full state directory.
+pub(crate) fn full_disk_remedy() -> String {
+    format!("free space on the disk of the state directory, {}", quoted(&state_path().unwrap_or_default()))
+}
+
+/// For a step that writes to the state directory. If that is full, no other remedy is the right one.
+pub fn name_full_disk(failure: Failure) -> Failure {
+    if failure.is_out_of_space() { failure.without_remedy().remedy(full_disk_remedy()) } else { failure }
 }
 
 pub fn state_path() -> Result<PathBuf> {

@@ -243,7 +243,7 @@ impl Ours<'_> {
             cpus: Some("0.5".parse().step(step)?),
             pids: Some("32".parse().step(step)?),
             disk: Some("16MiB".parse().step(step)?),
-            timeout: None,
+            ..Limits::default()
         };
         let limits = spec.policy.limits;
         spec.policy.limits = Limits { cpus: limits.cpus, ..Limits::default() };

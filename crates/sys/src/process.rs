@@ -173,13 +173,13 @@ pub fn unshare_mounts() -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?)
 }
 
-/// Kills every other process of the pid namespace. Only its process 1 may call this.
-pub fn kill_all_others() -> io::Result<()> {
+/// Signals every other process of the pid namespace. Only its process 1 may call this.
+pub fn signal_all_others(signal: rustix::process::Signal) -> io::Result<()> {
     if !rustix::process::getpid().is_init() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     // SAFETY: `kill` touches no memory.
-    check(unsafe { libc::kill(-1, libc::SIGKILL) }).map(drop)
+    check(unsafe { libc::kill(-1, signal.as_raw()) }).map(drop)
 }
 
 /// Unlike `rustix`'s calls, these two allow for a leader that is outside the pid namespace, and so has pid 0.

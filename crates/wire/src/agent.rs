@@ -130,6 +130,8 @@ pub enum Event {
     Parked,
     /// From the shim: it is in use again.
     Awake,
+    /// In a long-lived sandbox that was told to terminate: none of the workload's processes is left.
+    Terminated,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -22,6 +22,16 @@ impl Failure {
         &self.step
     }
 
+    /// Whether a disk, or a quota on one, was full. The cause is text by now, so this goes by the error's number.
+    pub fn is_out_of_space(&self) -> bool {
+        ["(os error 28)", "(os error 122)"].iter().any(|number| self.cause.contains(number))
+    }
+
+    #[must_use]
+    pub fn without_remedy(self) -> Self {
+        Self { remedy: None, ..self }
+    }
+
     /// Adds lines to show beneath the message, each with its leading newline.
     #[must_use]
     pub fn detail(mut self, lines: &str) -> Self {

@@ -9,6 +9,16 @@ use crate::agent::{Command, Ending, WindowSize};
 /// Random, so that no job that lives on in a snapshot is taken for a later one.
 pub type JobId = u64;
 
+/// With [`TERMINATE`], it stands for every process of the workload, also under a sandbox's one command.
+pub const ALL_JOBS: JobId = 0;
+
+/// In place of a signal's number: send SIGTERM, and report the job's end only once its whole group is gone.
+/// An agent in an earlier release's snapshot ignores it, and its job is then killed after the grace.
+pub const TERMINATE: i32 = -15;
+
+/// How long a command that has timed out has between SIGTERM and SIGKILL.
+pub const TERM_GRACE: std::time::Duration = std::time::Duration::from_secs(5);
+
 /// Of jobs and errands at once.
 pub const MAX_JOBS: usize = 128;
 

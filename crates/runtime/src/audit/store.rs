@@ -1,114 +1,102 @@
-//! The directory of logs, and how many it keeps.
+//! The directories of logs: the caller's own, and one for each of a server's tenants.
 
-use std::fs::File;
+use std::collections::BTreeMap;
 use std::io::{self, BufReader};
-use std::os::fd::OwnedFd;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use cofferdam_wire::{Failure, Result, Step};
-use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 use serde_json::Value;
 
 use super::chain::records;
+use super::segments::{Reader, SUFFIX, Writer, log_of};
+use crate::quoted;
 use crate::state::State;
 
-/// With the cap on each log's size, this bounds the directory.
-const MAX_LOGS: usize = 500;
+const LOGS: &str = "logs";
+const TENANTS: &str = "tenants";
 
-/// Logs are named `START-ID.jsonl`, where START is in microseconds since 1970, so they sort by age.
-pub struct Store(OwnedFd);
+/// Logs are named `START-ID`, where START is in microseconds since 1970, so they sort by age.
+pub struct Store {
+    pub(super) path: PathBuf,
+}
 
 impl Store {
-    pub fn open() -> Result<Self> {
-        Self::within(&State::locate()?)
+    /// The caller's own logs, or those of a tenant.
+    pub fn open(tenant: Option<&str>) -> Result<Self> {
+        Self::within(&State::locate()?, tenant)
     }
 
-    pub(crate) fn within(state: &State) -> Result<Self> {
-        state.directory("logs").map(Self)
+    pub(crate) fn within(state: &State, tenant: Option<&str>) -> Result<Self> {
+        let own = Self::named(state, LOGS)?;
+        tenant.map_or(Ok(own), |tenant| Self::named(state, &format!("{LOGS}/{TENANTS}/{tenant}")))
     }
 
     pub(crate) fn for_trials(state: &State) -> Result<Self> {
-        state.directory("selftest-logs").map(Self)
+        Self::named(state, "selftest-logs")
     }
 
-    /// The file stays locked while it is open, which keeps it from being pruned.
-    pub(super) fn create(&self, id: &str) -> io::Result<File> {
-        let start = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();
-        let file =
-            self.file(&format!("{start:017}-{id}.jsonl"), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
-        file.lock()?;
-        Ok(file)
+    fn named(state: &State, name: &str) -> Result<Self> {
+        state.directory(name).map(|_| Self { path: state.path.join(name) })
     }
 
-    /// Removes the oldest finished logs beyond the limit.
-    pub(crate) fn prune(&self) {
-        for name in self.newest_first().unwrap_or_default().iter().skip(MAX_LOGS) {
-            if self.file(name, OFlags::RDONLY).is_ok_and(|file| file.try_lock().is_ok()) {
-                let _ = rustix::fs::unlinkat(&self.0, name, AtFlags::empty());
-            }
+    /// The stores of tenants that lie within this one, by name.
+    pub fn tenants(&self) -> Vec<(String, Self)> {
+        let entries = std::fs::read_dir(self.path.join(TENANTS)).into_iter().flatten().flatten();
+        entries
+            .filter_map(|entry| Some((entry.file_name().into_string().ok()?, Self { path: entry.path() })))
+            .collect()
+    }
+
+    pub(super) fn create(&self, id: &str) -> io::Result<Writer> {
+        let start = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+        Writer::create(self.path.join(format!("{start:017}-{id}{SUFFIX}")))
+    }
+
+    /// The newest log of the sandbox with this id or name, or of any. Tenants' logs within this store count too.
+    pub fn find(&self, sandbox: Option<&str>) -> Result<Reader> {
+        let mut logs = self.logs().step("list the audit logs")?;
+        for (_, tenant) in self.tenants() {
+            logs.extend(tenant.logs().unwrap_or_default());
         }
-    }
-
-    /// The newest log of the sandbox with this id or name, or of any.
-    pub fn find(&self, sandbox: Option<&str>) -> Result<File> {
-        let names = self.newest_first().step("list the audit logs")?;
+        let newest_first = || logs.iter().rev();
         let found = match sandbox {
-            None => names.first(),
-            Some(wanted) => {
-                let by_id = names.iter().find(|name| name.ends_with(&format!("-{wanted}.jsonl")));
-                by_id.or_else(|| {
-                    names.iter().find(|name| self.sandbox_name(name).is_some_and(|name| name == wanted))
-                })
-            }
+            None => newest_first().next(),
+            Some(wanted) => newest_first()
+                .find(|(name, _)| name.split_once('-').is_some_and(|(_, id)| id == wanted))
+                .or_else(|| {
+                    newest_first().find(|(_, segments)| sandbox_name(&segments[0]).as_deref() == Some(wanted))
+                }),
         };
-        let name = found.ok_or_else(|| match sandbox {
+        let (_, segments) = found.ok_or_else(|| match sandbox {
             None => Failure::new("find a log", "there is none yet").remedy("run a sandbox first"),
             Some(wanted) => {
                 Failure::new(format_args!("find the log of {wanted:?}"), "no kept log has that id or name")
                     .remedy("give an id, a --name, or the path of a log file")
             }
         })?;
-        self.file(name, OFlags::RDONLY).step(format_args!("open the log {name}"))
+        Reader::open(&segments[0]).step(format_args!("open the log {}", quoted(&segments[0])))
     }
 
-    fn sandbox_name(&self, log: &str) -> Option<String> {
-        let first = records(BufReader::new(self.file(log, OFlags::RDONLY).ok()?)).next()?.ok()?;
-        Some(serde_json::from_slice::<Value>(&first).ok()?.get("name")?.as_str()?.into())
-    }
-
-    fn newest_first(&self) -> io::Result<Vec<String>> {
-        let is_log =
-            |name: &&str| name.ends_with(".jsonl") && name.starts_with(|first: char| first.is_ascii_digit());
-        let mut names = Vec::new();
-        for entry in Dir::read_from(&self.0)? {
-            names.extend(entry?.file_name().to_str().ok().filter(is_log).map(String::from));
+    /// By name, each log's segments in order.
+    pub(super) fn logs(&self) -> io::Result<BTreeMap<String, Vec<PathBuf>>> {
+        let mut logs = BTreeMap::<_, Vec<_>>::new();
+        for entry in std::fs::read_dir(&self.path)? {
+            let entry = entry?;
+            if let Some(name) = entry.file_name().to_str().and_then(log_of)
+                && entry.file_type().is_ok_and(|kind| kind.is_file())
+            {
+                logs.entry(name.into()).or_default().push(entry.path());
+            }
         }
-        names.sort_unstable_by(|a, b| b.cmp(a));
-        Ok(names)
-    }
-
-    fn file(&self, name: &str, flags: OFlags) -> io::Result<File> {
-        let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        Ok(rustix::fs::openat(&self.0, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+        for segments in logs.values_mut() {
+            segments.sort();
+        }
+        Ok(logs)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn keeps_the_newest_logs_and_any_that_is_still_written() {
-        let home = tempfile::tempdir().unwrap();
-        let store = Store::within(&State { path: home.path().into() }).unwrap();
-        let _live = store.create("live").unwrap();
-        drop(store.create("old").unwrap());
-        (0..MAX_LOGS).for_each(|index| drop(store.create(&index.to_string()).unwrap()));
-        assert!(store.find(Some("old")).is_ok());
-
-        store.prune();
-        assert!(store.find(Some("old")).is_err());
-        assert!(store.find(Some("live")).is_ok() && store.find(Some("0")).is_ok());
-        assert_eq!(store.newest_first().unwrap().len(), MAX_LOGS + 1);
-    }
+fn sandbox_name(log: &Path) -> Option<String> {
+    let first = records(BufReader::new(Reader::open(log).ok()?)).next()?.ok()?;
+    Some(serde_json::from_slice::<Value>(&first).ok()?.get("name")?.as_str()?.into())
 }

@@ -1,169 +1,193 @@
-//! Writes one sandbox's log, within a bounded size.
+//! Writes one sandbox's log. It leaves nothing out while there is room, and says when there is none.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::time::{Duration, Instant};
 
 use cofferdam_wire::{Failure, Result, Step};
-use cofferdam_workspace::resolve;
-use rustix::fs::OFlags;
 use serde_json::{Value, json};
 
-use super::Store;
-use super::chain::{Chain, FIRST_BYTES};
-use crate::quoted;
+use super::chain::Chain;
+use super::{Copy, Store, escape_non_ascii, segments};
+use crate::state::name_full_disk;
 
-/// Each kind of record has its own room, so that a flood of one cannot hide another.
-const BYTES_PER_KIND: usize = 1 << 20;
-/// What the owner orders is never dropped. Past its room, the sandbox ends.
-const ORDERED: [&str; 10] = [
-    "egress.rules",
-    "exec.start",
-    "exec.exit",
-    "file.copy",
-    "egress.grant",
-    "egress.revoke",
-    "egress.expire",
-    "snapshot.create",
-    "sandbox.fork",
-    "sandbox.rollback",
-];
-const ORDERED_BYTES: usize = 64 << 20;
-/// Past its room, this many different records of a kind are still written once each, and then counted.
+/// The kinds whose identical records may be summed.
+const DENIALS: [&str; 4] = ["egress.deny", "syscall.deny", "file.deny", "decoy.touch"];
+/// Of each of those kinds, this much is written before repeats are summed.
+const UNSUMMED_BYTES: u64 = 1 << 20;
+/// The sums are written out when there are this many, and at this interval.
 const MAX_TALLIES: usize = 1000;
+const TALLY_TIME: Duration = Duration::from_secs(10);
+/// Past the limit, for the owner's commands, and for what was under way as egress stopped.
+const OVERRUN_BYTES: u64 = 64 << 20;
+/// Set aside on the disk, so that the owner can still get work out when that is full.
+const RESERVE_BYTES: u64 = 256 << 10;
+/// What a command of the owner's must leave of that, for its end and the sandbox's.
+const CLOSING_BYTES: u64 = 16 << 10;
 
-/// The file of `--log`. An earlier log there is replaced only once the sandbox starts.
-pub(crate) struct Copy {
-    file: File,
-    /// Set while the file is ours and empty, and so to be removed if the launch fails.
-    made: Option<PathBuf>,
-}
-
-impl Copy {
-    /// `untrusted` says whether a sandbox could have planted a link at some place.
-    pub fn open(path: &Path, untrusted: impl Fn(&Path) -> bool) -> Result<Self> {
-        let step = format_args!("write the log to {}", quoted(path));
-        let refuse = |cause: &str| Err(Failure::new(step, cause).remedy("give --log another path"));
-        if resolve(path).step(step)?.links.iter().any(|link| untrusted(link)) {
-            return refuse("the path leads through a symbolic link in a directory that sandboxes write");
-        }
-        let existing = std::fs::metadata(path).ok();
-        let is_stream = existing.as_ref().is_some_and(|file| !file.is_file());
-        if is_stream && untrusted(path) {
-            return refuse("it is not a regular file");
-        }
-        let mut options = File::options();
-        options
-            .read(!is_stream)
-            .append(true)
-            .create(true)
-            .mode(0o600)
-            .custom_flags(OFlags::NOCTTY.bits().cast_signed());
-        let file = options
-            .open(path)
-            .step(step)
-            .map_err(|error| error.remedy("give --log a path in a directory that you can write"))?;
-        let copy = Self { file, made: existing.is_none().then(|| path.into()) };
-        let mut start = [0; FIRST_BYTES.len()];
-        if !is_stream && copy.file.read_at(&mut start, 0).step(step)? > 0 && start != FIRST_BYTES {
-            return refuse("a file that is not an audit log is there");
-        }
-        if !is_stream && matches!(copy.file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
-            return refuse("another sandbox is writing its log there");
-        }
-        Ok(copy)
-    }
-}
-
-impl Drop for Copy {
-    fn drop(&mut self) {
-        let _ = self.made.as_ref().map(std::fs::remove_file);
-    }
-}
-
-#[derive(Default)]
-struct Room {
-    used: usize,
-    /// By their JSON text, the records that came after the room was full, and how often they came again.
-    repeats: BTreeMap<String, (Value, u64)>,
-    dropped: u64,
+/// Why the log has no room for more of a workload's doings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shortage {
+    Limit,
+    Disk,
 }
 
 pub(crate) struct Log {
     chain: Chain,
-    file: File,
+    segments: segments::Writer,
     copy: Option<Copy>,
-    rooms: BTreeMap<&'static str, Room>,
+    bytes: u64,
+    max_bytes: u64,
+    keeps_reserve: bool,
+    is_disk_full: bool,
+    denial_bytes: BTreeMap<&'static str, u64>,
+    /// By kind and JSON text, denials and how many of them are yet to be written.
+    tallies: BTreeMap<(&'static str, String), (Value, u64)>,
+    tallied_since: Instant,
+    dropped: BTreeMap<&'static str, u64>,
 }
 
 impl Log {
-    pub fn start(store: &Store, id: &str, mut copy: Option<Copy>, fields: Value) -> Result<Self> {
-        let file = failed(store.create(id))?;
-        if let Some(copy) = &mut copy {
-            copy.made = None;
-            if failed(copy.file.metadata())?.is_file() {
-                failed(copy.file.set_len(0))?;
-            }
-        }
-        let mut log = Self { chain: Chain::new(id), file, copy, rooms: BTreeMap::new() };
+    pub fn start(
+        store: &Store,
+        id: &str,
+        mut copy: Option<Copy>,
+        max_bytes: u64,
+        fields: Value,
+    ) -> Result<Self> {
+        let segments = in_store(store.create(id))?;
+        in_copy(copy.as_mut().map_or(Ok(()), Copy::start))?;
+        let mut log = Self {
+            chain: Chain::new(id),
+            segments,
+            copy,
+            bytes: 0,
+            max_bytes,
+            keeps_reserve: false,
+            is_disk_full: false,
+            denial_bytes: BTreeMap::new(),
+            tallies: BTreeMap::new(),
+            tallied_since: Instant::now(),
+            dropped: BTreeMap::new(),
+        };
         log.write("sandbox.start", fields)?;
         Ok(log)
     }
 
-    pub fn record(&mut self, kind: &'static str, fields: Value) -> Result<()> {
-        let room = self.rooms.entry(kind).or_default();
-        if ORDERED.contains(&kind) {
-            if room.used >= ORDERED_BYTES {
-                return Err(Failure::new(
-                    "write the audit log",
-                    format_args!("it is full of {kind} records"),
-                )
-                .remedy("start another sandbox"));
-            }
-        } else if room.used >= BYTES_PER_KIND {
-            let text = fields.to_string();
-            if let Some((_, count)) = room.repeats.get_mut(&text) {
-                *count += 1;
-                return Ok(());
-            } else if room.repeats.len() == MAX_TALLIES || room.used >= 2 * BYTES_PER_KIND {
-                room.dropped += 1;
-                return Ok(());
-            }
-            room.repeats.insert(text, (fields.clone(), 0));
+    /// For a sandbox that holds work which its end would lose, or which must be settled at its end.
+    pub fn keep_reserve(&mut self) {
+        self.keeps_reserve = true;
+        self.refill_reserve();
+    }
+
+    fn refill_reserve(&mut self) {
+        self.is_disk_full = self.keeps_reserve
+            && self.segments.reserved() < RESERVE_BYTES / 2
+            && self.segments.reserve(RESERVE_BYTES).is_err();
+    }
+
+    pub fn shortage(&self) -> Option<Shortage> {
+        if self.bytes >= self.max_bytes {
+            Some(Shortage::Limit)
+        } else {
+            self.is_disk_full.then_some(Shortage::Disk)
         }
-        let written = self.write(kind, fields)?;
-        self.rooms.entry(kind).or_default().used += written;
+    }
+
+    /// Refuses, with no harm done, a command of the owner's whose record would not fit.
+    pub fn make_room(&mut self, fields: &Value) -> Result<()> {
+        let bytes = escape_non_ascii(&fields.to_string()).len() as u64 + CLOSING_BYTES;
+        if self.bytes + bytes > self.max_bytes.saturating_add(OVERRUN_BYTES) {
+            return Err(Failure::new("write the audit log", "it is full")
+                .remedy("go on in a `cofferdam fork`, which has a log of its own"));
+        }
+        in_store(self.segments.reserve(bytes))
+    }
+
+    pub fn record(&mut self, kind: &'static str, fields: Value) -> Result<()> {
+        if DENIALS.contains(&kind) {
+            return self.record_denial(kind, fields);
+        }
+        if self.bytes >= self.max_bytes.saturating_add(OVERRUN_BYTES) {
+            *self.dropped.entry(kind).or_default() += 1;
+            return Ok(());
+        }
+        self.write(kind, fields).map(drop)
+    }
+
+    fn record_denial(&mut self, kind: &'static str, fields: Value) -> Result<()> {
+        let has_room = self.shortage().is_none();
+        if has_room && self.denial_bytes.get(kind).is_none_or(|bytes| *bytes < UNSUMMED_BYTES) {
+            let written = self.write(kind, fields)?;
+            *self.denial_bytes.entry(kind).or_default() += written;
+            return Ok(());
+        }
+        let key = (kind, fields.to_string());
+        if let Some((_, count)) = self.tallies.get_mut(&key) {
+            *count += 1;
+        } else if has_room {
+            if self.tallies.len() >= MAX_TALLIES {
+                self.write_tallies()?;
+            }
+            self.write(kind, fields.clone())?;
+            self.tallies.insert(key, (fields, 0));
+        } else if self.tallies.len() < MAX_TALLIES {
+            self.tallies.insert(key, (fields, 1));
+        } else {
+            *self.dropped.entry(kind).or_default() += 1;
+        }
+        Ok(())
+    }
+
+    /// Call it a few times a second.
+    pub fn tick(&mut self) -> Result<()> {
+        self.refill_reserve();
+        if self.tallied_since.elapsed() >= TALLY_TIME && self.shortage().is_none() {
+            self.write_tallies()?;
+        }
+        Ok(())
+    }
+
+    /// On a full disk, the sums that do not fit become one for each kind.
+    fn write_tallies(&mut self) -> Result<()> {
+        self.tallied_since = Instant::now();
+        for ((kind, _), (mut fields, count)) in std::mem::take(&mut self.tallies) {
+            if count > 0 && self.is_disk_full && self.segments.reserved() < 2 * CLOSING_BYTES {
+                *self.dropped.entry(kind).or_default() += count;
+            } else if count > 0 {
+                fields["count"] = count.into();
+                self.write(kind, fields)?;
+            }
+        }
+        for (kind, count) in std::mem::take(&mut self.dropped) {
+            self.write("log.dropped", json!({ "of": kind, "count": count }))?;
+        }
         Ok(())
     }
 
     pub fn finish(mut self, fields: Value) -> Result<()> {
-        for (kind, room) in std::mem::take(&mut self.rooms) {
-            for (mut fields, count) in room.repeats.into_values().filter(|(_, count)| *count > 0) {
-                fields["count"] = count.into();
-                self.write(kind, fields)?;
-            }
-            if room.dropped > 0 {
-                self.write("log.dropped", json!({ "of": kind, "count": room.dropped }))?;
-            }
-        }
+        self.write_tallies()?;
         self.write("sandbox.exit", fields).map(drop)
     }
 
-    fn write(&mut self, kind: &str, fields: Value) -> Result<usize> {
+    fn write(&mut self, kind: &str, fields: Value) -> Result<u64> {
         let line = self.chain.seal(kind, fields);
-        for mut file in std::iter::once(&self.file).chain(self.copy.as_ref().map(|copy| &copy.file)) {
-            failed(file.write_all(line.as_bytes()))?;
-        }
-        Ok(line.len())
+        in_store(self.segments.write(line.as_bytes()))?;
+        in_copy(self.copy.as_mut().map_or(Ok(()), |copy| copy.write(line.as_bytes())))?;
+        self.bytes += line.len() as u64;
+        self.refill_reserve();
+        Ok(line.len() as u64)
     }
 }
 
-fn failed<T>(result: io::Result<T>) -> Result<T> {
+fn in_store<T>(result: io::Result<T>) -> Result<T> {
+    result.step("write the audit log").map_err(name_full_disk)
+}
+
+fn in_copy(result: io::Result<()>) -> Result<()> {
     result
-        .step("write the audit log")
-        .map_err(|error| error.remedy("free space for it, or set COFFERDAM_HOME to a disk that has some"))
+        .step("write the audit log's copy")
+        .map_err(|failure| failure.remedy("give --log a file on a disk with room"))
 }
 
 #[cfg(test)]
@@ -172,23 +196,64 @@ mod tests {
     use crate::audit::{Verdict, verify};
     use crate::state::State;
 
-    #[test]
-    fn a_flood_is_counted_and_hides_no_other_kind() {
+    fn written(max_bytes: u64, fill: impl FnOnce(&mut Log)) -> (Vec<Value>, usize) {
         let home = tempfile::tempdir().unwrap();
-        let store = Store::within(&State { path: home.path().into() }).unwrap();
-        let mut log = Log::start(&store, "id", None, json!({})).unwrap();
-        for index in 0..40_000 {
-            log.record("egress.deny", json!({ "host": "a.test", "port": index % 2000 })).unwrap();
-        }
-        log.record("egress.allow", json!({ "host": "b.test" })).unwrap();
+        let store = Store::within(&State { path: home.path().into() }, None).unwrap();
+        let mut log = Log::start(&store, "id", None, max_bytes, json!({})).unwrap();
+        log.keep_reserve();
+        fill(&mut log);
         log.finish(json!({})).unwrap();
-
         let text = io::read_to_string(store.find(None).unwrap()).unwrap();
-        assert!(text.len() < 2 * BYTES_PER_KIND && text.contains("b.test"));
         assert!(matches!(verify(text.as_bytes()).unwrap(), Verdict::Intact { .. }));
-        let records = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-        let denials =
-            records.filter(|record| record["kind"] == "egress.deny" || record["of"] == "egress.deny");
-        assert_eq!(denials.map(|record| record["count"].as_u64().unwrap_or(1)).sum::<u64>(), 40_000);
+        let segments = store.logs().unwrap().into_values().flatten().count();
+        (text.lines().map(|line| serde_json::from_str(line).unwrap()).collect(), segments)
+    }
+
+    fn count(records: &[Value], is_wanted: impl Fn(&Value) -> bool) -> u64 {
+        records
+            .iter()
+            .filter(|record| is_wanted(record))
+            .map(|record| record["count"].as_u64().unwrap_or(1))
+            .sum()
+    }
+
+    #[test]
+    fn only_identical_denials_are_summed() {
+        let (records, _) = written(1 << 30, |log| {
+            for port in 0..12_000 {
+                log.record("egress.deny", json!({ "port": "same" })).unwrap();
+                log.record("egress.deny", json!({ "port": port })).unwrap();
+            }
+        });
+        assert_eq!(count(&records, |record| record["port"] == "same"), 12_000);
+        assert_eq!(records.iter().filter(|record| record["port"].is_number()).count(), 12_000);
+        assert!(records.len() < 16_000);
+    }
+
+    #[test]
+    fn the_chain_runs_through_the_segments() {
+        let (records, segments) = written(1 << 30, |log| {
+            for _ in 0..17 {
+                log.record("egress.request", json!({ "path": "a".repeat(1 << 20) })).unwrap();
+            }
+        });
+        assert_eq!((records.len(), segments), (19, 2));
+    }
+
+    #[test]
+    fn a_full_log_says_so_and_still_takes_the_owners_commands() {
+        let (records, _) = written(10_000, |log| {
+            assert_eq!(log.shortage(), None);
+            for port in 0..3000 {
+                log.record("egress.deny", json!({ "port": port })).unwrap();
+            }
+            assert_eq!(log.shortage(), Some(Shortage::Limit));
+            log.make_room(&json!({})).and_then(|()| log.record("exec.start", json!({}))).unwrap();
+        });
+        assert_eq!(
+            count(&records, |record| record["kind"] == "egress.deny" || record["of"] == "egress.deny"),
+            3000
+        );
+        assert!(records.len() < 1100 && count(&records, |record| record["kind"] == "exec.start") == 1);
     }
 }

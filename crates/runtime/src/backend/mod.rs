@@ -27,6 +27,9 @@ use crate::watch::escape::Escape;
 /// How long the agent may take over any one message.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+/// The supervisor ends a sandbox at its timeout. The keeper does so this much later, if the supervisor is suspended.
+const OVERTIME: Duration = cofferdam_wire::job::TERM_GRACE.saturating_add(Duration::from_secs(1));
+
 /// A tier: it turns a blueprint into a jail, and a channel that speaks for the agent inside.
 pub(crate) trait Backend {
     fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Attempted<Guest>;
@@ -118,6 +121,12 @@ impl Guest {
             .or((shim == Some(Ending::BROKE_FILTER)).then_some("the shim"))
     }
 
+    /// Tells the keeper that the sandbox's timeout is this far away.
+    pub fn set_time_left(&self, time: Duration) {
+        let for_changes = if self.copy_back.is_some() { microvm::GRACE } else { Duration::ZERO };
+        self.jail.set_lifetime(time + OVERTIME + for_changes);
+    }
+
     pub fn escape(&self, who: &'static str) -> Escape {
         Escape {
             who,
@@ -199,6 +208,6 @@ fn resources(spec: &Spec) -> Resources {
         // Scratch files are memory, and an rlimit does not count them.
         scratch_bytes: disk.min(memory),
         file_bytes: disk,
-        lifetime: Some(time),
+        lifetime: Some(time + OVERTIME),
     }
 }

@@ -24,6 +24,8 @@ pub(crate) struct Egress {
     rules: Option<cofferdam_policy::Egress>,
     proxy: Option<Proxy>,
     is_frozen: bool,
+    /// No proxy is started, and each connection is closed at once.
+    pub is_stopped: bool,
     /// Those that the proxy has yet to confirm.
     updates: u32,
     /// By the reports of closed connections, and by the running totals. Either may lag.
@@ -39,6 +41,7 @@ impl Egress {
             rules: None,
             proxy: None,
             is_frozen: false,
+            is_stopped: false,
             updates: 0,
             uploaded: (0, 0),
             published,
@@ -59,6 +62,12 @@ impl Egress {
                 self.updates = self.updates.saturating_sub((event == Event::Updated).into());
                 count_upload(&mut self.uploaded, &event);
                 Ok(Some(event))
+            }
+            None if self.is_stopped => {
+                // The listener is the sandbox's own, so this must not wait if it has taken the connection back.
+                let _ = rustix::io::ioctl_fionbio(&self.listener, true)
+                    .and_then(|()| rustix::net::accept(&self.listener));
+                Ok(None)
             }
             None => self.running().map(|_| None),
         }
@@ -90,7 +99,7 @@ impl Egress {
             Purpose::Errand(_) => (None, None),
             Purpose::Inbound(ticket) => self.published.take(ticket).map(|outer| (Order::Join, outer)).unzip(),
         };
-        let Some(order) = order else { return Ok(()) };
+        let Some(order) = order.filter(|_| !self.is_stopped) else { return Ok(()) };
         let (proxy, fds) =
             (self.running()?, [stream.as_fd()].into_iter().chain(outer.as_ref().map(AsFd::as_fd)));
         proxy.channel.send_with(&order, &fds.collect::<Vec<_>>()).map_err(|error| proxy.explain(error))

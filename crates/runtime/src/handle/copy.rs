@@ -16,6 +16,7 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use super::{Handle, out_of_turn};
 use crate::quoted;
+use crate::registry::Use;
 use crate::warden::orders::{Answer, Order};
 
 /// How long a sandbox may send or take nothing.
@@ -33,7 +34,7 @@ fn told(error: &io::Error) -> String {
 impl Handle {
     pub(super) fn errand(&self, errand: Errand) -> Result<UnixStream> {
         let (Answer::Started(_), mut fds) =
-            Self::ask_on(&self.connect()?.with_patience(5 * SILENCE), &Order::Errand(errand))?
+            self.ask_on(&self.connect()?.with_patience(5 * SILENCE), &Order::Errand(errand))?
         else {
             return Err(out_of_turn());
         };
@@ -84,6 +85,7 @@ impl Handle {
         let step = format!("copy {} in to {}", quoted(from), quoted(to));
         let source = self.on_host(from, &step)?;
         source.symlink_metadata().step(format_args!("find {} on the host", quoted(from)))?;
+        let _turn = self.folder.take_turn(Use::Shared)?;
         let stream = self.errand(Errand::Unpack(to.into()))?;
         let label = from.file_name().filter(|_| !source.as_os_str().as_encoded_bytes().ends_with(b"/."));
         let sent = Packer::write(&stream, Fidelity::Content, |packer| {
@@ -109,6 +111,7 @@ impl Handle {
             target.parent().unwrap_or(&target)
         };
         above.metadata().step(format_args!("find {} on the host", quoted(above)))?;
+        let _turn = self.folder.take_turn(Use::Shared)?;
         let stream = self.errand(Errand::Pack(from.into()))?;
         let name = from.file_name().filter(|_| !from.as_os_str().as_encoded_bytes().ends_with(b"/."));
         // The sandbox does not get to say what its answer is called.

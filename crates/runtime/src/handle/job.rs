@@ -106,8 +106,10 @@ impl AsFd for Job {
 impl Handle {
     /// With no streams the command is detached. One that cannot be executed has finished at once.
     pub fn spawn(&self, exec: Exec, streams: Option<Streams>) -> Result<std::result::Result<Job, Finished>> {
+        // The turn is for its start. A command that runs holds up no other.
+        let _turn = self.folder.take_turn(crate::registry::Use::Shared)?;
         let (line, program) = (self.connect()?, exec.arguments.first().cloned());
-        match Self::ask_on(&line, &Order::Exec(exec, streams))? {
+        match self.ask_on(&line, &Order::Exec(exec, streams))? {
             (Answer::Started(pid), streams) => Ok(Ok(Job { line, program, pid, streams })),
             (answer, _) => finished(answer, program.as_ref()).map(Err),
         }

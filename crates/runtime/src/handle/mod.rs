@@ -1,8 +1,10 @@
 //! A long-lived sandbox, or the remains of one, as any process of its owner's can reach it.
 
 mod copy;
+mod end;
 mod job;
 mod review;
+mod snapshots;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::net::UnixStream;
@@ -11,13 +13,12 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
-use cofferdam_policy::{Isolation, Network, Policy, Rule};
+use cofferdam_policy::{Isolation, Network, Rule};
 use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
 pub use job::{Finished, Job, Output};
 use serde_json::{Value, json};
 
 use crate::registry::{self, Folder, Record};
-use crate::snapshot::{self, Depth, Listed};
 use crate::state::State;
 pub use crate::warden::orders::Exec;
 use crate::warden::orders::{Answer, Charter, Order};
@@ -63,6 +64,16 @@ fn charter(
     }
 }
 
+/// A warden that lives has the record in its memory, and writes it again if it has been damaged.
+fn read_or_mend(folder: &Folder) -> Result<Record> {
+    folder.read().or_else(|failure| {
+        let line = Line::new(folder.at_control(UnixStream::connect).map_err(|_| failure)?.into())
+            .with_patience(BRIEF);
+        let _ = line.send(&Order::MendRecord).and_then(|()| line.receive());
+        folder.read()
+    })
+}
+
 fn out_of_turn() -> Failure {
     Failure::new("hear from the sandbox's warden", "it answered out of turn")
 }
@@ -85,16 +96,16 @@ impl Handle {
     /// By its name or its id.
     pub fn find(wanted: &str) -> Result<Self> {
         let folder = Folder::find(wanted)?;
-        Ok(Self { record: folder.read()?, folder, is_delegated: false })
+        Ok(Self { record: read_or_mend(&folder)?, folder, is_delegated: false })
     }
 
     /// Oldest first, and then why any other cannot be read.
     pub fn list() -> Result<(Vec<Self>, Vec<Failure>)> {
         let (mut all, mut faults) = (Vec::new(), Vec::new());
         for folder in registry::sweep(&State::locate()?) {
-            match folder.read() {
+            match read_or_mend(&folder) {
                 Ok(record) => all.push(Self { folder, record, is_delegated: false }),
-                Err(failure) => faults.extend(folder.has_record().then_some(failure)),
+                Err(failure) => faults.extend(folder.path.exists().then_some(failure)),
             }
         }
         all.sort_by_key(|handle| handle.record.created);
@@ -136,6 +147,12 @@ impl Handle {
         self.folder.is_alive()
     }
 
+    /// Why it has ended, as in its log. One that is ending is given a moment to finish.
+    pub fn await_end_reason(&self) -> Option<String> {
+        self.explain_absence(BRIEF)?;
+        self.folder.read().ok()?.ended
+    }
+
     pub fn title(&self) -> &str {
         self.record.title()
     }
@@ -146,54 +163,76 @@ impl Handle {
     }
 
     fn connect(&self) -> Result<Line> {
-        self.folder.at_control(UnixStream::connect).map(|socket| Channel::new(socket.into())).map_err(|_| {
-            let (step, title) = (format!("reach the sandbox {}", self.title()), self.title());
-            if self.folder.is_alive().unwrap_or(false) {
-                return Failure::new(step, "it is starting, or belongs to a `cofferdam run`")
-                    .remedy("wait for that");
-            }
-            let record = self.folder.read().unwrap_or_else(|_| self.record.clone());
-            let cause = match record.ended.as_deref().unwrap_or("killed") {
-                "stopped" | "exited" => "it has stopped".into(),
-                reason => format!("it has stopped ({reason})"),
-            };
-            let changes = crate::reviewing::may_hold_changes(&self.folder, &record)
-                .then(|| format!("`cofferdam diff {title}` shows its unapplied changes"));
-            let snapshots = self.snapshots().pop().map(|last| {
-                format!(
-                    "`cofferdam rollback {title} {}` starts it from a snapshot, and drops what came after",
-                    last.name
+        let socket = self.folder.at_control(UnixStream::connect).map_err(|_| {
+            self.explain_absence(Duration::ZERO).unwrap_or_else(|| {
+                Failure::new(
+                    format_args!("reach the sandbox {}", self.title()),
+                    "it is starting, or belongs to a `cofferdam run`",
                 )
-            });
-            let remedies: Vec<_> = changes
-                .into_iter()
-                .chain(snapshots)
-                .chain([format!("`cofferdam log show {title}` tells what happened")])
-                .collect();
-            Failure::new(step, cause).remedy(remedies.join("; "))
-        })
+                .remedy("wait for that")
+            })
+        })?;
+        Ok(Channel::new(socket.into()))
     }
 
-    fn ask_on(line: &Line, order: &Order) -> Result<(Answer, Vec<std::os::fd::OwnedFd>)> {
+    /// Why the sandbox is no more, unless it still lives after this `patience`.
+    fn explain_absence(&self, patience: Duration) -> Option<Failure> {
+        let (deadline, title) = (Instant::now() + patience, self.title());
+        while self.folder.is_alive().unwrap_or(false) {
+            if Instant::now() >= deadline {
+                return None;
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let step = format!("reach the sandbox {title}");
+        if !self.folder.path.exists() {
+            return Some(
+                Failure::new(step, "it has been removed").remedy(format!("see `cofferdam log show {title}`")),
+            );
+        }
+        let record = self.folder.read().unwrap_or_else(|_| self.record.clone());
+        let cause = match record.ended.as_deref().unwrap_or("killed") {
+            "stopped" | "exited" => "it has stopped".into(),
+            reason => format!("it has stopped ({reason})"),
+        };
+        let changes = crate::reviewing::may_hold_changes(&self.folder, &record)
+            .then(|| format!("`cofferdam diff {title}` shows its unapplied changes"));
+        let snapshots = self.snapshots().pop().map(|last| {
+            format!(
+                "`cofferdam rollback {title} {}` starts it from a snapshot, and drops what came after",
+                last.name
+            )
+        });
+        let remedies: Vec<_> = changes
+            .into_iter()
+            .chain(snapshots)
+            .chain([format!("`cofferdam log show {title}` tells what happened")])
+            .collect();
+        Some(Failure::new(step, cause).remedy(remedies.join("; ")))
+    }
+
+    fn ask_on(&self, line: &Line, order: &Order) -> Result<(Answer, Vec<std::os::fd::OwnedFd>)> {
         match line.send(order).and_then(|()| line.receive_with()) {
             Ok((Answer::Failed(failure), _)) => Err(failure),
-            Ok((Answer::Over { lines, .. }, _)) if !matches!(order, Order::Stop) => Err(lines
-                .iter()
-                .fold(Failure::new("use the sandbox", "it ended meanwhile"), |failure, line| {
-                    failure.detail(&format!("\ncofferdam: {line}"))
-                })),
+            Ok((Answer::Over { lines, .. }, _)) if !matches!(order, Order::Stop | Order::TimeOut) => {
+                Err(lines
+                    .iter()
+                    .fold(Failure::new("use the sandbox", "it ended meanwhile"), |failure, line| {
+                        failure.detail(&format!("\ncofferdam: {line}"))
+                    }))
+            }
             Ok(answer) => Ok(answer),
-            Err(ChannelError::Closed) => Err(Failure::new("hear from the sandbox's warden", "it hung up")
-                .remedy(
-                    "it was killed, or is of an older release, or this process is not in its user namespace",
-                )),
+            Err(ChannelError::Closed) => Err(self.explain_absence(BRIEF).unwrap_or_else(|| {
+                Failure::new("hear from the sandbox's warden", "it hung up")
+                    .remedy("it is of an older release, or this process is not in its user namespace")
+            })),
             Err(error) => Err(Failure::new("hear from the sandbox's warden", error)),
         }
     }
 
     /// Returns lines for the caller.
     fn order(&self, order: &Order) -> Result<Vec<String>> {
-        let (Answer::Done(lines), _) = Self::ask_on(&self.connect()?, order)? else {
+        let (Answer::Done(lines), _) = self.ask_on(&self.connect()?, order)? else {
             return Err(out_of_turn());
         };
         Ok(lines)
@@ -220,7 +259,7 @@ impl Handle {
             "policy": policy,
         });
         if let Ok((Answer::Text(text), _)) =
-            self.connect().and_then(|line| Self::ask_on(&line.with_patience(BRIEF), &Order::Inspect))
+            self.connect().and_then(|line| self.ask_on(&line.with_patience(BRIEF), &Order::Inspect))
         {
             let live: serde_json::Map<_, _> = serde_json::from_str(&text).step("read the warden's report")?;
             live.into_iter().for_each(|(key, value)| facts[key] = value);
@@ -247,123 +286,15 @@ impl Handle {
 
     /// A connection to a port inside, unless nothing listens there.
     pub fn dial(&self, port: u16) -> Result<Option<std::os::fd::OwnedFd>> {
-        Self::ask_on(&self.connect()?.with_patience(Duration::from_mins(2)), &Order::Dial(port))
+        self.ask_on(&self.connect()?.with_patience(Duration::from_mins(2)), &Order::Dial(port))
             .map(|(_, mut fds)| fds.pop())
     }
 
-    pub fn snapshot(&self, name: &str, depth: Depth) -> Result<()> {
-        Self::ask_on(&self.connect()?, &self.guarded(Order::Snapshot(Some(name.into()), depth))).map(drop)
-    }
-
-    pub fn snapshots(&self) -> Vec<Listed> {
-        snapshot::list(&self.folder)
-    }
-
-    pub fn remove_snapshot(&self, name: &str) -> Result<()> {
-        snapshot::remove(&self.folder, &registry::check_name(name).step("remove the snapshot")?)
-    }
-
-    /// A stopped sandbox starts again, with the caller's environment.
-    pub fn roll_back(&self, name: &str, depth: Depth) -> Result<()> {
-        if self.folder.is_alive()? {
-            return self.order(&self.guarded(Order::Rollback(name.into(), depth))).map(drop);
-        }
-        let revive = Charter::Revive { id: self.id().into(), snapshot: name.into(), depth };
-        charter(&revive, Some(&self.record.directory), None).map(drop)
-    }
-
-    /// For a caller who may not start a sandbox that has stopped.
-    pub fn roll_back_running(&self, name: &str) -> Result<()> {
-        self.order(&self.guarded(Order::Rollback(name.into(), Depth::Whole))).map(drop)
-    }
-
-    /// Starts a fork for each name, all from one snapshot: the one that is named, or else one of this moment.
-    /// Under a `policy` that differs from this one's in more than `allow` and `deny`, they get only the files.
-    /// After an error there is none.
-    pub fn fork(
-        &self,
-        snapshot: Option<&str>,
-        depth: Depth,
-        names: Vec<Option<String>>,
-        policy: Option<&Policy>,
-    ) -> Result<Vec<Self>> {
-        let depth = policy.map_or(Ok(depth), |policy| self.depth_under(policy, depth))?;
-        let policy = policy.map(serde_json::to_string).transpose().step("store the fork's policy")?;
-        let line = (snapshot.is_none() || self.folder.is_alive()?).then(|| self.connect()).transpose()?;
-        let environment =
-            match line.as_ref().map(|line| Self::ask_on(line, &Order::Environment)).transpose()? {
-                Some((Answer::Environment(environment), _)) => Some(environment),
-                _ => None,
-            };
-        let snapshot = match (snapshot, &line) {
-            (None, Some(line)) => match Self::ask_on(line, &self.guarded(Order::Snapshot(None, depth)))? {
-                (Answer::Text(name), _) => name,
-                _ => return Err(out_of_turn()),
-            },
-            (name, _) => name.unwrap_or_default().into(),
-        };
-        let mut forks = Vec::new();
-        for name in names {
-            let fork = Charter::Fork {
-                parent: self.id().into(),
-                name,
-                snapshot: snapshot.clone(),
-                depth,
-                policy: policy.clone(),
-            };
-            let started =
-                charter(&fork, Some(&self.record.directory), environment.as_ref()).and_then(Self::started);
-            forks.push(
-                started.inspect_err(|_| forks.iter().for_each(|fork: &Self| drop(fork.remove(true))))?.0,
-            );
-        }
-        Ok(forks)
-    }
-
-    fn depth_under(&self, policy: &Policy, depth: Depth) -> Result<Depth> {
-        let mut own = self.record.policy.clone();
-        if own.isolation != policy.isolation {
-            return Err(Failure::new("restore the snapshot", "it is of another tier")
-                .remedy(format!("use --isolation {}", own.isolation)));
-        }
-        (own.network.allow, own.network.deny) = (policy.network.allow.clone(), policy.network.deny.clone());
-        Ok(if own == *policy || depth != Depth::Whole { depth } else { Depth::FilesOnly })
-    }
-
-    /// Ends the sandbox, and keeps its snapshots and unapplied changes. Returns its status, and lines for the caller.
-    pub fn stop(&self) -> Result<(u8, Vec<String>)> {
-        if !self.folder.is_alive()? {
-            return Ok((0, Vec::new()));
-        }
-        let (Answer::Over { status, lines }, _) = Self::ask_on(&self.connect()?, &Order::Stop)? else {
+    /// Puts off the timeout, and returns when it now falls.
+    pub fn extend(&self, by: Duration) -> Result<SystemTime> {
+        let (Answer::Expires(expires), _) = self.ask_on(&self.connect()?, &Order::Extend(by))? else {
             return Err(out_of_turn());
         };
-        Ok((status, lines))
-    }
-
-    /// Stops it, and removes all that is kept of it. With `force` it is killed, so a microVM copies nothing back.
-    pub fn remove(&self, force: bool) -> Result<(u8, Vec<String>)> {
-        let (status, mut lines) = if force { self.kill().map(|()| Default::default()) } else { self.stop() }
-            .map_err(|failure| {
-                failure.detail(&format!("\ncofferdam: `cofferdam rm --force {}` kills it", self.title()))
-            })?;
-        lines.retain(|line| !line.contains(crate::reviewing::AWAITING));
-        lines.extend(
-            self.may_hold_changes()
-                .then(|| format!("{} had changes that were not applied, and they are gone", self.title())),
-        );
-        self.folder.remove().map(|()| (status, lines))
-    }
-
-    /// Ends it at once, and keeps what [`Self::stop`] keeps.
-    pub fn kill(&self) -> Result<()> {
-        let deadline = Instant::now() + Duration::from_secs(30);
-        while self.folder.kill_holder()? {
-            if Instant::now() > deadline {
-                return Err(Failure::new("kill the sandbox's warden", "it does not end"));
-            }
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        Ok(())
+        Ok(expires)
     }
 }

@@ -10,6 +10,7 @@ use cofferdam_wire::job::Errand;
 use cofferdam_wire::{Failure, Result, Step};
 
 use super::{Handle, charter};
+use crate::registry::Use;
 use crate::reviewing::{self, CHANGES, DISK};
 use crate::warden::orders::{Answer, Charter};
 
@@ -20,12 +21,18 @@ impl Handle {
 
     /// The paths are relative to the workspace.
     pub fn diff(&self, paths: &[PathBuf], is_patch: bool) -> Result<Diff> {
+        let _turn = self.folder.take_turn(Use::Shared)?;
         self.with_changes("show the changes", |review, source| review.diff(source, paths, is_patch))
     }
 
     /// As [`Self::diff`], but nothing counts as reviewed.
     pub fn preview(&self, paths: &[PathBuf], show: impl FnOnce(&Diff) -> io::Result<()>) -> Result<()> {
+        let _turn = self.folder.take_turn(Use::Shared)?;
         self.with_changes("show the changes", |review, source| review.preview(source, paths, show))
+    }
+
+    pub(super) fn count_changes(&self) -> Result<usize> {
+        self.with_changes("count the changes", |review, source| review.pending(source))
     }
 
     /// False only if it is sure that nothing awaits review.
@@ -37,12 +44,13 @@ impl Handle {
 
     /// A sandbox that has stopped loses its layer once nothing is left in it.
     pub fn apply(&self, paths: &[PathBuf], overwrite: bool) -> Result<Applied> {
+        let _turn = self.folder.take_turn(Use::Shared)?;
         let was_alive = self.folder.is_alive()?;
         let applied =
             self.with_changes("apply the changes", |review, source| review.apply(source, paths, overwrite))?;
         let layer = self.folder.layer(&self.folder.read()?).filter(|_| !was_alive && applied.held.is_empty());
         if let Some(layer) = layer
-            && self.with_changes("count the changes", |review, source| review.pending(source))? == 0
+            && self.count_changes()? == 0
             && !self.folder.is_alive()?
         {
             self.folder.spend(&layer);
@@ -87,7 +95,7 @@ impl Handle {
                 (layer.join(DISK).exists() && !layer.join(CHANGES).exists())
                     .then(|| self.recover())
                     .transpose()?;
-                reviewing::with_stored(layer, |source| act(&mut review, source))
+                reviewing::with_stored(layer, is_alive, |source| act(&mut review, source))
                     .ok_or("its layer is empty")
                     .step(step)?
             }

@@ -67,7 +67,7 @@ impl Journal {
         alerts.into_iter().for_each(|alert| self.raise(alert));
     }
 
-    pub fn raise_due(&mut self) {
+    pub(super) fn raise_due(&mut self) {
         self.rules.take_due(Instant::now()).iter().for_each(|alert| self.announce(alert));
     }
 

@@ -1,10 +1,12 @@
 //! Records what the proxy and the resolver decide.
 
-use cofferdam_policy::{Destination, Host, Publish, Refusal, Trigger, printable};
+use cofferdam_policy::{Destination, Host, Publish, Refusal, Trigger, defaults, printable};
 use cofferdam_proxy::Event;
 use serde_json::json;
 
 use super::Journal;
+use crate::audit::Shortage;
+use crate::state::full_disk_remedy;
 
 impl Journal {
     pub fn egress(&mut self, event: Event) {
@@ -94,6 +96,25 @@ impl Journal {
         let (mark, host) = (printable(mark.as_bytes(), 100), printable(host.as_bytes(), 260));
         self.record("secret.leak", json!({ "what": mark, "host": host, "port": port }));
         self.observe(Trigger::Leak, &host, &format!("{mark} was on its way to {host}"), 1);
+    }
+
+    /// Egress has stopped for this shortage, or with none, goes on again.
+    pub fn egress_stopped(&mut self, shortage: Option<Shortage>) {
+        let (cause, story) = match shortage {
+            None => return self.record("egress.resume", json!({})),
+            Some(Shortage::Limit) => {
+                let limit = self.limits.log.unwrap_or(defaults::LOG);
+                (
+                    "log-limit",
+                    format!("the audit log has reached its limit of {limit}; raise it with --log-limit"),
+                )
+            }
+            Some(Shortage::Disk) => {
+                ("disk-full", format!("the audit log has no room; {}", full_disk_remedy()))
+            }
+        };
+        self.record("egress.stop", json!({ "cause": cause }));
+        self.tell(format!("egress was stopped: {story}"));
     }
 
     pub fn inbound(&mut self, Publish { outside, inside }: Publish) {

@@ -54,6 +54,12 @@ impl Journal {
         }
     }
 
+    /// So that a later message names the time that the sandbox really had.
+    pub fn extend_timeout(&mut self, by: std::time::Duration) {
+        let total = self.limits.timeout.map(|timeout| format!("{}ms", (timeout.duration() + by).as_millis()));
+        self.limits.timeout = total.and_then(|total| total.parse().ok()).or(self.limits.timeout);
+    }
+
     pub(super) fn explain(&self, hit: Hit) -> String {
         let (limit, value, effect) = self.describe(hit);
         format!("{effect}: the {limit} limit is {value}; raise it with --{limit}")
@@ -64,7 +70,7 @@ impl Journal {
         fn text(limit: Option<impl ToString>) -> String {
             limit.map(|limit| limit.to_string()).unwrap_or_default()
         }
-        let Limits { memory, cpus, pids, disk, timeout } = self.limits;
+        let Limits { memory, cpus, pids, disk, timeout, .. } = self.limits;
         match hit {
             Hit::Memory => ("memory", text(memory), "memory ran out, and a process was killed"),
             Hit::Pids => ("pids", text(pids), "a new process or thread was refused"),

@@ -19,7 +19,7 @@ pub(crate) use outcome::{interrupt_caller, not_started, status_of};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::audit::Log;
+use crate::audit::{Log, Shortage};
 use crate::quoted;
 use crate::watch::{Courier, Rules};
 
@@ -148,6 +148,33 @@ impl Journal {
     pub fn record(&mut self, kind: &'static str, fields: Value) {
         if let Err(failure) = self.log.record(kind, fields) {
             self.fail(failure);
+        }
+    }
+
+    /// For a command of the owner's, which must not be carried out after an error. No room is no harm to the sandbox.
+    pub fn record_order(&mut self, kind: &'static str, fields: Value) -> Result<(), Failure> {
+        self.log.make_room(&fields)?;
+        self.record(kind, fields);
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn log_shortage(&self) -> Option<Shortage> {
+        self.log.shortage()
+    }
+
+    pub fn tick(&mut self) {
+        self.raise_due();
+        if let Err(failure) = self.log.tick() {
+            self.fail(failure);
+        }
+    }
+
+    /// A line for the next command of a long-lived sandbox, and otherwise for the end.
+    pub fn tell(&mut self, line: String) {
+        match &mut self.news {
+            Some((_, lines)) => lines.add(line),
+            None if self.warnings.contains(&line) => {}
+            None => self.warn(line),
         }
     }
 

@@ -83,6 +83,11 @@ impl Claim {
         DirBuilder::new().mode(0o700).create(&folder.path).step(step)?;
         let lock = Some(folder.lock().ok_or("it is locked").step(step)?);
         folder.write(&record, false)?;
+        // These are made now, while there is room, since getting work out of a full disk needs them.
+        folder.turn_file().step(step)?;
+        if record.review.is_some() {
+            DirBuilder::new().mode(0o700).create(folder.review()).step(step)?;
+        }
         if let Some(link) = record.name.as_ref().map(|name| turn.name_link(name)) {
             let _ = fs::remove_file(&link);
             std::os::unix::fs::symlink(&record.id, link).step(step)?;

@@ -10,12 +10,14 @@ mod remove;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cofferdam_policy::printable;
 use cofferdam_wire::{Failure, Result, Step};
-
+use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 pub(crate) use self::claim::Claim;
@@ -26,6 +28,7 @@ use crate::{reviewing, state_directory};
 
 const PARENT: &str = "sandboxes";
 const CONTROL: &str = "control";
+const TURN: &str = "turn";
 const SPENT: &str = "spent";
 const SPENT_FOR: Duration = Duration::from_hours(1);
 /// Every launch reads each spent folder. So beyond this many, the older stay only for a client that is on its way.
@@ -43,6 +46,18 @@ pub fn check_name(text: &str) -> std::result::Result<String, &'static str> {
 
 fn is_id(text: &str) -> bool {
     text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn not_found(shown: &str) -> Failure {
+    Failure::new(format_args!("find the sandbox `{shown}`"), "there is none of that name or id")
+        .remedy(format!("see `cofferdam ls`, or if it has ended, `cofferdam log show {shown}`"))
+}
+
+/// How a command uses a sandbox. Those that end or replace it wait for all others, and hold all others off.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    Shared,
+    Alone,
 }
 
 #[derive(Default, PartialEq, Eq)]
@@ -102,8 +117,12 @@ impl Turn {
             Ok(record) => {
                 reviewing::may_hold_changes(folder, &record).then(|| folder.layer(&record)).flatten()
             }
-            // It may be a later release's.
-            Err(_) if folder.has_record() => return (Vec::new(), Standing::Listed),
+            // It may be a later release's, or be damaged beside work that is not.
+            Err(_)
+                if folder.has_record() || children(&folder.path).any(|path| starts_with(&path, "layer-")) =>
+            {
+                return (Vec::new(), Standing::Listed);
+            }
             Err(_) => None,
         };
         let (drafts, snapshots): (Vec<_>, Vec<_>) =
@@ -178,10 +197,7 @@ impl Folder {
         let (stale, standing) = folder.as_ref().map(|folder| turn.tidy(folder)).unwrap_or_default();
         drop(turn);
         stale.iter().for_each(|path| remove_unused(path));
-        folder.filter(|_| standing != Standing::Gone).ok_or_else(|| {
-            Failure::new(format_args!("find the sandbox `{shown}`"), "there is none of that name or id")
-                .remedy(format!("see `cofferdam ls`, or if it has ended, `cofferdam log show {shown}`"))
-        })
+        folder.filter(|_| standing != Standing::Gone).ok_or_else(|| not_found(&shown))
     }
 
     pub fn id(&self) -> String {
@@ -198,13 +214,39 @@ impl Folder {
         Ok(self.path.exists() && self.lock().is_none())
     }
 
+    fn turn_file(&self) -> io::Result<File> {
+        File::options().write(true).create(true).truncate(false).mode(0o600).open(self.path.join(TURN))
+    }
+
+    /// Waits for other commands. By then the folder may be gone, and then there is no turn to hold.
+    pub fn take_turn(&self, how: Use) -> Result<Option<File>> {
+        let take =
+            |file: File| if how == Use::Alone { file.lock() } else { file.lock_shared() }.map(|()| file);
+        match self.turn_file().and_then(take) {
+            Err(_) if !self.path.exists() => Ok(None),
+            taken => {
+                taken.map(Some).step("wait for the sandbox's other commands").map_err(crate::name_full_disk)
+            }
+        }
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.turn_file().is_ok_and(|file| file.try_lock().is_err())
+    }
+
+    /// The process that supervises it: by the record, or if that cannot be read, by who made the control socket.
+    fn holder(&self) -> Option<Pid> {
+        match self.read() {
+            Ok(record) => Pid::from_raw(record.pid.cast_signed()),
+            Err(_) => Some(socket_peercred(self.at_control(UnixStream::connect).ok()?).ok()?.pid),
+        }
+    }
+
     /// Kills the process that holds the folder, if any, and says whether there was one.
     pub fn kill_holder(&self) -> Result<bool> {
         // While the list is locked, the folder cannot pass to another process.
         let _turn = Turn::take()?;
-        let holder = self.read().ok().and_then(|record| {
-            pidfd_open(Pid::from_raw(record.pid.cast_signed())?, PidfdFlags::empty()).ok()
-        });
+        let holder = self.holder().and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         let is_held = self.path.exists() && self.lock().is_none();
         let _ = holder.filter(|_| is_held).map(|holder| pidfd_send_signal(holder, Signal::KILL));
         Ok(is_held)

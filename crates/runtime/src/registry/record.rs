@@ -64,6 +64,10 @@ impl Record {
         }
     }
 
+    pub fn time_left(&self) -> std::time::Duration {
+        self.expires.duration_since(SystemTime::now()).unwrap_or_default()
+    }
+
     /// What the user calls it.
     pub fn title(&self) -> &str {
         self.name.as_ref().unwrap_or(&self.id)
@@ -76,19 +80,28 @@ impl Folder {
     }
 
     pub fn read(&self) -> Result<Record> {
-        let step = format_args!("read the record of the sandbox {}", self.id());
-        let damaged =
-            |failure: Failure| failure.remedy(format!("its files are in {}", crate::quoted(&self.path)));
-        let value: serde_json::Value = serde_json::from_slice(&fs::read(self.path.join(FILE)).step(step)?)
-            .step(step)
-            .map_err(damaged)?;
-        if value["version"] != VERSION {
+        let (id, path) = (self.id(), self.path.join(FILE));
+        let step = format_args!("read {}, the record of the sandbox {id}", crate::quoted(&path));
+        let damaged = |error: &dyn std::fmt::Display| {
+            Failure::new(step, format_args!("it is damaged ({error})")).remedy(format!(
+                "put it back from a backup, or copy what you need from {}, where `layer-*/upper` has any \
+                 unapplied files, and run `cofferdam rm --force {id}`",
+                crate::quoted(&self.path)
+            ))
+        };
+        let bytes = match fs::read(&path) {
+            Err(_) if !self.path.exists() => return Err(super::not_found(&id)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(damaged(&"it is missing")),
+            read => read.step(step)?,
+        };
+        let value: serde_json::Value = serde_json::from_slice(&bytes).map_err(|error| damaged(&error))?;
+        if value["version"].as_u64().is_some_and(|version| version > VERSION.into()) {
             return Err(Failure::new(step, "a later release wrote it").remedy("upgrade Cofferdam"));
         }
-        serde_json::from_value(value).step(step).map_err(damaged)
+        serde_json::from_value(value).map_err(|error| damaged(&error))
     }
 
-    /// With `is_durable`, waits for the disk. A record that is lost in a crash takes its folder along.
+    /// With `is_durable`, waits for the disk.
     pub fn write(&self, record: &Record, is_durable: bool) -> Result<()> {
         let write = || -> io::Result<()> {
             let partial = self.path.join("record.partial");
@@ -99,8 +112,6 @@ impl Folder {
             fs::rename(partial, self.path.join(FILE))?;
             is_durable.then(|| File::open(&self.path)?.sync_all()).transpose().map(drop)
         };
-        write()
-            .step("write the sandbox's record")
-            .map_err(|failure| failure.remedy("free space in the state directory"))
+        write().step("write the sandbox's record").map_err(crate::name_full_disk)
     }
 }

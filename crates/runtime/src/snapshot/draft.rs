@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_wire::{Result, Step};
 use rustix::fs::{CWD, RenameFlags};
 
 use super::sparse::{Sum, scan};
@@ -25,14 +25,10 @@ pub(crate) struct Draft {
 }
 
 fn failed<T>(result: io::Result<T>) -> Result<T> {
-    let is_full = result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::StorageFull);
-    let remedy = |failure: Failure| {
-        if is_full { failure.remedy("free space in the state directory") } else { failure }
-    };
     result
         .map_err(|error| cofferdam_policy::printable(error.to_string().as_bytes(), 300))
         .step("write the snapshot")
-        .map_err(remedy)
+        .map_err(crate::name_full_disk)
 }
 
 impl Draft {

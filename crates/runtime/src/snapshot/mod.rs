@@ -5,10 +5,12 @@ pub(crate) mod sparse;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::io::{BufReader, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use cofferdam_archive::Readable;
 use cofferdam_wire::{Failure, Result, Step};
 pub(crate) use draft::Draft;
 use serde::{Deserialize, Serialize};
@@ -101,6 +103,14 @@ impl Restoring {
         File::open(self.path.join(name)).step(format_args!("open the snapshot's {name}"))
     }
 
+    /// The size that the manifest gives a part, or 0.
+    pub fn recorded_bytes(&self, part: &str) -> u64 {
+        Manifest::read(&self.path)
+            .ok()
+            .and_then(|manifest| Some(manifest.parts.get(part)?.bytes))
+            .unwrap_or(0)
+    }
+
     pub fn check_engine(&self, present: &str) -> Result<()> {
         match self.engine.as_ref().filter(|saved| *saved != present) {
             None => Ok(()),
@@ -113,6 +123,42 @@ impl Restoring {
             }
         }
     }
+}
+
+/// What a salvage would get of a snapshot's files, in words, unless they are intact. With nothing to get, it fails.
+pub(crate) fn assess_damage(folder: &Folder, name: &str, is_disk: bool) -> Result<Option<String>> {
+    let (snapshot, step) =
+        (Restoring::open(folder, name, Depth::Salvage)?, format!("salvage the snapshot {name}"));
+    let nothing = || {
+        Failure::new(&step, "none of its files can be read").remedy(format!(
+            "the sandbox is as it was; `cofferdam snapshot ls {}` lists its others",
+            folder.id()
+        ))
+    };
+    let mut part = snapshot.part(FILES).map_err(|_| nothing())?;
+    let sum = scan(&part, None).step(&step)?;
+    if Manifest::read(&snapshot.path).is_ok_and(|manifest| manifest.parts.get(FILES) == Some(&sum)) {
+        return Ok(None);
+    }
+    let state = if is_disk {
+        match snapshot.recorded_bytes(FILES).saturating_sub(sum.bytes) {
+            _ if sum.bytes == 0 => return Err(nothing()),
+            0 => "its disk cannot be verified, so any file may be missing or wrong".into(),
+            lost => {
+                format!("the last {lost} bytes of its disk are gone, so any file may be missing or wrong")
+            }
+        }
+    } else {
+        part.rewind().step(&step)?;
+        match cofferdam_archive::measure_readable(BufReader::new(part)) {
+            Readable { files: 0, .. } => return Err(nothing()),
+            Readable { files, has_end: true } => format!("its files, {files} in all, cannot be verified"),
+            Readable { files, .. } => {
+                format!("it breaks off after file number {files}, and any later ones are gone")
+            }
+        }
+    };
+    Ok(Some(format!("the snapshot {name} is damaged: {state}")))
 }
 
 fn find(folder: &Folder, name: &str) -> Result<PathBuf> {

@@ -5,6 +5,7 @@ use std::time::Instant;
 use cofferdam_policy::Action;
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::agent::{Event, Request};
+use cofferdam_wire::job::TERM_GRACE;
 use cofferdam_wire::{Result, Step};
 use rustix::process::{getpid, kill_current_process_group, kill_process};
 use serde_json::json;
@@ -16,8 +17,8 @@ use crate::stdio::Relays;
 pub(crate) struct Foreground<'a> {
     pub supervisor: &'a mut Supervisor,
     pub relays: &'a mut Relays,
-    /// When to kill the command but not its guest, which still has changes to send.
-    pub deadline: Option<Instant>,
+    /// The command has timed out, so the supervisor's next time to wake is the end of the grace.
+    pub is_in_grace: bool,
 }
 
 impl Foreground<'_> {
@@ -32,7 +33,7 @@ impl Foreground<'_> {
             let turn = self.supervisor.turn(None)?;
             turn.signals.into_iter().try_for_each(|signal| self.on_signal(signal))?;
             match turn.event {
-                Some((Event::Finishing, _)) => self.deadline = None,
+                Some((Event::Finishing, _)) => self.supervisor.wake_at = None,
                 Some((Event::Suspended, _))
                     if self.relays.terminal.as_ref().is_some_and(|terminal| terminal.suspend_typed()) =>
                 {
@@ -40,10 +41,8 @@ impl Foreground<'_> {
                 }
                 _ => {}
             }
-            if self.is_late() {
-                // The kill is only a request, so a guest that ignores it at least loses its way out.
-                self.supervisor.close_egress();
-                self.supervisor.tell(&Request::Signal(Signal::KILL.as_raw()));
+            if self.supervisor.take_wake_up() {
+                self.on_time_up();
             }
             if turn.has_ticked {
                 self.take_terminal()?;
@@ -52,9 +51,14 @@ impl Foreground<'_> {
         Ok(())
     }
 
-    fn is_late(&mut self) -> bool {
-        let passed = self.deadline.take_if(|deadline| Instant::now() >= *deadline);
-        passed.inspect(|_| self.supervisor.journal.hit(Hit::Time)).is_some()
+    /// Both steps are only requests. A guest that ignores them has lost its way out, and its keeper ends it.
+    fn on_time_up(&mut self) {
+        if std::mem::replace(&mut self.is_in_grace, true) {
+            self.supervisor.tell(&Request::Finish);
+        } else {
+            self.supervisor.time_out();
+            self.supervisor.wake_at = Some(Instant::now() + TERM_GRACE);
+        }
     }
 
     fn on_signal(&mut self, signal: Signal) -> Result<()> {
@@ -99,7 +103,10 @@ impl Foreground<'_> {
             let is_ended = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT]
                 .iter()
                 .any(|signal| signals.contains(signal));
-            if is_ended || self.is_late() || !self.supervisor.is_alive() {
+            if self.supervisor.take_wake_up() {
+                self.supervisor.journal.hit(Hit::Time);
+                return Ok(Action::Kill);
+            } else if is_ended || !self.supervisor.is_alive() {
                 return Ok(Action::Kill);
             } else if signals.contains(&Signal::USR1) {
                 break;

@@ -11,6 +11,7 @@ use cofferdam_policy::{Action, printable};
 use cofferdam_sys::signal::{self, Signal, Signals};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::agent::{Event, Purpose, Request};
+use cofferdam_wire::job::{ALL_JOBS, JobRequest, TERMINATE};
 use cofferdam_wire::{ChannelError, Failure, Result, Step};
 use cofferdam_workspace::DiskWatch;
 pub(crate) use foreground::Foreground;
@@ -61,6 +62,8 @@ pub(crate) struct Supervisor {
     /// A process on the host's side that has broken its filter, and is gone.
     pub escape: Option<Escape>,
     pub progress: Progress,
+    /// A turn waits no longer than until this.
+    pub wake_at: Option<Instant>,
 }
 
 /// What starts anew with each guest.
@@ -108,8 +111,9 @@ impl Supervisor {
             egress.and_then(|egress| egress.published.source()),
         ];
         let next_tick = *self.progress.last_tick.get_or_insert_with(Instant::now) + TICK;
+        let until = self.wake_at.map_or(next_tick, |time| time.min(next_tick));
         let [is_called, signalled, agent, jail, egress, called, denied, knocked] =
-            readable(sources, Some(next_tick.saturating_duration_since(Instant::now())))
+            readable(sources, Some(until.saturating_duration_since(Instant::now())))
                 .step("watch the sandbox")?;
         let mut turn = Turn { is_called, ..Turn::default() };
         if signalled {
@@ -136,7 +140,20 @@ impl Supervisor {
             self.on_tick();
             turn.has_ticked = true;
         }
+        self.follow_log();
         Ok(turn)
+    }
+
+    /// Whether `wake_at` has come. It is true once.
+    pub fn take_wake_up(&mut self) -> bool {
+        self.wake_at.take_if(|time| Instant::now() >= *time).is_some()
+    }
+
+    /// Closes egress, and then sends SIGTERM to all of the workload.
+    pub fn time_out(&mut self) {
+        self.journal.hit(Hit::Time);
+        self.close_egress();
+        self.tell(&Request::Job(ALL_JOBS, JobRequest::Signal(TERMINATE)));
     }
 
     /// Hears what the proxy and the keeper have to say about a command that has ended.
@@ -301,7 +318,7 @@ impl Supervisor {
             self.guest.jail.stop();
         }
         self.sense();
-        self.journal.raise_due();
+        self.journal.tick();
         if !std::mem::replace(&mut self.progress.has_idled, true) {
             cofferdam_sys::process::release_code();
         }

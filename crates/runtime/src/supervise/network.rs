@@ -28,8 +28,22 @@ impl Supervisor {
         self.egress = None;
     }
 
+    /// Egress stops while the log has no room, so that nothing leaves unrecorded.
+    pub(super) fn follow_log(&mut self) {
+        let shortage = self.journal.log_shortage();
+        let Some(egress) = self.egress.as_mut().filter(|egress| egress.is_stopped != shortage.is_some())
+        else {
+            return;
+        };
+        egress.is_stopped = shortage.is_some();
+        if shortage.is_some() {
+            self.stop_proxy();
+        }
+        self.journal.egress_stopped(shortage);
+    }
+
     pub(super) fn on_look_up(&mut self, name: &str) {
-        let ports = self.egress.as_mut().map(|egress| {
+        let ports = self.egress.as_mut().filter(|egress| !egress.is_stopped).map(|egress| {
             egress.marks_in(name).iter().for_each(|mark| self.journal.leak(mark, name, 0));
             egress
                 .look_up(name)
@@ -44,7 +58,11 @@ impl Supervisor {
     }
 
     pub(super) fn on_published(&mut self) {
-        if let Some((ticket, port)) = self.egress.as_mut().and_then(|egress| egress.published.accept()) {
+        let Some(egress) = &mut self.egress else { return };
+        let Some((ticket, port)) = egress.published.accept() else { return };
+        if egress.is_stopped {
+            egress.published.take(ticket);
+        } else {
             self.journal.inbound(port);
             self.tell(&Request::Dial { ticket, port: port.inside });
         }

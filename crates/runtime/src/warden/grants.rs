@@ -28,10 +28,7 @@ impl Warden {
         }
         Egress::new(&self.network(&grants)).decide(&hosts.example()).step(step)?;
         let until = humantime::format_rfc3339_seconds(end).to_string();
-        self.supervisor.journal.record("egress.grant", json!({ "rule": hosts, "until": until }));
-        if self.supervisor.journal.has_failed() {
-            return Err(Failure::new(step, "the log cannot be written"));
-        }
+        self.supervisor.journal.record_order("egress.grant", json!({ "rule": hosts, "until": until }))?;
         self.grants = grants;
         self.update().map(|()| vec![format!("{hosts} is open until {until}")])
     }

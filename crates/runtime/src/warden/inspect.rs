@@ -33,7 +33,7 @@ impl Warden {
         let disk =
             blueprint.layer.as_ref().and_then(|layer| layer.join(crate::reviewing::DISK).metadata().ok());
         let state = match (self.supervisor.progress.is_frozen, self.supervisor.journal.verdict()) {
-            _ if self.last_moment.is_some() => "stopping",
+            _ if self.is_stopping() => "stopping",
             (true, cofferdam_policy::Action::Freeze) => "frozen",
             (true, _) => "paused",
             (false, _) => "running",
@@ -46,6 +46,7 @@ impl Warden {
             .collect();
         Ok(json!({
             "state": state,
+            "expires": until(self.claim.record.expires),
             "pid": std::process::id(),
             "warm": guest.is_warm,
             "layers": observe(&guest.jail),

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use cofferdam_policy::printable;
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::agent::{Command, Ending, Event, Purpose, Request, Streams};
-use cofferdam_wire::job::{Errand, JobEvent, JobId, JobRequest, MAX_JOBS};
+use cofferdam_wire::job::{Errand, JobEvent, JobId, JobRequest, MAX_JOBS, TERM_GRACE, TERMINATE};
 use cofferdam_wire::{Failure, Result, Step};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::clients::ClientId;
 use super::orders::{Answer, Exec};
@@ -30,8 +30,25 @@ pub(super) struct Job {
     client: ClientId,
     /// Its start is all that will be heard of it.
     is_brief: bool,
+    /// When it goes on to its next stage.
     deadline: Option<Instant>,
-    is_late: bool,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Running,
+    /// It has timed out, and has had SIGTERM.
+    Terminated,
+    Killed,
+    /// It ended as the whole sandbox timed out, which its client is yet to hear.
+    Over,
+}
+
+impl Job {
+    fn brief(client: ClientId) -> Self {
+        Self { client, is_brief: true, deadline: None, stage: Stage::Running }
+    }
 }
 
 fn label(id: JobId) -> String {
@@ -84,32 +101,28 @@ impl Warden {
             programs: base.programs.clone(),
         };
         let deadline = exec.timeout.and_then(|time| Instant::now().checked_add(time));
-        let id = self.admit(step, Job { client, is_brief: streams.is_none(), deadline, is_late: false })?;
-        let words: Vec<_> = command
-            .arguments
-            .iter()
-            .map(|word| word.to_string_lossy().chars().take(2000).collect::<String>())
-            .take(100)
-            .collect();
-        self.supervisor.journal.record(
+        let id =
+            self.admit(step, Job { client, is_brief: streams.is_none(), deadline, stage: Stage::Running })?;
+        let words: Vec<_> = command.arguments.iter().map(|word| word.to_string_lossy()).collect();
+        self.record_start(
+            id,
             "exec.start",
             json!({ "job": label(id), "command": words, "detached": streams.is_none().then_some(true) }),
-        );
-        // Nothing runs that is not in the log.
-        if !self.supervisor.journal.has_failed() {
-            self.supervisor.tell(&Request::Job(
-                id,
-                if streams.is_some() { JobRequest::Start(command) } else { JobRequest::Detach(command) },
-            ));
-        }
+        )?;
+        self.supervisor.tell(&Request::Job(
+            id,
+            if streams.is_some() { JobRequest::Start(command) } else { JobRequest::Detach(command) },
+        ));
         Ok(())
     }
 
+    /// Nothing runs that is not in the log.
+    fn record_start(&mut self, id: JobId, kind: &'static str, fields: Value) -> Result<()> {
+        self.supervisor.journal.record_order(kind, fields).inspect_err(|_| _ = self.jobs.remove(&id))
+    }
+
     pub(super) fn send_on_errand(&mut self, client: ClientId, mut errand: Errand) -> Result<()> {
-        let id = self.admit(
-            "reach the sandbox's files",
-            Job { client, is_brief: true, deadline: None, is_late: false },
-        )?;
+        let id = self.admit("reach the sandbox's files", Job::brief(client))?;
         let direction = if matches!(errand, Errand::Pack(_)) { "out" } else { "in" };
         if let Errand::Pack(path) | Errand::Unpack(path) = &mut errand {
             let in_home = path
@@ -121,9 +134,11 @@ impl Warden {
                     .join(OsStr::new("")),
                 None => Path::new(&self.launch.command.directory).join(&*path).into(),
             };
-            self.supervisor
-                .journal
-                .record("file.copy", json!({ "direction": direction, "path": path.to_string_lossy() }));
+            self.record_start(
+                id,
+                "file.copy",
+                json!({ "direction": direction, "path": path.to_string_lossy() }),
+            )?;
         }
         self.supervisor.tell(&Request::Errand(id, errand));
         Ok(())
@@ -131,11 +146,7 @@ impl Warden {
 
     pub(super) fn dial(&mut self, client: ClientId, port: u16) -> Result<()> {
         let ticket = u32::from_str_radix(&random_hex(4)?, 16).step("connect")? | OWNERS_TICKETS;
-        self.admit_as(
-            ticket.into(),
-            "connect",
-            Job { client, is_brief: true, deadline: None, is_late: false },
-        )?;
+        self.admit_as(ticket.into(), "connect", Job::brief(client))?;
         self.supervisor.tell(&Request::Dial { ticket, port });
         Ok(())
     }
@@ -162,24 +173,38 @@ impl Warden {
     }
 
     /// The kill is only a request, so a guest that ignores it is ended.
-    pub(super) fn kill_late_jobs(&mut self) -> Result<()> {
-        let (now, is_frozen) = (Instant::now(), self.supervisor.progress.is_frozen);
-        let late: Vec<_> = self
-            .jobs
-            .iter_mut()
-            .filter(|(_, job)| job.deadline.is_some_and(|deadline| now >= deadline))
-            .map(|(id, job)| {
-                job.deadline = Some(now + KILL_TIME);
-                (*id, std::mem::replace(&mut job.is_late, true))
-            })
-            .collect();
-        for (id, was_late) in late {
-            if was_late && !is_frozen && self.supervisor.guest.behind.is_some() {
-                return Err(Failure::new("end a command that timed out", "the guest does not"));
+    pub(super) fn end_late_jobs(&mut self) -> Result<()> {
+        let (now, is_frozen, mut signals) = (Instant::now(), self.supervisor.progress.is_frozen, Vec::new());
+        for (id, job) in
+            self.jobs.iter_mut().filter(|(_, job)| job.deadline.is_some_and(|deadline| now >= deadline))
+        {
+            match job.stage {
+                Stage::Running => {
+                    (job.stage, job.deadline) = (Stage::Terminated, Some(now + TERM_GRACE));
+                    signals.push((*id, TERMINATE));
+                }
+                Stage::Terminated if !is_frozen => {
+                    (job.stage, job.deadline) = (Stage::Killed, Some(now + KILL_TIME));
+                    signals.push((*id, Signal::KILL.as_raw()));
+                }
+                Stage::Killed if !is_frozen && self.supervisor.guest.behind.is_some() => {
+                    return Err(Failure::new("end a command that timed out", "the guest does not"));
+                }
+                // The time of a pause does not count.
+                _ => {
+                    job.deadline =
+                        Some(now + if job.stage == Stage::Terminated { TERM_GRACE } else { KILL_TIME })
+                }
             }
-            (!was_late).then(|| self.send(id, JobRequest::Signal(Signal::KILL.as_raw())));
+        }
+        for (id, signal) in signals {
+            self.send(id, JobRequest::Signal(signal));
         }
         Ok(())
+    }
+
+    pub(super) fn have_jobs_ended(&self) -> bool {
+        self.jobs.values().all(|job| job.is_brief || job.stage == Stage::Over)
     }
 
     pub(super) fn tell_jobs_of_freeze(&mut self) {
@@ -214,11 +239,18 @@ impl Warden {
             other => return Ok(Some(other)),
         };
         let Some(job) = self.jobs.remove(&id) else { return Ok(None) };
-        let (client, is_late) = (job.client, job.is_late);
+        let (client, is_late) = (job.client, job.stage != Stage::Running);
         let (answer, status) = match event {
             JobEvent::Started { pid } => {
                 self.jobs.extend((!job.is_brief).then_some((id, job)));
                 (Answer::Started(pid), None)
+            }
+            JobEvent::Ended(_) if self.grace.is_some() => {
+                self.supervisor
+                    .journal
+                    .record("exec.exit", json!({ "job": label(id), "status": status::TIMED_OUT }));
+                self.jobs.insert(id, Job { deadline: None, stage: Stage::Over, ..job });
+                return Ok(None);
             }
             JobEvent::Ended(ending) => {
                 let status = if is_late { status::TIMED_OUT } else { crate::journal::status_of(ending) };

@@ -6,11 +6,12 @@ mod inspect;
 mod jobs;
 pub(crate) mod orders;
 mod states;
+mod timeout;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use cofferdam_policy::{Action, Entry};
 use cofferdam_sys::signal::Signal;
@@ -22,13 +23,12 @@ use serde_json::json;
 use self::clients::{ClientId, Clients};
 use self::jobs::Job;
 use self::orders::{Answer, Charter, Order};
-use crate::Spec;
 use crate::blueprint::Origin;
-use crate::journal::Hit;
 use crate::launch::{Heritage, Launch};
-use crate::registry::{self, Claim, Folder};
+use crate::registry::{Claim, Folder};
 use crate::snapshot::Restoring;
 use crate::supervise::Supervisor;
+use crate::{Spec, name_full_disk};
 
 /// The first argument of the process that runs [`main`].
 pub(crate) const ARGUMENT: &str = "__warden";
@@ -48,6 +48,8 @@ struct Warden {
     grants: Vec<Entry>,
     /// When alerts lately caused a rollback.
     rollbacks: Vec<Instant>,
+    /// Set once the sandbox has timed out.
+    grace: Option<timeout::Grace>,
     /// Set once the sandbox has been told to finish.
     last_moment: Option<Instant>,
 }
@@ -65,7 +67,9 @@ pub(crate) fn main() -> io::Result<()> {
     let is_recovering = matches!(charter, Charter::Recover(_));
     let mut warden = match Warden::start(charter) {
         Ok(warden) => warden,
-        Err(failure) => return starter.send(&Answer::Failed(failure)).map_err(io::Error::other),
+        Err(failure) => {
+            return starter.send(&Answer::Failed(name_full_disk(failure))).map_err(io::Error::other);
+        }
     };
     // It must not keep a filesystem of the caller's busy.
     let _ = std::env::set_current_dir("/");
@@ -75,8 +79,7 @@ pub(crate) fn main() -> io::Result<()> {
         warden.finish();
     }
     let starter = is_recovering.then_some(starter);
-    warden.launch.store.prune();
-    registry::sweep(&warden.launch.blueprint.state);
+    warden.launch.do_chores(&mut warden.supervisor.journal);
     let attended = warden.attend();
     let last = warden.conclude(attended);
     starter.map_or(Ok(()), |starter| starter.send(&last)).map_err(io::Error::other)
@@ -125,7 +128,18 @@ impl Warden {
         launch.blueprint.origin.release();
         supervisor.journal.keep_news(claim.record.title());
         let (jobs, postponed, grants, rollbacks) = Default::default();
-        Ok(Self { supervisor, launch, claim, clients, jobs, postponed, grants, rollbacks, last_moment: None })
+        Ok(Self {
+            supervisor,
+            launch,
+            claim,
+            clients,
+            jobs,
+            postponed,
+            grants,
+            rollbacks,
+            grace: None,
+            last_moment: None,
+        })
     }
 
     fn attend(&mut self) -> Result<()> {
@@ -154,6 +168,13 @@ impl Warden {
         if event == Some(Event::Finishing) {
             self.last_moment.get_or_insert(Instant::now() + GRACE);
         }
+        if let (Some(Event::Terminated), Some(grace)) = (&event, &mut self.grace) {
+            grace.is_workload_gone = true;
+        }
+        // A guest that is parked for a snapshot takes no request.
+        if takes_orders {
+            self.watch_time();
+        }
         if turn.has_ticked {
             self.on_tick()?;
         }
@@ -170,7 +191,7 @@ impl Warden {
         {
             Some((client, Some(order))) => match self.obey(client, order) {
                 Ok(answer) => answer.iter().for_each(|answer| self.clients.answer(client, answer, &[])),
-                Err(failure) => self.clients.answer(client, &Answer::Failed(failure), &[]),
+                Err(failure) => self.clients.answer(client, &Answer::Failed(name_full_disk(failure)), &[]),
             },
             Some((client, None)) => self.abandon(client),
             None => {}
@@ -179,15 +200,11 @@ impl Warden {
     }
 
     fn on_tick(&mut self) -> Result<()> {
-        if SystemTime::now() >= self.claim.record.expires && self.last_moment.is_none() {
-            self.supervisor.journal.hit(Hit::Time);
-            self.finish();
-        }
         if self.last_moment.is_some_and(|moment| Instant::now() >= moment) {
             return Err(Failure::new("stop the sandbox in order", "it took too long, and was killed"));
         }
         self.clients.sinks.drain();
-        self.kill_late_jobs()?;
+        self.end_late_jobs()?;
         self.expire_grants()
     }
 
@@ -199,13 +216,22 @@ impl Warden {
                 self.finish();
                 None
             }
+            Order::TimeOut => {
+                self.time_out();
+                None
+            }
+            Order::MendRecord => {
+                done(self.claim.folder.write(&self.claim.record, true).map(|()| Vec::new())?)
+            }
             Order::UnlessFrozen(_) if self.supervisor.journal.verdict() != Action::Log => {
                 return Err(Failure::new("use the sandbox", "an alert has frozen it").remedy("ask its owner"));
             }
             Order::UnlessFrozen(order) => return self.obey(client, *order),
             Order::Discard => None,
             Order::Inspect => Some(Answer::Text(self.inspect()?.to_string())),
-            _ if self.last_moment.is_some() => return Err(Failure::new("use the sandbox", "it is stopping")),
+            Order::Signal(_) | Order::Resize(_) if self.is_stopping() => None,
+            _ if self.is_stopping() => return Err(Failure::new("use the sandbox", "it is stopping")),
+            Order::Extend(by) => Some(Answer::Expires(self.extend(by)?)),
             Order::Exec(exec, streams) => self.exec(client, exec, streams).map(|()| None)?,
             Order::Errand(errand) => self.send_on_errand(client, errand).map(|()| None)?,
             Order::Dial(port) => self.dial(client, port).map(|()| None)?,
@@ -220,6 +246,10 @@ impl Warden {
             Order::Revoke(rule) => done(self.revoke(&rule)?),
             Order::Environment => Some(Answer::Environment(std::env::vars_os().collect())),
         })
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.grace.is_some() || self.last_moment.is_some()
     }
 
     fn set_paused(&mut self, is_paused: bool) -> Result<()> {

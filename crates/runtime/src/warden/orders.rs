@@ -76,6 +76,12 @@ pub(crate) enum Order {
     SetLists(String),
     /// From someone who acts for the workload. It is refused while an alert has the sandbox frozen.
     UnlessFrozen(Box<Order>),
+    /// Put off the timeout. Answered by `Expires`.
+    Extend(Duration),
+    /// End as at the timeout. Answered by `Over`.
+    TimeOut,
+    /// Write the record again, since it cannot be read.
+    MendRecord,
 }
 
 impl Message for Order {
@@ -103,6 +109,7 @@ pub(crate) enum Answer {
     Environment(Vec<(OsString, OsString)>),
     /// To a charter: the sandbox's id, and lines for the caller.
     Ready(String, Vec<String>),
+    Expires(std::time::SystemTime),
 }
 
 impl Message for Answer {

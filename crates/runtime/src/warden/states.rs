@@ -168,6 +168,7 @@ impl Warden {
         }
         (supervisor.sensors, supervisor.disks, supervisor.progress, self.launch.sight) =
             (sensors, disks, Progress::default(), sight);
+        supervisor.guest.set_time_left(self.claim.record.time_left());
         supervisor.journal.start_afresh();
         ready.hits.into_iter().for_each(|hit| supervisor.journal.hit(hit));
         Ok(())
@@ -180,7 +181,7 @@ impl Warden {
         self.rollbacks.push(Instant::now());
         let step = "roll back for the alert";
         let done = match snapshot::list(&self.claim.folder).pop() {
-            _ if self.last_moment.is_some() => Err(Failure::new(step, "the sandbox is stopping")),
+            _ if self.is_stopping() => Err(Failure::new(step, "the sandbox is stopping")),
             _ if self.rollbacks.len() > MAX_ROLLBACKS => Err(Failure::new(
                 step,
                 format_args!("that has been done {MAX_ROLLBACKS} times in ten minutes"),

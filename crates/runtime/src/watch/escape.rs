@@ -42,7 +42,7 @@ impl Escape {
         )
     }
 
-    fn write(&self, directory: &Path, log: &mut File) -> std::io::Result<()> {
+    fn write(&self, directory: &Path, log: &mut impl std::io::Read) -> std::io::Result<()> {
         fs::create_dir_all(directory)?;
         std::io::copy(log, &mut File::create(directory.join("log.jsonl"))?)?;
         let lines = self.console.split(|byte| *byte == b'\n');

@@ -1,12 +1,11 @@
 //! `cofferdam log`.
 
-use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
 use clap::Subcommand;
-use cofferdam_policy::printable;
-use cofferdam_runtime::audit::{self, Store, Verdict};
+use cofferdam_policy::{Size, Timeout, printable};
+use cofferdam_runtime::audit::{self, Reader, Retention, Store, Verdict};
 use cofferdam_runtime::{Failure, Result, Step};
 use serde_json::{Map, Value, json};
 
@@ -30,24 +29,59 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Show or set how long your logs are kept, and how much of them
+    Keep {
+        /// Remove a log this long after its last record [at first: 90d]
+        #[arg(long, value_name = "DURATION")]
+        age: Option<Timeout>,
+        /// Remove the oldest while all together are larger than this [at first: 10GiB]
+        #[arg(long)]
+        size: Option<Size>,
+        /// Report as JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 pub fn run(command: Command) -> Status {
     match command {
         Command::Show { sandbox, json } => show(open(sandbox.as_deref())?, json),
         Command::Verify { file, json } => verify(open(file.as_deref())?, json),
+        Command::Keep { age, size, json } => keep(age, size, json),
     }
+}
+
+fn keep(age: Option<Timeout>, size: Option<Size>, json: bool) -> Status {
+    let store = Store::open(None)?;
+    // With both, the stored setting is not needed, and may be damaged.
+    let old = if age.is_some() && size.is_some() { Retention::default() } else { store.retention()? };
+    let new = Retention { age: age.unwrap_or(old.age), size: size.unwrap_or(old.size) };
+    if age.is_some() || size.is_some() {
+        store.set_retention(new)?;
+    }
+    let (age, size) = (humantime::format_duration(new.age.duration()), new.size);
+    let days = new.age.duration().as_secs_f64() / 86_400.0;
+    print::line(match json {
+        true => {
+            json!({ "age_seconds": new.age.duration().as_secs(), "size_bytes": size.bytes() }).to_string()
+        }
+        false if days > 1.0 && days.fract() == 0.0 => {
+            format!("logs are kept for {days} days, up to {size} in all")
+        }
+        false => format!("logs are kept for {age}, up to {size} in all"),
+    })?;
+    Ok(0)
 }
 
 /// A file of that name comes before a sandbox of that name.
-pub fn open(wanted: Option<&str>) -> Result<File> {
+pub fn open(wanted: Option<&str>) -> Result<Reader> {
     match wanted.filter(|wanted| wanted.contains('/') || Path::new(wanted).is_file()) {
-        Some(path) => File::open(path).step(format_args!("open the log {path}")),
-        None => Store::open()?.find(wanted),
+        Some(path) => Reader::open(path.as_ref()).step(format_args!("open the log {path}")),
+        None => Store::open(None)?.find(wanted),
     }
 }
 
-fn show(log: File, json: bool) -> Status {
+fn show(log: Reader, json: bool) -> Status {
     for (index, line) in audit::records(BufReader::new(log)).enumerate() {
         let line = line.step("read the log")?;
         let record: Map<String, Value> = serde_json::from_slice(&line).map_err(|_| {
@@ -76,7 +110,7 @@ fn describe(record: &Map<String, Value>) -> String {
     format!("{} {:<13}{}", text("time"), text("kind"), details.collect::<String>())
 }
 
-fn verify(log: File, json: bool) -> Status {
+fn verify(log: Reader, json: bool) -> Status {
     let verdict = audit::verify(BufReader::new(log)).step("read the log")?;
     let (report, text) = describe_verdict(&verdict);
     print::line(if json { report.to_string() } else { text })?;

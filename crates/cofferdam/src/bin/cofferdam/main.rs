@@ -59,6 +59,8 @@ enum Command {
     Pause(sandboxes::Named),
     /// Let a paused or frozen sandbox go on
     Resume(sandboxes::Named),
+    /// Put off a sandbox's timeout
+    Extend(sandboxes::Extend),
     /// End a sandbox, and keep its snapshots and unapplied changes
     Stop(sandboxes::Named),
     /// End a sandbox, and remove its snapshots and unapplied changes
@@ -99,7 +101,7 @@ enum Command {
     /// Add, list and remove the kernels that microVMs boot
     #[command(subcommand)]
     Kernel(kernel::Command),
-    /// Read and verify audit logs
+    /// Read and verify audit logs, and set how long they are kept
     #[command(subcommand)]
     Log(log::Command),
     /// Probe each layer of a sandbox; exits with 1 if one gives way, or 2 if a group of probes cannot run
@@ -138,7 +140,8 @@ fn main() -> ExitCode {
         Ok(Command::Resume(named)) => {
             named.each(|sandbox| sandbox.set_paused(false).map(|()| Default::default()))
         }
-        Ok(Command::Stop(named)) => named.each(cofferdam_runtime::Handle::stop),
+        Ok(Command::Extend(arguments)) => sandboxes::extend(&arguments),
+        Ok(Command::Stop(named)) => sandboxes::stop(&named),
         Ok(Command::Rm(arguments)) => sandboxes::remove(&arguments),
         Ok(Command::Grant(arguments)) => sandboxes::grant(&arguments),
         Ok(Command::Revoke(arguments)) => sandboxes::revoke(&arguments),

@@ -120,6 +120,9 @@ pub struct PolicyOptions {
     /// Time, such as 90s or 10m [default: 24h]
     #[arg(long, value_name = "DURATION", help_heading = "Limits")]
     timeout: Option<Timeout>,
+    /// The size of the audit log at which egress stops [default: 1GiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    log_limit: Option<Size>,
 
     /// What a high-severity alert does: log, freeze, rollback or kill [default: log]
     #[arg(long, value_name = "ACTION", help_heading = "Alerts", hide_possible_values = true)]
@@ -161,6 +164,7 @@ impl PolicyOptions {
             pids: self.pids.or(policy.limits.pids),
             disk: self.disk.or(policy.limits.disk),
             timeout: self.timeout.or(policy.limits.timeout),
+            log: self.log_limit.or(policy.limits.log),
         };
 
         let Files { read, write, hide } = &mut policy.files;

@@ -1,7 +1,7 @@
 //! `cofferdam report`.
 
 use std::error::Error;
-use std::io::{BufReader, Seek, Write};
+use std::io::{BufReader, Write};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -78,8 +78,8 @@ pub fn run(Arguments { sandbox, output, json, probed }: Arguments) -> Status {
 
 /// A broken log is shown as far as it can be read, beside its verdict.
 fn read_log(sandbox: Option<&str>) -> Result<(Vec<Value>, Verdict), Box<dyn Error>> {
-    let mut file = crate::log::open(sandbox)?;
-    let verdict = audit::verify(BufReader::new(&file)).and_then(|verdict| file.rewind().map(|()| verdict));
+    let file = crate::log::open(sandbox)?;
+    let verdict = file.reopen().and_then(|again| audit::verify(BufReader::new(again)));
     let records = audit::records(BufReader::new(file)).map_while(Result::ok);
     Ok((records.flat_map(|line| serde_json::from_slice(&line)).collect(), verdict.step("read the log")?))
 }

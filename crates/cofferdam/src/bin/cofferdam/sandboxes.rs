@@ -70,6 +70,18 @@ pub struct Grant {
     time: Timeout,
 }
 
+#[derive(Args)]
+pub struct Extend {
+    /// A name or an id
+    sandbox: String,
+    /// How much later it is to end, such as 90m or 8h
+    #[arg(long, value_name = "DURATION")]
+    by: Timeout,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
 pub fn create(Create { launch, json }: Create) -> Status {
     let quiet = launch.quiet;
     let (sandbox, notices) = Handle::create(&launch.into_spec(Vec::new())?)?;
@@ -136,7 +148,11 @@ pub fn inspect(Inspect { sandbox, json }: &Inspect) -> Status {
 impl Named {
     /// One that fails does not spare the others. `act` gives a sandbox's last status and lines.
     pub fn each(&self, act: impl Fn(&Handle) -> Result<(u8, Vec<String>)>) -> Status {
-        let one = |name: &String| match Handle::find(name).and_then(|sandbox| act(&sandbox)) {
+        self.each_name(|name| act(&Handle::find(name)?))
+    }
+
+    fn each_name(&self, act: impl Fn(&str) -> Result<(u8, Vec<String>)>) -> Status {
+        let one = |name: &String| match act(name) {
             Ok((status, lines)) => {
                 lines.iter().for_each(print::note);
                 if status == status::FAILED_AFTER_START { status } else { 0 }
@@ -151,7 +167,33 @@ impl Named {
 }
 
 pub fn remove(Remove { named, force }: &Remove) -> Status {
-    named.each(|sandbox| sandbox.remove(*force))
+    named.each_name(|name| match Handle::find(name) {
+        Ok(sandbox) => tell_of_wait(&sandbox).remove(*force),
+        Err(_) if *force => Handle::remove_unreadable(name).map(|()| Default::default()),
+        Err(failure) => Err(failure),
+    })
+}
+
+pub fn stop(named: &Named) -> Status {
+    named.each(|sandbox| tell_of_wait(sandbox).stop())
+}
+
+/// For a command that needs the sandbox to itself.
+pub fn tell_of_wait(sandbox: &Handle) -> &Handle {
+    if sandbox.is_in_use() {
+        print::note(format_args!("waiting for another command on {} to finish", sandbox.title()));
+    }
+    sandbox
+}
+
+pub fn extend(Extend { sandbox, by, json }: &Extend) -> Status {
+    let sandbox = Handle::find(sandbox)?;
+    let expires = humantime::format_rfc3339_seconds(sandbox.extend(by.duration())?).to_string();
+    print::line(match json {
+        true => serde_json::json!({ "id": sandbox.id(), "expires": expires }).to_string(),
+        false => format!("{} now ends at {expires}", sandbox.title()),
+    })?;
+    Ok(0)
 }
 
 pub fn grant(Grant { what, time }: &Grant) -> Status {

@@ -4,6 +4,7 @@ use clap::{Args, Subcommand};
 use cofferdam_runtime::{Depth, Handle, Listed, check_name};
 use serde_json::{Value, json};
 
+use crate::sandboxes::tell_of_wait;
 use crate::{Status, print};
 
 #[derive(Subcommand)]
@@ -124,7 +125,8 @@ fn list(all: Vec<Listed>, json: bool) -> cofferdam_runtime::Result<()> {
 }
 
 pub fn roll_back(Rollback { sandbox, name, restore }: &Rollback) -> Status {
-    Handle::find(sandbox)?.roll_back(name, restore.depth())?;
+    let lines = tell_of_wait(&Handle::find(sandbox)?).roll_back(name, restore.depth())?;
+    lines.iter().for_each(print::note);
     Ok(0)
 }
 
@@ -135,6 +137,9 @@ pub fn fork(Fork { sandbox, name, snapshot, count, restore }: &Fork) -> Status {
             .collect()
     };
     let (names, sandbox) = (count.map_or_else(|| Ok(vec![name.clone()]), numbered)?, Handle::find(sandbox)?);
+    if let Some(snapshot) = snapshot.as_ref().filter(|_| restore.salvage) {
+        sandbox.assess_damage(snapshot)?.iter().for_each(print::note);
+    }
     sandbox
         .fork(snapshot.as_deref(), restore.depth(), names, None)?
         .iter()

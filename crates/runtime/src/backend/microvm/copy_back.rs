@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::BufReader;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use cofferdam_wire::{Result, Step};
 use cofferdam_workspace::changes::{Baseline, Report, Verdict};
@@ -19,12 +18,10 @@ pub(crate) struct CopyBack {
     /// What the shim writes.
     stream: File,
     baseline: Baseline,
-    /// The command's time. The supervisor keeps it, since killing the guest would lose the changes.
-    pub timeout: Duration,
 }
 
 impl CopyBack {
-    pub(super) fn new(directory: &Path, baseline: Baseline, timeout: Duration) -> Result<Self> {
+    pub(super) fn new(directory: &Path, baseline: Baseline) -> Result<Self> {
         let stream = File::options()
             .read(true)
             .write(true)
@@ -32,7 +29,7 @@ impl CopyBack {
             .truncate(true)
             .open(directory.join(ARRIVING))
             .step("make a file for the guest's changes")?;
-        Ok(Self { stream, baseline, timeout })
+        Ok(Self { stream, baseline })
     }
 
     /// Stores the changes that await review, and applies the others. Returns what was not applied, and the directory in which that is kept.

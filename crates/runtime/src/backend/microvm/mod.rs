@@ -34,7 +34,7 @@ const VMM_OVERHEAD_BYTES: u64 = 768 << 20;
 const VMM_THREADS: u64 = 256;
 const BOOT_TIME: Duration = Duration::from_secs(90);
 /// The supervisor ends the command on time. The keeper leaves this long for its changes to come back.
-const GRACE: Duration = Duration::from_mins(5);
+pub(super) const GRACE: Duration = Duration::from_mins(5);
 
 /// The workload's memory, and more for the guest's first process and its kernel, whose tables grow with the machine.
 fn machine_bytes(workload: u64) -> u64 {
@@ -102,9 +102,12 @@ fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
         Origin::Fresh => disks::work_disk(blueprint, &inside, &work_disk, amounts.disk)?,
         Origin::Snapshot(snapshot) => {
             let saved = snapshot.part(FILES)?;
-            File::create_new(&work_disk)
-                .and_then(|disk| sparse::scan(&saved, Some(&disk)))
-                .step("copy the snapshot's disk")?;
+            // The guest refuses a disk that is shorter than its filesystem, as one that is salvaged may be.
+            let copy = |disk: File| {
+                let bytes = sparse::scan(&saved, Some(&disk))?.bytes;
+                disk.set_len(bytes.max(snapshot.recorded_bytes(FILES)))
+            };
+            File::create_new(&work_disk).and_then(copy).step("copy the snapshot's disk")?;
             Baseline::default()
         }
         Origin::Remains => Baseline::default(),
@@ -166,7 +169,7 @@ impl Backend for Microvm {
             };
         let disk_bytes = machine.work_disk.metadata().step("measure the guest's disk")?.len();
         let directory = blueprint.layer.as_ref().unwrap_or(&staging.path);
-        let copy_back = CopyBack::new(directory, baseline, Amounts::of(&blueprint.spec).time)?;
+        let copy_back = CopyBack::new(directory, baseline)?;
         // The jail's mounts keep the files for as long as it lives.
         drop(staging);
         let link = shim::Link {

@@ -80,6 +80,7 @@ pub fn run(Arguments { output, mut run }: Arguments) -> Status {
         pids: flag(given.pids, stored.pids),
         disk: flag(given.disk, stored.disk),
         timeout: flag(given.timeout, stored.timeout),
+        log: flag(given.log, stored.log),
         cpus: given.cpus,
     };
     spec.policy =
