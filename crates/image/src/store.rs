@@ -112,12 +112,16 @@ impl Store {
         let store = Self { directory: directory.canonicalize().step(&step)? };
         let _lock = store.lock()?;
         let marker = store.directory.join("format");
-        match fs::read_to_string(&marker) {
+        match fs::read(&marker).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 for name in ["names", "trees", "work"] {
                     make_directory(&store.directory.join(name)).step(&step)?;
                 }
                 store.replace(&marker, format!("{FORMAT}\n").as_bytes()).step(&step)?;
+            }
+            Ok(format) if format.trim().parse::<u32>().is_err() => {
+                return Err(Failure::new(step, "its file `format` is damaged")
+                    .remedy("delete that file, which loses no image"));
             }
             Ok(format) if format.trim() != FORMAT => {
                 return Err(Failure::new(
@@ -157,9 +161,17 @@ impl Store {
     /// Every image, by name.
     pub fn list(&self) -> Result<Vec<Summary>> {
         let _lock = self.lock()?;
-        let summaries =
-            self.labels().and_then(|labels| labels.into_iter().map(|label| self.summary(label)).collect());
-        let mut summaries: Vec<Summary> = summaries.step("list the images")?;
+        let step = "list the images";
+        let labels = self
+            .labels()
+            .step(step)
+            .map_err(|error| error.remedy("delete that file, and get its image again"))?;
+        let describe = |label: Label| {
+            let remedy =
+                format!("remove it with `cofferdam image rm {}`, and get it again", shown(&label.name));
+            self.summary(label).step(step).map_err(|error| error.remedy(remedy))
+        };
+        let mut summaries = labels.into_iter().map(describe).collect::<Result<Vec<_>>>()?;
         summaries.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(summaries)
     }
@@ -215,6 +227,9 @@ impl Store {
             fs::rename(&work.path, &tree).step(step)?;
             work.lock.unlock().step(step)?;
             File::open(self.directory.join("trees")).and_then(|trees| trees.sync_all()).step(step)?;
+        } else {
+            // That mends one that is damaged.
+            fs::rename(work.path.join(FACTS), tree.join(FACTS)).step(step)?;
         }
         let summary = self.label(name, digest, manifest).step(step);
         self.sweep(lock);

@@ -89,6 +89,11 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
     namespaces.set(UnshareFlags::NEWIPC, plan.has("ipc-namespace"));
     namespaces.set(UnshareFlags::NEWNET, plan.network == Network::Loopback);
     let forked = fork(namespaces, cgroups.unified(), &kept, || if init.confine() { role(fds) } else { 1 })
+        // The kernel's own words for this would blame a disk.
+        .map_err(|error| match error.kind() {
+            std::io::ErrorKind::StorageFull => "a limit on their number is reached".into(),
+            _ => error.to_string(),
+        })
         .step("make the jail's namespaces")
         .map_err(|error| error.remedy(namespace_remedy()))?;
     let (pid, exited) = (forked.pid, forked.pidfd.try_clone());

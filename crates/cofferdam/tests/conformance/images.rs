@@ -28,6 +28,7 @@ crate::cases![
     imports_and_removals_may_race[Container],
     a_tree_in_use_survives_removal[Container],
     pull_chooses_the_platform[Container],
+    pull_takes_an_empty_docker_config_as_none[Container],
     pull_verifies_every_digest[Container],
     pull_logs_in_with_a_password[Container],
     pull_logs_in_with_a_token_that_redirects_do_not_get[Container],
@@ -352,6 +353,14 @@ fn registry(case: &Case, settings: &str) -> (Server, Ipv4Addr) {
 
 fn log_in(case: &Case, directory: &str, registry: &str, login: Value) {
     case.write(&format!("{directory}/config.json"), &json!({ "auths": { registry: login } }).to_string());
+}
+
+fn pull_takes_an_empty_docker_config_as_none(case: &Case) {
+    let (_server, address) = registry(case, "");
+    for text in ["", "\r\n", "\u{feff}{}"] {
+        case.write("../home/.docker/config.json", text);
+        add(case, &format!("pull {address}:5000/app"));
+    }
 }
 
 fn pull_chooses_the_platform(case: &Case) {

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use crate::support::{Case, Engine, Finish};
+use crate::support::{Case, Engine, Finish, Mock, unused_address};
 
 crate::cases![
     memory [Cgroups],
@@ -15,8 +15,11 @@ crate::cases![
     many_files_in_the_workspace[Live],
     time[Shell],
     time_runs_out_while_the_supervisor_is_stopped[Live],
+    a_timeout_closes_egress_and_sends_sigterm[Shell, Recent],
+    a_timeout_can_be_put_off[Shell, Recent],
     without_cgroups_an_asked_limit_stops_the_launch[UserCaller, Live],
     without_cgroups_the_defaults_are_rlimits [Container, UserCaller],
+    without_cgroups_a_pause_holds_while_it_is_watched[Container, UserCaller],
     alone_in_a_delegated_cgroup[Systemd, Container],
 ];
 
@@ -120,6 +123,32 @@ fn time_runs_out_while_the_supervisor_is_stopped(case: &Case) {
     child.finish().exits(124);
 }
 
+fn a_timeout_closes_egress_and_sends_sigterm(case: &Case) {
+    let mock = Mock::start(unused_address(), 80);
+    let flags = format!("--allow a.test --resolve a.test={}", mock.address);
+    let script = "get() { wget -qO- http://a.test/$1 2>&- || curl -fs http://a.test/$1; }
+        trap 'get late || echo saved > work; exit 0' TERM; get early; sleep 600 & wait";
+    let limit = if case.tier.engine == Engine::Container { "2s" } else { "10s" };
+    case.sh(&format!("{flags} --timeout {limit}"), script).exits(124);
+    assert_eq!((case.read("work").as_str(), mock.seen().len()), ("saved\n", 1));
+
+    case.create("--workspace-mode none");
+    let exec = "$CD exec --timeout 3s box sh -c 'trap \"echo > ~/saved\" TERM; sleep 600 & wait'";
+    case.host(exec).exits(124);
+    case.exec("box", "test -e ~/saved").succeeds();
+}
+
+fn a_timeout_can_be_put_off(case: &Case) {
+    let seconds = if case.tier.engine == Engine::Container { 3 } else { 12 };
+    case.create(&format!("--workspace-mode none --timeout {seconds}s"));
+    let before = case.inspect("box")["expires"].take();
+    case.order("extend box --by 1h").succeeds();
+    // That is past the grace too.
+    case.exec("box", &format!("sleep {}; echo alive", seconds + 7)).prints("alive");
+    assert!(case.inspect("box")["expires"].as_str() > before.as_str());
+    assert_eq!(case.records("sandbox.extend").len(), 1);
+}
+
 /// With no user manager to ask, an ordinary user has no cgroup.
 fn without_cgroups(case: &Case, flags: &str, script: &str) -> crate::support::Ran {
     case.sandbox(flags, &["bash", "-c", script]).env("XDG_RUNTIME_DIR", &case.home).finish()
@@ -141,6 +170,26 @@ fn without_cgroups_the_defaults_are_rlimits(case: &Case) {
     // A user manager that does not answer is the same as none.
     case.write("../home/systemd/private", "");
     without_cgroups(case, "", script).prints("8388608\n4097");
+}
+
+fn without_cgroups_a_pause_holds_while_it_is_watched(case: &Case) {
+    // It has the kernel send it SIGCONT once, three seconds from now, and counts while it runs.
+    let program = "import ctypes, itertools, struct, time
+libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
+assert libc.timer_create(1, struct.pack('qii48x', 0, 18, 0), ctypes.byref(timer)) == 0
+assert libc.timer_settime(timer, 0, struct.pack('4q', 0, 0, 3, 0), None) == 0
+for count in itertools.count(): open('counts', 'a').write('x'); time.sleep(0.02)";
+    case.write("count.py", program);
+    case.host("XDG_RUNTIME_DIR=~ $CREATE --name box; $CD exec -d box python3 count.py").succeeds();
+    crate::support::eventually("the count", || case.has("counts").then_some(()));
+    // Each pause in the polling would be a chance to notice, so there is none.
+    let script =
+        "$CD pause box; for n in 1 2 3; do (until [ -e done ]; do $CD inspect box > /dev/null; done) & done
+        sleep 4; wc -c < counts; sleep 1; wc -c < counts; touch done; wait";
+    let counts = case.host(script).succeeds().out;
+    assert_eq!(counts.lines().next(), counts.lines().last());
+    assert_eq!(case.inspect("box")["state"], "stopped");
+    assert!(case.order("log show box").out.contains("one of its processes ran"));
 }
 
 fn alone_in_a_delegated_cgroup(case: &Case) {

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::{Case, Finish, kill};
+use crate::support::{Case, Finish, Mock, kill, unused_address};
 
 crate::cases![
     a_run_leaves_a_log_that_verifies,
@@ -14,6 +14,9 @@ crate::cases![
     the_state_directory_is_out_of_reach[Container],
     a_link_in_the_state_directory_is_refused[Container],
     a_log_that_cannot_be_written_stops_the_sandbox[Privilege, Container],
+    every_request_is_recorded_after_thousands[Container, UserCaller],
+    egress_stops_when_the_log_is_full[Container],
+    logs_are_kept_by_age_and_size_not_by_number[Container],
 ];
 
 fn a_run_leaves_a_log_that_verifies(case: &Case) {
@@ -100,4 +103,40 @@ fn a_log_that_cannot_be_written_stops_the_sandbox(case: &Case) {
         .wrapped(&["unshare", "--mount", "sh", "-ec", &arrange, "sh"], "", &["sh", "-c", script])
         .finish();
     ran.exits(122).says("write the audit log");
+}
+
+fn every_request_is_recorded_after_thousands(case: &Case) {
+    let mock = Mock::start(unused_address(), 80);
+    let script = "curl -s 'http://a.test/[1-6000]' > /dev/null; curl -s -X DELETE http://a.test/last";
+    case.sh(&format!("--allow a.test --resolve a.test={}", mock.address), script).prints("mock");
+    assert_eq!((case.records("egress.allow").len(), mock.seen().len()), (6001, 6001));
+    assert!(case.records("log.dropped").is_empty());
+    case.order("log verify").succeeds();
+}
+
+fn egress_stops_when_the_log_is_full(case: &Case) {
+    let mock = Mock::start(unused_address(), 80);
+    let flags = format!("--log-limit 1m --allow a.test --resolve a.test={}", mock.address);
+    case.sh(&flags, "curl -fs --fail-early 'http://a.test/[1-9000]' > /dev/null || echo stopped")
+        .prints("stopped")
+        .says("--log-limit");
+    let count = mock.seen().len();
+    assert!((500..9000).contains(&count) && case.records("egress.allow").len() >= count, "{count}");
+    assert_eq!(case.records("egress.stop")[0]["cause"], "log-limit");
+    case.order("log verify").succeeds();
+}
+
+fn logs_are_kept_by_age_and_size_not_by_number(case: &Case) {
+    case.sh("--name first", "true").succeeds();
+    let copy = "cd ~/.local/state/cofferdam/logs; log=$(ls *.jsonl); rm -f .pruned
+        for n in $(seq 1000 1600); do cp $log 1${log%%-*}-00000000$n.jsonl; done; touch -d '3 days ago' $log";
+    case.host(copy).succeeds();
+    case.sh("--name last", "true").succeeds();
+    case.order("log verify first").succeeds();
+    case.order("log keep --age 2d").succeeds();
+    let count = || case.host("ls ~/.local/state/cofferdam/logs | wc -l").out.trim().parse::<u32>().unwrap();
+    assert_eq!(count(), 602);
+    case.order("log keep --size 1m").succeeds();
+    assert!((1..=256).contains(&count()));
+    case.order("log verify last").succeeds();
 }

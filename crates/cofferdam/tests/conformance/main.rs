@@ -5,14 +5,17 @@
 mod alerts;
 mod cpython;
 mod crashes;
+mod damage;
 mod doctor;
 mod egress;
 mod escapes;
 mod files;
+mod full_disk;
 mod grants;
 mod guests;
 mod hostile;
 mod images;
+mod input;
 mod jobs;
 mod kernels;
 mod layers;
@@ -25,6 +28,7 @@ mod policy;
 mod process;
 mod protected;
 mod recipes;
+mod released;
 mod report;
 mod requests;
 mod review;
@@ -38,6 +42,7 @@ mod support;
 mod syscalls;
 mod terminal;
 mod transparent;
+mod turns;
 mod warm;
 
 use std::process::ExitCode;
@@ -84,6 +89,11 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("terminal", terminal::CASES),
     ("hostile", hostile::CASES),
     ("recipes", recipes::CASES),
+    ("turns", turns::CASES),
+    ("full_disk", full_disk::CASES),
+    ("damage", damage::CASES),
+    ("released", released::CASES),
+    ("input", input::CASES),
 ];
 
 /// In CI, a skip is a failure unless this page gives its reason.

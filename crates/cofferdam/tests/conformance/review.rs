@@ -11,6 +11,7 @@ crate::cases![
     a_patch_lands_where_it_was_judged[Container],
     other_shares_and_hidden_paths_keep_their_rules[Shell, Recent],
     a_terminal_gets_no_control_characters[Container],
+    a_change_past_the_disk_limit_says_so_and_holds_up_no_other[Shell, Recent],
 ];
 
 const LISTING: &str = "find . -mindepth 1 -printf '%p %y %m %l\\n' | LC_ALL=C sort; find . -type f | LC_ALL=C sort | xargs -d '\\n' md5sum";
@@ -136,7 +137,7 @@ fn a_patch_lands_where_it_was_judged(case: &Case) {
         .prints("mine\nseen\n1");
     case.exec("box", "echo swapped > src/new").succeeds();
     let stat = case.order("diff box --stat").succeeds().out;
-    assert!(stat.contains("held: unreadable") && stat.contains("held: newly-protected"), "{stat}");
+    assert!(stat.contains("held: too-large") && stat.contains("held: newly-protected"), "{stat}");
     case.order("apply box src/new").exits(1).says("no diff has shown");
     assert_eq!(case.read("part/src/new"), "seen\n");
 }
@@ -158,4 +159,16 @@ fn a_terminal_gets_no_control_characters(case: &Case) {
     pty.spawn(case.command(&[], &case.binary).args(["diff", "job"])).finish().succeeds();
     pty.expect(r"x\033y");
     pty.expect("+a\\");
+}
+
+fn a_change_past_the_disk_limit_says_so_and_holds_up_no_other(case: &Case) {
+    let script = "echo small > small; truncate -s 15M $(seq 20 | sed s/^/huge/)";
+    case.sh("--workspace-mode review --name job --disk 16m", script).succeeds();
+    assert!(case.order("diff job --stat").succeeds().out.contains("held: too-large"));
+    case.order("apply job").exits(1).says("larger than --disk").never_says("cannot be read");
+    assert_eq!(case.read("small"), "small\n");
+    if !case.tier.is_microvm() {
+        case.host("names=$($CD diff job --stat | grep -o 'huge[0-9]*'); $CD diff job --stat $names > /dev/null; $CD apply job $names > /dev/null; ls | wc -l")
+            .prints("21");
+    }
 }

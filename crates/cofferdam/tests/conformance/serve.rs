@@ -10,15 +10,23 @@ crate::cases![
     the_policy_is_a_ceiling[Container, RootCaller],
     quotas_hold[Container, RootCaller],
     nothing_ends_a_freeze_or_puts_off_the_end[Container, RootCaller],
-    a_pause_answers_the_requests_that_wait[Container, RootCaller],
-    sandboxes_outlive_the_server[Container, RootCaller],
+    a_pause_answers_the_requests_that_wait[Shell, Recent, RootCaller],
+    a_sandbox_is_paused_or_warned_at_its_timeout[Shell, Recent, RootCaller],
+    an_auto_pause_waits_for_a_busy_warden[Container, RootCaller],
+    a_lost_database_loses_no_sandbox[Container, RootCaller],
+    a_cut_upload_leaves_the_old_file[Shell, Recent, RootCaller],
+    running_out_of_memory_is_named[Shell, Recent, Cgroups, RootCaller],
+    a_revoked_key_takes_its_tokens_and_streams_along[Container, RootCaller],
+    each_tenant_has_its_own_logs[Container, RootCaller],
+    code_that_is_cut_short_raises[Container, RootCaller],
+    sandboxes_outlive_the_server[Shell, Recent, RootCaller],
     ports_are_reached_by_name_over_tls[Container, RootCaller],
     a_client_that_stops_reading_stalls_only_itself[Container, RootCaller],
     what_is_unsafe_is_refused_at_the_start[Container],
     the_unit_restarts_and_keeps_sandboxes[Container, RootCaller, Disposable],
     templates_are_built_in_a_sandbox[Shell, Recent, Live, RootCaller],
     the_code_interpreter_works[HostKernel, Image, RootCaller],
-    an_old_host_is_drained_and_asks_for_a_reboot[Container, RootCaller],
+    an_old_host_is_drained_and_asks_for_a_reboot[Shell, Recent, RootCaller],
     a_pod_gives_its_sandboxes_cgroups_and_restarts_the_server[Container, RootCaller, Disposable],
 ];
 
@@ -51,7 +59,10 @@ driven! {
     the_policy_is_a_ceiling quotas_hold sandboxes_outlive_the_server ports_are_reached_by_name_over_tls
     a_client_that_stops_reading_stalls_only_itself templates_are_built_in_a_sandbox the_code_interpreter_works
     nothing_ends_a_freeze_or_puts_off_the_end an_old_host_is_drained_and_asks_for_a_reboot
-    a_pause_answers_the_requests_that_wait
+    a_pause_answers_the_requests_that_wait a_sandbox_is_paused_or_warned_at_its_timeout
+    an_auto_pause_waits_for_a_busy_warden a_lost_database_loses_no_sandbox a_cut_upload_leaves_the_old_file
+    running_out_of_memory_is_named a_revoked_key_takes_its_tokens_and_streams_along each_tenant_has_its_own_logs
+    code_that_is_cut_short_raises
 }
 
 fn what_is_unsafe_is_refused_at_the_start(case: &Case) {

@@ -14,6 +14,9 @@ crate::cases![
     a_redirected_stream_stays_binary,
     in_a_pipeline_ctrl_c_and_ctrl_d_still_work,
     a_workload_cannot_stop_its_supervisor,
+    only_what_draws_reaches_the_terminal[Shell, Recent],
+    a_pipe_and_a_raw_terminal_get_every_byte[Container],
+    modes_that_the_sandbox_set_are_reset[Container],
 ];
 
 const BASH: &[&str] = &["env", "PS1=prompt>", "bash", "--norc", "--noediting", "-i"];
@@ -131,4 +134,45 @@ fn a_workload_cannot_stop_its_supervisor(case: &Case) {
     pty.spawn(case.command(Pty::SESSION, "bash").args(["-c", &format!("{script}; exit $?")]))
         .finish()
         .exits(5);
+}
+
+/// Sets the clipboard, asks for the title and for a setting, moves the window, and then draws.
+const PRINT: &str = r"printf '<\033]52;c;aGk=\a\033[21t\033P$qm\033\\\033[3;0;0t\033[1mbold\033[6n>'";
+
+fn only_what_draws_reaches_the_terminal(case: &Case) {
+    case.write("print", PRINT);
+    case.create("");
+    for script in [
+        "$RUN sh print",
+        "$CD exec box sh print",
+        "$CD exec box sh print < /dev/null",
+        "true | $RUN sh -c 'sh print >&2' | cat",
+    ] {
+        let pty = Pty::open();
+        pty.spawn(case.command(Pty::SESSION, "sh").args(["-c", script])).finish().succeeds();
+        pty.expect("<\x1b[1mbold\x1b[6n>");
+    }
+}
+
+fn a_pipe_and_a_raw_terminal_get_every_byte(case: &Case) {
+    let whole = case.host(PRINT).out;
+    case.sh("", PRINT).prints(&whole);
+    let pty = Pty::open();
+    pty.spawn(&mut case.wrapped(Pty::SESSION, "--terminal raw", &["sh", "-c", PRINT])).finish().succeeds();
+    pty.expect(&whole);
+}
+
+fn modes_that_the_sandbox_set_are_reset(case: &Case) {
+    for signal in [None, Some(Signal::KILL)] {
+        let pty = Pty::open();
+        let script = r"printf '\033[?1000h\033[?25lready'; read line";
+        let child = pty.spawn(&mut case.wrapped(Pty::SESSION, "", &["sh", "-c", script]));
+        pty.expect("ready");
+        match signal {
+            Some(signal) => kill(child.id(), signal),
+            None => pty.press("\r"),
+        }
+        child.finish();
+        pty.expect("\x1b[?1000l");
+    }
 }

@@ -25,6 +25,9 @@ const CHUNK: usize = 32 << 10;
 const GRACE: Duration = Duration::from_millis(100);
 /// From SIGTERM to SIGKILL, as at a sandbox's own timeout.
 const TERM_GRACE: Duration = Duration::from_secs(5);
+const KILLED: &str = "signal: killed";
+/// On the container tier the count of such kills is the host's, so it may be of another sandbox's.
+const OUT_OF_MEMORY: &str = "the command was killed, most likely because the sandbox ran out of memory";
 /// The most that a pipe holds, and so that an ended process can have left unread.
 const LARGEST_PIPE: usize = 1 << 20;
 
@@ -53,6 +56,7 @@ impl Process {
             subscribers: Default::default(),
         });
         let this = process.clone();
+        let kills = out_of_memory_kills();
         tokio::spawn(async move {
             let (status, ..) = tokio::join!(
                 this.wait(deadline),
@@ -60,7 +64,16 @@ impl Process {
                 this.relay("stderr", stderr),
                 this.relay("pty", this.terminal.clone()),
             );
-            this.publish(connect::frame(&json!({"event": {"end": end_event(status)}}))).await;
+            let mut end = end_event(status);
+            // A shell gives 137 for a child that was killed. The SDKs show stderr, and not the event's error.
+            if (end["status"] == KILLED || end["exitCode"] == 137) && out_of_memory_kills() > kills {
+                let (stream, line_end) =
+                    if this.terminal.is_some() { ("pty", "\r\n") } else { ("stderr", "\n") };
+                this.publish(data_event(stream, format!("cofferdam: {OUT_OF_MEMORY}{line_end}").as_bytes()))
+                    .await;
+                end["error"] = OUT_OF_MEMORY.into();
+            }
+            this.publish(connect::frame(&json!({"event": {"end": end}}))).await;
             lock(&this.subscribers).clear();
         });
         process
@@ -146,6 +159,12 @@ impl Process {
     }
 }
 
+/// gVisor has no such count. There the whole sandbox ends, and the server says why.
+fn out_of_memory_kills() -> Option<u64> {
+    let counters = std::fs::read_to_string("/proc/vmstat").ok()?;
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
 fn read_now(end: &End) -> io::Result<Option<Vec<u8>>> {
     let mut chunk = Vec::with_capacity(CHUNK);
     Ok((rustix::io::read(end, spare_capacity(&mut chunk))? > 0).then_some(chunk))
@@ -165,7 +184,7 @@ fn end_event(status: Option<WaitStatus>) -> Value {
     let code = status.and_then(WaitStatus::exit_status);
     let text = match (code, status.and_then(WaitStatus::terminating_signal)) {
         (Some(code), _) => format!("exit status {code}"),
-        (_, Some(9)) => "signal: killed".into(),
+        (_, Some(9)) => KILLED.into(),
         (_, Some(15)) => "signal: terminated".into(),
         (_, signal) => format!("signal: {}", signal.unwrap_or_default()),
     };

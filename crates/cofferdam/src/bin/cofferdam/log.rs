@@ -76,7 +76,10 @@ fn keep(age: Option<Timeout>, size: Option<Size>, json: bool) -> Status {
 /// A file of that name comes before a sandbox of that name.
 pub fn open(wanted: Option<&str>) -> Result<Reader> {
     match wanted.filter(|wanted| wanted.contains('/') || Path::new(wanted).is_file()) {
-        Some(path) => Reader::open(path.as_ref()).step(format_args!("open the log {path}")),
+        Some(path) => {
+            let step = format!("open the log {path}");
+            Reader::open(&crate::paths::typed_path(path.into()).step(&step)?).step(step)
+        }
         None => Store::open(None)?.find(wanted),
     }
 }

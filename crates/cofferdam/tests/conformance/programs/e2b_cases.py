@@ -5,6 +5,7 @@ import http.client
 import http.server
 import json
 import os
+import shutil
 import signal
 import socket
 import ssl
@@ -36,10 +37,17 @@ def serve(flags="", tenants="", says=""):
     words = [os.environ["CD"], "serve", "--listen", f"{ADDRESS}:3000", "--allow-unpatched-host", *TIER]
     server = subprocess.Popen([*words, "--tenants", "tenants.toml", *flags.split()], stderr=subprocess.PIPE, text=True)
     servers.append(server)
-    line = server.stderr.readline()
-    assert (says or "listening on") in line, line
-    assert not says or any("listening on" in line for line in server.stderr)
+    lines = []
+    while not lines or "listening on" not in lines[-1]:
+        lines.append(server.stderr.readline())
+        assert lines[-1], lines
+    assert says in "".join(lines) and (says or len(lines) == 1), lines
     return server
+
+
+def stop(server):
+    server.kill()
+    server.wait()
 
 
 def call(method, path, key=None, **more):
@@ -348,13 +356,21 @@ def quotas_hold():
 def a_pause_answers_the_requests_that_wait():
     serve()
     box, answers = Sandbox.create(), []
-    mute = (
-        "import socket; s = socket.create_server(('', 8000)); print(); c = s.accept(); c[0].recv(1); print(); input()"
-    )
-    lines = iter(box.commands.run(f'/usr/bin/python3 -uc "{mute}"', background=True, stdin=True, timeout=30))
+    if "busybox" in TIER:
+        mute = "echo; sleep 600 | nc -l -p 8000"
+    else:
+        mute = "import socket; s = socket.create_server(('', 8000)); print(); c = s.accept(); c[0].recv(1); print(); input()"
+        mute = f'/usr/bin/python3 -uc "{mute}"'
+    lines = iter(box.commands.run(mute, background=True, stdin=True, timeout=60))
     next(lines)
     headers = {"E2b-Sandbox-Id": box.sandbox_id, "E2b-Sandbox-Port": "8000", "X-Access-Token": box._envd_access_token}
-    threading.Thread(target=lambda: answers.append(httpx.get(URL, headers=headers, timeout=60)), daemon=True).start()
+
+    def ask():
+        while "is not open" in (answer := httpx.get(URL, headers=headers, timeout=60)).text:
+            time.sleep(0.05)
+        answers.append(answer)
+
+    threading.Thread(target=ask, daemon=True).start()
     next(lines)
     box.set_timeout(100)
     assert not answers
@@ -441,7 +457,9 @@ def an_old_host_is_drained_and_asks_for_a_reboot():
 
     boot(0, "1h")
     late, resting = Sandbox.create(), Sandbox.create()
+    pausing = Sandbox.create(lifecycle={"on_timeout": "pause"})
     resting.files.write("kept", "yes")
+    pausing.files.write("kept", "too")
     resting.pause()
     boot(3660, "1h")
     assert call("POST", "/sandboxes").status_code == 503 and call("GET", "/health").json() == {"status": "draining"}
@@ -451,6 +469,155 @@ def an_old_host_is_drained_and_asks_for_a_reboot():
     assert not late.is_running() and call("POST", f"/sandboxes/{resting.sandbox_id}/connect").status_code == 503
     boot(0, "1h")
     assert not sentinel.exists() and resting.connect().files.read("kept") == "yes"
+    assert pausing.connect().files.read("kept") == "too"
+
+
+def a_sandbox_is_paused_or_warned_at_its_timeout():
+    serve("--timeout 1h")
+    box = Sandbox.create(lifecycle={"on_timeout": "pause", "paused_retention": 3000})
+    path = f"/sandboxes/{box.sandbox_id}"
+    assert "server" in subprocess.run([os.environ["CD"], "extend", box.sandbox_id, "--by", "1h"], capture_output=True, text=True).stderr
+    sleeper = box.commands.run("sleep 600", background=True)
+    box.set_timeout(0)
+    eventually(lambda: box.get_info().state == "paused")
+    assert 2900 < box.get_info().paused_expires_at.timestamp() - time.time() <= 3000
+    assert [each.pid for each in box.connect().commands.list()] == [sleeper.pid] and box.get_info().paused_expires_at is None
+    box.pause()
+    box.set_paused_retention(9000)
+    assert box.get_info().paused_expires_at.timestamp() - time.time() < 3600
+    call("PUT", path + "/paused-retention", json={"pausedRetentionSeconds": 1}).raise_for_status()
+    eventually(lambda: call("GET", path).status_code == 404)
+
+    box = Sandbox.create()
+    waiting = "trap 'echo warned' TERM; echo ready; sleep 600 & wait"
+    job = subprocess.Popen([os.environ["CD"], "exec", box.sandbox_id, "sh", "-c", waiting], stdout=subprocess.PIPE)
+    assert job.stdout.readline() == b"ready\n"
+    raises(e2b.TimeoutException, lambda: box.commands.run("trap 'touch saved' TERM; sleep 600 & wait", timeout=2))
+    eventually(lambda: box.files.exists("saved"))
+    box.set_timeout(0)
+    assert job.communicate()[0] == b"warned\n"
+
+
+def an_auto_pause_waits_for_a_busy_warden():
+    serve()
+    box = Sandbox.create(lifecycle={"on_timeout": "pause"})
+    box.files.write("kept", "yes")
+    warden = json.loads(cofferdam("inspect", "--json", box.sandbox_id))["pid"]
+    os.kill(warden, signal.SIGSTOP)
+    box.set_timeout(0)
+    time.sleep(3)
+    os.kill(warden, signal.SIGCONT)
+    eventually(lambda: box.get_info().state == "paused")
+    assert box.connect().files.read("kept") == "yes"
+
+
+def a_lost_database_loses_no_sandbox():
+    server, running, stored = serve(), Sandbox.create(), Sandbox.create()
+    for box in running, stored:
+        box.files.write("kept", "yes")
+    snapshot = running.create_snapshot().snapshot_id
+    stored.pause(keep_memory=False)
+    stop(server)
+    directory = Path.home() / ".local/state/cofferdam/server"
+    backup = directory.rename(directory.with_name("backup"))
+
+    def refusal():
+        words = [os.environ["CD"], "serve", "--listen", f"{ADDRESS}:3000", "--allow-unpatched-host", *TIER]
+        return subprocess.run(words, capture_output=True, text=True, timeout=20).stderr
+
+    directory.mkdir(0o700)
+    (directory / "server.db").write_bytes(b"rubbish" * 999)
+    assert f"{directory}/server.db" in refusal() and "backup" in refusal()
+    (directory / "server.db").unlink()
+    shutil.copy(backup / "server.db-wal", directory)
+    assert "server.db-wal" in refusal()
+    (directory / "server.db-wal").unlink()
+    for name in running.sandbox_id, stored.sandbox_id, snapshot, "restore the database":
+        stop(serve(says=name))
+    shutil.rmtree(directory)
+    backup.rename(directory)
+    serve()
+    assert [box.files.read("kept") for box in (running, stored.connect(), Sandbox.create(snapshot))] == ["yes"] * 3
+
+
+def a_cut_upload_leaves_the_old_file():
+    serve()
+    box = Sandbox.create()
+    out(box, "mkdir up; echo old > up/file; ln up/file up/twin; chmod 600 up/file")
+    for name, size in ("file", 1000), ("file", 3 << 20), ("new", 3 << 20):
+        with socket.create_connection((ADDRESS, 3000)) as client:
+            head = f"POST {box.upload_url('up/' + name).removeprefix(URL)} HTTP/1.1\r\nHost: x\r\n"
+            client.sendall(f"{head}Content-Length: {2 * size}\r\n\r\n".encode() + b"n" * size)
+            time.sleep(0.5)
+    assert out(box, "sleep 0.5; ls -A up | xargs; head -c 9 up/file") == "file twin\nold"
+    data = os.urandom((3 << 20) + 7)
+    box.files.write("up/file", data)
+    assert box.files.read("up/twin", format="bytes") == data and out(box, "stat -c %a up/file") == "600"
+
+
+def running_out_of_memory_is_named():
+    serve()
+    box = Sandbox.create()
+    killed = raises(e2b.CommandExitException, lambda: box.commands.run("kill -9 $$"))
+    assert "memory" not in f"{killed} {killed.error}"
+    # Twice the sandbox's memory, in one buffer.
+    error = raises(e2b.SandboxException, lambda: box.commands.run("exec dd if=/dev/zero of=/dev/null bs=1G count=1"))
+    assert "memory" in str(error), error
+
+
+def a_revoked_key_takes_its_tokens_and_streams_along():
+    server, leaked = serve(), cofferdam("key", "create", "acme")
+    box, made = Sandbox.create(), Sandbox.create(api_key=leaked)
+    other = Sandbox.connect(box.sandbox_id, api_key=leaked)
+    box.files.write("file", "text")
+    box.commands.run("python3 -m http.server 8000", background=True)
+    build = call("POST", "/v3/templates", leaked, json={"name": "mine"}).json()["templateID"]
+    upload = call("GET", f"/templates/{build}/files/hash", leaked).json()["url"]
+
+    def reach(through):
+        to = {"E2b-Sandbox-Id": through.sandbox_id, "E2b-Sandbox-Port": "8000"}
+        port = httpx.get(URL, headers=to | {"E2B-Traffic-Access-Token": through.traffic_access_token})
+        return through.is_running(), port.is_success, httpx.get(through.download_url("file")).is_success
+
+    eventually(lambda: reach(other) == reach(box) == (True, True, True))
+    kept, cut = (each.commands.run("cat", background=True, stdin=True, timeout=20) for each in (box, other))
+    cofferdam("key", "revoke", leaked)
+    assert reach(other) == (False, False, False) and not made.is_running()
+    assert "revoked" in str(raises(e2b.AuthenticationException, cut.wait))
+    assert httpx.put(upload, content=b"x").status_code == 404
+    box.commands.send_stdin(kept.pid, "open")
+    box.commands.close_stdin(kept.pid)
+    assert kept.wait().stdout == "open" and out(Sandbox.connect(made.sandbox_id), "echo ours") == "ours"
+    stop(server)
+    serve()
+    assert (reach(box), reach(other)) == ((True, True, True), (False, False, False))
+
+
+def each_tenant_has_its_own_logs():
+    tenants = '[tenants.noisy]\nlog_size = "1MiB"\n[tenants.brief]\nlog_age = "1s"'
+    server, ids = serve(tenants=tenants), {}
+    for name in "acme", "brief", "noisy":
+        box = Sandbox.create(api_key=cofferdam("key", "create", name))
+        ids[name] = box.sandbox_id
+        box.kill()
+    logs = Path.home() / ".local/state/cofferdam/logs"
+    (noise,) = logs.rglob(f"*{ids['noisy']}.jsonl")
+    for number in range(600):
+        shutil.copy(noise, noise.with_name(f"{noise.name.split('-')[0]}-{number:012}.jsonl"))
+    time.sleep(1)
+    stop(server)
+    serve(tenants=tenants)
+    Sandbox.create().kill()
+    eventually(lambda: len(list(noise.parent.iterdir())) <= 256 and not any(logs.rglob(f"*{ids['brief']}*")))
+    assert cofferdam("log", "verify", ids["acme"]).startswith("intact")
+
+
+def code_that_is_cut_short_raises():
+    serve(f"--read {sys.prefix} --env PATH={sys.prefix}/bin:/usr/bin:/bin")
+    for end in lambda box: box.kill(), lambda box: box.set_timeout(0):
+        box = interpreter.Sandbox.create()
+        code = "import time; print('started', flush=True); time.sleep(600)"
+        raises(e2b.SandboxException, lambda: box.run_code(code, on_stdout=lambda _: end(box), timeout=60))  # noqa: B023
 
 
 KEY = os.environ["E2B_API_KEY"] = cofferdam("key", "create", "acme")

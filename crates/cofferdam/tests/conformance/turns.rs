@@ -1,0 +1,39 @@
+//! Several commands on one sandbox at once.
+
+use crate::support::{Case, Finish, eventually};
+
+crate::cases![rm_waits_for_an_apply[Shell, Recent], rm_waits_for_a_copy[Container], removals_may_race[Container]];
+
+fn rm_waits_for_an_apply(case: &Case) {
+    case.create("--workspace-mode review");
+    case.exec("box", "for n in $(seq 1000); do echo $n > file$n; done").succeeds();
+    let apply = case.command(&[], &case.binary).args(["apply", "box"]).spawn().unwrap();
+    eventually("the first file", || case.has("file1").then_some(()));
+    case.order("rm box").succeeds();
+    assert_eq!(case.workspace.read_dir().unwrap().count(), 1000);
+    apply.finish().prints("applied 1000 changes");
+}
+
+fn rm_waits_for_a_copy(case: &Case) {
+    case.create("--workspace-mode none");
+    case.exec("box", "mkdir ~/many; cd ~/many; for n in $(seq 3000); do echo $n > $n; done").succeeds();
+    let copy = case.command(&[], &case.binary).args(["cp", "box:~/many", "many"]).spawn().unwrap();
+    eventually("the copy to start", || case.workspace.read_dir().unwrap().next().map(drop));
+    case.order("rm box").succeeds();
+    copy.finish().succeeds();
+    case.host("ls many | wc -l").prints("3000");
+}
+
+fn removals_may_race(case: &Case) {
+    for _ in 0..12 {
+        case.create("--workspace-mode none");
+        let start = |words: &str| case.command(&[], &case.binary).args(words.split(' ')).spawn().unwrap();
+        let [exec, first, second] = ["exec box true", "rm box", "rm box"].map(start).map(Finish::finish);
+        assert!(first.status == 0 || second.status == 0, "{first:?} {second:?}");
+        for ran in [first, second].into_iter().filter(|ran| ran.status != 0) {
+            ran.says("there is none");
+        }
+        exec.never_says("older release");
+        case.order("ls -q").prints("");
+    }
+}
