@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use cofferdam_workspace::place::Place;
 use cofferdam_workspace::tree::{Tree, changed_at};
-use rustix::fs::OFlags;
+use rustix::fs::{OFlags, Stat};
 use serde::{Deserialize, Serialize};
 
 use crate::difference::Difference;
@@ -46,6 +46,14 @@ pub struct Intent {
     paths: Vec<PathBuf>,
 }
 
+fn is_changed_since(stat: &Stat, since: SystemTime) -> bool {
+    let since = since.duration_since(UNIX_EPOCH).unwrap_or_default();
+    let (seconds, nanoseconds) = changed_at(stat);
+    // Some filesystems keep only whole seconds.
+    let fraction = if nanoseconds == 0 { 0 } else { since.subsec_nanos().into() };
+    (seconds, nanoseconds) >= (since.as_secs().cast_signed(), fraction)
+}
+
 impl Ledger {
     pub fn knows(&self, path: &Path, version: &Version) -> bool {
         self.paths.get(path).is_some_and(|entry| entry.known.contains(version))
@@ -79,12 +87,18 @@ impl Ledger {
         }
         // A removal leaves no time behind, so it shows only where something was applied.
         let Some(stat) = &found.stat else { return self.paths.contains_key(path) };
-        let since = since.duration_since(UNIX_EPOCH).unwrap_or_default();
-        let (seconds, nanoseconds) = changed_at(stat);
-        // Some filesystems keep only whole seconds.
-        let fraction = if nanoseconds == 0 { 0 } else { since.subsec_nanos().into() };
-        (seconds, nanoseconds) >= (since.as_secs().cast_signed(), fraction)
-            && self.linked.get(&stat.st_ino) != Some(&found.version)
+        is_changed_since(stat, since) && self.linked.get(&stat.st_ino) != Some(&found.version)
+    }
+
+    /// Whether the host may have renamed a directory to this path, which leaves the times of its files as they were.
+    /// A rename moves only the change time, and a change to its entries moves the modification time too.
+    pub fn is_moved_in(&self, path: &Path, host: &Tree, since: SystemTime) -> bool {
+        let is_marked = |stat: Stat| {
+            is_changed_since(&stat, since)
+                && (stat.st_ctime, stat.st_ctime_nsec) != (stat.st_mtime, stat.st_mtime_nsec)
+                && !self.knows(path, &Version::directory(stat.st_mode))
+        };
+        host.stat(path).is_ok_and(is_marked)
     }
 
     /// Owns up to every state that making these changes can leave. Returns the temporary name to use.

@@ -33,10 +33,18 @@ pub(crate) fn log(call: &Call, sandbox: &Sandbox, kind: Option<&str>) -> Answer 
         .map_err(|_| Refusal::bad("from is not a number"))?;
     let id = Some(sandbox.handle.id());
     // A sandbox that is older than its tenant's directory has its log among the operator's.
-    let log = Store::open(Some(&call.account.tenant))?.find(id).or_else(|_| Store::open(None)?.find(id))?;
-    let lines = audit::records(BufReader::new(log)).skip(from);
+    let mut log =
+        Store::open(Some(&call.account.tenant))?.find(id).or_else(|_| Store::open(None)?.find(id))?;
+    let skipped = log.skip_towards(from);
+    // Parsing each record of a long log would take far longer than this search.
+    let wanted = kind.map(|kind| format!(r#""kind":"{kind}""#));
+    let may_be_wanted = |line: &Vec<u8>| {
+        wanted.as_ref().is_none_or(|text| memchr::memmem::find(line, text.as_bytes()).is_some())
+    };
+    let lines =
+        audit::records(BufReader::new(log)).skip(from - skipped).map_while(Result::ok).filter(may_be_wanted);
     let records =
-        lines.map_while(|line| serde_json::from_slice::<serde_json::Map<String, Value>>(&line.ok()?).ok());
+        lines.map_while(|line| serde_json::from_slice::<serde_json::Map<String, Value>>(&line).ok());
     let shown = records
         .filter(|record| kind.is_none_or(|kind| record.get("kind").is_some_and(|its| its == kind)))
         .map(|mut record| {

@@ -12,6 +12,7 @@ crate::cases![
     other_shares_and_hidden_paths_keep_their_rules[Shell, Recent],
     a_terminal_gets_no_control_characters[Container],
     a_change_past_the_disk_limit_says_so_and_holds_up_no_other[Shell, Recent],
+    a_directory_that_the_host_renames_into_place_is_a_conflict[Container],
 ];
 
 const LISTING: &str = "find . -mindepth 1 -printf '%p %y %m %l\\n' | LC_ALL=C sort; find . -type f | LC_ALL=C sort | xargs -d '\\n' md5sum";
@@ -171,4 +172,12 @@ fn a_change_past_the_disk_limit_says_so_and_holds_up_no_other(case: &Case) {
         case.host("names=$($CD diff job --stat | grep -o 'huge[0-9]*'); $CD diff job --stat $names > /dev/null; $CD apply job $names > /dev/null; ls | wc -l")
             .prints("21");
     }
+}
+
+fn a_directory_that_the_host_renames_into_place_is_a_conflict(case: &Case) {
+    case.host("mkdir -p src/deep draft/deep busy; echo old | tee busy/file > src/deep/file; echo mine > draft/deep/file").succeeds();
+    case.sh("--workspace-mode review --name job", "echo theirs | tee busy/file > src/deep/file").succeeds();
+    case.host("rm -r src; mv draft src; touch busy/other").succeeds();
+    case.order("apply job").exits(1).says("held back src/deep/file: the host changed it too");
+    case.host("cat src/deep/file busy/file").prints("mine\ntheirs");
 }

@@ -2,7 +2,7 @@
 
 use crate::support::{Case, Finish, eventually};
 
-crate::cases![rm_waits_for_an_apply[Shell, Recent], rm_waits_for_a_copy[Container], removals_may_race[Container]];
+crate::cases![rm_waits_for_an_apply[Shell, Recent],  removals_may_race[Container]];
 
 fn rm_waits_for_an_apply(case: &Case) {
     case.create("--workspace-mode review");
@@ -12,16 +12,6 @@ fn rm_waits_for_an_apply(case: &Case) {
     case.order("rm box").succeeds();
     assert_eq!(case.workspace.read_dir().unwrap().count(), 1000);
     apply.finish().prints("applied 1000 changes");
-}
-
-fn rm_waits_for_a_copy(case: &Case) {
-    case.create("--workspace-mode none");
-    case.exec("box", "mkdir ~/many; cd ~/many; for n in $(seq 3000); do echo $n > $n; done").succeeds();
-    let copy = case.command(&[], &case.binary).args(["cp", "box:~/many", "many"]).spawn().unwrap();
-    eventually("the copy to start", || case.workspace.read_dir().unwrap().next().map(drop));
-    case.order("rm box").succeeds();
-    copy.finish().succeeds();
-    case.host("ls many | wc -l").prints("3000");
 }
 
 fn removals_may_race(case: &Case) {

@@ -15,7 +15,7 @@ pub use protection::guarded_in_git;
 
 use crate::difference::{Difference, position};
 use crate::ledger::Ledger;
-use crate::paths::{Selection, parent};
+use crate::paths::{Selection, outermost, parent};
 use crate::text::cannot;
 use crate::version::Version;
 use crate::{Hold, Scope};
@@ -41,6 +41,7 @@ impl Judge<'_> {
         let guards = Guards::new(self, &survey, &all);
         let leaving = links::leaving(self.host, survey.links(), &all);
         self.select(&mut all);
+        let moved = self.moved_directories(&all);
         for change in &mut all {
             match guards.hold(change) {
                 Some((root, Hold::NewlyProtected)) if guards.is_named(&root, &change.path) => {
@@ -49,7 +50,7 @@ impl Judge<'_> {
                 held => change.held = held,
             }
             if change.held.is_none() {
-                let hold = self.own_hold(change, leaving.contains(&change.path));
+                let hold = self.own_hold(change, leaving.contains(&change.path), &moved);
                 change.held = hold.map(|hold| (change.path.clone(), hold));
             }
         }
@@ -73,10 +74,21 @@ impl Judge<'_> {
         all.retain(|_| chosen.next() == Some(true));
     }
 
-    fn own_hold(&self, change: &mut Difference, leaves: bool) -> Option<Hold> {
+    fn moved_directories(&self, all: &[Difference]) -> BTreeSet<PathBuf> {
+        let replaced = all.iter().filter(|change| change.old.version.is_leaf());
+        let parents: BTreeSet<_> = replaced.map(|change| parent(&change.path)).collect();
+        let above: BTreeSet<_> = parents.into_iter().flat_map(Path::ancestors).collect();
+        let is_moved = |path: &&Path| {
+            path.parent().is_some() && self.ledger.is_moved_in(path, self.host, self.scope.since)
+        };
+        above.into_iter().filter(is_moved).map(PathBuf::from).collect()
+    }
+
+    fn own_hold(&self, change: &mut Difference, leaves: bool, moved: &BTreeSet<PathBuf>) -> Option<Hold> {
         let Difference { path, old, new, seen, .. } = &*change;
-        let has_moved_on =
-            seen.as_ref().is_some_and(|seen| *seen != old.version && !self.ledger.knows(path, &old.version));
+        let is_another = seen.as_ref().is_some_and(|seen| *seen != old.version)
+            || old.version.is_leaf() && outermost(moved, path).is_some();
+        let has_moved_on = is_another && !self.ledger.knows(path, &old.version);
         // A directory that the host lacks can come back with what is named in it.
         let may_overwrite = self.overwrite
             && (self.selection.names(path) || !self.selection.covers(path) && old.version.is_absent());

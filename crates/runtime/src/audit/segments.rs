@@ -1,7 +1,7 @@
 //! A log's files. The first is `NAME.jsonl` and the next `NAME_0001.jsonl`; the chain runs on through them all.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -23,6 +23,11 @@ pub(super) fn log_of(file: &str) -> Option<&str> {
     name.split('_').next()
 }
 
+#[derive(serde::Deserialize)]
+struct Numbered {
+    seq: usize,
+}
+
 /// Reads all the segments of a log as one stream.
 pub struct Reader {
     first: PathBuf,
@@ -33,6 +38,22 @@ pub struct Reader {
 impl Reader {
     pub fn open(first: &Path) -> io::Result<Self> {
         Ok(Self { file: File::open(first)?, first: first.into(), number: 0 })
+    }
+
+    /// Passes over the segments that end before the record `seq`, and returns the number of the next record.
+    pub fn skip_towards(&mut self, seq: usize) -> usize {
+        let mut reached = 0;
+        while let Ok(next) = File::open(segment_path(&self.first, self.number + 1)) {
+            let first = serde_json::Deserializer::from_reader(io::BufReader::new(&next))
+                .into_iter::<Numbered>()
+                .next();
+            match first {
+                Some(Ok(first)) if first.seq <= seq && (&next).rewind().is_ok() => reached = first.seq,
+                _ => break,
+            }
+            (self.file, self.number) = (next, self.number + 1);
+        }
+        reached
     }
 
     /// Another reader of the same log, at its start.

@@ -241,6 +241,21 @@ mod tests {
     }
 
     #[test]
+    fn a_reader_skips_whole_segments() {
+        let home = tempfile::tempdir().unwrap();
+        let store = Store::within(&State { path: home.path().into() }, None).unwrap();
+        let mut log = Log::start(&store, "id", None, 1 << 30, json!({})).unwrap();
+        (0..18).for_each(|_| log.record("exec.start", json!({ "command": "a".repeat(1 << 20) })).unwrap());
+        for (wanted, is_skipped) in [(3, false), (18, true), (99, true)] {
+            let mut reader = store.find(None).unwrap();
+            let reached = reader.skip_towards(wanted);
+            let next = crate::audit::records(io::BufReader::new(reader)).next().unwrap().unwrap();
+            assert_eq!(serde_json::from_slice::<Value>(&next).unwrap()["seq"], reached);
+            assert!(reached <= wanted && (reached > 0) == is_skipped);
+        }
+    }
+
+    #[test]
     fn a_full_log_says_so_and_still_takes_the_owners_commands() {
         let (records, _) = written(10_000, |log| {
             assert_eq!(log.shortage(), None);
