@@ -156,7 +156,7 @@ def each_role_can_do_only_its_own_work():
         (a, "PATCH", f"{LEASES}/node-b{dry}", touch, False),
         (a, "PATCH", f"{LEASES}/controller{dry}", touch, False),
         (a, "PATCH", f"/api/v1/nodes/a{dry}", touch, False),
-        (a, "GET", f"{OURS}/apikeys", None, False),
+        (a, "GET", f"{OURS}/apikeys", None, True),
         (a, "GET", f"{CORE}/secrets/cofferdam-gateway-tls", None, False),
         (gateway, "GET", f"{OURS}/apikeys", None, True),
         (gateway, "PATCH", f"{OURS}/tenants/acme{dry}", touch, False),
@@ -288,7 +288,14 @@ def the_rest_of_the_api_passes_through():
     assert call(0, "GET", "/volumes").status_code == 501 and call(0, "GET", "/sandboxes?limit=x").status_code == 400
     assert "other" in subprocess.check_output([fleet.binary, "key", "ls", "--kubernetes"], text=True)
     assert other not in json.dumps(plane.call("GET", f"{OURS}/apikeys"))
+    theirs = create(0, other)
+    stream, link = theirs.commands.run("sleep 600", background=True), theirs.download_url("/etc/hosts")
+    assert client.get(link).is_success
     subprocess.check_call([fleet.binary, "key", "revoke", other, "--kubernetes"])
+    raises(e2b.AuthenticationException, stream.wait)
+    raises(e2b.AuthenticationException, lambda: out(theirs, "true"))
+    assert client.get(link).status_code == 401 and out(box, "echo on") == "on"
+    fleet.nodes[node_of(theirs)].cofferdam("rm", "--force", theirs.sandbox_id[:12])
     eventually(lambda: all(call(n, "GET", "/sandboxes", other).status_code == 401 for n in (0, 1)))
 
 

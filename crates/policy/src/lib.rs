@@ -30,7 +30,7 @@ pub use policy::{
 pub use refusal::Refusal;
 pub use rule::{Pin, Rule};
 pub use text::{InvalidValue, decode, printable};
-pub use units::{Cpus, Pids, Size, Timeout};
+pub use units::{Age, Cpus, Pids, Size, Timeout};
 pub use watch::{Action, AlertRule, RuleSettings, Severity, Trigger, Watch, Webhook};
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ use crate::watch::Watch;
 pub mod defaults {
     use std::time::Duration;
 
-    use crate::units::{Pids, Size, Timeout};
+    use crate::units::{Age, Pids, Size, Timeout};
 
     pub const MEMORY: Size = Size(8 << 30);
     pub const MICROVM_MEMORY: Size = Size(2 << 30);
@@ -27,7 +27,7 @@ pub mod defaults {
     pub const TIMEOUT: Timeout = Timeout(Duration::from_hours(24));
     pub const LOG: Size = Size(1 << 30);
     /// These two are for all the logs of one user or tenant.
-    pub const LOG_RETENTION: Timeout = Timeout(Duration::from_hours(90 * 24));
+    pub const LOG_RETENTION: Age = Age(Duration::from_hours(90 * 24));
     pub const LOG_RETENTION_SIZE: Size = Size(10 << 30);
 }
 

@@ -116,6 +116,43 @@ impl fmt::Display for Timeout {
 
 text_value!(Timeout, "a duration, such as \"90s\" or \"10m\"", numbers: true, { "type": ["string", "number"] });
 
+/// How long something is kept, from a second to a century. It has a unit, since `30` for 30 days would keep nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Age(pub(crate) Duration);
+
+impl Age {
+    pub fn duration(self) -> Duration {
+        self.0
+    }
+}
+
+impl FromStr for Age {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        // `6M` could be months or minutes.
+        let duration = milliseconds(&text.trim().to_lowercase()).filter(|_| !text.trim().ends_with('M'));
+        let range = Duration::from_secs(1)..=Duration::from_hours(100 * 366 * 24);
+        duration.map(Duration::from_millis).filter(|age| range.contains(age)).map(Self).ok_or_else(|| {
+            InvalidValue::new(
+                text,
+                "is not an age; write one with its unit, such as `12h`, `30d` or `7y`, up to `100y`",
+            )
+        })
+    }
+}
+
+impl fmt::Display for Age {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.as_secs() {
+            seconds if seconds % 86_400 == 0 => write!(formatter, "{}d", seconds / 86_400),
+            _ => Timeout(self.0).fmt(formatter),
+        }
+    }
+}
+
+text_value!(Age, "an age, such as \"30d\"");
+
 /// An amount of CPU time, in cores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cpus(u64);

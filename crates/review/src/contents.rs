@@ -19,6 +19,10 @@ use crate::version::{Content, open_file};
 /// Copies leave this much of their disk to the sandboxes and their logs.
 const SPARE_BYTES: u64 = 64 << 20;
 
+fn room_in(directory: &Path) -> Option<u64> {
+    rustix::fs::statvfs(directory).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
 pub struct Contents {
     blobs: PathBuf,
     pub layer: Option<Tree>,
@@ -35,8 +39,7 @@ impl Contents {
 
     /// A file for [`Self::add`], if the disk has room.
     pub fn reserve(&self, size: u64) -> Option<File> {
-        let disk = rustix::fs::statvfs(&self.blobs).ok()?;
-        (disk.f_bavail.saturating_mul(disk.f_frsize) > size.saturating_add(SPARE_BYTES)).then_some(())?;
+        room_in(&self.blobs).filter(|room| *room > size.saturating_add(SPARE_BYTES))?;
         let file = File::create(self.blobs.join("incoming")).ok()?;
         let reserved = rustix::fs::fallocate(&file, FallocateFlags::KEEP_SIZE, 0, size);
         (!matches!(reserved, Err(Errno::NOSPC | Errno::DQUOT))).then_some(file)
@@ -53,16 +56,13 @@ impl Contents {
     }
 
     /// Keeps what cannot be read again in a nameless temporary file, for as long as this lives.
-    pub fn spool(&mut self, from: impl Read) -> io::Result<Content> {
-        self.append(from).map_err(|error| match error.kind() {
-            io::ErrorKind::StorageFull => io::Error::other(
-                "the disks of the state directory and of TMPDIR are both full; set TMPDIR to one with room",
-            ),
-            _ => error,
-        })
-    }
-
-    fn append(&mut self, from: impl Read) -> io::Result<Content> {
+    pub fn spool(&mut self, from: impl Read, size: u64) -> io::Result<Content> {
+        // That directory is often in memory, and a file's holes cost its sandbox nothing.
+        if room_in(&std::env::temp_dir()).is_some_and(|room| size > room / 2) {
+            return Err(io::Error::other(
+                "neither the state directory nor TMPDIR has room for it; set TMPDIR to a larger disk, or name other paths",
+            ));
+        }
         let pack = match &mut self.pack {
             Some(pack) => pack,
             none => none.insert(tempfile::tempfile()?),

@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use cofferdam_workspace::place::Place;
 use cofferdam_workspace::tree::{Tree, changed_at};
-use rustix::fs::{OFlags, Stat};
+use rustix::fs::{FileType, OFlags, Stat};
 use serde::{Deserialize, Serialize};
 
 use crate::difference::Difference;
@@ -22,6 +22,9 @@ pub struct Ledger {
     paths: BTreeMap<PathBuf, Entry>,
     /// By inode, files that lost one of several names, which moved the change time of the others.
     linked: BTreeMap<u64, Version>,
+    /// Directories that the host had renamed into place, until an apply wrote in them and so hid the sign of that.
+    #[serde(default, with = "encoding::list")]
+    moved: Vec<PathBuf>,
     /// Set from before an apply touches the host until it has ended.
     pub intent: Option<Intent>,
     /// The layer that was last reviewed.
@@ -94,17 +97,22 @@ impl Ledger {
     /// A rename moves only the change time, and a change to its entries moves the modification time too.
     pub fn is_moved_in(&self, path: &Path, host: &Tree, since: SystemTime) -> bool {
         let is_marked = |stat: Stat| {
-            is_changed_since(&stat, since)
+            FileType::from_raw_mode(stat.st_mode).is_dir()
+                && is_changed_since(&stat, since)
                 && (stat.st_ctime, stat.st_ctime_nsec) != (stat.st_mtime, stat.st_mtime_nsec)
                 && !self.knows(path, &Version::directory(stat.st_mode))
         };
-        host.stat(path).is_ok_and(is_marked)
+        path.parent().is_some()
+            && (self.moved.iter().any(|moved| moved == path) || host.stat(path).is_ok_and(is_marked))
     }
 
     /// Owns up to every state that making these changes can leave. Returns the temporary name to use.
     pub fn intend(&mut self, changes: &[&Difference], host: &Tree, since: SystemTime) -> String {
         // Changing an entry moves its directory's change time.
         for above in changes.iter().map(|change| parent(&change.path)).collect::<BTreeSet<_>>() {
+            if self.is_moved_in(above, host, since) && !self.moved.iter().any(|moved| moved == above) {
+                self.moved.push(above.into());
+            }
             let found = Found::at(host, above);
             if found.version.is_directory() && !self.is_edited(above, &found, since) {
                 self.paths.entry(above.into()).or_default().known = vec![found.version];

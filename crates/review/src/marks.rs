@@ -22,17 +22,9 @@ fn all(directory: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(marks.map(fs::DirEntry::path).collect())
 }
 
-/// Replaces any other mark.
-pub fn set(directory: &Path, layer: &str, manifest: &Manifest) -> io::Result<()> {
+pub fn add(directory: &Path, layer: &str, manifest: &Manifest) -> io::Result<()> {
     let path = path(directory, layer, manifest)?;
-    let set = || {
-        match all(directory)?.first() {
-            Some(earlier) => fs::rename(earlier, &path)?,
-            None => drop(File::create(&path)?),
-        }
-        File::open(directory)?.sync_all()
-    };
-    set().map_err(cannot("write", directory))
+    File::create(&path).and_then(|_| File::open(directory)?.sync_all()).map_err(cannot("write", &path))
 }
 
 pub fn has(directory: &Path, layer: &str, manifest: &Manifest) -> io::Result<bool> {

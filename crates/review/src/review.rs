@@ -170,12 +170,12 @@ impl Review {
     }
 
     fn mark(&self, manifest: &Manifest, layer: &str) -> io::Result<()> {
-        marks::set(&self.directory, layer, manifest)?;
+        marks::add(&self.directory, layer, manifest)?;
         let path = self.directory.join(MANIFEST);
         if path.exists() { std::fs::remove_file(&path) } else { Ok(()) }
     }
 
-    /// What the marked diff showed, if the sandbox and the host are still as they were. Otherwise nothing.
+    /// What a marked diff showed, if the sandbox and the host are still as they were.
     fn marked(
         &self,
         present: &[Difference],
@@ -190,7 +190,12 @@ impl Review {
                 return Ok(manifest);
             }
         }
-        Ok(Manifest::default())
+        present.is_empty().then(Manifest::default).ok_or_else(|| {
+            io::Error::other(
+                "the state directory was full at the last diff, so `apply` takes only what one patch showed \
+                 as it is now; run `diff` for the same paths first",
+            )
+        })
     }
 
     fn apply_selected(&self, source: Source, selection: &Selection, overwrite: bool) -> io::Result<Applied> {

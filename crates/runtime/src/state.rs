@@ -27,7 +27,13 @@ impl State {
                 .or_else(|| Some(caller_home()?.join(".local/state")))
         };
         let step = "find the state directory";
-        let path = variable("COFFERDAM_HOME").or_else(|| Some(standard()?.join("cofferdam")));
+        // A unit file or a program's settings has no shell to expand `~`.
+        let in_home = |path: PathBuf| match path.strip_prefix("~") {
+            Ok(rest) => caller_home().map(|home| home.join(rest)),
+            Err(_) => Some(path),
+        };
+        let path =
+            variable("COFFERDAM_HOME").and_then(in_home).or_else(|| Some(standard()?.join("cofferdam")));
         let path = path.ok_or_else(|| Failure::new(step, "HOME is not set").remedy(REMEDY))?;
         Ok(Self { path: std::path::absolute(path).step(step)? })
     }

@@ -61,13 +61,20 @@ impl Server {
         sandbox.into_iter().chain(names.into_iter().map(snapshot)).collect()
     }
 
-    /// The last server may have died between the warden and the database. Nothing is resumed here.
+    /// The last server may have died between the warden and the database, or the database may be an old copy.
+    /// Nothing is resumed here.
     fn settle(&self, sandbox: &Sandbox) -> Result<()> {
         let handle = &sandbox.handle;
+        let is_stored = handle.snapshots().iter().any(|listed| listed.name == STORED);
         match (sandbox.look(|facts| facts.state), handle.inspect()?["state"].as_str()) {
+            (State::Running | State::Paused, Some("stopped")) if is_stored => {
+                return self.change(sandbox, |facts| facts.state = State::Stored);
+            }
             (_, Some("stopped")) => return Ok(()),
-            (State::Stored, _) if handle.snapshots().iter().any(|listed| listed.name == STORED) => {
-                return handle.kill();
+            (State::Stored, _) if is_stored => return handle.kill(),
+            (State::Stored, _) => {
+                handle.set_paused(true).unwrap_or_else(tell);
+                self.change(sandbox, |facts| facts.state = State::Paused)?;
             }
             (State::Paused, Some("running")) => handle.set_paused(true).unwrap_or_else(tell),
             (State::Running, Some("paused")) => self.change(sandbox, |facts| facts.state = State::Paused)?,

@@ -12,6 +12,7 @@ use crate::state::{Build, Server};
 pub(crate) const BASE: &str = "base";
 /// What the SDKs ask for unless they are told otherwise.
 pub(crate) const OTHER_NAMES_OF_BASE: [&str; 2] = ["code-interpreter-v1", "e2bdev/base"];
+const MIN_LOG_BYTES: u64 = 64 << 20;
 pub(crate) const USUAL_MEMORY_BYTES: u64 = 512 << 20;
 const USUAL_DISK_BYTES: u64 = 4 << 30;
 const MIN_MEMORY_BYTES: u64 = 64 << 20;
@@ -149,6 +150,11 @@ impl Server {
         }
         let size = |bytes: u64| format!("{}KiB", bytes >> 10).parse().map(Some).map_err(Refusal::bad);
         (policy.limits.memory, policy.limits.disk) = (size(build.memory_bytes)?, size(build.disk_bytes)?);
+        // Logs that are being written cannot be pruned, so each gets its share of what the tenant may keep.
+        let terms = self.terms(&build.tenant);
+        let share =
+            terms.log_size.unwrap_or(defaults::LOG_RETENTION_SIZE).bytes() / terms.quota.sandboxes.max(1);
+        policy.limits.log = policy.limits.log.or(size(share.clamp(MIN_LOG_BYTES, defaults::LOG.bytes()))?);
         if build.cpus < cpus {
             policy.limits.cpus = Some(build.cpus.to_string().parse().map_err(Refusal::bad)?);
         }

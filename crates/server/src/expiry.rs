@@ -7,7 +7,8 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::Deserialize;
 
 use crate::drain::Drain;
-use crate::lifecycle::{MAX_TURN, check_not_frozen};
+use crate::lifecycle::{MAX_TURN, USUAL_SECONDS};
+use crate::quota::Account;
 use crate::reply::{self, Answer, Call, Refusal};
 use crate::state::{Facts, Sandbox, Server, State, lock};
 use crate::tell;
@@ -100,8 +101,19 @@ impl Server {
         if turn.is_none() || !facts.is_due() && !drain.is_some_and(|drain| drain.ends(&facts)) {
             return;
         }
+        let live = sandbox.handle.inspect().map(|mut live| live["state"].take());
+        let is = |wanted: &str| live.as_ref().is_ok_and(|state| state == wanted);
+        // The operator has resumed it, so it is not a paused one to delete.
+        if facts.state == State::Paused
+            && is("running")
+            && drain.is_none()
+            && SystemTime::now() < facts.expires
+        {
+            let _ = self.wake(sandbox, &Account::of(&facts.build.tenant), USUAL_SECONDS);
+            return;
+        }
         // What an alert has frozen, or has ended, is not put away to be resumed.
-        match facts.kept_as(drain).filter(|_| check_not_frozen(&sandbox.handle).is_ok()) {
+        match facts.kept_as(drain).filter(|_| !is("frozen") && !is("stopped")) {
             Some(state) => {
                 self.rest(sandbox, state).unwrap_or_else(|Refusal(_, cause)| self.hold(sandbox, &cause))
             }

@@ -92,5 +92,6 @@ pub fn serve(settings: Settings) -> Result<()> {
             joined.report(listener.address.port())?;
         }
         listener.run(Arc::clone(&server)).await
-    })
+    })?;
+    state::lock(&server.store).checkpoint()
 }

@@ -18,7 +18,7 @@ use crate::state::{Facts, Sandbox, Server, State};
 pub(crate) const STORED: &str = "paused";
 /// How long one request waits for another about the same sandbox.
 pub(crate) const MAX_TURN: Duration = Duration::from_mins(2);
-const USUAL_SECONDS: u32 = 300;
+pub(crate) const USUAL_SECONDS: u32 = 300;
 
 #[derive(Deserialize)]
 struct Asked {
@@ -107,13 +107,19 @@ impl Server {
                 .inspect_err(|_| drop(handle.set_paused(false)))?);
         }
         let _ = handle.remove_snapshot(STORED);
-        // Only a guest can read its own files, so it must run.
+        // Only a guest can read its own files, so it must run. It gets no egress meanwhile.
         let is_woken = handle.keeps_memory() && sandbox.look(|facts| facts.state == State::Paused);
-        is_woken.then(|| handle.set_paused(false)).transpose()?;
-        handle
+        if is_woken {
+            handle.set_lists(&Default::default()).and_then(|()| handle.set_paused(false))?;
+        }
+        let saved = handle
             .snapshot(STORED, Depth::FilesOnly)
-            .and_then(|()| self.change(sandbox, |facts| facts.state = state))
-            .inspect_err(|_| _ = is_woken.then(|| handle.set_paused(true)))?;
+            .and_then(|()| self.change(sandbox, |facts| facts.state = state));
+        if saved.is_err() && is_woken {
+            handle.set_paused(true)?;
+            self.enforce_ceiling(sandbox)?;
+        }
+        saved?;
         Ok(handle.stop().map(drop).or_else(|_| handle.kill())?)
     }
 
@@ -136,11 +142,18 @@ impl Server {
     }
 
     /// Hold its turn. The end of one that is running is only ever put off.
-    fn wake(&self, sandbox: &Sandbox, account: &Account, seconds: u32) -> Answer<bool> {
+    pub fn wake(&self, sandbox: &Sandbox, account: &Account, seconds: u32) -> Answer<bool> {
         let handle = &sandbox.handle;
         let Facts { state, build, ends, .. } = sandbox.facts();
         let _promise = match state {
             State::Running => None,
+            // It would be ended at once, as a running one.
+            State::Paused if self.overdue_drain().is_some() => {
+                return Err(Refusal(
+                    503,
+                    "the host is being drained; connect to the sandbox once it is back".into(),
+                ));
+            }
             State::Paused => {
                 check_not_frozen(handle).and_then(|()| Ok(handle.set_paused(false)?)).map(|()| None)?
             }

@@ -136,6 +136,11 @@ impl Store {
         Ok(Self(database))
     }
 
+    /// So that a copy of `server.db` alone has everything.
+    pub(crate) fn checkpoint(&self) -> Result<()> {
+        self.told(self.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)"))
+    }
+
     pub(crate) fn path(&self) -> &Path {
         Path::new(self.0.path().unwrap_or_default())
     }

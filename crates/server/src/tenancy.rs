@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cofferdam_policy::{Entry, Isolation, ParseError, Size, Timeout, parse_versioned};
+use cofferdam_policy::{Age, Entry, Isolation, ParseError, Size, parse_versioned};
 use serde::Deserialize;
 
 use crate::quota::Usage;
@@ -31,7 +31,7 @@ pub(crate) struct Terms {
     #[serde(alias = "publicPorts")]
     public_ports: Option<bool>,
     #[serde(alias = "logAge")]
-    log_age: Option<Timeout>,
+    log_age: Option<Age>,
     #[serde(alias = "logSize")]
     log_size: Option<Size>,
     /// Only a fleet has these two.
@@ -50,7 +50,7 @@ pub(crate) struct Tenant {
     pub requests_per_minute: u32,
     pub public_ports: bool,
     /// These two are in place of what `cofferdam log keep` has set.
-    pub log_age: Option<Timeout>,
+    pub log_age: Option<Age>,
     pub log_size: Option<Size>,
     pub isolation: Option<Isolation>,
     /// It uses only the nodes that are its own.

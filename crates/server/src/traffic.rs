@@ -113,7 +113,10 @@ pub(crate) fn target(server: &Server, request: &Request<Incoming>) -> Answer<Opt
         shows(ACCESS, &tokens.access) || takes_traffic_token && shows(TRAFFIC, &tokens.traffic)
     };
     let keys = sandbox.look(|facts| facts.tokens.iter().find(is_shown).map(|tokens| tokens.keys.clone()));
-    let keys = keys.filter(|keys| server.has_keys(&tenant, keys)).ok_or_else(gone)?;
+    let keys = keys.ok_or_else(gone)?;
+    if !server.has_keys(&tenant, &keys) {
+        return Err(Refusal(401, "the key that was given this token has been revoked".into()));
+    }
     Ok(Some(Target { sandbox, port, holder: Some((tenant, keys)) }))
 }
 

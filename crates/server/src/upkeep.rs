@@ -142,7 +142,9 @@ impl Server {
     fn prune_logs(&self) -> Result<()> {
         let logs = audit::Store::open(None)?;
         let usual = logs.retention()?;
-        for (tenant, own) in logs.tenants() {
+        // A mistake in a Tenant must not shorten what it asked for.
+        let is_known = |tenant: &str| self.member.as_ref().is_none_or(|member| member.knows(tenant));
+        for (tenant, own) in logs.tenants().into_iter().filter(|(tenant, _)| is_known(tenant)) {
             let terms = self.terms(&tenant);
             own.prune(Retention {
                 age: terms.log_age.unwrap_or(usual.age),

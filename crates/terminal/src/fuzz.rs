@@ -50,13 +50,6 @@ fn check(sequence: &str) -> bool {
             assert!(is_query && text.len() <= 7 || text.starts_with("8;"), "{sequence:?}");
             !rest.contains('\x07')
         }
-        "P" => {
-            assert!(
-                action.starts_with('q') && body.chars().all(|letter| ('0'..=';').contains(&letter)),
-                "{sequence:?}"
-            );
-            true
-        }
         _ => {
             assert!("78DEMH=>c()#".contains(kind), "{sequence:?}");
             false

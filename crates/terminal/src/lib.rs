@@ -38,8 +38,7 @@ impl Filter {
 
     /// What puts back every mode that the output so far has left changed. It is one line of ASCII.
     pub fn reset(&self) -> Vec<u8> {
-        let unfinished = if self.writer.is_in_picture { STRING_TERMINATOR } else { b"" };
-        [unfinished, self.writer.modes.reset().as_bytes()].concat()
+        self.writer.modes.reset().into()
     }
 }
 
@@ -49,7 +48,6 @@ struct Writer {
     /// The printable ASCII since the last escape. The parser's own account does not tell `0` from no number.
     sequence: String,
     modes: Modes,
-    is_in_picture: bool,
     /// After `ESC k`, with which screen and tmux take a window's name. The parser would take the name for text.
     is_in_title: bool,
 }
@@ -128,26 +126,6 @@ impl Perform for Writer {
         if is_link || allowlist::is_colour_query(fields) {
             let end = if ends_with_bell { b"\x07" } else { STRING_TERMINATOR };
             self.out.extend([b"\x1b]", &*fields.join(&b';'), end].concat());
-        }
-    }
-
-    /// The only device control string that passes is a sixel picture, which is streamed.
-    fn hook(&mut self, _: &Params, intermediates: &[u8], is_overlong: bool, action: char) {
-        self.is_in_picture = self.is_whole(is_overlong) && intermediates.is_empty() && action == 'q';
-        if self.is_in_picture {
-            self.write_sequence();
-        }
-    }
-
-    fn put(&mut self, byte: u8) {
-        if self.is_in_picture && byte.is_ascii_graphic() {
-            self.out.push(byte);
-        }
-    }
-
-    fn unhook(&mut self) {
-        if std::mem::take(&mut self.is_in_picture) {
-            self.out.extend(STRING_TERMINATOR);
         }
     }
 }

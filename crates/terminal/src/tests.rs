@@ -52,7 +52,7 @@ fn only_what_is_left_changed_is_reset() {
     assert_eq!(reset_after("\x1b[?1049h\x1b[?25l\x1b[31mx\x1b[m\x1b[?25h\x1b[?1049l\x1b[>1u\x1b[<u"), "");
     assert_eq!(
         reset_after("\x1b[>1u\x1b[?1049h\x1b[>3u\x1b[?25l\x1b[?1000h\x1b[2;9r\x1b[8m\x1b(0\x1bPq~"),
-        "\x1b\\\x1b[<1u\x1b[?1049l\x1b[?1000l\x1b[?25h\x1b[<1u\x1b7\x1b[r\x1b8\x1b(B\x1b[m"
+        "\x1b[<1u\x1b[?1049l\x1b[?1000l\x1b[?25h\x1b[<1u\x1b7\x1b[r\x1b8\x1b(B\x1b[m"
     );
 }
 

@@ -48,8 +48,8 @@ fn work_gets_out_of_a_stopped_sandbox(case: &Case) {
 fn what_changed_since_the_diff_stays_behind(case: &Case) {
     let script = "$CD exec box sh -c 'echo seen > file'; fill; $CD diff box > /dev/null
         $CD exec box sh -c 'echo swap 1<> file'; $CD diff box --stat > /dev/null; ! $CD apply box; ls
-        $CD diff box > /dev/null; $CD apply box; cat file";
-    on_small_disk(case, script).prints("applied 0 changes\napplied 1 change\nswap").says("no diff has shown");
+        $CD diff box > /dev/null; $CD diff box file > /dev/null; $CD apply box; cat file";
+    on_small_disk(case, script).prints("applied 1 change\nswap").says("the state directory was full");
 }
 
 fn what_cannot_be_done_names_the_disk(case: &Case) {

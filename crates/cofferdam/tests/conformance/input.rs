@@ -14,6 +14,9 @@ fn a_tilde_works_in_every_path(case: &Case) {
     case.sh("--workspace=~/work --policy=~/policy.toml --log=~/log", "echo $FROM; cat file")
         .prints("policy\nseen");
     case.order("log verify ~/log").succeeds();
+    case.create("");
+    case.host("$CD cp '~/work/file' 'box:~/file'; $CD exec --workdir=~ box cat file").prints("seen");
+    case.host("COFFERDAM_HOME='~/state' $RUN true; ls -A; ls -d ../home/state").prints("../home/state");
 }
 
 fn a_pattern_to_hide_is_refused(case: &Case) {
@@ -22,6 +25,8 @@ fn a_pattern_to_hide_is_refused(case: &Case) {
     for flags in ["--hide *.env", "--hide ?.env", "--hide {a,b}.env", "--policy ../policy.toml"] {
         assert_eq!(case.sh(flags, "cat a.env").exits(125).says("pattern").out, "");
     }
+    case.write("../protect.toml", "version = 1\n[workspace]\nprotect = ['{a,b}.env']");
+    case.sh("--policy ../protect.toml", "true").exits(125).says("pattern");
     case.sh("--hide [id].env", "cat '[id].env' a.env").prints("secret");
 }
 

@@ -124,6 +124,11 @@ fn egress_stops_when_the_log_is_full(case: &Case) {
     assert!((500..9000).contains(&count) && case.records("egress.allow").len() >= count, "{count}");
     assert_eq!(case.records("egress.stop")[0]["cause"], "log-limit");
     case.order("log verify").succeeds();
+
+    case.create(&flags);
+    case.exec("box", "curl -fs --fail-early 'http://a.test/[1-9000]' > /dev/null").fails();
+    case.exec("box", "curl -fs http://a.test").fails().says("--log-limit");
+    case.order("grant box b.test --for 1m").exits(125).says("egress was stopped");
 }
 
 fn logs_are_kept_by_age_and_size_not_by_number(case: &Case) {
@@ -133,7 +138,9 @@ fn logs_are_kept_by_age_and_size_not_by_number(case: &Case) {
     case.host(copy).succeeds();
     case.sh("--name last", "true").succeeds();
     case.order("log verify first").succeeds();
-    case.order("log keep --age 2d").succeeds();
+    case.order("log keep --age 2").exits(125).says("with its unit");
+    case.order("log keep --age 7y").succeeds();
+    assert!(case.order("log keep --age 2d").succeeds().out.contains("removed 1"));
     let count = || case.host("ls ~/.local/state/cofferdam/logs | wc -l").out.trim().parse::<u32>().unwrap();
     assert_eq!(count(), 602);
     case.order("log keep --size 1m").succeeds();

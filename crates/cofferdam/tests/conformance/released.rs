@@ -70,6 +70,6 @@ fn the_server_has_its_key_sandbox_tokens_and_snapshot(case: &Case) {
         $CD exec $(call /sandboxes -d '{"templateID": "kept"}' | field "['sandboxID']") cat /home/user/note
         $CD key revoke $(cat /mnt/key); note | field "['code']""#;
     in_released_state(case, script)
-        .prints("released\nsandbox.start\nserved\nserved\n502")
+        .prints("released\nsandbox.start\nserved\nserved\n401")
         .never_says("no row");
 }

@@ -176,8 +176,12 @@ fn a_change_past_the_disk_limit_says_so_and_holds_up_no_other(case: &Case) {
 
 fn a_directory_that_the_host_renames_into_place_is_a_conflict(case: &Case) {
     case.host("mkdir -p src/deep draft/deep busy; echo old | tee busy/file > src/deep/file; echo mine > draft/deep/file").succeeds();
-    case.sh("--workspace-mode review --name job", "echo theirs | tee busy/file > src/deep/file").succeeds();
+    case.sh("--workspace-mode review --name job", "echo theirs | tee busy/file src/new > src/deep/file")
+        .succeeds();
     case.host("rm -r src; mv draft src; touch busy/other").succeeds();
-    case.order("apply job").exits(1).says("held back src/deep/file: the host changed it too");
+    case.order("apply job --overwrite src/new").succeeds();
+    for _ in 0..2 {
+        case.order("apply job").exits(1).says("held back src/deep/file: the host changed it too");
+    }
     case.host("cat src/deep/file busy/file").prints("mine\ntheirs");
 }

@@ -14,6 +14,8 @@ crate::cases![
     a_sandbox_is_paused_or_warned_at_its_timeout[Shell, Recent, RootCaller],
     an_auto_pause_waits_for_a_busy_warden[Container, RootCaller],
     a_lost_database_loses_no_sandbox[Container, RootCaller],
+    an_old_copy_of_the_database_loses_no_sandbox[Container, RootCaller],
+    what_a_drain_cannot_save_is_kept[Container, RootCaller],
     a_cut_upload_leaves_the_old_file[Shell, Recent, RootCaller],
     running_out_of_memory_is_named[Shell, Recent, Cgroups, RootCaller],
     a_revoked_key_takes_its_tokens_and_streams_along[Container, RootCaller],
@@ -62,7 +64,7 @@ driven! {
     a_pause_answers_the_requests_that_wait a_sandbox_is_paused_or_warned_at_its_timeout
     an_auto_pause_waits_for_a_busy_warden a_lost_database_loses_no_sandbox a_cut_upload_leaves_the_old_file
     running_out_of_memory_is_named a_revoked_key_takes_its_tokens_and_streams_along each_tenant_has_its_own_logs
-    code_that_is_cut_short_raises
+    code_that_is_cut_short_raises an_old_copy_of_the_database_loses_no_sandbox what_a_drain_cannot_save_is_kept
 }
 
 fn what_is_unsafe_is_refused_at_the_start(case: &Case) {

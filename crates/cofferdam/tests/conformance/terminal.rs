@@ -17,6 +17,7 @@ crate::cases![
     only_what_draws_reaches_the_terminal[Shell, Recent],
     a_pipe_and_a_raw_terminal_get_every_byte[Container],
     modes_that_the_sandbox_set_are_reset[Container],
+    full_screen_programs_look_the_same_through_the_filter[Container, UserCaller],
 ];
 
 const BASH: &[&str] = &["env", "PS1=prompt>", "bash", "--norc", "--noediting", "-i"];
@@ -174,5 +175,46 @@ fn modes_that_the_sandbox_set_are_reset(case: &Case) {
         }
         child.finish();
         pty.expect("\x1b[?1000l");
+    }
+}
+
+/// The caller's terminal is a tmux, which can print its screen with the colours.
+fn full_screen_programs_look_the_same_through_the_filter(case: &Case) {
+    case.write("text.sh", &"echo 'héllo 日本語' \u{1b}[31mred\u{1b}[m # $HOME\n".repeat(60));
+    // Each has a command, what it shows at first, keys, and what it shows after those.
+    let programs = [
+        ("vim -nNu NONE -c 'syntax on' -c 'set mouse=a number' text.sh", "héllo", ":vsplit Enter G", " 60 "),
+        ("less -R text.sh", "héllo", "/red Enter G", "(END)"),
+        (
+            "tmux -uf /dev/null new 'head -n 3 text.sh; cat' ';' set status-right end",
+            "end",
+            "typed C-b z",
+            "typed",
+        ),
+        ("htop", "Tasks", "F1", "Released under"),
+    ];
+    let tmux = |words: &str| {
+        case.host(&format!("SHELL=/bin/sh tmux -uf /dev/null -S ../tmux {words}")).succeeds().out
+    };
+    for (program, first, keys, last) in programs {
+        case.write("program.sh", program);
+        let modes = ["raw", "filtered"];
+        for mode in modes {
+            tmux(&format!("new -d -s {mode} -x 100 -y 30 \"$RUN --terminal {mode} sh program.sh\""));
+        }
+        let screen = |mode| {
+            tmux(&format!(
+                "capture-pane -ep -t {mode} ';' display -p -t {mode} '#{{cursor_x}} #{{cursor_y}} #{{alternate_on}} #{{mouse_any_flag}}'"
+            ))
+        };
+        for mode in modes {
+            eventually(first, || screen(mode).contains(first).then_some(()));
+            tmux(&format!("send -t {mode} {keys}"));
+        }
+        eventually(program, || {
+            Some(modes.map(screen)).filter(|[raw, filtered]| raw == filtered && raw.contains(last))
+        });
+        tmux("kill-server");
+        case.assert_nothing_left();
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::support::{Case, Finish, eventually};
 
-crate::cases![rm_waits_for_an_apply[Shell, Recent],  removals_may_race[Container]];
+crate::cases![rm_waits_for_an_apply[Shell, Recent],  removals_may_race[Container], rm_says_what_it_loses[Shell, Recent]];
 
 fn rm_waits_for_an_apply(case: &Case) {
     case.create("--workspace-mode review");
@@ -25,5 +25,19 @@ fn removals_may_race(case: &Case) {
         }
         exec.never_says("older release");
         case.order("ls -q").prints("");
+    }
+}
+
+fn rm_says_what_it_loses(case: &Case) {
+    case.create("--workspace-mode review");
+    case.host("$CD exec box touch lost; $CD rm --force box").succeeds().says("changes that were not applied");
+    if case.tier.is_microvm() {
+        case.create("");
+        case.order("rm --force box").succeeds().says("not copied back");
+    } else {
+        case.create("--workspace-mode review");
+        case.host("$CD exec box touch kept; $CD apply box; $CD rm --force box")
+            .succeeds()
+            .never_says("not applied");
     }
 }

@@ -30,20 +30,30 @@ impl Stage {
         Ok(Self { head, rest: Some(rest) })
     }
 
-    /// Writes in place, so that links, owners and watchers are as after any write. It goes from the end, and gives up
-    /// each piece's room before it needs that room again.
+    /// Writes in place, so that links, owners and watchers are as after any write. It goes from the end: what needs
+    /// new room is written before any old byte is, and each piece of the stage gives up its own room first.
     pub fn pour(self, file: &File) -> io::Result<()> {
+        let old = file.metadata()?.len();
+        let write = |piece: &[u8], start: u64| {
+            let (over, beyond) = piece
+                .split_at(usize::try_from(old.saturating_sub(start)).unwrap_or(usize::MAX).min(piece.len()));
+            file.write_all_at(beyond, start + over.len() as u64).inspect_err(|_| _ = file.set_len(old))?;
+            file.write_all_at(over, start)
+        };
+        let mut size = self.head.len() as u64;
         if let Some(rest) = self.rest {
             let (mut end, mut piece) = (rest.metadata()?.len(), vec![0; HEAD_BYTES]);
+            size += end;
             while end > 0 {
                 let start = (end - 1) / HEAD_BYTES as u64 * HEAD_BYTES as u64;
                 let piece = &mut piece[..usize::try_from(end - start).unwrap_or(HEAD_BYTES)];
                 rest.read_exact_at(piece, start)?;
                 rest.set_len(start)?;
-                file.write_all_at(piece, HEAD_BYTES as u64 + start)?;
+                write(piece, HEAD_BYTES as u64 + start)?;
                 end = start;
             }
         }
-        { file }.write_all(&self.head)
+        write(&self.head, 0)?;
+        if size < old { file.set_len(size) } else { Ok(()) }
     }
 }

@@ -153,13 +153,12 @@ fn store(
     account.make_directories(directory)?;
     let stage = Stage::fill(content, directory)?;
     let is_new = !path.exists();
-    let file =
-        open(path, OFlags::WRONLY | OFlags::CREATE | if is_new { OFlags::empty() } else { OFlags::TRUNC })?;
+    let file = open(path, OFlags::WRONLY | OFlags::CREATE)?;
     if is_new {
         // Not every filesystem keeps owners.
         let _ = fchown(&file, Some(account.uid), Some(account.gid));
     }
-    stage.pour(&file)?;
+    stage.pour(&file).inspect_err(|_| _ = is_new.then(|| std::fs::remove_file(path)))?;
     replace_metadata(&file, metadata)
         .map_err(|error| io::Error::new(error.kind(), format!("metadata: {error}")))?;
     let mut entry = json!({"name": name_of(path), "type": "file", "path": path.to_string_lossy()});

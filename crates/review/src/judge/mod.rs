@@ -75,19 +75,16 @@ impl Judge<'_> {
     }
 
     fn moved_directories(&self, all: &[Difference]) -> BTreeSet<PathBuf> {
-        let replaced = all.iter().filter(|change| change.old.version.is_leaf());
-        let parents: BTreeSet<_> = replaced.map(|change| parent(&change.path)).collect();
+        let parents: BTreeSet<_> = all.iter().map(|change| parent(&change.path)).collect();
         let above: BTreeSet<_> = parents.into_iter().flat_map(Path::ancestors).collect();
-        let is_moved = |path: &&Path| {
-            path.parent().is_some() && self.ledger.is_moved_in(path, self.host, self.scope.since)
-        };
+        let is_moved = |path: &&Path| self.ledger.is_moved_in(path, self.host, self.scope.since);
         above.into_iter().filter(is_moved).map(PathBuf::from).collect()
     }
 
     fn own_hold(&self, change: &mut Difference, leaves: bool, moved: &BTreeSet<PathBuf>) -> Option<Hold> {
         let Difference { path, old, new, seen, .. } = &*change;
-        let is_another = seen.as_ref().is_some_and(|seen| *seen != old.version)
-            || old.version.is_leaf() && outermost(moved, path).is_some();
+        let is_another =
+            seen.as_ref().is_some_and(|seen| *seen != old.version) || outermost(moved, path).is_some();
         let has_moved_on = is_another && !self.ledger.knows(path, &old.version);
         // A directory that the host lacks can come back with what is named in it.
         let may_overwrite = self.overwrite

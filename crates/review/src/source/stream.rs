@@ -89,7 +89,7 @@ fn read_content(
     }
     match collector.contents.reserve(size) {
         Some(reserved) => collector.contents.add(from, reserved),
-        None => collector.contents.spool(from),
+        None => collector.contents.spool(from, size),
     }
 }
 

@@ -102,7 +102,7 @@ fn content_is_bounded_before_it_is_read() {
             Ok(diff) => assert_eq!(
                 diff.changes
                     .iter()
-                    .filter(|change| change.held == Some(cofferdam_review::Hold::Unreadable))
+                    .filter(|change| change.held == Some(cofferdam_review::Hold::TooLarge))
                     .count(),
                 1
             ),
@@ -175,11 +175,11 @@ fn an_apply_that_is_killed_can_be_run_again() {
 }
 
 #[test]
-fn a_full_disk_is_an_error_and_leaves_files_whole() {
+fn only_a_full_workspace_stops_an_apply_and_it_leaves_files_whole() {
     const TMPFS: &str = "-t tmpfs -o size=256k tmpfs";
     let Some(small) = std::env::var_os(INNER).map(|inner| Path::new(&inner).join("small")) else {
         let (test, directory) =
-            ("a_full_disk_is_an_error_and_leaves_files_whole", tempfile::tempdir().unwrap());
+            ("only_a_full_workspace_stops_an_apply_and_it_leaves_files_whole", tempfile::tempdir().unwrap());
         let script = format!("mkdir small; mount {TMPFS} small");
         assert!(!can_mount(TMPFS) || again(test, &["unshare", "-Urm"], &script, directory.path()));
         return;
@@ -191,13 +191,15 @@ fn a_full_disk_is_an_error_and_leaves_files_whole() {
         sh(&scene.top, &mount);
         scene.scope.since = std::time::SystemTime::now();
         sh(&small, "head -c 200k /dev/zero > filler");
-        let error = scene.with(|review, source| review.apply(source, &[], false)).unwrap_err();
-        assert!(
-            error.kind() == std::io::ErrorKind::StorageFull && error.to_string().contains("big"),
-            "{error}"
-        );
-        assert_eq!(scene.host("ls -A; cat big"), "big\ngone\nold");
-        sh(&small, "rm filler");
+        if full == "host" {
+            let error = scene.with(|review, source| review.apply(source, &[], false)).unwrap_err();
+            assert!(
+                error.kind() == std::io::ErrorKind::StorageFull && error.to_string().contains("big"),
+                "{error}"
+            );
+            assert_eq!(scene.host("ls -A; cat big"), "big\ngone\nold");
+            sh(&small, "rm filler");
+        }
         assert_eq!(scene.apply(&[]).applied, paths(&["big", "gone"]));
         sh(&scene.top, &format!("umount {full}; rm -r {}/x", small.display()));
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::io;
 use std::time::Duration;
 
-use cofferdam_policy::{Size, Timeout, defaults};
+use cofferdam_policy::{Age, Size, defaults};
 use cofferdam_wire::{Failure, Result, Step};
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,7 @@ const VERSION: u32 = 1;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Retention {
     /// Since a log's last record.
-    pub age: Timeout,
+    pub age: Age,
     /// Of all the owner's logs together.
     pub size: Size,
 }
@@ -56,10 +56,10 @@ impl Store {
         }
     }
 
-    /// Also prunes by it.
-    pub fn set_retention(&self, retention: Retention) -> Result<()> {
+    /// Also prunes by it, and returns how many logs that removed.
+    pub fn set_retention(&self, retention: Retention) -> Result<usize> {
         // First, so that a lower limit makes room on a full disk.
-        self.prune(retention);
+        let removed = self.prune(retention);
         let write = || -> io::Result<()> {
             let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
             serde_json::to_writer(&mut file, &Stored { version: VERSION, retention })?;
@@ -67,7 +67,7 @@ impl Store {
             file.persist(self.path.join(FILE))?;
             Ok(())
         };
-        write().step(format_args!("write {}", quoted(&self.path.join(FILE))))
+        write().step(format_args!("write {}", quoted(&self.path.join(FILE)))).map(|()| removed)
     }
 
     /// Prunes by the stored retention, unless that was done within the hour.
@@ -79,12 +79,12 @@ impl Store {
             return Ok(());
         }
         let _ = fs::File::create(marker);
-        self.retention().map(|retention| self.prune(retention))
+        self.retention().map(|retention| _ = self.prune(retention))
     }
 
-    /// Removes the finished logs that are too old, and then the oldest until the rest fit.
-    pub fn prune(&self, Retention { age, size }: Retention) {
-        let mut logs = Vec::new();
+    /// Removes the finished logs that are too old, and then the oldest until the rest fit. Returns how many.
+    pub fn prune(&self, Retention { age, size }: Retention) -> usize {
+        let (mut logs, mut removed) = (Vec::new(), 0);
         for segments in self.logs().unwrap_or_default().into_values() {
             let files: Vec<_> = segments.iter().flat_map(|segment| segment.symlink_metadata()).collect();
             let bytes: u64 = files.iter().map(|file| file.len().next_multiple_of(4096)).sum();
@@ -102,9 +102,10 @@ impl Store {
                 for segment in segments {
                     let _ = fs::remove_file(segment);
                 }
-                total -= bytes;
+                (total, removed) = (total - bytes, removed + 1);
             }
         }
+        removed
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use cofferdam_policy::Isolation;
 use cofferdam_wire::{Failure, Result};
 
 use super::{Handle, out_of_turn};
@@ -52,6 +53,8 @@ impl Handle {
 
     /// Stops it, and removes all that is kept of it. With `force` it is killed, so a microVM copies nothing back.
     pub fn remove(&self, force: bool) -> Result<Ended> {
+        let holds_copy =
+            self.isolation() == Isolation::Microvm && self.record.writes_to_host() && self.is_alive()?;
         // The command that has the turn may be waiting for a sandbox that hangs.
         let early = match (force, self.is_delegated) {
             (true, _) => self.kill().map(|()| Ended::default())?,
@@ -64,10 +67,29 @@ impl Handle {
             failure.detail(&format!("\ncofferdam: `cofferdam rm --force {}` kills it", self.title()))
         })?);
         lines.retain(|line| !line.contains(crate::reviewing::AWAITING));
-        if self.may_hold_changes() {
-            lines.push(format!("{} had changes that were not applied, and they are gone", self.title()));
+        lines.extend(
+            self.describe_loss().map(|had| {
+                format!("{} {had} changes that were not applied, and they are gone", self.title())
+            }),
+        );
+        if force && holds_copy {
+            lines.push(format!(
+                "{} was killed, so what it wrote to shared paths was not copied back",
+                self.title()
+            ));
         }
         self.folder.remove().map(|()| (status, lines))
+    }
+
+    /// Counting a killed microVM's changes would take another machine.
+    fn describe_loss(&self) -> Option<&'static str> {
+        let layer = self.folder.read().ok().and_then(|record| self.folder.layer(&record));
+        let is_in_disk = layer.is_some_and(|layer| layer.join(crate::reviewing::DISK).exists());
+        match self.may_hold_changes().then(|| (!is_in_disk).then(|| self.count_changes()))? {
+            Some(Ok(0)) => None,
+            Some(Ok(_)) => Some("had"),
+            _ => Some("may have had"),
+        }
     }
 
     /// Kills and removes a sandbox whose record cannot be read.

@@ -240,7 +240,7 @@ impl Handle {
 
     /// What `inspect --json` prints.
     pub fn inspect(&self) -> Result<Value> {
-        let record = self.folder.read()?;
+        let record = read_or_mend(&self.folder)?;
         let time = |time: SystemTime| humantime::format_rfc3339_seconds(time).to_string();
         let (is_alive, policy) = (self.folder.is_alive()?, crate::launch::shown_policy(&record.policy));
         let mut facts = json!({

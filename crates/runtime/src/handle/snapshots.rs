@@ -125,6 +125,7 @@ impl Handle {
                 .remedy(format!("use --isolation {}", own.isolation)));
         }
         (own.network.allow, own.network.deny) = (policy.network.allow.clone(), policy.network.deny.clone());
+        own.limits.log = policy.limits.log;
         Ok(if own == *policy || depth != Depth::Whole { depth } else { Depth::FilesOnly })
     }
 }

@@ -100,21 +100,27 @@ impl Journal {
 
     /// Egress has stopped for this shortage, or with none, goes on again.
     pub fn egress_stopped(&mut self, shortage: Option<Shortage>) {
-        let (cause, story) = match shortage {
-            None => return self.record("egress.resume", json!({})),
-            Some(Shortage::Limit) => {
-                let limit = self.limits.log.unwrap_or(defaults::LOG);
-                (
-                    "log-limit",
-                    format!("the audit log has reached its limit of {limit}; raise it with --log-limit"),
-                )
-            }
-            Some(Shortage::Disk) => {
-                ("disk-full", format!("the audit log has no room; {}", full_disk_remedy()))
-            }
+        let Some((cause, story)) = shortage.map(|shortage| self.describe_stop(shortage)) else {
+            return self.record("egress.resume", json!({}));
         };
         self.record("egress.stop", json!({ "cause": cause }));
-        self.tell(format!("egress was stopped: {story}"));
+        self.tell(story);
+    }
+
+    /// Why egress is stopped, for as long as it is.
+    pub fn egress_stop(&self) -> Option<String> {
+        self.log_shortage().map(|shortage| self.describe_stop(shortage).1)
+    }
+
+    fn describe_stop(&self, shortage: Shortage) -> (&'static str, String) {
+        let limit = self.limits.log.unwrap_or(defaults::LOG);
+        let (cause, story) = match shortage {
+            Shortage::Limit => {
+                ("log-limit", format!("has reached its limit of {limit}; raise it with --log-limit"))
+            }
+            Shortage::Disk => ("disk-full", format!("has no room; {}", full_disk_remedy())),
+        };
+        (cause, format!("egress was stopped: the audit log {story}"))
     }
 
     pub fn inbound(&mut self, Publish { outside, inside }: Publish) {

@@ -107,10 +107,10 @@ impl Journal {
 
     /// What has been refused since the last call.
     pub fn take_news(&mut self) -> Vec<String> {
-        self.take_alerts()
-            .into_iter()
-            .chain(std::mem::take(&mut self.connections).into_summary("connections"))
-            .collect()
+        let mut lines = self.take_alerts();
+        let stop = self.egress_stop().filter(|stop| !lines.contains(stop));
+        lines.extend(std::mem::take(&mut self.connections).into_summary("connections").chain(stop));
+        lines
     }
 
     pub fn take_alerts(&mut self) -> Vec<String> {

@@ -49,6 +49,13 @@ pub(crate) struct Record {
 }
 
 impl Record {
+    /// Whether it has a share that is writable and not reviewed.
+    pub fn writes_to_host(&self) -> bool {
+        let Policy { workspace, files, .. } = &self.policy;
+        self.workspace.is_some() && workspace.mode == cofferdam_policy::WorkspaceMode::Write
+            || !files.write.is_empty()
+    }
+
     /// For a long-lived sandbox like this one.
     pub fn spec(&self) -> Spec {
         Spec {

@@ -57,6 +57,7 @@ pub(crate) fn fixed_paths(spec: &Spec, state: &State) -> Result<Vec<PathBuf>> {
 impl Guards {
     pub fn survey(spec: &Spec, view: &View, state: &State) -> Result<Self> {
         let protection = protection(spec, view);
+        protection.add.iter().try_for_each(|path| super::refuse_pattern("protect", path))?;
 
         let mut guards =
             Self { surveys: Vec::new(), opened: Vec::new(), locks: BTreeSet::new(), pins: BTreeSet::new() };

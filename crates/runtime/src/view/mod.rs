@@ -220,17 +220,18 @@ fn find_share(path: &Path, writable: bool, untrusted: &[PathBuf]) -> Result<Reso
     }
 }
 
-/// Refuses a path to hide that is missing and is written like a pattern: taken literally, it would hide nothing.
 pub fn check_hidden(policy: &cofferdam_policy::Policy) -> Result<()> {
-    for cofferdam_policy::PolicyPath(path) in &policy.files.hide {
-        let mut missing = path.ancestors().take_while(|above| above.symlink_metadata().is_err());
-        let is_pattern =
-            |name: &[u8]| name.starts_with(b"$") || name.iter().any(|byte| b"*?[{".contains(byte));
-        if missing.any(|above| is_pattern(above.file_name().unwrap_or_default().as_encoded_bytes())) {
-            let cause = "it is a pattern or a variable, but only plain paths work here";
-            return Err(Failure::new(format_args!("hide {}", quoted(path)), cause)
-                .remedy("list each path, or the directory that holds them"));
-        }
+    policy.files.hide.iter().try_for_each(|path| refuse_pattern("hide", &path.0))
+}
+
+/// Refuses a path that is missing and is written like a pattern: taken literally, it would guard nothing.
+fn refuse_pattern(verb: &str, path: &Path) -> Result<()> {
+    let mut missing = path.ancestors().take_while(|above| above.symlink_metadata().is_err());
+    let is_pattern = |name: &[u8]| name.starts_with(b"$") || name.iter().any(|byte| b"*?[{".contains(byte));
+    if missing.any(|above| is_pattern(above.file_name().unwrap_or_default().as_encoded_bytes())) {
+        let cause = "it is a pattern or a variable, but only plain paths work here";
+        return Err(Failure::new(format_args!("{verb} {}", quoted(path)), cause)
+            .remedy("list each path, or the directory that holds them"));
     }
     Ok(())
 }

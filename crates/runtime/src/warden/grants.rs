@@ -14,6 +14,7 @@ impl Warden {
     pub(super) fn grant(&mut self, rule: &str, time: Duration) -> Result<Vec<String>> {
         let hosts: Rule = rule.parse().step("grant it")?;
         let step = format_args!("grant {hosts}");
+        self.supervisor.journal.egress_stop().map_or(Ok(()), Err).step(step)?;
         let end = SystemTime::now()
             .checked_add(time)
             .map_or(self.claim.record.expires, |end| end.min(self.claim.record.expires));

@@ -53,6 +53,7 @@ impl Warden {
             "shim": guest.behind.as_ref().map(|behind| observe(&behind.shim)),
             "sees": self.launch.sight,
             "grants": grants,
+            "egress_stop": self.supervisor.journal.egress_stop(),
             "usage": {
                 "processes": processes,
                 "commands": self.jobs.len(),

@@ -93,9 +93,7 @@ impl Warden {
         let command = Command {
             arguments: exec.arguments,
             environment: environment.into_iter().collect(),
-            directory: exec
-                .directory
-                .map_or_else(|| base.directory.clone(), |path| Path::new(&base.directory).join(path).into()),
+            directory: exec.directory.map_or_else(|| base.directory.clone(), |path| self.path_inside(&path)),
             streams: streams.unwrap_or(PIPES),
             filter: base.filter.clone(),
             programs: base.programs.clone(),
@@ -116,6 +114,18 @@ impl Warden {
         Ok(())
     }
 
+    /// A relative path starts where commands do, and `~` is the sandbox's home.
+    fn path_inside(&self, path: &OsStr) -> std::ffi::OsString {
+        let in_home =
+            path.as_bytes().strip_prefix(b"~").filter(|rest| rest.first().is_none_or(|byte| *byte == b'/'));
+        match in_home {
+            Some(rest) => {
+                [self.launch.blueprint.view.home.as_os_str(), OsStr::from_bytes(rest)].join(OsStr::new(""))
+            }
+            None => Path::new(&self.launch.command.directory).join(path).into(),
+        }
+    }
+
     /// Nothing runs that is not in the log.
     fn record_start(&mut self, id: JobId, kind: &'static str, fields: Value) -> Result<()> {
         self.supervisor.journal.record_order(kind, fields).inspect_err(|_| _ = self.jobs.remove(&id))
@@ -125,15 +135,7 @@ impl Warden {
         let id = self.admit("reach the sandbox's files", Job::brief(client))?;
         let direction = if matches!(errand, Errand::Pack(_)) { "out" } else { "in" };
         if let Errand::Pack(path) | Errand::Unpack(path) = &mut errand {
-            let in_home = path
-                .as_bytes()
-                .strip_prefix(b"~")
-                .filter(|rest| rest.first().is_none_or(|byte| *byte == b'/'));
-            *path = match in_home {
-                Some(rest) => [self.launch.blueprint.view.home.as_os_str(), OsStr::from_bytes(rest)]
-                    .join(OsStr::new("")),
-                None => Path::new(&self.launch.command.directory).join(&*path).into(),
-            };
+            *path = self.path_inside(path);
             self.record_start(
                 id,
                 "file.copy",

@@ -174,6 +174,8 @@ impl Warden {
         // A guest that is parked for a snapshot takes no request.
         if takes_orders {
             self.watch_time();
+        } else if self.claim.record.time_left().is_zero() {
+            self.supervisor.close_egress();
         }
         if turn.has_ticked {
             self.on_tick()?;

@@ -66,6 +66,10 @@ impl Member {
         lock(&self.tenants).terms.get(tenant).cloned().unwrap_or_else(Tenant::nobody)
     }
 
+    pub fn knows(&self, tenant: &str) -> bool {
+        lock(&self.tenants).terms.contains_key(tenant)
+    }
+
     pub fn is_for(&self, tenant: &str) -> bool {
         let terms = self.terms(tenant);
         lock(&self.machine).as_ref().is_some_and(|machine| machine.is_for(tenant, &terms))

@@ -83,10 +83,11 @@ fn in_sandbox(text: &OsStr) -> Option<(String, &Path)> {
 }
 
 pub fn copy(Copy { from, to }: &Copy) -> Status {
+    let on_host = |path: &OsString| crate::paths::typed_path(path.clone());
     match (in_sandbox(from), in_sandbox(to)) {
-        (None, Some((sandbox, to))) => Handle::find(&sandbox)?.copy_in(from.as_ref(), to)?,
+        (None, Some((sandbox, to))) => Handle::find(&sandbox)?.copy_in(&on_host(from)?, to)?,
         (Some((sandbox, from)), None) => {
-            Handle::find(&sandbox)?.copy_out(from, to.as_ref())?.iter().for_each(print::note)
+            Handle::find(&sandbox)?.copy_out(from, &on_host(to)?)?.iter().for_each(print::note)
         }
         _ => {
             let remedy = "write one as SANDBOX:PATH, and start a host's path that has a colon with `./`";

@@ -4,7 +4,7 @@ use std::io::BufReader;
 use std::path::Path;
 
 use clap::Subcommand;
-use cofferdam_policy::{Size, Timeout, printable};
+use cofferdam_policy::{Age, Size, printable};
 use cofferdam_runtime::audit::{self, Reader, Retention, Store, Verdict};
 use cofferdam_runtime::{Failure, Result, Step};
 use serde_json::{Map, Value, json};
@@ -33,7 +33,7 @@ pub enum Command {
     Keep {
         /// Remove a log this long after its last record [at first: 90d]
         #[arg(long, value_name = "DURATION")]
-        age: Option<Timeout>,
+        age: Option<Age>,
         /// Remove the oldest while all together are larger than this [at first: 10GiB]
         #[arg(long)]
         size: Option<Size>,
@@ -51,24 +51,20 @@ pub fn run(command: Command) -> Status {
     }
 }
 
-fn keep(age: Option<Timeout>, size: Option<Size>, json: bool) -> Status {
+fn keep(age: Option<Age>, size: Option<Size>, json: bool) -> Status {
     let store = Store::open(None)?;
     // With both, the stored setting is not needed, and may be damaged.
     let old = if age.is_some() && size.is_some() { Retention::default() } else { store.retention()? };
     let new = Retention { age: age.unwrap_or(old.age), size: size.unwrap_or(old.size) };
-    if age.is_some() || size.is_some() {
-        store.set_retention(new)?;
-    }
-    let (age, size) = (humantime::format_duration(new.age.duration()), new.size);
-    let days = new.age.duration().as_secs_f64() / 86_400.0;
-    print::line(match json {
-        true => {
-            json!({ "age_seconds": new.age.duration().as_secs(), "size_bytes": size.bytes() }).to_string()
+    let removed = if age.is_some() || size.is_some() { store.set_retention(new)? } else { 0 };
+    let Retention { age, size } = new;
+    print::line(match (json, removed) {
+        (true, _) => {
+            json!({ "age_seconds": age.duration().as_secs(), "size_bytes": size.bytes(), "removed": removed })
+                .to_string()
         }
-        false if days > 1.0 && days.fract() == 0.0 => {
-            format!("logs are kept for {days} days, up to {size} in all")
-        }
-        false => format!("logs are kept for {age}, up to {size} in all"),
+        (false, 0) => format!("logs are kept for {age}, up to {size} in all"),
+        (false, _) => format!("logs are kept for {age}, up to {size} in all; removed {removed}"),
     })?;
     Ok(0)
 }

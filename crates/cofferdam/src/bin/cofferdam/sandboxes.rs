@@ -47,7 +47,7 @@ pub struct Named {
 pub struct Remove {
     #[command(flatten)]
     named: Named,
-    /// Kill it at once, so that a microVM copies nothing back
+    /// Kill it, so that a microVM copies nothing back
     #[arg(long, short)]
     force: bool,
 }

@@ -41,7 +41,8 @@ def serve(flags="", tenants="", says=""):
     while not lines or "listening on" not in lines[-1]:
         lines.append(server.stderr.readline())
         assert lines[-1], lines
-    assert says in "".join(lines) and (says or len(lines) == 1), lines
+    server.said = "".join(lines)
+    assert says in server.said and (says or len(lines) == 1), lines
     return server
 
 
@@ -476,12 +477,19 @@ def a_sandbox_is_paused_or_warned_at_its_timeout():
     serve("--timeout 1h")
     box = Sandbox.create(lifecycle={"on_timeout": "pause", "paused_retention": 3000})
     path = f"/sandboxes/{box.sandbox_id}"
-    assert "server" in subprocess.run([os.environ["CD"], "extend", box.sandbox_id, "--by", "1h"], capture_output=True, text=True).stderr
+    assert (
+        "server"
+        in subprocess.run(
+            [os.environ["CD"], "extend", box.sandbox_id, "--by", "1h"], capture_output=True, text=True
+        ).stderr
+    )
     sleeper = box.commands.run("sleep 600", background=True)
     box.set_timeout(0)
     eventually(lambda: box.get_info().state == "paused")
     assert 2900 < box.get_info().paused_expires_at.timestamp() - time.time() <= 3000
-    assert [each.pid for each in box.connect().commands.list()] == [sleeper.pid] and box.get_info().paused_expires_at is None
+    assert [each.pid for each in box.connect().commands.list()] == [
+        sleeper.pid
+    ] and box.get_info().paused_expires_at is None
     box.pause()
     box.set_paused_retention(9000)
     assert box.get_info().paused_expires_at.timestamp() - time.time() < 3600
@@ -503,12 +511,55 @@ def an_auto_pause_waits_for_a_busy_warden():
     box = Sandbox.create(lifecycle={"on_timeout": "pause"})
     box.files.write("kept", "yes")
     warden = json.loads(cofferdam("inspect", "--json", box.sandbox_id))["pid"]
+    (Path.home() / f".local/state/cofferdam/sandboxes/{box.sandbox_id}/record.json").write_text("")
     os.kill(warden, signal.SIGSTOP)
     box.set_timeout(0)
     time.sleep(3)
     os.kill(warden, signal.SIGCONT)
     eventually(lambda: box.get_info().state == "paused")
     assert box.connect().files.read("kept") == "yes"
+    # One that the operator has resumed is not deleted as a paused one.
+    box.pause()
+    cofferdam("resume", box.sandbox_id)
+    box.set_paused_retention(1)
+    eventually(lambda: box.get_info().state == "running")
+
+
+def what_a_drain_cannot_save_is_kept():
+    Path("host/proc/sys/kernel/random").mkdir(parents=True)
+    Path("host/proc/sys/kernel/random/boot_id").write_text("one")
+    Path("host/proc/stat").write_text(f"btime {int(time.time()) - 3660}")
+    server, box = serve(), Sandbox.create()
+    out(box, "echo yes > kept; mkdir -p $(printf 'd/%.0s' $(seq 450))")
+    box.pause()
+    stop(server)
+    server = serve("--host-root host --max-host-age 1h --drain-deadline 1ms --reboot-sentinel reboot", says="draining")
+    if "is kept" not in server.said:
+        assert any("is kept" in line for line in server.stderr)
+    assert call("POST", f"/sandboxes/{box.sandbox_id}/connect").status_code == 503 and not Path("reboot").exists()
+    stop(server)
+    serve()
+    assert box.connect().files.read("kept") == "yes\n"
+
+
+def an_old_copy_of_the_database_loses_no_sandbox():
+    server, stored, resumed = serve(), Sandbox.create(), Sandbox.create()
+    for box in stored, resumed:
+        box.files.write("kept", "yes")
+    resumed.pause(keep_memory=False)
+    server.terminate()
+    server.wait()
+    directory = Path.home() / ".local/state/cofferdam/server"
+    shutil.copy(directory / "server.db", "backup")
+    server = serve()
+    stored.pause(keep_memory=False)
+    resumed.connect()
+    stop(server)
+    for file in directory.glob("server.db*"):
+        file.unlink()
+    shutil.copy("backup", directory / "server.db")
+    serve()
+    assert [box.connect().files.read("kept") for box in (stored, resumed)] == ["yes"] * 2
 
 
 def a_lost_database_loses_no_sandbox():
@@ -550,9 +601,16 @@ def a_cut_upload_leaves_the_old_file():
             client.sendall(f"{head}Content-Length: {2 * size}\r\n\r\n".encode() + b"n" * size)
             time.sleep(0.5)
     assert out(box, "sleep 0.5; ls -A up | xargs; head -c 9 up/file") == "file twin\nold"
+    if "microvm" not in TIER:
+        out(box, "dd if=/dev/zero of=big bs=1M count=700; true")
+        for name in "file", "new":
+            raises(e2b.SandboxException, lambda name=name: box.files.write("up/" + name, "n" * 900_000))
+        assert out(box, "rm big; ls -A up | xargs; head -c 9 up/file") == "file twin\nold"
     data = os.urandom((3 << 20) + 7)
     box.files.write("up/file", data)
     assert box.files.read("up/twin", format="bytes") == data and out(box, "stat -c %a up/file") == "600"
+    box.files.write("up/file", "short")
+    assert box.files.read("up/twin") == "short"
 
 
 def running_out_of_memory_is_named():
@@ -577,12 +635,15 @@ def a_revoked_key_takes_its_tokens_and_streams_along():
     def reach(through):
         to = {"E2b-Sandbox-Id": through.sandbox_id, "E2b-Sandbox-Port": "8000"}
         port = httpx.get(URL, headers=to | {"E2B-Traffic-Access-Token": through.traffic_access_token})
-        return through.is_running(), port.is_success, httpx.get(through.download_url("file")).is_success
+        to |= {"E2b-Sandbox-Port": "49983", "X-Access-Token": through._envd_access_token}
+        answers = httpx.get(URL + "/health", headers=to), port, httpx.get(through.download_url("file"))
+        return tuple(answer.is_success for answer in answers)
 
     eventually(lambda: reach(other) == reach(box) == (True, True, True))
     kept, cut = (each.commands.run("cat", background=True, stdin=True, timeout=20) for each in (box, other))
     cofferdam("key", "revoke", leaked)
-    assert reach(other) == (False, False, False) and not made.is_running()
+    assert reach(other) == (False, False, False)
+    assert "revoked" in str(raises(e2b.AuthenticationException, lambda: made.commands.run("true")))
     assert "revoked" in str(raises(e2b.AuthenticationException, cut.wait))
     assert httpx.put(upload, content=b"x").status_code == 404
     box.commands.send_stdin(kept.pid, "open")
