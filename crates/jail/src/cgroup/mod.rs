@@ -45,6 +45,8 @@ impl Controller {
 pub(crate) struct Cgroups {
     limits: Vec<(Controller, Enforcement, PathBuf)>,
     directories: Vec<PathBuf>,
+    /// A lock on each directory. A keeper in another pid namespace cannot tell by our pid that we live.
+    locks: Vec<File>,
     unified: Option<File>,
     fallback: Option<Failure>,
     vacated: Option<Vacated>,
@@ -90,9 +92,10 @@ impl Cgroups {
         let directory = own.join(format!("{PREFIX}{}", std::process::id()));
         if !self.directories.contains(&directory) {
             // One left by a killed keeper that had this pid.
-            let _ = fs::remove_dir(&directory);
+            remove_unlocked(&directory);
             fs::create_dir(&directory).step(within)?;
             self.directories.push(directory.clone());
+            self.locks.push(File::open(&directory).and_then(|lock| lock.lock().map(|()| lock)).step(within)?);
         }
         set_limit(&directory, version, controller, value).step(within)?;
         if version == Enforcement::CgroupV2 {
@@ -151,9 +154,15 @@ impl Cgroups {
             let keeper = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse::<u32>().ok());
             let keeper = keeper.and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
             if keeper.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH)) {
-                let _ = fs::remove_dir(sibling.path());
+                remove_unlocked(&sibling.path());
             }
         }
+    }
+}
+
+fn remove_unlocked(directory: &Path) {
+    if File::open(directory).is_ok_and(|lock| lock.try_lock().is_ok()) {
+        let _ = fs::remove_dir(directory);
     }
 }
 
