@@ -18,7 +18,6 @@ fn what_draws_or_asks_in_the_terminals_words_passes_unchanged() {
         "\x1b[?1049h\x1b[?1006;1000h\x1b[?2004h\x1b[?25l\x1b=\x1b(0qq\x1b(B\x1b[2 q\x1b[>4;2m\x1b[>1u",
         "\x1b[c\x1b[>c\x1b[6n\x1b[>q\x1b[18t\x1b[?2026$p\x1b]11;?\x07\x1b]4;7;?\x1b\\",
         "\x1b]8;id=1;https://example.com/a;b\x1b\\link\x1b]8;;\x1b\\",
-        "\x1bP0;1q\"1;1;2;2#0~~-\x1b\\",
     ] {
         assert_eq!(passed(text), text);
     }
@@ -32,6 +31,7 @@ fn what_acts_outside_the_window_or_types_is_dropped() {
         "\x1b]0;title\x07\x1b[21t",
         "\x1bktitle\x1b\\",
         "\x1b[8;1;1t\x1b[2t\x1b[4294967317t\x1b[18;21t",
+        "\x1bP0;1q\"1;1;2;2#0~~-\x1b\\",
         "\x1bP$qtext\x1b\\\x1bP+q544e\x1b\\",
         "\x1bPtmux;\x1b\x1b]52;c;aGk=\x07\x1b\\",
         "\x1b_Gt=f;L2V0Yy9wYXNzd2Q=\x1b\\",
