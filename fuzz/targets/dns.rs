@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| cofferdam_agent::fuzz::dns(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| cofferdam_init::fuzz::dns(input));

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use cofferdam_policy::Policy;
-use cofferdam_runtime::{Failure, Handle, Result, Spec, Step, caller_home, check_name};
+use cofferdam_supervisor::{Failure, Handle, Result, Spec, Step, caller_home, check_name};
 
 use crate::{Error, Sandbox, check_ready};
 
@@ -68,7 +68,7 @@ impl Builder {
         policy
             .anchor(&std::env::current_dir().unwrap_or_else(|_| "/".into()), caller_home().as_deref())
             .step(step)?;
-        cofferdam_runtime::check_hidden(&policy)?;
+        cofferdam_supervisor::check_hidden(&policy)?;
         Ok(Spec {
             policy,
             workspace: self.workspace.map(std::path::absolute).transpose().step("find the workspace")?,

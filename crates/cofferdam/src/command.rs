@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cofferdam_runtime::Exec;
+use cofferdam_supervisor::Exec;
 
 /// A command for [`crate::Sandbox::exec`] or [`crate::Sandbox::detach`].
 #[derive(Clone, Debug)]

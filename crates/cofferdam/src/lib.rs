@@ -28,7 +28,7 @@ mod sandbox;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use builder::Builder;
-use cofferdam_runtime::Failure;
+use cofferdam_supervisor::Failure;
 pub use command::{Command, Output};
 pub use sandbox::{Applied, Sandbox};
 
@@ -39,7 +39,7 @@ static IS_READY: AtomicBool = AtomicBool::new(false);
 /// A sandbox's supervisor, jails, proxy and agent are fresh executions of your program. In those, this plays the
 /// part and exits. In your own process it returns at once. A gVisor or microVM guest can read your executable.
 pub fn init() {
-    if let Some(status) = cofferdam_runtime::play_internal_role() {
+    if let Some(status) = cofferdam_supervisor::play_internal_role() {
         std::process::exit(status.into());
     }
     IS_READY.store(true, Ordering::Relaxed);

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cofferdam_runtime::{Depth, Failure, Handle, Step};
+use cofferdam_supervisor::{Depth, Failure, Handle, Step};
 
 use crate::{Command, Error, Output, check_ready};
 
@@ -164,7 +164,7 @@ impl Sandbox {
     /// Ends the sandbox, and removes its snapshots and unapplied changes.
     pub fn remove(self) -> Result<()> {
         match self.0.remove(false).map_err(Error)? {
-            (cofferdam_runtime::status::FAILED_AFTER_START, lines) => {
+            (cofferdam_supervisor::status::FAILED_AFTER_START, lines) => {
                 Err(Error(Failure::new("end the sandbox in order", lines.join("; "))))
             }
             _ => Ok(()),

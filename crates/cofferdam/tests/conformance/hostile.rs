@@ -1,7 +1,7 @@
 //! A mock in the agent's place breaks the channel's rules, against the real shim and supervisor.
 
 use cofferdam_link::FromGuest;
-use cofferdam_wire::agent::{Call, Class, Ending, Event, Limit, Purpose};
+use cofferdam_wire::init::{Call, Class, Ending, Event, Limit, Purpose};
 use cofferdam_wire::job::JobEvent;
 
 use crate::support::{Case, Finish, Ran, status_field};

@@ -7,7 +7,7 @@ use std::path::Path;
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use cofferdam_policy::{Terminal, Timeout, Variable};
-use cofferdam_runtime::{Exec, Failure, Handle, check_name};
+use cofferdam_supervisor::{Exec, Failure, Handle, check_name};
 
 use crate::{Status, print};
 

@@ -6,7 +6,7 @@ use clap::Subcommand;
 use cofferdam_kernel::apt::Offer;
 use cofferdam_kernel::{Prepared, Store};
 use cofferdam_policy::printable;
-use cofferdam_runtime::{Result, state_directory};
+use cofferdam_supervisor::{Result, state_directory};
 use serde_json::{Value, json};
 
 use crate::paths::path;

@@ -1,9 +1,9 @@
 //! `cofferdam key`.
 
 use clap::{Args, Subcommand};
-use cofferdam_runtime::check_name;
 use cofferdam_server::fleet::ClusterKeys;
 use cofferdam_server::{Key, Keys, Store};
+use cofferdam_supervisor::check_name;
 use serde_json::{Value, json};
 
 use crate::{Status, print};

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use cofferdam_policy::{Layers, MAX_FILE_BYTES, ParseError, Policy};
-use cofferdam_runtime::{Failure, Step, caller_home};
+use cofferdam_supervisor::{Failure, Step, caller_home};
 
 use crate::paths::absolute;
 
@@ -51,8 +51,8 @@ pub fn load(path: &Path) -> Result<Loaded, Box<dyn Error>> {
     } else {
         loader.layers.finish().step(format_args!("combine {} with what it extends", path.display()))?
     };
-    cofferdam_runtime::check_hidden(&policy)?;
-    cofferdam_runtime::effective_rules(&policy.watch)?;
+    cofferdam_supervisor::check_hidden(&policy)?;
+    cofferdam_supervisor::effective_rules(&policy.watch)?;
     cofferdam_jail::Narrowed::new(policy.syscalls.allow.as_deref())?;
     Ok(Loaded { policy, files: loader.files })
 }

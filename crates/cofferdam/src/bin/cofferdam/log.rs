@@ -5,8 +5,8 @@ use std::path::Path;
 
 use clap::Subcommand;
 use cofferdam_policy::{Age, Size, printable};
-use cofferdam_runtime::audit::{self, Reader, Retention, Store, Verdict};
-use cofferdam_runtime::{Failure, Result, Step};
+use cofferdam_supervisor::audit::{self, Reader, Retention, Store, Verdict};
+use cofferdam_supervisor::{Failure, Result, Step};
 use serde_json::{Map, Value, json};
 
 use crate::{Status, print};

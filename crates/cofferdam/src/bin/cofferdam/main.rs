@@ -27,7 +27,7 @@ mod snapshot;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use cofferdam_runtime::status;
+use cofferdam_supervisor::status;
 
 /// A sandbox for code that AI agents run
 #[derive(Parser)]
@@ -122,7 +122,7 @@ type Status = Result<u8, Box<dyn std::error::Error>>;
 
 fn main() -> ExitCode {
     if let Some(status) = cofferdam_envd::play_role()
-        .or_else(cofferdam_runtime::play_internal_role)
+        .or_else(cofferdam_supervisor::play_internal_role)
         .or_else(cofferdam_selftest::play_internal_role)
     {
         return status.into();

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use cofferdam_policy::WorkspaceMode;
-use cofferdam_runtime::Handle;
+use cofferdam_supervisor::Handle;
 
 use crate::run::LaunchOptions;
 use crate::{Status, print};

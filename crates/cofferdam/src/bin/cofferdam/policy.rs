@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use cofferdam_policy::{Destination, Egress, Permit, Policy, Refusal, Route, UpstreamProxy};
-use cofferdam_runtime::Step;
+use cofferdam_supervisor::Step;
 use serde_json::json;
 
 use crate::load::{Fault, Loaded, load};
@@ -103,8 +103,9 @@ fn init(path: &Path) -> Status {
 }
 
 fn check(path: &Path, json: bool, is_strict: bool) -> Status {
-    let loaded = load(path)
-        .and_then(|Loaded { policy, .. }| Ok(cofferdam_runtime::check_narrowing(&policy).map(|()| policy)?));
+    let loaded = load(path).and_then(|Loaded { policy, .. }| {
+        Ok(cofferdam_supervisor::check_narrowing(&policy).map(|()| policy)?)
+    });
     let warnings = loaded.as_ref().map(Policy::warnings).unwrap_or_default();
     if json {
         let describe = |error: &(dyn Error + 'static)| match error.downcast_ref() {

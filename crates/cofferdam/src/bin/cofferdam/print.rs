@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use cofferdam_runtime::{Result, Step};
+use cofferdam_supervisor::{Result, Step};
 
 /// Writes a line of a report to standard output.
 pub fn line(text: impl Display) -> Result<()> {

@@ -8,9 +8,9 @@ use std::time::SystemTime;
 use clap::Args;
 use cofferdam_policy::{Limits, Policy};
 use cofferdam_report::{Inputs, Log};
-use cofferdam_runtime::audit::{self, Verdict};
-use cofferdam_runtime::{Failure, Step};
 use cofferdam_selftest::Subject;
+use cofferdam_supervisor::audit::{self, Verdict};
+use cofferdam_supervisor::{Failure, Step};
 use serde_json::{Value, json};
 
 use crate::paths::path;

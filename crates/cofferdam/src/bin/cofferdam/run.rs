@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
-use cofferdam_runtime::{Outcome, Sandbox, Spec};
+use cofferdam_supervisor::{Outcome, Sandbox, Spec};
 
 use crate::load::Loaded;
 use crate::options::PolicyOptions;
@@ -24,7 +24,7 @@ pub struct Arguments {
 #[derive(Args)]
 pub struct LaunchOptions {
     /// A name for later commands
-    #[arg(long, value_parser = cofferdam_runtime::check_name)]
+    #[arg(long, value_parser = cofferdam_supervisor::check_name)]
     name: Option<String>,
     /// Write a copy of the audit log here
     #[arg(long, value_name = "FILE", value_parser = path())]
@@ -64,7 +64,7 @@ impl LaunchOptions {
             print::note(format_args!("--hide {} hides nothing: no such path", path.display()));
         }
         if !quiet && !policy.host.require_patched {
-            cofferdam_runtime::host_warning().into_iter().for_each(print::note);
+            cofferdam_supervisor::host_warning().into_iter().for_each(print::note);
         }
         if !quiet {
             policy.unreachable_secrets().for_each(print::note);
@@ -91,7 +91,7 @@ pub fn run(arguments: Arguments) -> Status {
     Ok(supervise(arguments.into_spec()?, quiet)?.status)
 }
 
-pub fn supervise(spec: Spec, quiet: bool) -> cofferdam_runtime::Result<Outcome> {
+pub fn supervise(spec: Spec, quiet: bool) -> cofferdam_supervisor::Result<Outcome> {
     let sandbox = Sandbox::start(spec)?;
     let notices = if quiet { Vec::new() } else { sandbox.notices() };
     let outcome = sandbox.run();

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use cofferdam_policy::{Rule, Timeout, printable};
-use cofferdam_runtime::{Handle, Result, status};
+use cofferdam_supervisor::{Handle, Result, status};
 use serde_json::Value;
 
 use crate::run::LaunchOptions;

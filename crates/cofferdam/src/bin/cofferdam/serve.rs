@@ -8,9 +8,9 @@ use std::time::Duration;
 use clap::{ArgGroup, Args};
 use cofferdam_advisory::Root;
 use cofferdam_policy::{Isolation, Size, Timeout};
-use cofferdam_runtime::{Step, check_name};
 use cofferdam_server::fleet::Membership;
 use cofferdam_server::{Door, Settings, Tenancy, Tls, Upkeep};
+use cofferdam_supervisor::{Step, check_name};
 
 use crate::Status;
 use crate::load::{self, Fault, load};

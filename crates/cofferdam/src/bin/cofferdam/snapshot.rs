@@ -1,7 +1,7 @@
 //! `cofferdam snapshot`, `rollback` and `fork`.
 
 use clap::{Args, Subcommand};
-use cofferdam_runtime::{Depth, Handle, Listed, check_name};
+use cofferdam_supervisor::{Depth, Handle, Listed, check_name};
 use serde_json::{Value, json};
 
 use crate::sandboxes::tell_of_wait;
@@ -107,7 +107,7 @@ pub fn run(command: Command) -> Status {
     Ok(0)
 }
 
-fn list(all: Vec<Listed>, json: bool) -> cofferdam_runtime::Result<()> {
+fn list(all: Vec<Listed>, json: bool) -> cofferdam_supervisor::Result<()> {
     let time = |time| humantime::format_rfc3339_seconds(time).to_string();
     if json {
         let describe = |Listed { name, created, has_memory, bytes, fault }| json!({ "name": name, "created": time(created), "memory": has_memory, "bytes": bytes, "fault": fault });

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use cofferdam_policy::{
     Egress, Files, Isolation, Policy, PolicyPath, Size, Timeout, UpstreamProxy, printable,
 };
-use cofferdam_runtime::Lessons;
+use cofferdam_supervisor::Lessons;
 use toml_edit::{Array, DocumentMut, Item, TableLike, Value};
 
 const START: &str =

@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use cofferdam_policy::{Isolation, Limits, Policy};
-use cofferdam_runtime::{Failure, Step, status};
+use cofferdam_supervisor::{Failure, Step, status};
 
 use self::draft::Draft;
-use crate::paths::absolute;
-use crate::paths::path;
+use crate::paths::{absolute, path};
 use crate::{Status, load, print, run};
 
 #[derive(Args)]

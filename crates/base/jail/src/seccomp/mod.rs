@@ -1,0 +1,93 @@
+//! Seccomp allowlists: the rules in `seccomp/`, compiled and installed.
+
+mod bpf;
+mod listener;
+mod narrow;
+mod oci;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+use std::os::fd::OwnedFd;
+
+use cofferdam_sys::confine::{install_seccomp, install_seccomp_with_listener};
+use cofferdam_wire::{Failure, Result, Step};
+pub use listener::{Listener, Refusals, Waiting, call_name, reported_as};
+pub use narrow::{Narrowed, is_always_allowed, is_ever_allowed};
+pub use oci::{Imported, import as import_oci};
+
+use crate::plan::Filter;
+
+/// An allowlist, and the refusals that go before it.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    pub filter: Filter,
+    pub refuse_set_id: bool,
+    /// The user is not root, and may not try to be.
+    pub refuse_root: bool,
+}
+
+fn sources(Profile { filter, refuse_set_id, refuse_root }: Profile) -> [&'static str; 3] {
+    let own = match filter {
+        Filter::Workload => include_str!("../../seccomp/workload.rules"),
+        Filter::Proxy => include_str!("../../seccomp/proxy.rules"),
+        Filter::Unpacker => include_str!("../../seccomp/unpacker.rules"),
+        Filter::Shim => include_str!("../../seccomp/shim.rules"),
+        Filter::Qemu => {
+            concat!(include_str!("../../seccomp/qemu.rules"), include_str!("../../seccomp/program.rules"))
+        }
+        Filter::Firecracker => concat!(
+            include_str!("../../seccomp/firecracker.rules"),
+            include_str!("../../seccomp/program.rules")
+        ),
+        Filter::Mke2fs => {
+            concat!(include_str!("../../seccomp/mke2fs.rules"), include_str!("../../seccomp/program.rules"))
+        }
+        Filter::Runsc => {
+            concat!(include_str!("../../seccomp/runsc.rules"), include_str!("../../seccomp/workload.rules"))
+        }
+    };
+    let set_id = if refuse_set_id { include_str!("../../seccomp/no-set-id.rules") } else { "" };
+    [set_id, if refuse_root { include_str!("../../seccomp/not-root.rules") } else { "" }, own]
+}
+
+/// Who hears of refused calls.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Hearer {
+    Nobody,
+    Listener,
+    /// It must cancel each call that it hears of. Without one, they fail with ENOSYS. Only for a gVisor guest.
+    Tracer,
+    /// Nobody does. The listener is that of a second filter, which refuses nothing and shows the other calls.
+    Learner,
+}
+
+/// Confines the calling thread, and all that it starts.
+///
+/// If asked, returns the descriptor for a [`Listener`], unless the kernel has none to give: it allows one
+/// for each process, and some container managers have taken that. The verdicts are the same either way.
+pub fn enforce(profile: Profile, hearer: Hearer) -> Result<Option<OwnedFd>> {
+    let rules = rules::Rules::parse(&sources(profile)).step("read the seccomp rules")?;
+    let compile = |rules: &rules::Rules| bpf::compile(rules).step("compile the seccomp rules");
+    let failed = |error| {
+        Failure::new("install the seccomp filter", error)
+            .remedy("Cofferdam needs a kernel with CONFIG_SECCOMP_FILTER")
+    };
+    if hearer == Hearer::Learner {
+        let program = compile(&rules.unreported())?;
+        let listener = install_seccomp_with_listener(&compile(&narrow::watching())?).map_err(failed)?;
+        return install_seccomp(&program).map(|()| Some(listener)).map_err(failed);
+    }
+    if hearer == Hearer::Listener {
+        match install_seccomp_with_listener(&compile(&rules)?) {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}
+            listener => return listener.map(Some).map_err(failed),
+        }
+    }
+    let program = if hearer == Hearer::Tracer {
+        bpf::for_tracer(compile(&rules)?)
+    } else {
+        compile(&rules.unreported())?
+    };
+    install_seccomp(&program).map(|()| None).map_err(failed)
+}

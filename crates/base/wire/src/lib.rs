@@ -1,0 +1,17 @@
+//! Bounded, typed messages between Cofferdam's processes.
+//!
+//! Both ends of a channel are the same binary, so the encoding has no version. The exception is [`init`], which a
+//! guest that was restored from a snapshot speaks as it did then.
+
+mod bytes;
+mod channel;
+mod failure;
+pub mod init;
+pub mod job;
+pub mod path_bytes;
+mod sinks;
+
+pub use bytes::{hex, read_within};
+pub use channel::{Channel, ChannelError, Message};
+pub use failure::{Failure, Result, Step};
+pub use sinks::Sinks;

@@ -1,0 +1,78 @@
+//! A gVisor guest. runsc has built its filesystem, and the link is standard input.
+
+use std::os::fd::OwnedFd;
+
+use cofferdam_jail::Hearer;
+use cofferdam_link::relay::{Machine, Relay};
+use cofferdam_sys::signal::{self, Signal};
+use cofferdam_wire::init::{Event, Limit};
+use cofferdam_wire::{Channel, Result, Step};
+use rustix::process::{Resource, Rlimit};
+
+use crate::Setup;
+use crate::watcher::{Calls, Sensors, watch_decoys};
+
+pub(crate) fn link() -> Result<OwnedFd> {
+    rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3).step("take the link")
+}
+
+/// The agent is a thread of process 1 here. gVisor lets a workload stop or kill that, which ends its own sandbox.
+pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
+    let (tracer, leash) = crate::tracer::start(setup.profile(), setup.is_long_lived)?;
+    // To runsc the jail's user is root, and so the owner of its files. This makes them the sandbox user's.
+    if setup.uid != 0 {
+        cofferdam_sys::process::unshare_user().step("make the guest's user namespace")?;
+        for (file, id) in [("uid_map", setup.uid), ("gid_map", setup.gid)] {
+            std::fs::write(format!("/proc/self/{file}"), format!("{id} 0 1\n"))
+                .step(format_args!("write {file}"))?;
+        }
+    }
+    // Two more, for the relay and the tracer.
+    let pids = Some(setup.pids + 2);
+    rustix::process::setrlimit(Resource::Nproc, Rlimit { current: pids, maximum: pids })
+        .step("limit processes")?;
+    let decoys = watch_decoys(setup)?;
+    // A signal from the workload must not look like runsc breaking its filter.
+    signal::block(&[Signal::SYS]).step("block SIGSYS")?;
+    crate::confine(setup, Hearer::Tracer)?;
+    signal::block(&[Signal::CHILD]).step("block SIGCHLD")?;
+
+    let (agent, socket) = Channel::pair().step("make the agent's channel")?;
+    std::thread::Builder::new()
+        .spawn(move || leash.put_on().map(|()| crate::agent(socket)))
+        .step("start the agent")?;
+    relay
+        .serve(
+            &agent,
+            &mut Gvisor { memory_bytes: setup.polls_memory.then_some(setup.memory_bytes) },
+            &mut Sensors::new(Some(Calls::Tracer(tracer)), Some(decoys)),
+        )
+        .step("relay for the agent")
+}
+
+struct Gvisor {
+    /// gVisor's memory is a shared file, which no rlimit counts. Without a cgroup, it is looked at now and then.
+    memory_bytes: Option<u64>,
+}
+
+fn memory_in_use() -> Option<u64> {
+    let table = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let kib = table.lines().find_map(|line| line.strip_prefix("AnonPages:")?.strip_suffix("kB"))?;
+    kib.trim().parse::<u64>().ok().map(|kib| kib << 10)
+}
+
+impl Machine for Gvisor {
+    fn limits_hit(&mut self) -> Vec<Limit> {
+        if self.memory_bytes.is_none_or(|limit| memory_in_use().is_none_or(|used| used <= limit)) {
+            return Vec::new();
+        }
+        let _ = cofferdam_sys::process::signal_all_others(Signal::KILL);
+        vec![Limit::Memory]
+    }
+
+    fn finish(&mut self) -> std::io::Result<()> {
+        // It fails when there is nobody left to kill.
+        let _ = cofferdam_sys::process::signal_all_others(Signal::KILL);
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! The first process of a gVisor or microVM guest. It sets the guest up, starts the agent, and relays for it.
+
+mod boot;
+mod gvisor;
+mod microvm;
+mod root;
+mod thrash;
+mod tracer;
+mod watcher;
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+
+use cofferdam_jail::{Access, Entry, Filter, Hearer, Kind, Profile, drop_privileges, enforce_filter};
+use cofferdam_link::relay::Relay;
+use cofferdam_wire::init::Event;
+use cofferdam_wire::{Result, Step};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+
+/// The first argument with which the binary must call [`main`]. One of the next three follows it.
+pub const ARGUMENT: &str = "__guest";
+pub const ON_GVISOR: &str = "gvisor";
+pub const ON_SERIAL: &str = "serial";
+pub const ON_VSOCK: &str = "vsock";
+
+pub const VSOCK_PORT: u32 = 1;
+/// The label of a microVM's writable disk. The other holds the image.
+pub const WORK_LABEL: &str = "work";
+
+/// The entries that are shares, whose numbers are their places in this list.
+pub fn shares(entries: &[Entry]) -> impl Iterator<Item = &Entry> {
+    entries
+        .iter()
+        .filter(|entry| matches!(entry.kind, Kind::Host { access: Access::Read | Access::Write, .. }))
+}
+
+/// Where the writable disk holds the share with this number.
+pub fn share_path(index: usize) -> String {
+    format!("shares/{index}/top")
+}
+
+/// What the host tells a guest first.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    pub uid: u32,
+    pub gid: u32,
+    pub hostname: String,
+    /// For a microVM, what to put over its image.
+    pub entries: Vec<Entry>,
+    /// Files to watch. An event names one by its index.
+    pub decoys: Vec<String>,
+    pub memory_bytes: u64,
+    /// No cgroup on the host holds the memory limit.
+    pub polls_memory: bool,
+    pub pids: u64,
+    pub file_bytes: u64,
+    /// The agent will start more than one command.
+    pub is_long_lived: bool,
+    /// What is written to the disk must outlast a crash of the guest or the host.
+    pub is_durable: bool,
+}
+
+impl Setup {
+    fn profile(&self) -> Profile {
+        Profile { filter: Filter::Workload, refuse_set_id: false, refuse_root: self.uid != 0 }
+    }
+
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        postcard::to_stdvec(self).step("describe the guest")
+    }
+}
+
+/// Returns only on failure, which the caller prints to the guest's console.
+pub fn main(kind: Option<OsString>) -> Result<()> {
+    let (on_gvisor, over_vsock) = (kind == Some(ON_GVISOR.into()), kind == Some(ON_VSOCK.into()));
+    let link = if on_gvisor { gvisor::link() } else { boot::boot(over_vsock) }?;
+    let (mut relay, setup, present) =
+        Relay::connect(link, over_vsock.then_some(boot::dial)).step("hear from the host")?;
+    let setup = postcard::from_bytes(&setup).step("read the guest's description")?;
+    let served = if on_gvisor {
+        gvisor::serve(&mut relay, &setup)
+    } else {
+        microvm::serve(&mut relay, &setup, present)
+    };
+    Err(relay.close(served.unwrap_or_else(|failure| Event::Failed(failure.to_string()))))
+        .step("talk to the host")
+}
+
+/// The workload's limits, and the same walls as in the container tier. The caller still has its capabilities.
+/// Returns the filter's listener, if that is the hearer.
+fn confine(setup: &Setup, hearer: Hearer) -> Result<Option<OwnedFd>> {
+    for (resource, value) in [(Resource::Core, 0), (Resource::Fsize, setup.file_bytes)] {
+        setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) }).step("set rlimits")?;
+    }
+    if !cofferdam_sys::process::leads_session() {
+        rustix::process::setsid().step("start a session")?;
+    }
+    drop_privileges(setup.uid == 0)?;
+    enforce_filter(setup.profile(), hearer)
+}
+
+fn agent(socket: OwnedFd) -> i32 {
+    cofferdam_init::main(vec![socket])
+}

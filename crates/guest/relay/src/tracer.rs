@@ -1,0 +1,74 @@
+//! gVisor's seccomp has no listener, so a process of its own traces the workload to hear of refused calls.
+//! A workload that kills it is killed with it.
+
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+
+use cofferdam_jail::{Profile, Refusals};
+use cofferdam_sys::trace::{self, Stop};
+use cofferdam_wire::init::{Event, Request};
+use cofferdam_wire::{Channel, Result, Step};
+use rustix::process::{Pid, Signal};
+
+/// Lets one thread have its children traced.
+pub(crate) struct Leash(UnixStream);
+
+impl Leash {
+    /// The next process that the calling thread starts is traced, with all its descendants. If the leash is
+    /// lasting, so is every later one.
+    pub fn put_on(mut self) -> io::Result<()> {
+        self.0.write_all(&rustix::thread::gettid().as_raw_pid().to_ne_bytes())?;
+        self.0.read_exact(&mut [0])
+    }
+}
+
+/// Call it with one thread, and with the capability to trace. The channel speaks of refused calls.
+pub(crate) fn start(profile: Profile, is_lasting: bool) -> Result<(Channel<Request, Event>, Leash)> {
+    let step = "start the tracer";
+    let ((channel, socket), (leash, theirs)) = (Channel::pair().step(step)?, UnixStream::pair().step(step)?);
+    trace::fork_tracer(move || {
+        i32::from(follow(&Channel::new(socket), theirs, profile, is_lasting).is_err())
+    })
+    .step(step)?;
+    Ok((channel, Leash(leash)))
+}
+
+fn follow(
+    relay: &Channel<Event, Request>,
+    mut leash: UnixStream,
+    profile: Profile,
+    is_lasting: bool,
+) -> io::Result<()> {
+    // So that a `kill -1` of the workload's, short of SIGKILL, passes it by.
+    cofferdam_sys::signal::block(&[Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM])?;
+    let mut bytes = [0; 4];
+    leash.read_exact(&mut bytes)?;
+    let agent = Pid::from_raw(i32::from_ne_bytes(bytes)).ok_or(io::ErrorKind::InvalidData)?;
+    trace::seize(agent)?;
+    leash.write_all(&[1])?;
+
+    let (refusals, mut agent) = (Refusals::new(profile), Some(agent).filter(|_| !is_lasting));
+    loop {
+        let (thread, stop) = trace::next_stop()?;
+        match stop {
+            Stop::Spawned if agent.take_if(|agent| *agent == thread).is_some() => {
+                trace::detach(thread)?;
+                continue;
+            }
+            Stop::Call => {
+                match trace::cancel_call(thread, |number, arguments| refusals.explain(number, arguments)) {
+                    Ok(call) => drop(
+                        relay
+                            .send(&Event::Refused(call))
+                            .and_then(|()| relay.receive())
+                            .map_err(io::Error::other)?,
+                    ),
+                    // It has been killed. If not, it must never go on.
+                    Err(_) => continue,
+                }
+            }
+            _ => {}
+        }
+        let _ = trace::resume(thread, &stop);
+    }
+}

@@ -1,0 +1,163 @@
+//! The supervisor's side of egress: it answers look-ups, starts the proxy at the first connection, and hands it
+//! the connections that do not come to its own port.
+
+mod proxy;
+mod publish;
+mod setup;
+mod trust;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use cofferdam_policy::{Destination, Host, Network, Refusal};
+use cofferdam_proxy::{Configuration, Event, Order};
+use cofferdam_wire::Result;
+use cofferdam_wire::init::Purpose;
+pub(crate) use publish::{OWNERS_TICKETS, Published};
+pub(crate) use setup::{Inside, Marks, prepare};
+
+use self::proxy::Proxy;
+
+pub(crate) struct Egress {
+    listener: OwnedFd,
+    configuration: Configuration,
+    /// Made at the first look-up.
+    rules: Option<cofferdam_policy::Egress>,
+    proxy: Option<Proxy>,
+    is_frozen: bool,
+    /// No proxy is started, and each connection is closed at once.
+    pub is_stopped: bool,
+    /// Those that the proxy has yet to confirm.
+    updates: u32,
+    /// By the reports of closed connections, and by the running totals. Either may lag.
+    uploaded: (u64, u64),
+    pub published: Published,
+}
+
+impl Egress {
+    pub fn new(listener: OwnedFd, configuration: Configuration, published: Published) -> Self {
+        Self {
+            listener,
+            configuration,
+            rules: None,
+            proxy: None,
+            is_frozen: false,
+            is_stopped: false,
+            updates: 0,
+            uploaded: (0, 0),
+            published,
+        }
+    }
+
+    fn running(&mut self) -> Result<&Proxy> {
+        let proxy =
+            self.proxy.take().map_or_else(|| proxy::start(self.listener.as_fd(), &self.configuration), Ok)?;
+        Ok(self.proxy.insert(proxy))
+    }
+
+    /// Call it when this is readable.
+    pub fn advance(&mut self) -> Result<Option<Event>> {
+        match &self.proxy {
+            Some(proxy) => {
+                let event = proxy.channel.receive().map_err(|error| proxy.explain(error))?;
+                self.updates = self.updates.saturating_sub((event == Event::Updated).into());
+                count_upload(&mut self.uploaded, &event);
+                Ok(Some(event))
+            }
+            None if self.is_stopped => {
+                // The listener is the sandbox's own, so this must not wait if it has taken the connection back.
+                let _ = rustix::io::ioctl_fionbio(&self.listener, true)
+                    .and_then(|()| rustix::net::accept(&self.listener));
+                Ok(None)
+            }
+            None => self.running().map(|_| None),
+        }
+    }
+
+    /// The ports on which a name may be reached. No query leaves the machine for this.
+    pub fn look_up(&mut self, name: &str) -> std::result::Result<Vec<u16>, Refusal> {
+        let Configuration { network, is_learning, .. } = &self.configuration;
+        let rules =
+            self.rules.get_or_insert_with(|| cofferdam_policy::Egress::new(network).learning(*is_learning));
+        match name.parse() {
+            Ok(host @ Host::Name(_)) => rules.ports(&host),
+            _ => Err(Refusal::HostNotAllowed),
+        }
+    }
+
+    /// The placeholders and decoys that are in a name.
+    pub fn marks_in(&self, name: &str) -> Vec<String> {
+        let found = self.configuration.marks.iter().filter(|mark| name.contains(&mark.text));
+        found.map(|mark| mark.name.clone()).collect()
+    }
+
+    /// A stream that fits nothing is closed.
+    pub fn carry(&mut self, purpose: Purpose, stream: OwnedFd) -> Result<()> {
+        let (order, outer) = match purpose {
+            Purpose::Outbound { name, port } => {
+                (name.parse().ok().map(|host| Order::Carry(Destination { host, port })), None)
+            }
+            Purpose::Errand(_) => (None, None),
+            Purpose::Inbound(ticket) => self.published.take(ticket).map(|outer| (Order::Join, outer)).unzip(),
+        };
+        let Some(order) = order.filter(|_| !self.is_stopped) else { return Ok(()) };
+        let (proxy, fds) =
+            (self.running()?, [stream.as_fd()].into_iter().chain(outer.as_ref().map(AsFd::as_fd)));
+        proxy.channel.send_with(&order, &fds.collect::<Vec<_>>()).map_err(|error| proxy.explain(error))
+    }
+
+    pub fn set_frozen(&mut self, frozen: bool) {
+        self.is_frozen = frozen;
+        self.proxy.iter().for_each(|proxy| proxy.jail.set_frozen(frozen));
+    }
+
+    /// Returns once new connections follow these `allow` and `deny` lists, and those that they do not allow are cut.
+    /// A frozen proxy follows them as it wakes.
+    pub fn allow(&mut self, Network { allow, deny, .. }: Network, mut hear: impl FnMut(Event)) -> Result<()> {
+        (self.configuration.network.allow, self.configuration.network.deny, self.rules) = (allow, deny, None);
+        let Some(proxy) = &self.proxy else { return Ok(()) };
+        let order = Order::Update(Box::new(self.configuration.network.clone()));
+        proxy.channel.send(&order).map_err(|error| proxy.explain(error))?;
+        self.updates += 1;
+        while !self.is_frozen && self.updates > 0 {
+            self.advance()?.into_iter().for_each(&mut hear);
+        }
+        Ok(())
+    }
+
+    pub fn holds_secret(&self, text: &[u8]) -> bool {
+        let mut values = self.configuration.substitutions.iter().map(|secret| &secret.value);
+        values.any(|value| text.windows(value.len()).any(|part| part == value))
+    }
+
+    /// Ends the proxy, and hears what it had still to report. Returns whether it had broken its filter.
+    /// A later connection starts another, which has only what is left of the cap on uploads.
+    pub fn stop_proxy(&mut self, mut hear: impl FnMut(Event)) -> bool {
+        let hear = |event| {
+            count_upload(&mut self.uploaded, &event);
+            hear(event);
+        };
+        let has_escaped = self.proxy.take().is_some_and(|proxy| proxy.finish(!self.is_frozen, hear));
+        (self.configuration.uploaded, self.updates) = (self.uploaded.0.max(self.uploaded.1), 0);
+        has_escaped
+    }
+
+    /// For a sandbox that has been replaced. Stop the proxy first.
+    pub fn move_to(&mut self, listener: OwnedFd) {
+        (self.listener, self.is_frozen) = (listener, false);
+        self.published.hang_up();
+    }
+}
+
+fn count_upload((closed, running): &mut (u64, u64), event: &Event) {
+    match event {
+        Event::Closed { sent, .. } => *closed = closed.saturating_add(*sent),
+        Event::Uploaded { bytes, .. } => *running = running.saturating_add(*bytes),
+        _ => {}
+    }
+}
+
+impl AsFd for Egress {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.proxy.as_ref().map_or(self.listener.as_fd(), |proxy| proxy.channel.as_fd())
+    }
+}

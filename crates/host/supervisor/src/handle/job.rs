@@ -1,0 +1,223 @@
+//! Runs a command in a long-lived sandbox: on the caller's own streams, on pipes, or detached.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, OwnedFd};
+
+use cofferdam_policy::Terminal;
+use cofferdam_sys::signal::Signal;
+use cofferdam_sys::wait::{readable, ready};
+use cofferdam_wire::init::{Ending, Streams, WindowSize};
+use cofferdam_wire::{Result, Step};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+
+use super::{Exec, Handle, Line, out_of_turn};
+use crate::journal::{interrupt_caller, not_started, status, status_of};
+use crate::stdio::{self, LAST_BYTES, Relays};
+use crate::supervise::{self, TICK};
+use crate::warden::PIPES;
+use crate::warden::orders::{Answer, Order};
+
+/// How a command ended.
+#[derive(Clone, Debug)]
+pub struct Finished {
+    /// As `cofferdam exec` would exit.
+    pub status: u8,
+    /// What was refused, and why the command did not run its course. They are safe to print.
+    pub lines: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub finished: Finished,
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+    /// More was written than is kept here.
+    pub is_truncated: bool,
+}
+
+/// A running command. It is readable when [`Job::hear`] has something. Dropping it kills the command.
+pub struct Job {
+    line: Line,
+    program: Option<OsString>,
+    pub pid: u32,
+    /// In the order of [`cofferdam_wire::init::Event::Ready`].
+    pub streams: Vec<OwnedFd>,
+}
+
+fn finished(answer: Answer, program: Option<&OsString>) -> Result<Finished> {
+    match answer {
+        Answer::Ended { is_late: true, mut lines, .. } => {
+            lines.push("the command timed out".into());
+            Ok(Finished { status: status::TIMED_OUT, lines })
+        }
+        Answer::Ended { ending: Ending::NotStarted(errno), lines, .. } => {
+            let (status, line) = not_started(errno, program);
+            Ok(Finished { status, lines: [vec![line], lines].concat() })
+        }
+        Answer::Ended { ending, lines, .. } => Ok(Finished { status: status_of(ending), lines }),
+        Answer::Over { status: 0, lines } => Ok(Finished {
+            status: status::FAILED_AFTER_START,
+            lines: [vec!["the sandbox was stopped".into()], lines].concat(),
+        }),
+        Answer::Over { status, lines } => Ok(Finished { status, lines }),
+        _ => Err(out_of_turn()),
+    }
+}
+
+impl Job {
+    pub fn signal(&self, number: i32) {
+        // If the warden has gone, `hear` says so.
+        let _ = self.line.send(&Order::Signal(number));
+    }
+
+    pub fn resize(&self, size: WindowSize) {
+        let _ = self.line.send(&Order::Resize(size));
+    }
+
+    /// Hands the outputs of a command that has ended to the warden, for what it left in the background.
+    fn leave(&self, outputs: &[OwnedFd]) {
+        let fds: Vec<_> = outputs.iter().map(AsFd::as_fd).collect();
+        let _ = (!fds.is_empty()).then(|| self.line.send_with(&Order::Discard, &fds));
+    }
+
+    /// The command's end, by which all its output is in its streams. Or else news, which `tell` gets.
+    pub fn hear(&self, tell: impl FnMut(String)) -> Option<Finished> {
+        let ended = match self.line.receive().step("hear from the sandbox's warden") {
+            Ok(Answer::Done(lines)) => {
+                lines.into_iter().for_each(tell);
+                return None;
+            }
+            answer => answer.and_then(|answer| finished(answer, self.program.as_ref())),
+        };
+        Some(ended.unwrap_or_else(|failure| Finished {
+            status: status::FAILED_AFTER_START,
+            lines: vec![failure.to_string()],
+        }))
+    }
+}
+
+impl AsFd for Job {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.line.as_fd()
+    }
+}
+
+impl Handle {
+    /// With no streams the command is detached. One that cannot be executed has finished at once.
+    pub fn spawn(&self, exec: Exec, streams: Option<Streams>) -> Result<std::result::Result<Job, Finished>> {
+        // The turn is for its start. A command that runs holds up no other.
+        let _turn = self.folder.take_turn(crate::registry::Use::Shared)?;
+        let (line, program) = (self.connect()?, exec.arguments.first().cloned());
+        match self.ask_on(&line, &Order::Exec(exec, streams))? {
+            (Answer::Started(pid), streams) => Ok(Ok(Job { line, program, pid, streams })),
+            (answer, _) => finished(answer, program.as_ref()).map(Err),
+        }
+    }
+
+    /// Takes over this process's signals and standard streams, as `run` does. `tell` gets each line for the caller.
+    pub fn attach(&self, exec: Exec, mode: Option<Terminal>, mut tell: impl FnMut(String)) -> Result<u8> {
+        let (streams, signals) = (stdio::plan(), supervise::watch_signals().step("watch signals")?);
+        let mut job = match self.spawn(exec, Some(streams))? {
+            Ok(job) => job,
+            Err(Finished { status, lines }) => {
+                lines.into_iter().for_each(tell);
+                return Ok(status);
+            }
+        };
+        let mut relays = Relays::start(
+            &streams,
+            mode.unwrap_or(self.record.policy.terminal),
+            std::mem::take(&mut job.streams).into_iter(),
+        )
+        .step("connect the standard streams")?;
+        let Finished { mut status, mut lines } = loop {
+            let [spoke, _] = readable([Some(job.as_fd()), Some(signals.as_fd())], Some(TICK))
+                .step("wait for the command")?;
+            if let Some(finished) = spoke.then(|| job.hear(&mut tell)).flatten() {
+                break finished;
+            }
+            while let Some(signal) = signals.take() {
+                match signal {
+                    Signal::WINCH => relays.terminal.iter().for_each(|terminal| job.resize(terminal.size())),
+                    Signal::IO => {}
+                    // The leader of a session ignores SIGTSTP.
+                    Signal::TSTP => {
+                        job.signal(Signal::STOP.as_raw());
+                        relays
+                            .suspend(|| {
+                                rustix::process::kill_process(rustix::process::getpid(), Signal::TSTP)
+                            })
+                            .step("suspend")?;
+                        job.signal(Signal::CONT.as_raw());
+                    }
+                    _ => job.signal(signal.as_raw()),
+                }
+            }
+            relays.attend_terminal().step("set up the terminal")?;
+        };
+        while signals.take().is_some() {}
+        let was_interrupted = relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());
+        if let Err(failure) = supervise::deliver(relays).map(|(_, open)| job.leave(&open)) {
+            status = status::FAILED_AFTER_START;
+            lines.push(failure.to_string());
+        }
+        lines.into_iter().for_each(tell);
+        (was_interrupted && i32::from(status) == 128 + Signal::INT.as_raw()).then(interrupt_caller);
+        Ok(status)
+    }
+
+    /// Keeps the first `max_bytes` of each output.
+    pub fn output(&self, exec: Exec, mut input: &[u8], max_bytes: usize) -> Result<Output> {
+        let (step, mut kept, mut is_truncated) =
+            ("read the command's output", [Vec::new(), Vec::new()], false);
+        let mut job = match self.spawn(exec, Some(PIPES))? {
+            Ok(job) => job,
+            Err(finished) => {
+                return Ok(Output { finished, stdout: Vec::new(), stderr: Vec::new(), is_truncated });
+            }
+        };
+        let fds: [OwnedFd; 3] = std::mem::take(&mut job.streams).try_into().map_err(|_| out_of_turn())?;
+        fds.iter().try_for_each(|fd| rustix::io::ioctl_fionbio(fd, true)).step(step)?;
+        let ([mut stdin, stdout, stderr], mut buffer, mut news) =
+            (fds.map(Some), vec![0; 64 << 10], Vec::new());
+        let mut outputs = [stdout, stderr];
+        let mut finished = loop {
+            stdin.take_if(|_| input.is_empty());
+            let [stdout, stderr] =
+                outputs.each_ref().map(|fd| fd.as_ref().map(|fd| (fd.as_fd(), PollFlags::IN)));
+            let wanted = [
+                Some((job.as_fd(), PollFlags::IN)),
+                stdin.as_ref().map(|fd| (fd.as_fd(), PollFlags::OUT)),
+                stdout,
+                stderr,
+            ];
+            let [spoke, ..] = ready(wanted, None).step(step)?;
+            let finished = spoke.then(|| job.hear(|line| news.push(line))).flatten();
+            match stdin.as_ref().map(|fd| rustix::io::write(fd, input)) {
+                Some(Ok(count)) => input = &input[count..],
+                Some(Err(Errno::AGAIN)) | None => {}
+                Some(Err(_)) => input = &[],
+            }
+            for (slot, kept) in outputs.iter_mut().zip(&mut kept) {
+                for _ in 0..LAST_BYTES / buffer.len() {
+                    match slot.as_ref().map(|fd| rustix::io::read(fd, &mut buffer)) {
+                        Some(Ok(count @ 1..)) => {
+                            is_truncated |= kept.len() + count > max_bytes;
+                            kept.extend(&buffer[..count.min(max_bytes - kept.len())]);
+                        }
+                        Some(Err(Errno::AGAIN)) | None => break,
+                        Some(_) => *slot = None,
+                    }
+                }
+            }
+            if let Some(finished) = finished {
+                break finished;
+            }
+        };
+        job.leave(&outputs.into_iter().flatten().collect::<Vec<_>>());
+        finished.lines.splice(..0, news);
+        let [stdout, stderr] = kept;
+        Ok(Output { finished, stdout, stderr, is_truncated })
+    }
+}

@@ -1,0 +1,128 @@
+//! Explains failures that the sandbox caused but that the command reports in its own words.
+//!
+//! The command's last error output says where to look. It is untrusted, so each hint is checked against the host.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use cofferdam_wire::init::Ending;
+
+use crate::view::{Guards, View, is_program_path};
+use crate::{Spec, quoted};
+
+const MAX_HINTS: usize = 3;
+
+pub(crate) fn explain(
+    spec: &Spec,
+    view: &View,
+    guards: &Guards,
+    ending: Option<Ending>,
+    errors: &[u8],
+) -> Vec<String> {
+    let errors = String::from_utf8_lossy(errors);
+    let mut programs: BTreeSet<&Path> = errors.lines().filter_map(missing_command).map(Path::new).collect();
+    // A command that ran and failed may have been another of the same name, further along PATH.
+    if let (Some(Ending::NotStarted(_) | Ending::Exited(1..)), Some(program)) = (ending, spec.command.first())
+    {
+        programs.insert(program.as_ref());
+    }
+    let missing = programs.into_iter().filter(|_| spec.policy.image.is_none()).filter_map(|program| {
+        let (unseen, flags) = to_show(program, view)?;
+        Some(format!("{} is on the host but not in the sandbox; to show it, add {flags}", quoted(&unseen)))
+    });
+
+    let refusals: Vec<_> = errors
+        .lines()
+        .filter(|line| line.contains("Read-only file system") || line.contains("resource busy"))
+        .collect();
+    let locked = guards.locks.iter().filter_map(|lock| {
+        let short = lock.strip_prefix(view.workspace.as_ref()?).unwrap_or(lock);
+        let name = if short.is_absolute() { short.file_name()? } else { short.as_os_str() }.to_str()?;
+        let remedy = if spec.policy_files.contains(lock) { "" } else { ", or list it under `[workspace] unprotect` in a policy" };
+        refusals.iter().any(|line| names(line, name, short.is_absolute())).then(|| {
+            format!(
+                "{} is read-only in the sandbox, because tools on the host act on it; change it outside{remedy}",
+                quoted(short)
+            )
+        })
+    });
+    let top = view
+        .workspace
+        .iter()
+        .flat_map(|workspace| workspace.ancestors().skip(1))
+        .find(|above| above.join(".git").exists());
+    let repository = top.filter(|top| errors.contains("not a git repository") && !view.shows(top));
+    let repository = repository.map(|top| {
+        format!("the repository starts above the workspace; to show it, add --workspace {}", quoted(top))
+    });
+    missing.take(MAX_HINTS).chain(locked.take(MAX_HINTS)).chain(repository).collect()
+}
+
+/// Whether `line` holds `name`, and not only as the end of a longer relative path.
+fn names(line: &str, name: &str, anywhere: bool) -> bool {
+    let path_before = |start: usize| line[..start].rsplit([' ', '\'', '‘']).next().unwrap_or_default();
+    line.match_indices(name).any(|(start, _)| {
+        anywhere || matches!(path_before(start), "" | "./") || path_before(start).starts_with('/')
+    })
+}
+
+/// The name in a complaint from a shell, `env` or `make`. Only a bare name counts, so a workload cannot have
+/// Cofferdam recommend a directory that is not on the caller's PATH.
+fn missing_command(line: &str) -> Option<&str> {
+    let line = line.trim_end();
+    let by_tool = line.contains("env: ") || line.starts_with("make");
+    let rest = (line.strip_suffix(": command not found").or_else(|| line.strip_suffix(": not found")))
+        .or_else(|| line.strip_suffix(": No such file or directory").filter(|_| by_tool))?;
+    Some(rest.rsplit(' ').next()?.trim_matches(['\'', '‘', '’'])).filter(|name| !name.contains('/'))
+}
+
+/// The first thing that running `program` needs and the sandbox lacks, and the flags for all of them.
+fn to_show(program: &Path, view: &View) -> Option<(PathBuf, String)> {
+    let is_executable = |path: &PathBuf| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    let found = if program.components().count() > 1 {
+        Some(view.directory.join(program)).filter(is_executable)?
+    } else {
+        std::env::split_paths(&std::env::var_os("PATH")?)
+            .map(|directory| directory.join(program))
+            .find(is_executable)?
+    };
+    let mut unseen = Vec::new();
+    for path in [Some(found.clone()), interpreter(&found)].into_iter().flatten() {
+        let place = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
+        unseen.extend(
+            [place, path.canonicalize().ok()?]
+                .into_iter()
+                .filter(|path| !view.shows(path) && !is_program_path(path)),
+        );
+    }
+    unseen.retain(|path| !view.hides(path));
+    let directories: BTreeSet<_> = unseen.iter().map(|path| installation(path, view)).collect();
+    let flags: Vec<_> =
+        directories.into_iter().map(|directory| format!("--read {}", quoted(directory))).collect();
+    Some((unseen.into_iter().next()?, flags.join(" ")))
+}
+
+fn interpreter(script: &Path) -> Option<PathBuf> {
+    let mut start = [0; 256];
+    let count = File::open(script).ok()?.read(&mut start).ok()?;
+    let line = start[..count].strip_prefix(b"#!")?.split(|byte| *byte == b'\n').next()?;
+    Some(str::from_utf8(line).ok()?.split_whitespace().next()?.into())
+}
+
+/// What to share for a program: its prefix if that holds its libraries, else its directory, but never a home.
+fn installation<'a>(program: &'a Path, view: &View) -> &'a Path {
+    let is_broad = |path: &Path| {
+        let in_home = |home: &PathBuf| home.starts_with(path) || home.join(".local") == path;
+        path.components().count() <= 2 || view.caller_home.as_ref().is_some_and(in_home)
+    };
+    let directory = program.parent().filter(|directory| !is_broad(directory));
+    let has_libraries = |prefix: &&Path| {
+        !is_broad(prefix) && ["lib", "libexec"].iter().any(|name| prefix.join(name).is_dir())
+    };
+    directory.and_then(Path::parent).filter(has_libraries).or(directory).unwrap_or(program)
+}

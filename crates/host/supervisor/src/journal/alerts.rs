@@ -1,0 +1,95 @@
+//! Records a workload's attempts, and the alerts that they raise.
+
+use std::time::Instant;
+
+use cofferdam_jail::call_name;
+use cofferdam_policy::{Action, Severity, Trigger, printable};
+use cofferdam_wire::Failure;
+use cofferdam_wire::init::Call;
+use serde_json::json;
+
+use super::Journal;
+use crate::watch::{Alert, Attempt, Observation, trigger};
+
+impl Journal {
+    pub fn attempt(&mut self, attempt: Attempt) {
+        match attempt {
+            Attempt::Call(Call { number, class }) => {
+                let name = call_name(number);
+                self.record("syscall.deny", json!({ "syscall": name, "class": class }));
+                self.observe(trigger(class), name, name, 1);
+            }
+            Attempt::Decoy(path) => {
+                self.record("decoy.touch", json!({ "path": path }));
+                self.observe(Trigger::Decoy, &path, &path, 1);
+            }
+            Attempt::File { path, access } => {
+                self.record("file.deny", json!({ "path": path, "access": access }));
+                self.observe(Trigger::File, &path, &path, 1);
+            }
+        }
+    }
+
+    /// The guest or its agent broke the channel's protocol, which no workload can make them do by fair means.
+    pub fn malformed(&mut self, cause: &str) {
+        let cause = printable(cause.as_bytes(), 200);
+        self.record("channel.malformed", json!({ "cause": cause }));
+        self.observe(Trigger::MalformedChannel, "", &cause, 1);
+        self.fail(Failure::new("hear from the guest", cause));
+    }
+
+    /// No rule can soften this.
+    pub fn escape(&mut self, who: &str) {
+        self.raise(Alert {
+            rule: "escape".into(),
+            severity: Severity::Critical,
+            action: Action::Kill,
+            subject: who.into(),
+            detail: format!("{who} made a system call that its filter forbids, and may have been taken over"),
+            count: 1,
+        });
+    }
+
+    pub fn verdict(&self) -> Action {
+        self.verdict
+    }
+
+    /// Ends a freeze or a rollback, with what is to become of the sandbox.
+    pub fn settle(&mut self, action: Action) {
+        self.verdict =
+            if matches!(self.verdict, Action::Freeze | Action::Rollback) { action } else { self.verdict };
+    }
+
+    pub(super) fn observe(&mut self, trigger: Trigger, key: &str, subject: &str, amount: u64) {
+        let (action, alerts) =
+            self.rules.observe(&Observation { trigger, key, subject, amount }, Instant::now());
+        self.verdict = self.verdict.max(action);
+        alerts.into_iter().for_each(|alert| self.raise(alert));
+    }
+
+    pub(super) fn raise_due(&mut self) {
+        self.rules.take_due(Instant::now()).iter().for_each(|alert| self.announce(alert));
+    }
+
+    fn announce(&mut self, alert: &Alert) {
+        self.record("alert", json!(alert));
+        self.news.iter_mut().for_each(|(_, lines)| lines.add(alert.line()));
+        self.courier.deliver(alert);
+    }
+
+    fn raise(&mut self, alert: Alert) {
+        self.verdict = self.verdict.max(alert.action);
+        self.announce(&alert);
+    }
+
+    /// Raises the repeats that were held back, and waits a bounded time for the webhook.
+    pub(super) fn close_alerts(&mut self) {
+        self.rules.take_repeats().iter().for_each(|alert| self.announce(alert));
+        if let Some((count, cause)) = self.courier.finish() {
+            self.record("alert.undelivered", json!({ "count": count, "cause": cause }));
+            self.warn(format!(
+                "{count} of the alerts did not reach the webhook ({cause}); see `cofferdam log show`"
+            ));
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! What happened in a sandbox: recorded as it happens, and summed up at the end.
+
+mod alerts;
+mod egress;
+mod limits;
+mod outcome;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use cofferdam_policy::{Action, Destination, Limits, defaults};
+use cofferdam_wire::Failure;
+use cofferdam_wire::init::Ending;
+use cofferdam_workspace::changes::{Held, Report};
+use cofferdam_workspace::{Change, Finding};
+pub(crate) use limits::Hit;
+pub use outcome::{Outcome, status};
+pub(crate) use outcome::{interrupt_caller, not_started, status_of};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::audit::{Log, Shortage};
+use crate::quoted;
+use crate::watch::{Courier, Rules};
+
+/// The most lines of one sort in a summary. The log has the rest.
+const MAX_LINES: usize = 10;
+
+fn shortened(path: &Path, workspace: Option<&Path>) -> String {
+    let short =
+        workspace.and_then(|top| path.strip_prefix(top).ok()).filter(|short| short.file_name().is_some());
+    quoted(short.unwrap_or(path))
+}
+
+/// The first few different lines of one sort, each with how often it came.
+#[derive(Default)]
+struct Lines {
+    shown: Vec<(String, u64)>,
+    others: u64,
+}
+
+impl Lines {
+    fn add(&mut self, line: String) {
+        match self.shown.iter().position(|(shown, _)| *shown == line) {
+            Some(index) => self.shown[index].1 += 1,
+            None if self.shown.len() < MAX_LINES => self.shown.push((line, 1)),
+            None => self.others += 1,
+        }
+    }
+
+    fn into_summary(self, what: &str) -> impl Iterator<Item = String> {
+        let rest =
+            (self.others > 0).then(|| format!("and {} more {what}; see `cofferdam log show`", self.others));
+        let counted = |(line, count): (String, u64)| match count {
+            1 => line,
+            _ => line.replacen(": ", &format!(" ({count} times): "), 1),
+        };
+        self.shown.into_iter().map(counted).chain(rest)
+    }
+}
+
+pub(crate) struct Journal {
+    log: Log,
+    limits: Limits,
+    hits: Vec<Hit>,
+    connections: Lines,
+    protected: Lines,
+    command: Option<Ending>,
+    /// Lines that are printed even without the summary.
+    warnings: Vec<String>,
+    failure: Option<Failure>,
+    pub interrupt_typed: bool,
+    /// While learning, how often each destination was connected to.
+    pub reached: Option<BTreeMap<Destination, u64>>,
+    rules: Rules,
+    pub courier: Courier,
+    /// The strongest action that alerts have called for. A kill is never taken back.
+    verdict: Action,
+    /// For a long-lived sandbox, its name, and the alerts and limits that no `exec` has yet told of.
+    news: Option<(String, Lines)>,
+}
+
+impl Journal {
+    pub fn new(log: Log, limits: Limits, rules: Rules, courier: Courier) -> Self {
+        let (connections, protected) = Default::default();
+        Self {
+            log,
+            limits,
+            hits: Vec::new(),
+            connections,
+            protected,
+            command: None,
+            warnings: Vec::new(),
+            failure: None,
+            interrupt_typed: false,
+            reached: None,
+            rules,
+            courier,
+            verdict: Action::Log,
+            news: None,
+        }
+    }
+
+    pub fn keep_news(&mut self, sandbox: &str) {
+        self.news = Some((sandbox.into(), Lines::default()));
+    }
+
+    /// What has been refused since the last call.
+    pub fn take_news(&mut self) -> Vec<String> {
+        let mut lines = self.take_alerts();
+        let stop = self.egress_stop().filter(|stop| !lines.contains(stop));
+        lines.extend(std::mem::take(&mut self.connections).into_summary("connections").chain(stop));
+        lines
+    }
+
+    pub fn take_alerts(&mut self) -> Vec<String> {
+        self.news
+            .as_mut()
+            .map(|(_, lines)| std::mem::take(lines))
+            .unwrap_or_default()
+            .into_summary("alerts")
+            .collect()
+    }
+
+    /// The sandbox has been replaced by an earlier self, which has hit no limit and raised no alert.
+    pub fn start_afresh(&mut self) {
+        self.hits.clear();
+        self.settle(Action::Log);
+    }
+
+    pub fn disk_limit(&self) -> u64 {
+        self.limits.disk.unwrap_or(defaults::DISK).bytes()
+    }
+
+    pub fn ending(&self) -> Option<Ending> {
+        self.command
+    }
+
+    /// The first failure is the cause, and ends the sandbox. A log that cannot be written is one.
+    pub fn fail(&mut self, failure: Failure) {
+        self.failure.get_or_insert(failure);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    pub fn record(&mut self, kind: &'static str, fields: Value) {
+        if let Err(failure) = self.log.record(kind, fields) {
+            self.fail(failure);
+        }
+    }
+
+    /// For a command of the owner's, which must not be carried out after an error. No room is no harm to the sandbox.
+    pub fn record_order(&mut self, kind: &'static str, fields: Value) -> Result<(), Failure> {
+        self.log.make_room(&fields)?;
+        self.record(kind, fields);
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn log_shortage(&self) -> Option<Shortage> {
+        self.log.shortage()
+    }
+
+    pub fn tick(&mut self) {
+        self.raise_due();
+        if let Err(failure) = self.log.tick() {
+            self.fail(failure);
+        }
+    }
+
+    /// A line for the next command of a long-lived sandbox, and otherwise for the end.
+    pub fn tell(&mut self, line: String) {
+        match &mut self.news {
+            Some((_, lines)) => lines.add(line),
+            None if self.warnings.contains(&line) => {}
+            None => self.warn(line),
+        }
+    }
+
+    pub fn command_ended(&mut self, ending: Ending) {
+        self.command = Some(ending);
+        // The command itself, or a shell's child.
+        let too_large = |signal: u8| i32::from(signal) == Signal::XFSZ.as_raw();
+        if matches!(ending, Ending::Signalled(signal) if too_large(signal))
+            || matches!(ending, Ending::Exited(code) if too_large(code.wrapping_sub(128)))
+        {
+            self.hit(Hit::FileSize);
+        }
+    }
+
+    /// Whether the command has ended, or a limit has been hit that ends the whole sandbox.
+    pub fn is_explained(&self) -> bool {
+        self.command.is_some()
+            || self.hits.iter().any(|hit| matches!(hit, Hit::Time | Hit::SharedDisk | Hit::Memory))
+    }
+
+    pub fn warn(&mut self, line: impl Into<String>) {
+        self.warnings.push(line.into());
+    }
+
+    /// Records a microVM's changes that were not applied. Any that is not for a protected path is a failure.
+    pub fn held_back(&mut self, report: Report, kept: &Path, workspace: Option<&Path>) {
+        for (path, held) in &report.held {
+            let (reason, story) = match held {
+                Held::Protected => ("protected", "it is protected or hidden".into()),
+                Held::Conflict => ("conflict", "it changed on the host too".into()),
+                Held::Failed(cause) => ("failed", cofferdam_policy::printable(cause.as_bytes(), 200)),
+            };
+            self.record("workspace.held", json!({ "path": path.to_string_lossy(), "reason": reason }));
+            self.protected.add(format!("held back {}: {story}", shortened(path, workspace)));
+        }
+        if report.kept_any {
+            self.warnings
+                .push(format!("the guest's versions of the files held back are in {}", quoted(kept)));
+        }
+        if report.has_failures {
+            self.fail(Failure::new(
+                "copy every change back",
+                format_args!("{} were held back", report.held_count),
+            ));
+        }
+    }
+
+    pub fn findings(&mut self, findings: Vec<Finding>, workspace: Option<&Path>) {
+        for Finding { path, change } in findings {
+            let (code, story) = match change {
+                Change::Created => ("created", "is new, and tools on the host may run what it holds"),
+                Change::Changed => {
+                    ("changed", "changed while the sandbox ran, and tools on the host may run what it holds")
+                }
+                Change::Unreadable => {
+                    ("unreadable", "could not be inspected, so it may hide hooks or settings")
+                }
+            };
+            self.record("workspace.protected", json!({ "path": path.to_string_lossy(), "change": code }));
+
+            self.protected.add(format!("review {}: it {story}", shortened(&path, workspace)));
+        }
+    }
+}

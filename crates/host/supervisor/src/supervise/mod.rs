@@ -1,0 +1,327 @@
+//! What attending a running sandbox takes, whether it has one command or is long-lived.
+
+mod foreground;
+mod network;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use cofferdam_jail::Notice;
+use cofferdam_policy::{Action, printable};
+use cofferdam_sys::signal::{self, Signal, Signals};
+use cofferdam_sys::wait::readable;
+use cofferdam_wire::init::{Event, Purpose, Request};
+use cofferdam_wire::job::{ALL_JOBS, JobRequest, TERMINATE};
+use cofferdam_wire::{ChannelError, Failure, Result, Step};
+use cofferdam_workspace::DiskWatch;
+pub(crate) use foreground::Foreground;
+
+use crate::backend::Guest;
+use crate::egress::{Egress, OWNERS_TICKETS};
+use crate::journal::{Hit, Journal};
+use crate::stdio::Relays;
+use crate::watch::escape::Escape;
+use crate::watch::{Attempt, Sensors};
+
+pub(crate) const TICK: Duration = Duration::from_millis(250);
+
+const FORWARDED: [Signal; 7] =
+    [Signal::INT, Signal::TERM, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM, Signal::HUP];
+
+/// SIGIO says that a decoy is being opened.
+const OWN: [Signal; 3] = [Signal::WINCH, Signal::TSTP, Signal::IO];
+
+/// Keeps the signals that the supervisor watches from the calling thread.
+pub(crate) fn leave_signals() -> std::io::Result<()> {
+    signal::block(&[&FORWARDED[..], &OWN].concat())
+}
+
+pub(crate) fn watch_signals() -> std::io::Result<Signals> {
+    // Reading or setting the terminal from the background then fails or proceeds, and does not stop us.
+    signal::block(&[Signal::TTIN, Signal::TTOU])?;
+    let forwarded =
+        FORWARDED.into_iter().filter(|signal| *signal != Signal::HUP || !signal::is_ignored(*signal));
+    Signals::watch(&forwarded.chain(OWN).collect::<Vec<_>>())
+}
+
+/// Delivers the rest of the output, as [`Relays::finish`] does. That waits for the caller's reader, so
+/// signals act again first.
+pub(crate) fn deliver(relays: Relays) -> Result<(Vec<u8>, Vec<OwnedFd>)> {
+    let _ = signal::unblock(&FORWARDED);
+    relays.finish().step("pass on the command's output")
+}
+
+pub(crate) struct Supervisor {
+    pub guest: Guest,
+    pub signals: Signals,
+    pub egress: Option<Egress>,
+    pub disks: Vec<DiskWatch>,
+    pub journal: Journal,
+    pub sensors: Sensors,
+    pub decoys: Vec<String>,
+    /// A process on the host's side that has broken its filter, and is gone.
+    pub escape: Option<Escape>,
+    pub progress: Progress,
+    /// A turn waits no longer than until this.
+    pub wake_at: Option<Instant>,
+}
+
+/// What starts anew with each guest.
+#[derive(Default)]
+pub(crate) struct Progress {
+    /// A refused call in a guest waits for its answer.
+    guest_waits: bool,
+    is_mute: bool,
+    pub is_over: bool,
+    pub is_frozen: bool,
+    last_tick: Option<Instant>,
+    has_idled: bool,
+}
+
+/// What a turn leaves to its caller.
+#[derive(Default)]
+pub(crate) struct Turn {
+    pub signals: Vec<Signal>,
+    /// The caller's own source is readable.
+    pub is_called: bool,
+    pub event: Option<(Event, Vec<OwnedFd>)>,
+    pub has_ticked: bool,
+}
+
+impl Supervisor {
+    pub fn is_alive(&self) -> bool {
+        !self.progress.is_over
+            && !self.journal.has_failed()
+            && self.journal.verdict() != Action::Kill
+            && self.escape.is_none()
+    }
+
+    /// Waits a tick at most, and deals with what has happened. A frozen sandbox is not heard.
+    pub fn turn(&mut self, own: Option<BorrowedFd<'_>>) -> Result<Turn> {
+        let is_awake = !self.progress.is_frozen;
+        let ([calls, denials], egress) = (self.sensors.sources(), self.egress.as_ref().filter(|_| is_awake));
+        let sources = [
+            own,
+            Some(self.signals.as_fd()),
+            (is_awake && !self.progress.is_mute).then(|| self.guest.agent.as_fd()),
+            Some(self.guest.jail.as_fd()),
+            egress.map(AsFd::as_fd),
+            calls.filter(|_| is_awake),
+            denials,
+            egress.and_then(|egress| egress.published.source()),
+        ];
+        let next_tick = *self.progress.last_tick.get_or_insert_with(Instant::now) + TICK;
+        let until = self.wake_at.map_or(next_tick, |time| time.min(next_tick));
+        let [is_called, signalled, agent, jail, egress, called, denied, knocked] =
+            readable(sources, Some(until.saturating_duration_since(Instant::now())))
+                .step("watch the sandbox")?;
+        let mut turn = Turn { is_called, ..Turn::default() };
+        if signalled {
+            turn.signals =
+                std::iter::from_fn(|| self.signals.take()).filter(|signal| *signal != Signal::IO).collect();
+        }
+        if signalled || called || denied {
+            self.sense();
+        }
+        // Before the agent, whose stream may start the proxy and so change what is readable.
+        if egress {
+            self.on_egress()?;
+        }
+        if knocked {
+            self.on_published();
+        }
+        if agent {
+            turn.event = self.on_agent()?;
+        }
+        if jail {
+            self.on_jail()?;
+        }
+        if Instant::now() >= next_tick {
+            self.on_tick();
+            turn.has_ticked = true;
+        }
+        self.follow_log();
+        Ok(turn)
+    }
+
+    /// Whether `wake_at` has come. It is true once.
+    pub fn take_wake_up(&mut self) -> bool {
+        self.wake_at.take_if(|time| Instant::now() >= *time).is_some()
+    }
+
+    /// Closes egress, and then sends SIGTERM to all of the workload.
+    pub fn time_out(&mut self) {
+        self.journal.hit(Hit::Time);
+        self.close_egress();
+        self.tell(&Request::Job(ALL_JOBS, JobRequest::Signal(TERMINATE)));
+    }
+
+    /// Hears what the proxy and the keeper have to say about a command that has ended.
+    pub fn catch_up(&mut self, was_killed: bool) -> Result<()> {
+        if was_killed {
+            // The keeper reads its counters after each order.
+            let _ = self.guest.jail.measure().and_then(|_| self.guest.jail.measure());
+        }
+        for _ in 0..1000 {
+            let sources = [self.egress.as_ref().map(AsFd::as_fd), Some(self.guest.jail.as_fd())];
+            match readable(sources, Some(Duration::ZERO)).step("watch the sandbox")? {
+                [true, _] => self.on_egress()?,
+                [_, true] if !self.progress.is_over => self.on_jail()?,
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// Records the attempts of a frozen guest that is about to be replaced.
+    pub fn hear_last(&mut self) {
+        self.sense();
+        for _ in 0..1000 {
+            let speaks =
+                readable([Some(self.guest.agent.as_fd())], Some(Duration::ZERO)).is_ok_and(|[speaks]| speaks);
+            match speaks.then(|| self.guest.agent.receive()) {
+                Some(Ok(attempt @ (Event::Refused(_) | Event::Touched(_)))) => {
+                    drop(self.on_event(attempt, Vec::new()))
+                }
+                Some(Ok(_)) => {}
+                _ => break,
+            }
+        }
+    }
+
+    /// Returns once nothing of the sandbox is left. Signals are still held.
+    pub fn end(mut self, attended: Result<()>) -> (Journal, Option<Escape>) {
+        if let Err(failure) = attended {
+            self.journal.fail(self.guest.explain(failure));
+        }
+        self.guest.jail.stop();
+        self.close_egress();
+        let escape = self.guest.end().map(|who| self.guest.escape(who)).or(self.escape.take());
+        self.sense();
+        // These were meant for the sandbox, and must not end this process before the log is closed.
+        while self.signals.take().is_some() {}
+        // It is too late to freeze or to roll back.
+        self.journal.settle(Action::Kill);
+        (self.journal, escape)
+    }
+
+    fn sense(&mut self) {
+        self.sensors.attempts().into_iter().for_each(|attempt| self.journal.attempt(attempt));
+    }
+
+    /// Lets the attempts that have been weighed return to the workload.
+    pub fn release(&mut self) {
+        self.sensors.release();
+        if std::mem::take(&mut self.progress.guest_waits) {
+            self.tell(&Request::Proceed);
+        }
+    }
+
+    pub fn set_frozen(&mut self, frozen: bool) {
+        self.progress.is_frozen = frozen;
+        self.guest.jail.set_frozen(frozen);
+        // These hold what was already on its way out, and the shim times the guest.
+        self.egress.iter_mut().for_each(|egress| egress.set_frozen(frozen));
+        self.guest.behind.iter().for_each(|behind| behind.shim.set_frozen(frozen));
+    }
+
+    /// A request fails only when the agent has died or hangs. Either way the sandbox ends, and a turn sees why.
+    pub fn tell(&self, request: &Request) {
+        if self.guest.agent.send(request).is_err() {
+            self.guest.jail.stop();
+        }
+    }
+
+    fn on_jail(&mut self) -> Result<()> {
+        match self.guest.jail.next_notice()? {
+            Notice::LimitHit(resource) => self.journal.hit(resource.into()),
+            Notice::Ended(ending) => {
+                self.progress.is_over = true;
+                // The agent is dead, so what it said last is all there to read. A frozen shim would never say it.
+                while !self.progress.is_mute && !self.progress.is_frozen {
+                    self.on_agent()?;
+                }
+                if !self.journal.is_explained() {
+                    return Err(Failure::new(
+                        "keep the sandbox and its agent running",
+                        format_args!("it {ending}"),
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns an event that is the caller's business.
+    fn on_agent(&mut self) -> Result<Option<(Event, Vec<OwnedFd>)>> {
+        let last = match self.guest.agent.receive_with() {
+            Ok((last @ (Event::Ended(_) | Event::Failed(_) | Event::Malformed(_)), _)) => Ok(last),
+            Ok((event, fds)) => return self.on_event(event, fds),
+            Err(error) => Err(error),
+        };
+        self.progress.is_mute = true;
+        match last {
+            Ok(Event::Ended(ending)) => self.journal.command_ended(ending),
+            Ok(Event::Failed(cause)) => {
+                return Err(Failure::new("run the command", printable(cause.as_bytes(), 300)));
+            }
+            Ok(Event::Malformed(cause)) => self.journal.malformed(&cause),
+            Err(error @ (ChannelError::Malformed | ChannelError::TooLong { .. })) => {
+                self.journal.malformed(&error.to_string())
+            }
+            // A guest's kernel or VMM has ended, or will now, and the jail's keeper says how.
+            Err(ChannelError::Closed) if self.guest.behind.is_some() && !self.progress.is_over => {
+                drop(readable([Some(self.guest.jail.as_fd())], Some(20 * TICK)));
+            }
+            Ok(_) | Err(ChannelError::Closed) => {}
+            Err(error) => return Err(Failure::new("hear from the agent", error)),
+        }
+        self.guest.jail.stop();
+        Ok(None)
+    }
+
+    fn on_event(&mut self, event: Event, mut fds: Vec<OwnedFd>) -> Result<Option<(Event, Vec<OwnedFd>)>> {
+        match event {
+            Event::Stream(Purpose::Inbound(OWNERS_TICKETS..)) | Event::Unanswered(OWNERS_TICKETS..) => {
+                return Ok(Some((event, fds)));
+            }
+            Event::LookUp(name) => self.on_look_up(&name),
+            Event::Stream(purpose @ (Purpose::Inbound(_) | Purpose::Outbound { .. })) => {
+                self.on_stream(purpose, fds.pop())?
+            }
+            Event::Unanswered(ticket) => {
+                self.egress.iter_mut().for_each(|egress| drop(egress.published.take(ticket)))
+            }
+            Event::LimitHit(limit) => self.journal.hit(limit.into()),
+            Event::Refused(call) => {
+                self.progress.guest_waits = self.guest.behind.is_some();
+                self.journal.attempt(Attempt::Call(call));
+            }
+            Event::Touched(index) if usize::from(index) < self.decoys.len() => {
+                self.journal.attempt(Attempt::Decoy(self.decoys[usize::from(index)].clone()));
+            }
+            Event::Ready | Event::Touched(_) => self.journal.malformed("it spoke out of turn"),
+            Event::Finishing => {
+                self.close_egress();
+                return Ok(Some((event, fds)));
+            }
+            event => return Ok(Some((event, fds))),
+        }
+        Ok(None)
+    }
+
+    fn on_tick(&mut self) {
+        let limit = self.journal.disk_limit();
+        if self.disks.iter_mut().any(|disk| disk.exceeds(limit)) {
+            self.disks.clear();
+            self.journal.hit(Hit::SharedDisk);
+            self.guest.jail.stop();
+        }
+        self.sense();
+        self.journal.tick();
+        if !std::mem::replace(&mut self.progress.has_idled, true) {
+            cofferdam_sys::process::release_code();
+        }
+        self.progress.last_tick = Some(Instant::now());
+    }
+}

@@ -1,0 +1,283 @@
+//! The commands and copies that are under way, and the clients that wait for them.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use cofferdam_policy::printable;
+use cofferdam_sys::signal::Signal;
+use cofferdam_wire::init::{Command, Ending, Event, Purpose, Request, Streams};
+use cofferdam_wire::job::{Errand, JobEvent, JobId, JobRequest, MAX_JOBS, TERM_GRACE, TERMINATE};
+use cofferdam_wire::{Failure, Result, Step};
+use serde_json::{Value, json};
+
+use super::clients::ClientId;
+use super::orders::{Answer, Exec};
+use super::{PIPES, Warden};
+use crate::egress::OWNERS_TICKETS;
+use crate::journal::status;
+use crate::{narrowing, random_hex};
+
+/// For a frozen sandbox. Past these, only kills are kept.
+const MAX_POSTPONED: usize = 256;
+/// The end of a command follows its output, so this allows for a slow reader too.
+const KILL_TIME: Duration = Duration::from_mins(5);
+
+pub(super) struct Job {
+    client: ClientId,
+    /// Its start is all that will be heard of it.
+    is_brief: bool,
+    /// When it goes on to its next stage.
+    deadline: Option<Instant>,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Running,
+    /// It has timed out, and has had SIGTERM.
+    Terminated,
+    Killed,
+    /// It ended as the whole sandbox timed out, which its client is yet to hear.
+    Over,
+}
+
+impl Job {
+    fn brief(client: ClientId) -> Self {
+        Self { client, is_brief: true, deadline: None, stage: Stage::Running }
+    }
+}
+
+fn label(id: JobId) -> String {
+    format!("{id:016x}")
+}
+
+impl Warden {
+    fn admit(&mut self, step: &str, job: Job) -> Result<JobId> {
+        self.admit_as(JobId::from_str_radix(&random_hex(8)?, 16).step(step)?, step, job)
+    }
+
+    fn admit_as(&mut self, id: JobId, step: &str, job: Job) -> Result<JobId> {
+        self.check_awake(step)?;
+        if self.jobs.len() >= MAX_JOBS {
+            return Err(Failure::new(step, format_args!("{MAX_JOBS} commands are running already"))
+                .remedy("wait for one, or pass --detach"));
+        }
+        self.jobs.insert(id, job);
+        Ok(id)
+    }
+
+    pub(super) fn exec(&mut self, client: ClientId, exec: Exec, streams: Option<Streams>) -> Result<()> {
+        let (base, step) = (&self.launch.command, "run the command");
+        let words = exec.arguments.iter().chain(exec.environment.iter().map(|(_, value)| value));
+        if self
+            .supervisor
+            .egress
+            .iter()
+            .any(|egress| words.clone().any(|word| egress.holds_secret(word.as_encoded_bytes())))
+        {
+            return Err(Failure::new(step, "it holds the value of a secret")
+                .remedy("let a shell inside expand the variable, as in `sh -c '... $NAME'`"));
+        }
+        if streams.is_none() && exec.timeout.is_some() {
+            return Err(Failure::new(step, "a detached command cannot have a timeout")
+                .remedy("run it under `timeout`"));
+        }
+        let placeholders =
+            self.launch.blueprint.inside.placeholders.iter().map(|(name, text)| (name.into(), text.into()));
+        let environment: BTreeMap<_, _> =
+            base.environment.iter().cloned().chain(exec.environment).chain(placeholders).collect();
+        let command = Command {
+            arguments: exec.arguments,
+            environment: environment.into_iter().collect(),
+            directory: exec.directory.map_or_else(|| base.directory.clone(), |path| self.path_inside(&path)),
+            streams: streams.unwrap_or(PIPES),
+            filter: base.filter.clone(),
+            programs: base.programs.clone(),
+        };
+        let deadline = exec.timeout.and_then(|time| Instant::now().checked_add(time));
+        let id =
+            self.admit(step, Job { client, is_brief: streams.is_none(), deadline, stage: Stage::Running })?;
+        let words: Vec<_> = command.arguments.iter().map(|word| word.to_string_lossy()).collect();
+        self.record_start(
+            id,
+            "exec.start",
+            json!({ "job": label(id), "command": words, "detached": streams.is_none().then_some(true) }),
+        )?;
+        self.supervisor.tell(&Request::Job(
+            id,
+            if streams.is_some() { JobRequest::Start(command) } else { JobRequest::Detach(command) },
+        ));
+        Ok(())
+    }
+
+    /// A relative path starts where commands do, and `~` is the sandbox's home.
+    fn path_inside(&self, path: &OsStr) -> std::ffi::OsString {
+        let in_home =
+            path.as_bytes().strip_prefix(b"~").filter(|rest| rest.first().is_none_or(|byte| *byte == b'/'));
+        match in_home {
+            Some(rest) => {
+                [self.launch.blueprint.view.home.as_os_str(), OsStr::from_bytes(rest)].join(OsStr::new(""))
+            }
+            None => Path::new(&self.launch.command.directory).join(path).into(),
+        }
+    }
+
+    /// Nothing runs that is not in the log.
+    fn record_start(&mut self, id: JobId, kind: &'static str, fields: Value) -> Result<()> {
+        self.supervisor.journal.record_order(kind, fields).inspect_err(|_| _ = self.jobs.remove(&id))
+    }
+
+    pub(super) fn send_on_errand(&mut self, client: ClientId, mut errand: Errand) -> Result<()> {
+        let id = self.admit("reach the sandbox's files", Job::brief(client))?;
+        let direction = if matches!(errand, Errand::Pack(_)) { "out" } else { "in" };
+        if let Errand::Pack(path) | Errand::Unpack(path) = &mut errand {
+            *path = self.path_inside(path);
+            self.record_start(
+                id,
+                "file.copy",
+                json!({ "direction": direction, "path": path.to_string_lossy() }),
+            )?;
+        }
+        self.supervisor.tell(&Request::Errand(id, errand));
+        Ok(())
+    }
+
+    pub(super) fn dial(&mut self, client: ClientId, port: u16) -> Result<()> {
+        let ticket = u32::from_str_radix(&random_hex(4)?, 16).step("connect")? | OWNERS_TICKETS;
+        self.admit_as(ticket.into(), "connect", Job::brief(client))?;
+        self.supervisor.tell(&Request::Dial { ticket, port });
+        Ok(())
+    }
+
+    pub(super) fn steer(&mut self, client: ClientId, request: JobRequest) -> Option<Answer> {
+        let id = *self.jobs.iter().find(|(_, job)| job.client == client)?.0;
+        if self.postponed.len() < MAX_POSTPONED {
+            self.send(id, request);
+        }
+        None
+    }
+
+    fn send(&mut self, id: JobId, request: JobRequest) {
+        match Request::Job(id, request) {
+            request if self.supervisor.progress.is_frozen => self.postponed.push(request),
+            request => self.supervisor.tell(&request),
+        }
+    }
+
+    pub(super) fn abandon(&mut self, client: ClientId) {
+        let ids: Vec<_> =
+            self.jobs.iter().filter(|(_, job)| job.client == client).map(|(id, _)| *id).collect();
+        ids.into_iter().for_each(|id| self.send(id, JobRequest::Signal(Signal::KILL.as_raw())));
+    }
+
+    /// The kill is only a request, so a guest that ignores it is ended.
+    pub(super) fn end_late_jobs(&mut self) -> Result<()> {
+        let (now, is_frozen, mut signals) = (Instant::now(), self.supervisor.progress.is_frozen, Vec::new());
+        for (id, job) in
+            self.jobs.iter_mut().filter(|(_, job)| job.deadline.is_some_and(|deadline| now >= deadline))
+        {
+            match job.stage {
+                Stage::Running => {
+                    (job.stage, job.deadline) = (Stage::Terminated, Some(now + TERM_GRACE));
+                    signals.push((*id, TERMINATE));
+                }
+                Stage::Terminated if !is_frozen => {
+                    (job.stage, job.deadline) = (Stage::Killed, Some(now + KILL_TIME));
+                    signals.push((*id, Signal::KILL.as_raw()));
+                }
+                Stage::Killed if !is_frozen && self.supervisor.guest.behind.is_some() => {
+                    return Err(Failure::new("end a command that timed out", "the guest does not"));
+                }
+                // The time of a pause does not count.
+                _ => {
+                    job.deadline =
+                        Some(now + if job.stage == Stage::Terminated { TERM_GRACE } else { KILL_TIME })
+                }
+            }
+        }
+        for (id, signal) in signals {
+            self.send(id, JobRequest::Signal(signal));
+        }
+        Ok(())
+    }
+
+    pub(super) fn have_jobs_ended(&self) -> bool {
+        self.jobs.values().all(|job| job.is_brief || job.stage == Stage::Over)
+    }
+
+    pub(super) fn tell_jobs_of_freeze(&mut self) {
+        let (mut lines, title) = (self.supervisor.journal.take_alerts(), self.claim.record.title());
+        lines.push(format!("the sandbox is frozen; go on with `cofferdam resume {title}`, or end it with `cofferdam rm {title}`"));
+        self.jobs
+            .values()
+            .filter(|job| !job.is_brief)
+            .for_each(|job| self.clients.answer(job.client, &Answer::Done(lines.clone()), &[]));
+    }
+
+    /// Their sandbox has been replaced.
+    pub(super) fn drop_jobs(&mut self, status: u8, line: String) {
+        let lines = [self.supervisor.journal.take_news(), vec![line]].concat();
+        self.postponed.clear();
+        for (id, job) in std::mem::take(&mut self.jobs) {
+            (!job.is_brief).then(|| {
+                self.supervisor.journal.record("exec.exit", json!({ "job": label(id), "status": status }))
+            });
+            self.clients.answer(job.client, &Answer::Over { status, lines: lines.clone() }, &[]);
+        }
+    }
+
+    /// Passes on an event that is about a job, and returns any other.
+    pub(super) fn on_event(&mut self, event: Event, fds: Vec<OwnedFd>) -> Result<Option<Event>> {
+        let (id, event) = match event {
+            Event::Job(id, event) => (id, event),
+            Event::Stream(Purpose::Errand(id)) => (id, JobEvent::Started { pid: 0 }),
+            Event::Stream(Purpose::Inbound(ticket)) | Event::Unanswered(ticket) => {
+                (ticket.into(), JobEvent::Started { pid: 0 })
+            }
+            other => return Ok(Some(other)),
+        };
+        let Some(job) = self.jobs.remove(&id) else { return Ok(None) };
+        let (client, is_late) = (job.client, job.stage != Stage::Running);
+        let (answer, status) = match event {
+            JobEvent::Started { pid } => {
+                self.jobs.extend((!job.is_brief).then_some((id, job)));
+                (Answer::Started(pid), None)
+            }
+            JobEvent::Ended(_) if self.grace.is_some() => {
+                self.supervisor
+                    .journal
+                    .record("exec.exit", json!({ "job": label(id), "status": status::TIMED_OUT }));
+                self.jobs.insert(id, Job { deadline: None, stage: Stage::Over, ..job });
+                return Ok(None);
+            }
+            JobEvent::Ended(ending) => {
+                let status = if is_late { status::TIMED_OUT } else { crate::journal::status_of(ending) };
+                self.supervisor.catch_up(status == status::KILLED)?;
+                // Its client hears of the alert instead.
+                if self.supervisor.journal.verdict() > cofferdam_policy::Action::Freeze {
+                    self.jobs.insert(id, job);
+                    return Ok(None);
+                }
+                let mut lines = self.supervisor.journal.take_news();
+                lines.extend(
+                    narrowing::hint(&self.launch.blueprint.spec.policy)
+                        .filter(|_| ending != Ending::Exited(0)),
+                );
+                (Answer::Ended { ending, is_late, lines }, Some(status))
+            }
+            JobEvent::Failed(cause) => (
+                Answer::Failed(Failure::new("run the command", printable(cause.as_bytes(), 300))),
+                Some(status::NEVER_STARTED),
+            ),
+        };
+        status.into_iter().for_each(|status| {
+            self.supervisor.journal.record("exec.exit", json!({ "job": label(id), "status": status }))
+        });
+        self.clients.answer(client, &answer, &fds);
+        Ok(None)
+    }
+}

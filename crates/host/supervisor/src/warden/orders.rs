@@ -1,0 +1,117 @@
+//! What a command and a warden say to each other.
+//!
+//! A warden may outlive an upgrade of the binary, so a variant is only ever appended, and no field changes.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use cofferdam_wire::init::{Ending, Streams, WindowSize};
+use cofferdam_wire::job::Errand;
+use cofferdam_wire::{Failure, Message};
+use serde::{Deserialize, Serialize};
+
+use crate::snapshot::Depth;
+
+/// A new warden's first message.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Charter {
+    /// A [`crate::Spec`], as JSON.
+    Create(String),
+    Fork {
+        parent: String,
+        name: Option<String>,
+        snapshot: String,
+        depth: Depth,
+        /// In place of the parent's, as JSON.
+        policy: Option<String>,
+    },
+    /// Start a stopped sandbox from one of its snapshots.
+    Revive { id: String, snapshot: String, depth: Depth },
+    /// Boot on the disk of a microVM that was killed, only to store its changes.
+    Recover(String),
+}
+
+impl Message for Charter {
+    const MAX_BYTES: usize = 16 << 20;
+}
+
+/// A command to run in a long-lived sandbox.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Exec {
+    pub arguments: Vec<OsString>,
+    /// On top of the sandbox's own.
+    pub environment: Vec<(OsString, OsString)>,
+    /// A relative one starts at the sandbox's own.
+    pub directory: Option<OsString>,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// Answered by `Started` and then `Ended`. With no streams the job is detached, and has no `Ended`. Any other
+    /// is killed if its connection closes.
+    Exec(Exec, Option<Streams>),
+    Signal(i32),
+    Resize(WindowSize),
+    /// Answered by `Started`, with the stream.
+    Errand(Errand),
+    /// Answered by `Text`, which is JSON.
+    Inspect,
+    Pause,
+    Resume,
+    /// Answered by `Text`, which is its name. One that is given none lasts as long as the connection.
+    Snapshot(Option<String>, Depth),
+    Rollback(String, Depth),
+    Grant(String, Duration),
+    Revoke(String),
+    /// The warden's own, with its secrets, for a fork's.
+    Environment,
+    /// Answered by `Over`.
+    Stop,
+    /// Carries outputs to read and drop. It has no answer.
+    Discard,
+    /// Answered by `Started`, with a connection to this port inside if anything listens.
+    Dial(u16),
+    /// The `allow` and `deny` lists, as JSON.
+    SetLists(String),
+    /// From someone who acts for the workload. It is refused while an alert has the sandbox frozen.
+    UnlessFrozen(Box<Order>),
+    /// Put off the timeout. Answered by `Expires`.
+    Extend(Duration),
+    /// End as at the timeout. Answered by `Over`.
+    TimeOut,
+    /// Write the record again, since it cannot be read.
+    MendRecord,
+}
+
+impl Message for Order {
+    const MAX_BYTES: usize = 4 << 20;
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Answer {
+    /// With lines for the caller.
+    Done(Vec<String>),
+    Failed(Failure),
+    Text(String),
+    /// With the process's id inside.
+    Started(u32),
+    Ended {
+        ending: Ending,
+        is_late: bool,
+        lines: Vec<String>,
+    },
+    /// The sandbox is gone, or has been rolled back.
+    Over {
+        status: u8,
+        lines: Vec<String>,
+    },
+    Environment(Vec<(OsString, OsString)>),
+    /// To a charter: the sandbox's id, and lines for the caller.
+    Ready(String, Vec<String>),
+    Expires(std::time::SystemTime),
+}
+
+impl Message for Answer {
+    const MAX_BYTES: usize = 16 << 20;
+}

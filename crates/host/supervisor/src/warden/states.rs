@@ -1,0 +1,197 @@
+//! Saves the sandbox, and replaces it with an earlier self.
+
+use std::time::{Duration, Instant};
+
+use cofferdam_policy::Action;
+use cofferdam_wire::init::{Event, Request};
+use cofferdam_wire::{Failure, Result, Step};
+use serde_json::json;
+
+use super::Warden;
+use super::clients::ClientId;
+use crate::backend::{self, Attempted, Mishap};
+use crate::blueprint::Origin;
+use crate::handshake::shake;
+use crate::journal::status;
+use crate::launch::{sight, watch_disks};
+use crate::registry::{check_name, remove_unused};
+use crate::snapshot::{self, Depth, Draft, Restoring};
+use crate::supervise::Progress;
+use crate::watch::{Sensors, effective_rules};
+
+/// For a guest to write out what it has cached.
+const PARKING: Duration = Duration::from_mins(2);
+/// A snapshot that raises the alert again by itself must not be restored for ever.
+const MAX_ROLLBACKS: usize = 3;
+const ROLLBACK_WINDOW: Duration = Duration::from_mins(10);
+
+impl Warden {
+    pub(super) fn snapshot(
+        &mut self,
+        client: ClientId,
+        name: Option<String>,
+        depth: Depth,
+    ) -> Result<String> {
+        let (step, parent) =
+            (if name.is_some() { "take a snapshot" } else { "fork" }, self.claim.folder.snapshots());
+        self.launch.blueprint.check_snapshots().step(step)?;
+        if name
+            .as_deref()
+            .map(check_name)
+            .transpose()
+            .step(step)?
+            .is_some_and(|name| parent.join(name).exists())
+        {
+            return Err(Failure::new(step, "one has that name already")
+                .remedy("pick another, or remove it with `cofferdam snapshot rm`"));
+        }
+        let limits = self.claim.record.policy.effective_limits();
+        let room = [limits.disk, limits.memory]
+            .into_iter()
+            .flatten()
+            .map(|size| size.bytes())
+            .fold(0, u64::saturating_add);
+        let mut draft = Draft::new(&parent, room.saturating_mul(2))?;
+        let engine = self.save(&mut draft, depth, step).map_err(|mishap| self.note(mishap))?;
+        let has_memory = engine.is_some();
+        draft.seal(engine, name.is_some())?;
+        let Some(name) = name else {
+            let name = draft.path.file_name().unwrap_or_default().to_string_lossy().into();
+            self.supervisor.journal.record("sandbox.fork", json!({ "memory": has_memory }));
+            self.clients.hold(client, draft);
+            return Ok(name);
+        };
+        // A snapshot is no use without the record.
+        self.claim.folder.write(&self.claim.record, true)?;
+        draft.publish(&name)?;
+        self.supervisor.journal.record("snapshot.create", json!({ "name": name, "memory": has_memory }));
+        Ok(name)
+    }
+
+    fn save(&mut self, draft: &mut Draft, depth: Depth, step: &str) -> Attempted<Option<String>> {
+        let guest = &self.supervisor.guest;
+        if guest.behind.is_none() {
+            guest.jail.set_frozen(true);
+            let packed = guest.jail.pack("/").and_then(|archive| draft.add_archive(archive));
+            guest.jail.set_frozen(self.supervisor.progress.is_frozen);
+            return Ok(packed.map(|()| None)?);
+        }
+        self.check_awake(step)?;
+        if guest.saver.is_none() {
+            return Err(Failure::new(step, "this runsc is too old to be saved and go on")
+                .remedy("upgrade it to one from 2024 or later")
+                .into());
+        }
+        self.pass(&Request::Park, &Event::Parked)?;
+        let guest = &mut self.supervisor.guest;
+        let saved = guest
+            .saver
+            .as_mut()
+            .map_or(Ok(None), |saver| saver.save(&guest.jail, draft, depth == Depth::Whole));
+        let woken = self.pass(&Request::Wake, &Event::Awake);
+        saved.and_then(|engine| Ok(woken.map(|()| engine)?))
+    }
+
+    /// Parks or wakes the link. A guest that does not follow is ended, and so is one that raises an alert
+    /// meanwhile, since it could put off a freeze or a rollback for as long as it put off its answer.
+    fn pass(&mut self, request: &Request, answer: &Event) -> Result<()> {
+        self.supervisor.tell(request);
+        let deadline = Instant::now() + PARKING;
+        while self.supervisor.is_alive() && Instant::now() < deadline {
+            let event =
+                self.turn(false).inspect_err(|failure| self.supervisor.journal.fail(failure.clone()))?;
+            self.supervisor.journal.settle(Action::Kill);
+            if event.as_ref() == Some(answer) && self.supervisor.is_alive() {
+                return Ok(());
+            }
+        }
+        let failure =
+            Failure::new("hold the guest for a snapshot", "it ended, raised an alert or took too long");
+        self.supervisor.journal.fail(failure.clone());
+        Err(failure)
+    }
+
+    /// An attack ends the sandbox, even if it came from a VMM that was only helping.
+    fn note(&mut self, mishap: Mishap) -> Failure {
+        let (failure, escape, malformed) = mishap.into_parts();
+        self.supervisor.escape = escape.or(self.supervisor.escape.take());
+        malformed.iter().for_each(|cause| self.supervisor.journal.malformed(cause));
+        failure
+    }
+
+    /// The new sandbox is ready before the old one ends, so a failure changes nothing.
+    pub(super) fn roll_back(&mut self, name: &str, depth: Depth, cause: &str) -> Result<()> {
+        self.launch.blueprint.check_snapshots().step("roll back")?;
+        let origin = Origin::Snapshot(Restoring::open(&self.claim.folder, name, depth)?);
+        let layer = self.claim.new_layer(&self.launch.blueprint)?;
+        let (blueprint, has_memory) = (&mut self.launch.blueprint, origin.memory().is_some());
+        let before = blueprint.layer.replace(layer.clone());
+        blueprint.origin = origin;
+        // Nobody attends the old sandbox meanwhile.
+        let was_frozen = self.supervisor.progress.is_frozen;
+        self.supervisor.set_frozen(true);
+        let replaced = self.replace();
+        self.launch.blueprint.origin.release();
+        if let Err(mishap) = replaced {
+            self.launch.blueprint.layer = before;
+            self.supervisor.set_frozen(was_frozen);
+            remove_unused(&layer);
+            return Err(self.note(mishap));
+        }
+        self.supervisor
+            .journal
+            .record("sandbox.rollback", json!({ "snapshot": name, "memory": has_memory, "cause": cause }));
+        let status = if cause == "alert" { status::ALERTED } else { status::FAILED_AFTER_START };
+        self.drop_jobs(status, format!("the sandbox was rolled back to the snapshot {name}"));
+        Ok(())
+    }
+
+    fn replace(&mut self) -> Attempted<()> {
+        let (blueprint, supervisor) = (&self.launch.blueprint, &mut self.supervisor);
+        let mut guest = backend::choose(&blueprint.spec)?.boot(blueprint, &self.launch.guards)?;
+        let ready = shake(&guest, blueprint.origin.memory().is_none().then_some(&Request::Stay))?;
+        let (watch, sight) = (&blueprint.spec.policy.watch, sight(&guest, blueprint));
+        sight.check(&effective_rules(watch)?, watch.decoys)?;
+        let (disks, mut sensors) =
+            (watch_disks(blueprint, &guest)?, Sensors::take_from(&mut guest.jail, &blueprint.decoys, None)?);
+        let old_layer = self.claim.adopt_layer(blueprint)?;
+
+        supervisor.hear_last();
+        let old = std::mem::replace(&mut supervisor.guest, guest);
+        old.jail.stop();
+        supervisor.stop_proxy();
+        supervisor.escape = old.end().map(|who| old.escape(who)).or(supervisor.escape.take());
+        old_layer.iter().for_each(|layer| remove_unused(layer));
+        sensors.take_feed_from(&mut supervisor.sensors, &supervisor.guest.jail);
+        if let Some(egress) = &mut supervisor.egress {
+            egress.move_to(ready.listener);
+        }
+        (supervisor.sensors, supervisor.disks, supervisor.progress, self.launch.sight) =
+            (sensors, disks, Progress::default(), sight);
+        supervisor.guest.set_time_left(self.claim.record.time_left());
+        supervisor.journal.start_afresh();
+        ready.hits.into_iter().for_each(|hit| supervisor.journal.hit(hit));
+        Ok(())
+    }
+
+    /// Where that cannot be done, the alert kills.
+    pub(super) fn roll_back_for_alert(&mut self) {
+        self.supervisor.set_frozen(true);
+        self.rollbacks.retain(|time| time.elapsed() < ROLLBACK_WINDOW);
+        self.rollbacks.push(Instant::now());
+        let step = "roll back for the alert";
+        let done = match snapshot::list(&self.claim.folder).pop() {
+            _ if self.is_stopping() => Err(Failure::new(step, "the sandbox is stopping")),
+            _ if self.rollbacks.len() > MAX_ROLLBACKS => Err(Failure::new(
+                step,
+                format_args!("that has been done {MAX_ROLLBACKS} times in ten minutes"),
+            )),
+            Some(last) => self.roll_back(&last.name, Depth::Whole, "alert"),
+            None => Err(Failure::new(step, "the sandbox has no snapshot")),
+        };
+        if let Err(failure) = done {
+            self.supervisor.journal.settle(Action::Kill);
+            self.supervisor.journal.fail(failure);
+        }
+    }
+}

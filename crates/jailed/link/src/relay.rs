@@ -1,0 +1,318 @@
+//! The guest's end of the link. To the agent it is the host.
+
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use cofferdam_wire::init::{Ending, Event, Limit, Purpose, Request, Streams};
+use cofferdam_wire::job::{Errand, JobEvent, JobId};
+use cofferdam_wire::{Channel, ChannelError};
+
+use crate::jobs::Jobs;
+use crate::{
+    CHANGES, FIRST_CONNECTION, Flow, FromGuest, MAX_CONNECTIONS, Mux, Occasion, Present, ToGuest, flows,
+};
+
+const TICK: Duration = Duration::from_millis(500);
+
+type Result<T> = std::result::Result<T, ChannelError>;
+type Agent = Channel<Request, Event>;
+/// Makes the link anew, where a snapshot cuts it.
+pub type Redial = fn() -> io::Result<OwnedFd>;
+
+/// What the relay needs from the kind of guest that it runs in.
+pub trait Machine {
+    fn limits_hit(&mut self) -> Vec<Limit>;
+    /// Ends the workload.
+    fn finish(&mut self) -> io::Result<()>;
+
+    /// A stream of the changes to the host's files, if the host has yet to see them.
+    fn changes(&mut self) -> io::Result<Option<OwnedFd>> {
+        Ok(None)
+    }
+
+    /// A job has ended, and what it wrote should outlast a crash.
+    fn flush(&mut self) {}
+
+    /// Holds the workload still for a snapshot.
+    fn sleep(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Brings the machine up to date, and only then lets the workload go on.
+    fn wake(&mut self, _: Present) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A guest's view of its workload's attempts.
+pub trait Watcher {
+    /// One of these is readable when there may be events.
+    fn sources(&self) -> [Option<BorrowedFd<'_>>; 2];
+    /// Never waits.
+    fn events(&mut self) -> Vec<Event>;
+    /// Lets the call of the last [`Event::Refused`] return.
+    fn proceed(&mut self);
+}
+
+pub struct Relay {
+    mux: Mux<FromGuest, ToGuest>,
+    redial: Option<Redial>,
+    reported: Vec<Limit>,
+    last_word: Instant,
+    next_id: u32,
+    streams: Option<Streams>,
+    egress: Option<TcpListener>,
+    jobs: Jobs,
+    /// What the host has yet to answer.
+    look_ups: usize,
+    has_refusal: bool,
+}
+
+impl Relay {
+    /// Waits for the host's greeting, and returns the guest's description.
+    pub fn connect(link: OwnedFd, redial: Option<Redial>) -> Result<(Self, Vec<u8>, Present)> {
+        let mut relay = Self {
+            mux: Mux::new(link)?,
+            redial,
+            reported: Vec::new(),
+            last_word: Instant::now(),
+            next_id: FIRST_CONNECTION,
+            streams: None,
+            egress: None,
+            jobs: Jobs::default(),
+            look_ups: 0,
+            has_refusal: false,
+        };
+        let (Occasion::Setup(setup), present) = relay.park()? else { return Err(ChannelError::Malformed) };
+        Ok((relay, setup, present))
+    }
+
+    fn park(&mut self) -> Result<(Occasion, Present)> {
+        self.tell(Event::Parked)?;
+        self.mux.park();
+        loop {
+            match self.mux.next_message()? {
+                Some(ToGuest::Greeting(occasion, present)) => {
+                    if matches!(occasion, Occasion::Rebirth) {
+                        self.mux.forget();
+                    }
+                    self.mux.send_ahead(&FromGuest::Awake)?;
+                    self.mux.unpark();
+                    return Ok((occasion, present));
+                }
+                Some(ToGuest::Request(_)) => return Err(ChannelError::Malformed),
+                None => match (self.mux.turn([], true, TICK), self.redial) {
+                    (Err(_), Some(redial)) => self.mux.reconnect(redial()?)?,
+                    (turned, _) => drop(turned?),
+                },
+            }
+        }
+    }
+
+    /// Serves the agent to its end, and returns the event to send last.
+    pub fn serve(
+        &mut self,
+        agent: &Agent,
+        machine: &mut impl Machine,
+        watcher: &mut impl Watcher,
+    ) -> Result<Event> {
+        let last = loop {
+            while let Some(ToGuest::Request(request)) = self.mux.next_message()? {
+                self.obey(request, agent, machine, watcher)?;
+            }
+            self.jobs
+                .take_due(|ids| self.mux.has_sent(ids))
+                .into_iter()
+                .try_for_each(|event| self.tell(event))?;
+            self.keep_alive(machine)?;
+            let listener = self.egress.as_ref().filter(|_| self.has_room()).map(AsFd::as_fd);
+            let [calls, decoys] = watcher.sources();
+            let [spoke, connected, called, touched] =
+                self.mux.turn([Some(agent.as_fd()), listener, calls, decoys], true, TICK)?;
+            if called || touched {
+                self.report_attempts(watcher)?;
+            }
+            if let Some(Ok((connection, _))) =
+                self.egress.as_ref().filter(|_| connected).map(TcpListener::accept)
+            {
+                let _ = connection.set_nodelay(true);
+                self.carry(connection.into(), FromGuest::Connect)?;
+            }
+            match spoke.then(|| agent.receive_with()) {
+                None => {}
+                Some(Ok((last @ (Event::Ended(_) | Event::Failed(_)), _))) => break last,
+                Some(Ok((event, fds))) => self.pass_on(event, fds, machine)?,
+                Some(Err(_)) if machine.limits_hit().contains(&Limit::Memory) => {
+                    break Event::Ended(Ending::Signalled(9));
+                }
+                Some(Err(error)) => break Event::Failed(format!("the agent ended: {error}")),
+            }
+        };
+        self.report_limits(machine)?;
+        self.tell(Event::Finishing)?;
+        machine.finish()?;
+        self.report_attempts(watcher)?;
+        self.mux.drain(0..CHANGES);
+        machine.changes()?.map_or(Ok(()), |changes| self.mux.add(CHANGES, changes, true, false))?;
+        while !self.mux.has_sent(0..FIRST_CONNECTION) {
+            self.keep_alive(machine)?;
+            self.idle()?;
+        }
+        Ok(last)
+    }
+
+    fn obey(
+        &mut self,
+        request: Request,
+        agent: &Agent,
+        machine: &mut impl Machine,
+        watcher: &mut impl Watcher,
+    ) -> Result<()> {
+        self.jobs.note(&request);
+        match request {
+            Request::Start(ref command) => self.streams = Some(command.streams),
+            Request::Ports(_) => self.look_ups = self.look_ups.saturating_sub(1),
+            Request::Proceed => {
+                self.has_refusal = false;
+                watcher.proceed();
+                return Ok(());
+            }
+            Request::Errand(id, Errand::Changes) => {
+                return self.carry_for(Purpose::Errand(id), machine.changes().ok().flatten());
+            }
+            Request::Park => {
+                machine.sleep()?;
+                let (occasion, present) = self.park()?;
+                machine.wake(present)?;
+                if matches!(occasion, Occasion::Rebirth) {
+                    (self.jobs, self.reported) = Default::default();
+                    (0..std::mem::take(&mut self.look_ups))
+                        .for_each(|_| drop(agent.send(&Request::Ports(Vec::new()))));
+                    std::mem::take(&mut self.has_refusal).then(|| watcher.proceed());
+                    self.tell(Event::Ready)?;
+                }
+                return Ok(());
+            }
+            _ => {}
+        }
+        // An agent that has gone says why when it is next read.
+        let _ = agent.send(&request);
+        Ok(())
+    }
+
+    fn pass_on(&mut self, event: Event, mut fds: Vec<OwnedFd>, machine: &mut impl Machine) -> Result<()> {
+        match event {
+            Event::Ready => {
+                let mut fds = fds.into_iter();
+                self.egress = fds.next().map(TcpListener::from);
+                self.egress.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
+                self.add_standard(self.streams.iter().flat_map(flows).collect(), fds)?;
+            }
+            Event::Stream(purpose) => return self.carry_for(purpose, fds.pop()),
+            Event::Job(job, JobEvent::Started { pid }) => return self.start_job(job, pid, fds),
+            Event::Job(job, last) => {
+                machine.flush();
+                self.report_limits(machine)?;
+                self.jobs.end(job, last).into_iter().for_each(|ids| self.mux.drain(ids));
+                return Ok(());
+            }
+            Event::LookUp(_) => self.look_ups += 1,
+            _ => {}
+        }
+        self.tell(event)
+    }
+
+    fn start_job(&mut self, job: JobId, pid: u32, fds: Vec<OwnedFd>) -> Result<()> {
+        let first = self.take_ids(CHANGES);
+        let Some(streams) = self.jobs.start(job, first) else { return Ok(()) };
+        self.mux.send(&FromGuest::Started { job, pid, first })?;
+        self.add_standard(streams, fds)
+    }
+
+    fn add_standard(
+        &mut self,
+        streams: Vec<(u32, Flow)>,
+        fds: impl IntoIterator<Item = OwnedFd>,
+    ) -> Result<()> {
+        streams
+            .into_iter()
+            .zip(fds)
+            .try_for_each(|((id, flow), fd)| self.mux.add(id, fd, flow != Flow::In, flow != Flow::Out))
+    }
+
+    fn take_ids(&mut self, count: u32) -> u32 {
+        let first = if self.next_id.checked_add(count).is_some() { self.next_id } else { FIRST_CONNECTION };
+        self.next_id = first + count;
+        first
+    }
+
+    fn has_room(&self) -> bool {
+        self.mux.stream_count() < MAX_CONNECTIONS
+    }
+
+    fn carry_for(&mut self, purpose: Purpose, stream: Option<OwnedFd>) -> Result<()> {
+        match (stream, purpose) {
+            (Some(fd), purpose) if self.has_room() || matches!(purpose, Purpose::Errand(_)) => {
+                self.carry(fd, |id| FromGuest::Stream(id, purpose))
+            }
+            (_, Purpose::Inbound(ticket)) => self.tell(Event::Unanswered(ticket)),
+            _ => Ok(()),
+        }
+    }
+
+    fn carry(&mut self, connection: OwnedFd, announce: impl FnOnce(u32) -> FromGuest) -> Result<()> {
+        let id = self.take_ids(1);
+        self.mux.send(&announce(id))?;
+        self.mux.add(id, connection, true, true)
+    }
+
+    fn tell(&mut self, event: Event) -> Result<()> {
+        self.mux.send(&FromGuest::Event(event))
+    }
+
+    /// Sends the last event, and waits for the host to end the guest.
+    pub fn close(mut self, last: Event) -> ChannelError {
+        let mut result = self.tell(last);
+        loop {
+            match result {
+                Ok(()) => result = self.idle(),
+                Err(error) => return error,
+            }
+        }
+    }
+
+    fn idle(&mut self) -> Result<()> {
+        self.mux.turn([], true, TICK)?;
+        while self.mux.next_message()?.is_some() {}
+        Ok(())
+    }
+
+    fn keep_alive(&mut self, machine: &mut impl Machine) -> Result<()> {
+        if self.last_word.elapsed() >= TICK {
+            self.last_word = Instant::now();
+            self.mux.sinks.drain();
+            self.mux.send(&FromGuest::Alive)?;
+            self.report_limits(machine)?;
+        }
+        Ok(())
+    }
+
+    fn report_attempts(&mut self, watcher: &mut impl Watcher) -> Result<()> {
+        watcher.events().into_iter().try_for_each(|event| {
+            self.has_refusal |= matches!(event, Event::Refused(_));
+            self.tell(event)
+        })
+    }
+
+    fn report_limits(&mut self, machine: &mut impl Machine) -> Result<()> {
+        for limit in machine.limits_hit() {
+            if !self.reported.contains(&limit) {
+                self.reported.push(limit);
+                self.tell(Event::LimitHit(limit))?;
+            }
+        }
+        Ok(())
+    }
+}
