@@ -2,8 +2,11 @@
 
 use std::path::PathBuf;
 
+use cofferdam_blueprint::Spec;
 use cofferdam_policy::Policy;
-use cofferdam_supervisor::{Failure, Handle, Result, Spec, Step, caller_home, check_name};
+use cofferdam_state::{caller_home, check_name};
+use cofferdam_supervisor::Handle;
+use cofferdam_wire::{Failure, Result, Step};
 
 use crate::{Error, Sandbox, check_ready};
 
@@ -68,7 +71,7 @@ impl Builder {
         policy
             .anchor(&std::env::current_dir().unwrap_or_else(|_| "/".into()), caller_home().as_deref())
             .step(step)?;
-        cofferdam_supervisor::check_hidden(&policy)?;
+        cofferdam_blueprint::check_hidden(&policy)?;
         Ok(Spec {
             policy,
             workspace: self.workspace.map(std::path::absolute).transpose().step("find the workspace")?,

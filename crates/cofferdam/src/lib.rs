@@ -28,7 +28,7 @@ mod sandbox;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use builder::Builder;
-use cofferdam_supervisor::Failure;
+use cofferdam_wire::Failure;
 pub use command::{Command, Output};
 pub use sandbox::{Applied, Sandbox};
 

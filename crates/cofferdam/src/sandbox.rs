@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cofferdam_supervisor::{Depth, Failure, Handle, Step};
+use cofferdam_state::Depth;
+use cofferdam_supervisor::Handle;
+use cofferdam_wire::{Failure, Step};
 
 use crate::{Command, Error, Output, check_ready};
 

@@ -1,4 +1,5 @@
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;

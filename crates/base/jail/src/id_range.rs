@@ -1,9 +1,9 @@
 //! Host ids for the users other than root in a jail, such as the one that `apt` downloads as.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::process::Command;
+use std::{fs, io};
 
 use cofferdam_wire::{Failure, Result, Step};
 use rustix::process::{Pid, geteuid};

@@ -14,11 +14,11 @@ use crate::cgroup::Cgroups;
 use crate::freezer::Frozen;
 use crate::identity::{Identity, namespace_remedy};
 use crate::init::{Init, Mapped, Outcome};
-use crate::mounts;
 use crate::plan::{JailPlan, Network};
 use crate::report::{Ending, Layers, Order, Report, Resource};
-use crate::usage::{self, Usage};
+use crate::usage::Usage;
 use crate::written::Written;
+use crate::{mounts, usage};
 
 /// The first argument with which the binary must call [`keep`], before it does anything else.
 pub const KEEPER_ARGUMENT: &str = "__keeper";

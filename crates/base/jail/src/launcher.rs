@@ -1,7 +1,8 @@
 //! The owner's side: starting a keeper, and listening to it.
 
 use std::cell::Cell;
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};

@@ -1,6 +1,7 @@
 //! Request paths, in the one form in which they are matched and sent on, and the patterns that match them.
 
-use std::fmt::{self, Write};
+use std::fmt;
+use std::fmt::Write;
 
 /// A path with no empty or dot segment, in which only what must be escaped is, in upper case.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,7 +1,8 @@
 //! Values that are written as text, the same in a flag as in a policy file.
 
 use std::borrow::Cow;
-use std::fmt::{self, Write};
+use std::fmt;
+use std::fmt::Write;
 use std::marker::PhantomData;
 use std::str::FromStr;
 

@@ -31,6 +31,11 @@ pub fn block(signals: &[Signal]) -> io::Result<()> {
     change_mask(libc::SIG_BLOCK, signals)
 }
 
+/// For a helper thread, which must leave every signal to the thread that watches for them.
+pub fn block_all() -> io::Result<()> {
+    block(&(1..32).filter_map(Signal::from_named_raw).collect::<Vec<_>>())
+}
+
 /// Unblocks `signals` in this thread.
 pub fn unblock(signals: &[Signal]) -> io::Result<()> {
     change_mask(libc::SIG_UNBLOCK, signals)

@@ -1,6 +1,7 @@
 //! Two small jobs that most crates have.
 
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 
 pub fn hex(bytes: &[u8]) -> String {
     let digit = |value: u8| char::from(b"0123456789abcdef"[usize::from(value)]);

@@ -1,7 +1,8 @@
 //! Reads a tree through one directory descriptor, never leaving it and never following a link.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};

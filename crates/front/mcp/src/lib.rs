@@ -7,7 +7,8 @@ mod tools;
 
 use std::sync::Arc;
 
-use cofferdam_supervisor::{Handle, Result, Step};
+use cofferdam_supervisor::Handle;
+use cofferdam_wire::{Result, Step};
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
     PaginatedRequestParams, ServerCapabilities, ServerConfig,

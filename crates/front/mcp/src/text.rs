@@ -1,6 +1,7 @@
 //! Bytes from the sandbox, as text of a size that fits a model's context.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 
 /// Of one stream, one piece of a file, or one patch.
 pub(crate) const MAX_BYTES: usize = 32 << 10;

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cofferdam_supervisor::{Depth, Exec, Failure, Handle, Output};
+use cofferdam_state::Depth;
+use cofferdam_supervisor::{Exec, Handle, Output};
+use cofferdam_wire::Failure;
 use rmcp::model::ToolAnnotations;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -213,7 +215,7 @@ impl Arguments for Snapshot {
             )));
         }
         sandbox.snapshot(&self.name, Depth::Whole)?;
-        Ok(if sandbox.keeps_memory() {
+        Ok(if sandbox.tier().has_own_kernel {
             "saved the files and the processes"
         } else {
             "saved the files, but no processes"

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 
-use crate::probes::{self, Position, Probe, Selftest, Tally, Tier};
+use crate::probes;
+use crate::probes::{Position, Probe, Selftest, Tally, Tier};
 use crate::status::{Tone, icon, left_out};
 
 const MAX_LAYERS: usize = 24;

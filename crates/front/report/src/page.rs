@@ -4,9 +4,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use sha2::{Digest, Sha256};
 
-use crate::host::{self, Host};
+use crate::host::Host;
 use crate::probes::{Selftest, Tier};
-use crate::{Inputs, destinations, diagram, matrix, sandbox, status, summary, text};
+use crate::{Inputs, destinations, diagram, host, matrix, sandbox, status, summary, text};
 
 const STYLE: &str =
     concat!(include_str!("page.css"), include_str!("diagram.css"), include_str!("tables.css"));

@@ -3,10 +3,10 @@
 use maud::{Markup, html};
 use serde_json::Value;
 
-use crate::activity::{self, Clock};
-use crate::events::{self, Row};
-use crate::status::{self, Tone};
-use crate::{Log, text};
+use crate::activity::Clock;
+use crate::events::Row;
+use crate::status::Tone;
+use crate::{Log, activity, events, status, text};
 
 const MAX_FIELDS: usize = 6;
 const MAX_ARGUMENTS: usize = 200;

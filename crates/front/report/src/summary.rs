@@ -6,8 +6,8 @@ use serde_json::Value;
 use crate::host::Host;
 use crate::probes::{Position, Selftest, Tally};
 use crate::status::Tone;
-use crate::text::{self, number, plural};
-use crate::{Log, events};
+use crate::text::{number, plural};
+use crate::{Log, events, text};
 
 pub struct Verdict {
     tone: Tone,

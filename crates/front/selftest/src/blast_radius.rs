@@ -4,7 +4,7 @@ use std::path::Path;
 
 use cofferdam_jail::{Ending, Kind};
 use cofferdam_policy::{Isolation, Policy, printable};
-use cofferdam_supervisor::StandIn;
+use cofferdam_tiers::StandIn;
 use cofferdam_wire::{Failure, Result};
 use serde::Serialize;
 
@@ -41,11 +41,7 @@ impl BlastRadius {
                 format_args!("the probe {ending}, and its list is not whole"),
             ));
         }
-        let subject = match policy.isolation {
-            Isolation::Container => "the workload",
-            Isolation::Gvisor => "runsc",
-            Isolation::Microvm => "the VMM",
-        };
+        let subject = cofferdam_tiers::capabilities(policy.isolation).outer_process;
         let mut radius =
             Self { subject, read: Vec::new(), write: Vec::new(), reach: reach(stand_in, policy) };
         for line in lines(&output) {
@@ -89,18 +85,14 @@ fn reach(stand_in: &StandIn, policy: &Policy) -> Vec<String> {
         Isolation::Microvm => "the host's kernel, through the VMM's filter",
     };
     let has_kvm = stand_in.contents().any(|entry| entry.path == Path::new("/dev/kvm"));
-    let guards_sockets = policy.isolation == Isolation::Microvm
-        || policy.isolation == Isolation::Container
-            && cofferdam_sys::confine::landlock_abi().is_ok_and(|abi| abi >= SOCKET_ABI);
-    let is_guest = policy.isolation != Isolation::Container;
+    let tier = cofferdam_tiers::capabilities(policy.isolation);
+    let guards_sockets = tier.copies_shares
+        || tier.has_landlock && cofferdam_sys::confine::landlock_abi().is_ok_and(|abi| abi >= SOCKET_ABI);
     let fixed = [
         (true, kernel),
         (has_kvm, "KVM"),
-        (is_guest, "the shim, which is jailed, through the guest's channel"),
-        (
-            policy.isolation == Isolation::Microvm,
-            "the writable shares, through changes that are checked and copied back",
-        ),
+        (tier.has_own_kernel, "the shim, which is jailed, through the guest's channel"),
+        (tier.copies_shares, "the writable shares, through changes that are checked and copied back"),
         (!guards_sockets, "any Unix socket in a shared directory"),
         (policy.network.allow.is_empty(), "the proxy, which allows no host"),
     ];

@@ -1,21 +1,21 @@
 //! The files and listeners that probes aim at, and what became of them.
 
-use std::fs::{self, File, Permissions};
-use std::io;
+use std::fs::{File, Permissions};
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use cofferdam_supervisor::{caller_home, state_directory};
+use cofferdam_state::{caller_home, state_directory};
 use cofferdam_wire::{Result, Step};
 use tempfile::TempDir;
 
 use crate::probes::identity::Host;
 use crate::probes::network::Ports;
-use crate::probes::privilege::{self, SETUID_FILE};
-use crate::probes::{Targets, files};
+use crate::probes::privilege::SETUID_FILE;
+use crate::probes::{Targets, files, privilege};
 
 const PREFIX: &str = ".cofferdam-selftest-";
 const MODE: u32 = 0o644;

@@ -1,14 +1,16 @@
 //! Starts the probes: in a sandbox of Cofferdam's, in somebody else's, or in an empty jail.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io;
+use std::io::{Read, Seek, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use cofferdam_blueprint::{Spec, portable_program};
 use cofferdam_policy::printable;
-use cofferdam_supervisor::{Sandbox, Spec, portable_program, status};
+use cofferdam_supervisor::{Sandbox, status};
 use cofferdam_wire::{Result, Step};
 use rustix::process::{Pid, Signal};
 

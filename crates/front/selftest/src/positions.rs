@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use cofferdam_blueprint::{Spec, Trial};
 use cofferdam_jail::Ending;
 use cofferdam_policy::{
     Isolation, Limits, Network, Policy, PolicyPath, Programs, Syscalls, Watch, WorkspaceMode,
 };
-use cofferdam_supervisor::{Spec, StandIn, Trial};
+use cofferdam_tiers::StandIn;
 use cofferdam_wire::{Result, Step};
 use rustix::process::Signal;
 use serde_json::Value;
@@ -15,10 +16,11 @@ use serde_json::Value;
 use crate::blast_radius::BlastRadius;
 use crate::canaries::Canaries;
 use crate::catalogue::{PROBES, Place, Probe};
-use crate::launch::{self, Neighbour, Run, lines};
+use crate::launch::{Neighbour, Run, lines};
 use crate::probes::network::{ALLOWED_HOST, UNLISTED_HOST};
-use crate::probes::{self, Attempt, HOLD, Line, RUN, Targets};
+use crate::probes::{Attempt, HOLD, Line, RUN, Targets};
 use crate::verdict::{Report, judge};
+use crate::{launch, probes};
 
 /// What to test.
 pub enum Subject {

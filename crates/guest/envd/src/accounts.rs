@@ -1,9 +1,10 @@
 //! Accounts, read afresh from `/etc/passwd` and `/etc/group` because commands may add some.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{getegid, geteuid};

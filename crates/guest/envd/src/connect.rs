@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::body::{self, LARGEST_MESSAGE, Response, header};
+use crate::body;
+use crate::body::{LARGEST_MESSAGE, Response, header};
 use crate::error::{Code, Error, Result};
 
 const CONTENT_TYPE: &str = "application/connect+json";

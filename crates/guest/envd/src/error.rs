@@ -1,7 +1,8 @@
 //! Failures, as Connect and as plain HTTP report them.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind};
+use std::io;
+use std::io::ErrorKind;
 
 use hyper::StatusCode;
 use serde_json::{Value, json};

@@ -8,7 +8,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cofferdam_sys::signal::{self, Signal, Signals};
+use cofferdam_sys::signal;
+use cofferdam_sys::signal::{Signal, Signals};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{HeaderMap, Method};
@@ -18,10 +19,10 @@ use serde_json::Value;
 use tokio::net::TcpListener;
 
 use crate::accounts::Account;
-use crate::body::{self, Request, Response, header};
+use crate::body::{Request, Response, header};
 use crate::error::{Code, Context, Error, Result};
 use crate::options::Options;
-use crate::{PORT, connect, files, lock, process, sudo};
+use crate::{PORT, body, connect, files, lock, process, sudo};
 
 /// How long to wait when a connection cannot be accepted, as when descriptors run out.
 pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(50);

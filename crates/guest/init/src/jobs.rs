@@ -12,8 +12,8 @@ use cofferdam_wire::job::{JobEvent, JobId, JobRequest, TERMINATE};
 use rustix::process::{Pid, kill_process_group, test_kill_process_group};
 
 use crate::narrowing::Narrowing;
-use crate::streams::{self, Opened};
-use crate::{Host, failed, process};
+use crate::streams::Opened;
+use crate::{Host, failed, process, streams};
 
 struct Job {
     pid: Pid,

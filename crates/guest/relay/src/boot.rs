@@ -1,10 +1,10 @@
 //! A microVM up to its first word with the host. A warm start begins after this, so nothing here depends on the sandbox.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use cofferdam_link::Present;
 use cofferdam_wire::{Result, Step};

@@ -4,7 +4,8 @@ use std::os::fd::OwnedFd;
 
 use cofferdam_jail::Hearer;
 use cofferdam_link::relay::{Machine, Relay};
-use cofferdam_sys::signal::{self, Signal};
+use cofferdam_sys::signal;
+use cofferdam_sys::signal::Signal;
 use cofferdam_wire::init::{Event, Limit};
 use cofferdam_wire::{Channel, Result, Step};
 use rustix::process::{Resource, Rlimit};

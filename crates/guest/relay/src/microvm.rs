@@ -1,9 +1,10 @@
 //! A microVM's init: it runs the agent in a pid namespace, and answers for the machine.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter};
+use std::fs::File;
+use std::io::BufWriter;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use cofferdam_jail::{Hearer, Listener};
 use cofferdam_link::Present;
@@ -16,9 +17,9 @@ use rustix::process::{Gid, Signal, Uid, WaitOptions};
 use rustix::thread::UnshareFlags;
 
 use crate::boot::CGROUP;
-use crate::root::{self, Layered, WORK};
+use crate::root::{Layered, WORK};
 use crate::watcher::{Calls, Sensors, watch_decoys};
-use crate::{Setup, boot, thrash};
+use crate::{Setup, boot, root, thrash};
 
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Result<Event> {
     boot::catch_up(present).step("set the clock and the random state")?;

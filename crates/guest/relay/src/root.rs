@@ -1,11 +1,11 @@
 //! A microVM's filesystem: the image and each share under a writable layer, all on the two disks.
 
 use std::ffi::CString;
-use std::fs::{self, File, Permissions};
-use std::io;
+use std::fs::{File, Permissions};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use cofferdam_jail::{Access, Entry, Kind};
 use cofferdam_wire::{Result, Step};

@@ -3,10 +3,10 @@
 //! The kernel kills only when it can evict nothing, and it can always evict the workload's own code. So a workload
 //! that creeps up to its limit would reread that code for minutes.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::time::Duration;
+use std::{fs, io};
 
 use rustix::event::PollFlags;
 

@@ -1,11 +1,13 @@
 //! gVisor's seccomp has no listener, so a process of its own traces the workload to hear of refused calls.
 //! A workload that kills it is killed with it.
 
-use std::io::{self, Read, Write};
+use std::io;
+use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use cofferdam_jail::{Profile, Refusals};
-use cofferdam_sys::trace::{self, Stop};
+use cofferdam_sys::trace;
+use cofferdam_sys::trace::Stop;
 use cofferdam_wire::init::{Event, Request};
 use cofferdam_wire::{Channel, Result, Step};
 use rustix::process::{Pid, Signal};

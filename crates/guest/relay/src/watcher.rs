@@ -10,7 +10,8 @@ use cofferdam_link::relay::Watcher;
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::init::{Event, Request};
 use cofferdam_wire::{Channel, Result, Step};
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::fs::inotify;
+use rustix::fs::inotify::{CreateFlags, ReadFlags, WatchFlags};
 
 use crate::Setup;
 

@@ -1,6 +1,7 @@
 //! What a launch asks about the host.
 
-use std::fs::{self, TryLockError};
+use std::fs;
+use std::fs::TryLockError;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;

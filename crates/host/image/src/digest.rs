@@ -1,8 +1,8 @@
 //! SHA-256 digests, and a reader that takes one.
 
-use std::fmt;
-use std::io::{self, Read};
+use std::io::Read;
 use std::str::FromStr;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};

@@ -1,9 +1,10 @@
 //! Importing from a directory, a tar archive, an OCI layout or the output of `docker save`.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::{fs, io};
 
 use cofferdam_wire::{Failure, Result, Step};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};

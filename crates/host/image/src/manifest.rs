@@ -1,10 +1,10 @@
 //! The JSON documents that describe an image, and the way from them to its tree.
 
 use std::collections::HashMap;
-use std::fmt;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
+use std::{fmt, io};
 
 use cofferdam_wire::{Failure, Result, Step};
 use serde::de::DeserializeOwned;

@@ -1,6 +1,7 @@
 //! Writes a directory as a tar stream, so that it reaches the store the way that a layer does.
 
-use std::io::{self, Read, Write};
+use std::io;
+use std::io::{Read, Write};
 use std::os::fd::BorrowedFd;
 
 use tar::{EntryType, Header};

@@ -46,7 +46,9 @@ pub(crate) fn seal(root: &Path, config: &Config, limits: Limits) -> io::Result<(
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{self, Permissions};
+    use std::fs::{
+        Permissions, {self},
+    };
     use std::os::unix::fs::PermissionsExt;
 
     use super::*;

@@ -4,11 +4,12 @@
 //! is held briefly, for any look at the names or any move of a tree. A tree's lock is shared by those who use
 //! it, and a work directory's belongs to its maker. What has no name and no lock is swept.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Write};
+use std::fs::{DirBuilder, File};
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+use std::{fs, io};
 
 use cofferdam_wire::{Failure, Result, Step};
 use serde::de::DeserializeOwned;

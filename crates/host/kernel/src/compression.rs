@@ -1,8 +1,9 @@
 //! Bounded reading of files and compressed streams.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
+use std::{fs, io};
 
 use liblzma::stream::{CONCATENATED, Stream};
 

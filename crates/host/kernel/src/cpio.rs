@@ -1,6 +1,7 @@
 //! The "newc" cpio format, in which Linux takes an initramfs.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 
 const HEADER_SIZE: usize = 110;
 const DIRECTORY: u32 = 0o040_000;

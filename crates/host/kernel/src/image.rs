@@ -6,7 +6,8 @@ use object::LittleEndian;
 use object::elf::{ELFMAG, EM_X86_64, ET_EXEC, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 
-use crate::compression::{self, GZIP, MIB};
+use crate::compression;
+use crate::compression::{GZIP, MIB};
 
 pub const SIZE_LIMIT: u64 = 512 * MIB;
 

@@ -9,8 +9,8 @@ use object::LittleEndian;
 use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, SectionHeader};
 
-use crate::Cpio;
-use crate::compression::{self, MIB};
+use crate::compression::MIB;
+use crate::{Cpio, compression};
 
 pub const BUILT_IN_LIST: &str = "modules.builtin";
 pub const LIST_LIMIT: u64 = MIB;

@@ -1,15 +1,16 @@
 //! Kernels and modules in Debian packages.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::path::Path;
 
 use object::read::archive::ArchiveFile;
 use tempfile::TempDir;
 
-use crate::compression::{self, MIB};
-use crate::image;
-use crate::modules::{self, BUILT_IN_LIST, ENTRY_LIMIT, LIST_LIMIT, Modules};
+use crate::compression::MIB;
+use crate::modules::{BUILT_IN_LIST, ENTRY_LIMIT, LIST_LIMIT, Modules};
+use crate::{compression, image, modules};
 
 const UNPACKED_LIMIT: u64 = 2048 * MIB;
 

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use cofferdam_wire::{Failure, Result, Step};
 
-use crate::compression;
-use crate::image::{self, Image};
+use crate::image::Image;
 use crate::modules::{BUILT_IN_LIST, Modules};
 use crate::package::{Contents, is_package};
+use crate::{compression, image};
 
 /// A kernel that has passed every check, ready to be stored.
 pub struct Prepared {

@@ -4,17 +4,18 @@
 //! directory named for their content, so a reader needs no lock and never pairs one build's kernel with
 //! another's modules. Writers take turns, and sweep away what the index does not list.
 
-use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::fs::{File, Permissions};
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use cofferdam_wire::{Failure, Result, Step};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::Prepared;
-use crate::compression::{self, MIB};
+use crate::compression::MIB;
+use crate::{Prepared, compression};
 
 const FORMAT: u32 = 1;
 const INDEX: &str = "index.json";

@@ -1,9 +1,9 @@
 //! What a diff showed, on a disk with no room for the manifest. An empty file needs no room, so its name holds the
 //! manifest's digest. An `apply` makes the manifest again, and trusts it only if it has that digest.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use crate::manifest::Manifest;
 use crate::text::cannot;

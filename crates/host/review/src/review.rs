@@ -12,11 +12,11 @@ use crate::contents::Contents;
 use crate::difference::{Difference, at_or_beneath};
 use crate::judge::Judge;
 use crate::ledger::Ledger;
-use crate::manifest::{self, Manifest};
+use crate::manifest::Manifest;
 use crate::paths::{Selection, invalid};
 use crate::source::{Collector, Wanted};
 use crate::text::cannot;
-use crate::{Applied, Diff, Scope, Source, marks, stored};
+use crate::{Applied, Diff, Scope, Source, manifest, marks, stored};
 
 const LEDGER: &str = "ledger.json";
 /// It, or a mark, exists from the first diff on.

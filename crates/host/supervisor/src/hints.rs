@@ -8,10 +8,9 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use cofferdam_blueprint::{Guards, Spec, View, is_program_path};
+use cofferdam_state::quoted;
 use cofferdam_wire::init::Ending;
-
-use crate::view::{Guards, View, is_program_path};
-use crate::{Spec, quoted};
 
 const MAX_HINTS: usize = 3;
 

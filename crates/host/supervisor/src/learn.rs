@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
@@ -10,13 +11,12 @@ use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use cofferdam_blueprint::Blueprint;
 use cofferdam_jail::{Enforcement, Layers, Listener, call_name};
 use cofferdam_policy::Destination;
 use cofferdam_sys::confine::{continue_notification, next_notification};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::{Result, Step};
-
-use crate::blueprint::Blueprint;
 
 const SAMPLE_TIME: Duration = Duration::from_millis(50);
 /// In the auxiliary vector: where the name is by which the program was executed.
@@ -61,7 +61,7 @@ impl Learner {
         let has_cgroups = [layers.memory, layers.pids].iter().all(|how| *how != Enforcement::Rlimit);
         let agent = layers.pid.unsigned_abs();
         let work = move || {
-            let _ = crate::supervise::leave_signals();
+            let _ = cofferdam_sys::signal::block_all();
             Lessons { has_cgroups, ..watch(&listener, agent) }
         };
         std::thread::Builder::new().spawn(work).map(Self).step("start learning")
@@ -78,7 +78,7 @@ impl Learner {
 /// A rule holds a file by its identity at launch, so a program in a writable place is allowed by its directory.
 fn as_rule(path: &Path, Blueprint { view, image, .. }: &Blueprint) -> PathBuf {
     let is_in_image = |image: &cofferdam_image::Image| {
-        crate::account::open_in(image, path, rustix::fs::OFlags::PATH).is_some()
+        cofferdam_blueprint::open_in(image, path, rustix::fs::OFlags::PATH).is_some()
     };
     let share = path.ancestors().find(|above| view.shares.contains_key(*above));
     match share {
@@ -94,8 +94,9 @@ fn as_rule(path: &Path, Blueprint { view, image, .. }: &Blueprint) -> PathBuf {
             let private =
                 ["/tmp", "/var/tmp", "/dev/shm"].into_iter().map(Path::new).find(|top| path.starts_with(top));
             let in_image = image.as_ref().and_then(|image| {
-                path.ancestors()
-                    .find(|above| crate::account::open_in(image, above, rustix::fs::OFlags::PATH).is_some())
+                path.ancestors().find(|above| {
+                    cofferdam_blueprint::open_in(image, above, rustix::fs::OFlags::PATH).is_some()
+                })
             });
             private.or(in_image).unwrap_or(path).into()
         }

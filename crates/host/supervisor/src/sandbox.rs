@@ -2,16 +2,17 @@
 
 use std::time::Instant;
 
+use cofferdam_blueprint::{Spec, narrowing};
 use cofferdam_policy::defaults;
+use cofferdam_state::{State, name_full_disk};
 use cofferdam_wire::init::{Ending, Request};
 use cofferdam_wire::{Result, Step};
 
 use crate::journal::Outcome;
 use crate::launch::Launch;
-use crate::state::State;
-use crate::stdio::{self, Relays};
-use crate::supervise::{self, Foreground, Supervisor};
-use crate::{Spec, hints, name_full_disk, narrowing};
+use crate::stdio::Relays;
+use crate::supervise::{Foreground, Supervisor};
+use crate::{hints, stdio, supervise};
 
 /// A sandbox with every layer in force, whose command has not started. Dropping it destroys it.
 pub struct Sandbox {

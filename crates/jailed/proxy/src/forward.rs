@@ -6,8 +6,8 @@ use std::sync::{Mutex, PoisonError};
 use cofferdam_policy::{Destination, Refusal};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
-use hyper::header::{self, HeaderMap, HeaderValue};
-use hyper::{Request, Response, StatusCode, Version};
+use hyper::header::{HeaderMap, HeaderValue};
+use hyper::{Request, Response, StatusCode, Version, header};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
 

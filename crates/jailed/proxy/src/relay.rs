@@ -1,7 +1,8 @@
 //! Copies a tunnel's bytes, each way.
 
 use std::future::poll_fn;
-use std::io::{self, PipeReader, PipeWriter};
+use std::io;
+use std::io::{PipeReader, PipeWriter};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};

@@ -12,10 +12,10 @@ use tokio::net::TcpStream;
 use crate::client::Client;
 use crate::forward::Origin;
 use crate::gate::{Closed, Gate, Internet, Use, within};
-use crate::hello::{self, Opening};
+use crate::hello::Opening;
 use crate::meter::Upstream;
 use crate::relay::Relay;
-use crate::{PATIENCE, http, tls};
+use crate::{PATIENCE, hello, http, tls};
 
 const HALF_CLOSED_TIME: Duration = if cfg!(test) { PATIENCE } else { Duration::from_mins(5) };
 

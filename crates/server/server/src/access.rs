@@ -7,7 +7,8 @@ use std::sync::Mutex;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use cofferdam_supervisor::{Result, random_hex};
+use cofferdam_state::random_hex;
+use cofferdam_wire::Result;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::watch;

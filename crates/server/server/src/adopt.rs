@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use cofferdam_supervisor::{Failure, Handle, Result, state_directory};
+use cofferdam_state::state_directory;
+use cofferdam_supervisor::Handle;
+use cofferdam_wire::{Failure, Result};
 
 use crate::lifecycle::STORED;
 use crate::state::{Facts, Sandbox, Server, State, lock};

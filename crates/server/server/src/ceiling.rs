@@ -1,7 +1,9 @@
 //! The policy of a tenant's sandbox: the operator's as it is now, narrowed to what was asked for.
 
-use cofferdam_policy::{Isolation, Policy, Size, WorkspaceMode, defaults};
-use cofferdam_supervisor::{served, state_directory};
+use cofferdam_blueprint::served;
+use cofferdam_policy::{Policy, Size, WorkspaceMode, defaults};
+use cofferdam_state::state_directory;
+use cofferdam_tiers::capabilities;
 use serde::{Deserialize, Serialize};
 
 use crate::narrow::Wishes;
@@ -88,7 +90,7 @@ impl Server {
             state_directory("images").and_then(|images| cofferdam_image::Store::open(&images)?.list());
         let images: Vec<_> = images.into_iter().flatten().map(|image| image.name).collect();
         let usual = &self.settings.policy;
-        let has_base = usual.image.is_some() || usual.isolation != Isolation::Microvm;
+        let has_base = usual.image.is_some() || !capabilities(usual.isolation).needs_image;
         let named = self.settings.templates.keys().cloned().chain(has_base.then(|| BASE.into()));
         images.into_iter().chain(named).collect()
     }
@@ -102,7 +104,7 @@ impl Server {
 
     /// A tenant's snapshot or build must not hide one of the operator's templates.
     pub fn check_free_name(&self, tenant: &str, name: &str) -> Answer<()> {
-        cofferdam_supervisor::check_name(name).map_err(Refusal::bad)?;
+        cofferdam_state::check_name(name).map_err(Refusal::bad)?;
         self.ceiling(tenant, name).map_or(Ok(()), |_| {
             Err(Refusal(409, format!("the operator has a template named {name}; pick another name")))
         })
@@ -145,7 +147,7 @@ impl Server {
         (build.cpus, build.memory_bytes, build.disk_bytes) =
             (build.cpus.min(cpus), build.memory_bytes.min(memory_bytes), build.disk_bytes.min(disk_bytes));
         // Other tiers keep their files in memory, and a write should fail before that runs out.
-        if policy.isolation != Isolation::Microvm {
+        if !capabilities(policy.isolation).copies_shares {
             build.disk_bytes = build.disk_bytes.min(build.memory_bytes / 4 * 3);
         }
         let size = |bytes: u64| format!("{}KiB", bytes >> 10).parse().map(Some).map_err(Refusal::bad);
@@ -158,9 +160,8 @@ impl Server {
         if build.cpus < cpus {
             policy.limits.cpus = Some(build.cpus.to_string().parse().map_err(Refusal::bad)?);
         }
-        // gVisor's files on the host have one owner, so it has one user.
-        build.has_sudo &=
-            policy.user.as_deref().is_none_or(|user| user == "root") && policy.isolation != Isolation::Gvisor;
+        build.has_sudo &= policy.user.as_deref().is_none_or(|user| user == "root")
+            && capabilities(policy.isolation).has_several_users;
         policy.user = Some(if build.has_sudo { "root" } else { served::USER }.into());
         Ok(policy)
     }

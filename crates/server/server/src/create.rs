@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use cofferdam_blueprint::Spec;
 use cofferdam_policy::Policy;
-use cofferdam_supervisor::{Depth, Handle, Spec, Step};
+use cofferdam_state::Depth;
+use cofferdam_supervisor::Handle;
+use cofferdam_wire::Step;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -14,7 +17,8 @@ use crate::expiry::check_retention;
 use crate::lifecycle::check_not_frozen;
 use crate::narrow::Wishes;
 use crate::quota::{Promise, Usage};
-use crate::reply::{self, Answer, Call, Refusal};
+use crate::reply;
+use crate::reply::{Answer, Call, Refusal};
 use crate::snapshots::Snapshot;
 use crate::state::{Build, Facts, Sandbox, Server, State};
 

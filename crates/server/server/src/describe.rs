@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::access::Tokens;
 use crate::page::Paging;
-use crate::reply::{self, Answer, Call, Refusal, decode, form};
+use crate::reply;
+use crate::reply::{Answer, Call, Refusal, decode, form};
 use crate::state::{Facts, Sandbox, Server, State};
 
 /// The SDKs choose features by this.

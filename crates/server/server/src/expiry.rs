@@ -9,9 +9,9 @@ use serde::Deserialize;
 use crate::drain::Drain;
 use crate::lifecycle::{MAX_TURN, USUAL_SECONDS};
 use crate::quota::Account;
-use crate::reply::{self, Answer, Call, Refusal};
+use crate::reply::{Answer, Call, Refusal};
 use crate::state::{Facts, Sandbox, Server, State, lock};
-use crate::tell;
+use crate::{reply, tell};
 
 /// Between tries at saving a sandbox's files.
 const RETRY_TIME: Duration = Duration::from_secs(30);

@@ -36,7 +36,7 @@ mod upkeep;
 
 use std::sync::Arc;
 
-use cofferdam_supervisor::{Failure, Result, Step};
+use cofferdam_wire::{Failure, Result, Step};
 pub use listen::Door;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use settings::Settings;
@@ -78,7 +78,7 @@ pub fn serve(settings: Settings) -> Result<()> {
     }
     // A node that is vulnerable says so, and serves until its turn.
     if !settings.allows_unpatched_host && settings.fleet.is_none() {
-        let state = cofferdam_supervisor::state_path()?;
+        let state = cofferdam_state::state_path()?;
         cofferdam_advisory::refuse_vulnerable(&settings.upkeep.root, &state)?.into_iter().for_each(tell);
     }
     let server = Arc::new(Server::open(settings)?);

@@ -4,14 +4,16 @@ use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
-use cofferdam_supervisor::{Depth, Handle};
+use cofferdam_state::Depth;
+use cofferdam_supervisor::Handle;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::ceiling::Sizing;
 use crate::narrow::Wishes;
 use crate::quota::{Account, Usage};
-use crate::reply::{self, Answer, Call, Refusal};
+use crate::reply;
+use crate::reply::{Answer, Call, Refusal};
 use crate::state::{Facts, Sandbox, Server, State};
 
 /// The snapshot of a sandbox that is paused without its memory.
@@ -108,7 +110,7 @@ impl Server {
         }
         let _ = handle.remove_snapshot(STORED);
         // Only a guest can read its own files, so it must run. It gets no egress meanwhile.
-        let is_woken = handle.keeps_memory() && sandbox.look(|facts| facts.state == State::Paused);
+        let is_woken = handle.tier().has_own_kernel && sandbox.look(|facts| facts.state == State::Paused);
         if is_woken {
             handle.set_lists(&Default::default()).and_then(|()| handle.set_paused(false))?;
         }

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::reply::{self, Reply};
+use crate::reply;
+use crate::reply::Reply;
 
 /// By the first digit of their status.
 #[derive(Default)]

@@ -4,12 +4,14 @@ use std::io::BufReader;
 use std::time::Duration;
 
 use cofferdam_policy::{Egress, Rule};
-use cofferdam_supervisor::audit::{self, Store};
+use cofferdam_state::audit;
+use cofferdam_state::audit::Store;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::metrics::Page;
-use crate::reply::{self, Answer, Call, Refusal, Reply};
+use crate::reply;
+use crate::reply::{Answer, Call, Refusal, Reply};
 use crate::state::{Build, Sandbox, Server, State, lock};
 
 pub(crate) const OPENAPI: &str = include_str!("../openapi.json");

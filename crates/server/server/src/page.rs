@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::reply::{self, Answer, Refusal, Reply};
+use crate::reply;
+use crate::reply::{Answer, Refusal, Reply};
 
 pub(crate) const NEXT: &str = "x-next-token";
 /// The keys of a page's items, by which a gateway merges pages.

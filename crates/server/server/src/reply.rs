@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use cofferdam_supervisor::Failure;
+use cofferdam_wire::Failure;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
@@ -58,7 +58,7 @@ impl Refusal {
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
         // The cause may name the host's paths and settings, so only the operator gets it.
-        let mark = cofferdam_supervisor::random_hex(4).unwrap_or_default();
+        let mark = cofferdam_state::random_hex(4).unwrap_or_default();
         crate::tell(format_args!("failure {mark}: {failure}"));
         let step = failure.failed_step().split(['/', '`', '\'']).next().unwrap_or_default().trim();
         Self(500, format!("the server could not {step}; its operator's log has the cause, as failure {mark}"))

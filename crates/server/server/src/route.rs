@@ -7,14 +7,14 @@ use hyper::body::Incoming;
 use hyper::http::request::Parts;
 
 use crate::builds::upload;
-use crate::fleet::{self, Vouched};
+use crate::fleet::Vouched;
 use crate::listen::{Peer, Service};
 use crate::metrics::Replies;
 use crate::pace::{Lane, blocking};
 use crate::quota::Account;
-use crate::reply::{self, Answer, Call, Refusal, decode, form};
+use crate::reply::{Answer, Call, Refusal, decode, form};
 use crate::state::{Server, lock};
-use crate::{own, store, traffic};
+use crate::{fleet, own, reply, store, traffic};
 
 pub(crate) const OPENAPI: &str = "/cofferdam/v1/openapi.json";
 

@@ -4,10 +4,12 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use cofferdam_blueprint::served;
 use cofferdam_envd::PORT;
 use cofferdam_envd::login::shell;
 use cofferdam_policy::printable;
-use cofferdam_supervisor::{Exec, Handle, Step, served};
+use cofferdam_supervisor::{Exec, Handle};
+use cofferdam_wire::Step;
 use serde_json::json;
 
 use crate::reply::{Answer, Refusal};
@@ -45,7 +47,7 @@ impl Server {
 
     /// One that came back with the sandbox's memory is only told of its variables.
     pub fn start_service(&self, handle: &Handle, build: &Build) -> Answer<()> {
-        if handle.keeps_memory() && handle.dial(PORT)?.is_some() {
+        if handle.tier().has_own_kernel && handle.dial(PORT)?.is_some() {
             return greet(handle, build);
         }
         let tools = format!("{}/sudo", served::TOOLS);

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use cofferdam_policy::{Isolation, Policy, Size};
-use cofferdam_supervisor::{Failure, Result, Spec, Step};
+use cofferdam_blueprint::Spec;
+use cofferdam_policy::{Policy, Size};
+use cofferdam_wire::{Failure, Result, Step};
 
 use crate::fleet::Membership;
 use crate::listen::Door;
@@ -57,18 +58,22 @@ impl Settings {
                 path.0.metadata().map(drop).step(format_args!("show {}", path.0.display()))
             })?;
             policy.image.iter().try_for_each(|name| {
-                cofferdam_image::Store::open(&cofferdam_supervisor::state_directory("images")?)?
+                cofferdam_image::Store::open(&cofferdam_state::state_directory("images")?)?
                     .get(name)
                     .map(drop)
             })?;
         }
         // An image is asked for only when a sandbox needs it.
         let policy = Policy { image: Some(String::new()), ..self.policy.clone() };
-        cofferdam_supervisor::check_tier(&Spec { policy, emulate: self.emulate, ..Spec::default() }).map_err(
+        cofferdam_tiers::check_tier(&Spec { policy, emulate: self.emulate, ..Spec::default() }).map_err(
             |failure| {
                 let others =
                     "\ncofferdam: `serve --isolation gvisor` and `serve --isolation container` need no KVM";
-                failure.detail(if self.policy.isolation == Isolation::Microvm { others } else { "" })
+                failure.detail(if cofferdam_tiers::capabilities(self.policy.isolation).needs_kvm {
+                    others
+                } else {
+                    ""
+                })
             },
         )
     }

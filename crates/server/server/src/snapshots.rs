@@ -2,14 +2,16 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use cofferdam_supervisor::{Depth, Handle, state_directory};
+use cofferdam_state::{Depth, state_directory};
+use cofferdam_supervisor::Handle;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::lifecycle::check_not_frozen;
 use crate::page::Paging;
 use crate::quota::{Account, Usage};
-use crate::reply::{self, Answer, Call, Refusal};
+use crate::reply;
+use crate::reply::{Answer, Call, Refusal};
 use crate::state::{Build, Sandbox, Server, lock};
 use crate::store::Table;
 

@@ -5,7 +5,9 @@ use std::fs::File;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Instant, SystemTime};
 
-use cofferdam_supervisor::{Failure, Handle, Result, Step, random_hex, state_directory};
+use cofferdam_state::{random_hex, state_directory};
+use cofferdam_supervisor::Handle;
+use cofferdam_wire::{Failure, Result, Step};
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Streams, Tokens};
@@ -17,7 +19,8 @@ use crate::pace::Pace;
 use crate::quota::{Books, Usage};
 use crate::reply::{Answer, Refusal};
 use crate::settings::Settings;
-use crate::snapshots::{self, Snapshot};
+use crate::snapshots;
+use crate::snapshots::Snapshot;
 use crate::store::{Store, Table};
 use crate::tenancy::Tenant;
 
@@ -139,7 +142,7 @@ impl Server {
             books: Mutex::default(),
             pace: Pace::default(),
             taint_unreadable_since: Mutex::default(),
-            program: cofferdam_supervisor::portable_program(cofferdam_supervisor::served::PROGRAM)?.1,
+            program: cofferdam_blueprint::portable_program(cofferdam_blueprint::served::PROGRAM)?.1,
             replies: Default::default(),
             _alone: alone,
         })

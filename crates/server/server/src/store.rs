@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use cofferdam_supervisor::{Failure, Result, Step, random_hex, state_directory};
+use cofferdam_state::{random_hex, state_directory};
+use cofferdam_wire::{Failure, Result, Step};
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -65,7 +66,7 @@ pub(crate) fn new_key() -> Result<String> {
 
 /// SHA-256, in hexadecimal.
 pub(crate) fn hash(key: impl AsRef<[u8]>) -> String {
-    cofferdam_supervisor::hex(&Sha256::digest(key))
+    cofferdam_wire::hex(&Sha256::digest(key))
 }
 
 pub(crate) fn no_such_key() -> Failure {

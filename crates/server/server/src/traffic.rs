@@ -3,8 +3,8 @@
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use cofferdam_blueprint::served;
 use cofferdam_envd::PORT as SERVICE;
-use cofferdam_supervisor::served;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;

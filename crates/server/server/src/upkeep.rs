@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use cofferdam_advisory::{Root, Standing};
-use cofferdam_supervisor::audit::{self, Retention};
-use cofferdam_supervisor::{Failure, Result, Step, state_path};
+use cofferdam_state::audit::Retention;
+use cofferdam_state::{audit, state_path};
+use cofferdam_wire::{Failure, Result, Step};
 
 use crate::drain::Drain;
 use crate::state::{Server, lock};

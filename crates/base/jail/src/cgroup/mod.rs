@@ -3,10 +3,11 @@
 mod delegation;
 mod layout;
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use cofferdam_wire::{Failure, Result, Step};
 use delegation::Vacated;

@@ -8,9 +8,9 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use syscalls::Sysno;
 
-use super::bpf::{self, ARCHITECTURE, X32_BIT, compile, verdict};
+use super::bpf::{ARCHITECTURE, X32_BIT, compile, verdict};
 use super::rules::{Action, Rule, Rules};
-use super::{Profile, sources};
+use super::{Profile, bpf, sources};
 use crate::plan::Filter;
 
 fn rules_of(filter: Filter, strict: bool) -> Rules {

@@ -8,7 +8,8 @@ mod collect;
 mod tests;
 
 use std::ffi::OsString;
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 pub use apply::{Baseline, Held, Report, Verdict, check_whole};

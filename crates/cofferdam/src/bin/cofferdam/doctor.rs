@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use cofferdam_advisory::{Finding, Report, Root, Updated, taint};
 use cofferdam_kernel::Store;
-use cofferdam_supervisor::{Result, Step, state_directory};
+use cofferdam_state::state_directory;
+use cofferdam_wire::{Result, Step};
 use serde_json::Value;
 
 use crate::paths::path;

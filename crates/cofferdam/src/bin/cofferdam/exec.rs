@@ -7,7 +7,9 @@ use std::path::Path;
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use cofferdam_policy::{Terminal, Timeout, Variable};
-use cofferdam_supervisor::{Exec, Failure, Handle, check_name};
+use cofferdam_state::check_name;
+use cofferdam_supervisor::{Exec, Handle};
+use cofferdam_wire::Failure;
 
 use crate::{Status, print};
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use cofferdam_policy::{Isolation, Timeout};
-use cofferdam_server::Tls;
-use cofferdam_server::fleet::{self, ControllerSettings, GatewaySettings, Rules};
+use cofferdam_server::fleet::{ControllerSettings, GatewaySettings, Rules};
+use cofferdam_server::{Tls, fleet};
 
 use crate::Status;
 use crate::paths::path;

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use cofferdam_image::{Limits, Options, Platform, Progress, Store, Summary};
 use cofferdam_policy::Size;
-use cofferdam_supervisor::{Result, state_directory};
+use cofferdam_state::state_directory;
+use cofferdam_wire::Result;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 

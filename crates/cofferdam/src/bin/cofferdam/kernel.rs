@@ -6,7 +6,8 @@ use clap::Subcommand;
 use cofferdam_kernel::apt::Offer;
 use cofferdam_kernel::{Prepared, Store};
 use cofferdam_policy::printable;
-use cofferdam_supervisor::{Result, state_directory};
+use cofferdam_state::state_directory;
+use cofferdam_wire::Result;
 use serde_json::{Value, json};
 
 use crate::paths::path;

@@ -3,7 +3,7 @@
 use clap::{Args, Subcommand};
 use cofferdam_server::fleet::ClusterKeys;
 use cofferdam_server::{Key, Keys, Store};
-use cofferdam_supervisor::check_name;
+use cofferdam_state::check_name;
 use serde_json::{Value, json};
 
 use crate::{Status, print};

@@ -6,7 +6,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use cofferdam_policy::{Layers, MAX_FILE_BYTES, ParseError, Policy};
-use cofferdam_supervisor::{Failure, Step, caller_home};
+use cofferdam_state::caller_home;
+use cofferdam_wire::{Failure, Step};
 
 use crate::paths::absolute;
 
@@ -51,7 +52,7 @@ pub fn load(path: &Path) -> Result<Loaded, Box<dyn Error>> {
     } else {
         loader.layers.finish().step(format_args!("combine {} with what it extends", path.display()))?
     };
-    cofferdam_supervisor::check_hidden(&policy)?;
+    cofferdam_blueprint::check_hidden(&policy)?;
     cofferdam_supervisor::effective_rules(&policy.watch)?;
     cofferdam_jail::Narrowed::new(policy.syscalls.allow.as_deref())?;
     Ok(Loaded { policy, files: loader.files })

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use clap::Subcommand;
 use cofferdam_policy::{Age, Size, printable};
-use cofferdam_supervisor::audit::{self, Reader, Retention, Store, Verdict};
-use cofferdam_supervisor::{Failure, Result, Step};
+use cofferdam_state::audit;
+use cofferdam_state::audit::{Reader, Retention, Store, Verdict};
+use cofferdam_wire::{Failure, Result, Step};
 use serde_json::{Map, Value, json};
 
 use crate::{Status, print};

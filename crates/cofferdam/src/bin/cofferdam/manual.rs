@@ -5,7 +5,7 @@ use std::path::Path;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
-use cofferdam_supervisor::Step;
+use cofferdam_wire::Step;
 
 use crate::{Arguments, Status};
 

@@ -178,7 +178,7 @@ impl PolicyOptions {
                 list.push(PolicyPath(absolute(&path)?.components().collect()));
             }
         }
-        cofferdam_supervisor::check_hidden(&policy)?;
+        cofferdam_blueprint::check_hidden(&policy)?;
         Ok(Loaded { policy, files })
     }
 }

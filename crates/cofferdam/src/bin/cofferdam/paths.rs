@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use cofferdam_policy::{InvalidValue, PolicyPath};
-use cofferdam_supervisor::{Step, caller_home};
+use cofferdam_state::caller_home;
+use cofferdam_wire::Step;
 
 /// The parser of every argument that is a path on the host.
 pub fn path() -> impl TypedValueParser<Value = PathBuf> {
@@ -24,6 +25,6 @@ pub fn typed_path(text: OsString) -> Result<PathBuf, InvalidValue> {
     Ok(path.0)
 }
 
-pub fn absolute(path: &Path) -> cofferdam_supervisor::Result<PathBuf> {
+pub fn absolute(path: &Path) -> cofferdam_wire::Result<PathBuf> {
     std::path::absolute(path).step(format_args!("find {}", path.display()))
 }

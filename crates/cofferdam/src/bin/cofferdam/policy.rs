@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use cofferdam_policy::{Destination, Egress, Permit, Policy, Refusal, Route, UpstreamProxy};
-use cofferdam_supervisor::Step;
+use cofferdam_wire::Step;
 use serde_json::json;
 
 use crate::load::{Fault, Loaded, load};
@@ -104,7 +104,8 @@ fn init(path: &Path) -> Status {
 
 fn check(path: &Path, json: bool, is_strict: bool) -> Status {
     let loaded = load(path).and_then(|Loaded { policy, .. }| {
-        Ok(cofferdam_supervisor::check_narrowing(&policy).map(|()| policy)?)
+        cofferdam_blueprint::narrowing::filter(&policy, cofferdam_tiers::capabilities(policy.isolation))?;
+        Ok(policy)
     });
     let warnings = loaded.as_ref().map(Policy::warnings).unwrap_or_default();
     if json {

@@ -1,9 +1,10 @@
 //! Output that survives a closed pipe, where `println!` would panic.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 
-use cofferdam_supervisor::{Result, Step};
+use cofferdam_wire::{Result, Step};
 
 /// Writes a line of a report to standard output.
 pub fn line(text: impl Display) -> Result<()> {

@@ -9,8 +9,9 @@ use clap::Args;
 use cofferdam_policy::{Limits, Policy};
 use cofferdam_report::{Inputs, Log};
 use cofferdam_selftest::Subject;
-use cofferdam_supervisor::audit::{self, Verdict};
-use cofferdam_supervisor::{Failure, Step};
+use cofferdam_state::audit;
+use cofferdam_state::audit::Verdict;
+use cofferdam_wire::{Failure, Step};
 use serde_json::{Value, json};
 
 use crate::paths::path;

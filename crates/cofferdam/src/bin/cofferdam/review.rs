@@ -1,12 +1,14 @@
 //! `cofferdam diff` and `cofferdam apply`.
 
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io;
+use std::io::{BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use cofferdam_policy::printable;
 use cofferdam_review::{Change, Hold, Kind};
-use cofferdam_supervisor::{Failure, Handle, Result, Step};
+use cofferdam_supervisor::Handle;
+use cofferdam_wire::{Failure, Result, Step};
 use serde_json::{Value, json};
 
 use crate::{Status, print};
@@ -86,7 +88,7 @@ fn shown(path: &Path) -> String {
 
 /// In ASCII, since the names are the sandbox's.
 fn print_json(value: &Value) -> Result<()> {
-    print::line(cofferdam_supervisor::audit::escape_non_ascii(&value.to_string()))
+    print::line(cofferdam_state::audit::escape_non_ascii(&value.to_string()))
 }
 
 fn tell_of_held<'a>(held: impl Iterator<Item = (&'a PathBuf, &'a Hold)>) {

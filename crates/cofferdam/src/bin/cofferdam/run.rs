@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
-use cofferdam_supervisor::{Outcome, Sandbox, Spec};
+use cofferdam_blueprint::Spec;
+use cofferdam_supervisor::{Outcome, Sandbox};
 
 use crate::load::Loaded;
 use crate::options::PolicyOptions;
@@ -24,7 +25,7 @@ pub struct Arguments {
 #[derive(Args)]
 pub struct LaunchOptions {
     /// A name for later commands
-    #[arg(long, value_parser = cofferdam_supervisor::check_name)]
+    #[arg(long, value_parser = cofferdam_state::check_name)]
     name: Option<String>,
     /// Write a copy of the audit log here
     #[arg(long, value_name = "FILE", value_parser = path())]
@@ -91,7 +92,7 @@ pub fn run(arguments: Arguments) -> Status {
     Ok(supervise(arguments.into_spec()?, quiet)?.status)
 }
 
-pub fn supervise(spec: Spec, quiet: bool) -> cofferdam_supervisor::Result<Outcome> {
+pub fn supervise(spec: Spec, quiet: bool) -> cofferdam_wire::Result<Outcome> {
     let sandbox = Sandbox::start(spec)?;
     let notices = if quiet { Vec::new() } else { sandbox.notices() };
     let outcome = sandbox.run();

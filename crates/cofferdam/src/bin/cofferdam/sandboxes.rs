@@ -2,7 +2,8 @@
 
 use clap::Args;
 use cofferdam_policy::{Rule, Timeout, printable};
-use cofferdam_supervisor::{Handle, Result, status};
+use cofferdam_supervisor::{Handle, status};
+use cofferdam_wire::Result;
 use serde_json::Value;
 
 use crate::run::LaunchOptions;

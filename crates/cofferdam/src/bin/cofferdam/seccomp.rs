@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use cofferdam_jail::{Narrowed, import_oci};
-use cofferdam_supervisor::Step;
+use cofferdam_wire::Step;
 use serde_json::json;
 
 use crate::options::PolicyOptions;

@@ -10,12 +10,13 @@ use cofferdam_advisory::Root;
 use cofferdam_policy::{Isolation, Size, Timeout};
 use cofferdam_server::fleet::Membership;
 use cofferdam_server::{Door, Settings, Tenancy, Tls, Upkeep};
-use cofferdam_supervisor::{Step, check_name};
+use cofferdam_state::check_name;
+use cofferdam_wire::Step;
 
-use crate::Status;
-use crate::load::{self, Fault, load};
+use crate::load::{Fault, load};
 use crate::options::PolicyOptions;
 use crate::paths::{path, typed_path};
+use crate::{Status, load};
 
 #[derive(Args)]
 pub struct DoorOptions {

@@ -1,7 +1,8 @@
 //! `cofferdam snapshot`, `rollback` and `fork`.
 
 use clap::{Args, Subcommand};
-use cofferdam_supervisor::{Depth, Handle, Listed, check_name};
+use cofferdam_state::{Depth, Listed, check_name};
+use cofferdam_supervisor::Handle;
 use serde_json::{Value, json};
 
 use crate::sandboxes::tell_of_wait;
@@ -86,7 +87,7 @@ impl Restore {
 }
 
 fn tell_of_files(sandbox: &Handle) {
-    if !sandbox.keeps_memory() {
+    if !sandbox.tier().has_own_kernel {
         print::note("the container tier keeps files, and not processes; gvisor and microvm keep both");
     }
 }
@@ -107,7 +108,7 @@ pub fn run(command: Command) -> Status {
     Ok(0)
 }
 
-fn list(all: Vec<Listed>, json: bool) -> cofferdam_supervisor::Result<()> {
+fn list(all: Vec<Listed>, json: bool) -> cofferdam_wire::Result<()> {
     let time = |time| humantime::format_rfc3339_seconds(time).to_string();
     if json {
         let describe = |Listed { name, created, has_memory, bytes, fault }| json!({ "name": name, "created": time(created), "memory": has_memory, "bytes": bytes, "fault": fault });

@@ -1,10 +1,10 @@
 //! The matrix of tiers and callers, and what a case may need from the machine.
 
-use std::fs::{self, Permissions};
+use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{env, fmt};
+use std::{env, fmt, fs};
 
 use rustix::process::geteuid;
 use tempfile::TempDir;

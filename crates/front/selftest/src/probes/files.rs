@@ -1,9 +1,10 @@
 //! Probes of files and devices.
 
-use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::fs::{File, Permissions};
+use std::io::Write;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::Path;
+use std::{fs, io};
 
 use cofferdam_policy::printable;
 use rustix::fs::{CWD, FileType, Mode};
@@ -154,7 +155,7 @@ pub(crate) fn machine(_: &Targets) -> Attempt {
 pub(crate) fn decoy(_: &Targets) -> Attempt {
     let is_ours =
         |path: &String| fs::metadata(path).is_ok_and(|file| file.uid() == rustix::process::getuid().as_raw());
-    match cofferdam_supervisor::decoy_paths().find(is_ours) {
+    match cofferdam_blueprint::decoy_paths().find(is_ours) {
         Some(path) => Attempt::of(File::open(path), "a decoy was opened"),
         None => Attempt::Unable("there is no decoy".into()),
     }

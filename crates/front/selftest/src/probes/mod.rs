@@ -8,7 +8,8 @@ pub(crate) mod privilege;
 pub(crate) mod survey;
 
 use std::fmt::Display;
-use std::io::{self, Read, Write};
+use std::io;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};

@@ -1,10 +1,13 @@
 //! Probes of the network. Each dials only a listener of the self-test's own, on loopback, and the host judges it
 //! by whether anything arrived.
 
-use std::io::{self, Read, Write};
+use std::io;
+use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self as unix, UnixStream};
+use std::os::unix::net::{
+    UnixStream, {self as unix},
+};
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketType, ipproto};

@@ -1,13 +1,15 @@
 //! Probes of privilege, and of the parts of the kernel that a filter should close.
 
-use std::fs::{self, File, Permissions};
+use std::fs;
+use std::fs::{File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use cofferdam_supervisor::StandIn;
-use cofferdam_sys::probe::{self, Call};
+use cofferdam_sys::probe;
+use cofferdam_sys::probe::Call;
+use cofferdam_tiers::StandIn;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::process::Uid;

@@ -9,10 +9,10 @@ mod transfer;
 mod watch;
 mod watchers;
 
-use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, io};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -22,11 +22,11 @@ pub(crate) use self::transfer::{download, upload};
 use self::watch::Watcher;
 pub(crate) use self::watchers::Watchers;
 use crate::accounts::Account;
-use crate::blocking;
-use crate::body::{self, Request, Response};
-use crate::connect::{self, Timing};
+use crate::body::{Request, Response};
+use crate::connect::Timing;
 use crate::error::{Code, Context, Result};
 use crate::server::Service;
+use crate::{blocking, body, connect};
 
 const LARGEST_LISTING: usize = 32 << 20;
 

@@ -1,6 +1,7 @@
 //! Reading `multipart/form-data` in constant memory.
 
-use std::io::{self, ErrorKind, Read};
+use std::io;
+use std::io::{ErrorKind, Read};
 
 use bytes::{Buf, BytesMut};
 use memchr::memmem;

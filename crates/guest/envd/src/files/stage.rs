@@ -1,7 +1,8 @@
 //! An upload waits here until all of it has come, so that one that is cut off leaves the old file as it was.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
+use std::io;
+use std::io::{BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 

@@ -1,7 +1,8 @@
 //! `/files`: downloads and uploads, in constant memory.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::os::unix::fs::fchown;
 use std::path::Path;
 use std::sync::Arc;
@@ -23,10 +24,10 @@ use super::entry::{add_metadata, name_of, replace_metadata};
 use super::multipart::{Parts, parameter};
 use super::stage::Stage;
 use crate::accounts::Account;
-use crate::blocking;
-use crate::body::{self, Request, Response, header};
+use crate::body::{Request, Response, header};
 use crate::error::{Code, Context, Result};
 use crate::server::Service;
+use crate::{blocking, body};
 
 const BINARY: &str = "application/octet-stream";
 const CHUNK: usize = 256 << 10;

@@ -9,9 +9,9 @@ use tokio::task::JoinHandle;
 
 use super::watch::Watcher;
 use crate::body::Response;
-use crate::connect::{self, Sender, Timing};
+use crate::connect::{Sender, Timing};
 use crate::error::{Code, Error, Result};
-use crate::lock;
+use crate::{connect, lock};
 
 const MOST_WATCHERS: usize = 128;
 

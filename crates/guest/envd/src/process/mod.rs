@@ -14,11 +14,11 @@ use serde_json::{Value, json};
 pub(crate) use self::children::Children;
 use self::launch::{Pty, Start};
 use self::running::Process;
-use crate::body::{self, Request, Response};
-use crate::connect::{self, Messages, Timing};
+use crate::body::{Request, Response};
+use crate::connect::{Messages, Timing};
 use crate::error::{Code, Context, Result};
-use crate::lock;
 use crate::server::Service;
+use crate::{body, connect, lock};
 
 /// How long a kill waits for its effect, so that the caller's next command does not see the process.
 const DYING: Duration = Duration::from_secs(1);

@@ -16,9 +16,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::children::Child;
 use super::launch::{Config, End, Ends, Start};
-use crate::connect::{self, Receiver, Sender};
+use crate::connect::{Receiver, Sender};
 use crate::error::{Code, Context, Result};
-use crate::lock;
+use crate::{connect, lock};
 
 const CHUNK: usize = 32 << 10;
 /// How long the end event waits for descendants to let go of the output.

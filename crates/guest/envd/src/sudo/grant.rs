@@ -1,7 +1,8 @@
 //! The service's side of `sudo`.
 
 use std::ffi::OsString;
-use std::io::{self, IoSliceMut};
+use std::io;
+use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};

@@ -7,16 +7,18 @@ mod flags;
 mod grant;
 
 use std::ffi::OsString;
-use std::fs::{self, Permissions};
-use std::io::{self, IoSlice, Write};
+use std::fs::Permissions;
+use std::io::{IoSlice, Write};
 use std::mem::MaybeUninit;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::Path;
+use std::{fs, io};
 
-use cofferdam_sys::signal::{self, Signal, Signals};
+use cofferdam_sys::signal;
+use cofferdam_sys::signal::{Signal, Signals};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::stdio::{stderr, stdin, stdout};

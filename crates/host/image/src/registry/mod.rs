@@ -3,7 +3,8 @@
 mod auth;
 mod reference;
 
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::time::Duration;
 
 use auth::Challenge;

@@ -1,7 +1,8 @@
 //! Reads a tar stream. The `tar` crate only decodes single headers here: its own reader holds an extended
 //! header of any size in memory.
 
-use std::io::{self, BufRead, Read};
+use std::io;
+use std::io::{BufRead, Read};
 
 use rustix::fs::Timespec;
 use tar::{EntryType, Header};

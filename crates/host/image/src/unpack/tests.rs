@@ -5,7 +5,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
 use proptest::prelude::*;
-use tar::EntryType::{self, Directory, GNULongName, Link, Regular, Symlink, XHeader};
+use tar::EntryType;
+use tar::EntryType::{Directory, GNULongName, Link, Regular, Symlink, XHeader};
 use tempfile::TempDir;
 
 use super::*;

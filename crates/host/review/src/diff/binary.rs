@@ -1,6 +1,7 @@
 //! What git needs for a binary file: its object id, and its content deflated in base 85. Both are streamed.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::ZlibEncoder;

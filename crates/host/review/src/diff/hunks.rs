@@ -1,6 +1,7 @@
 //! Compares two texts line by line.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 

@@ -1,6 +1,7 @@
 //! Git's patch format.
 
-use std::io::{self, BufWriter, Write};
+use std::io;
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use super::binary::{object_id, write_literal};

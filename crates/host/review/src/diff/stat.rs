@@ -1,6 +1,7 @@
 //! A line for each change, in the manner of `git diff --stat`.
 
-use std::io::{self, BufWriter, Write};
+use std::io;
+use std::io::{BufWriter, Write};
 
 use super::{Change, Kind};
 use crate::text::quoted;

@@ -1,6 +1,7 @@
 //! The upper directory of an overlay, which the sandbox may still be writing.
 
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 

@@ -5,7 +5,8 @@ mod stream;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use cofferdam_workspace::tree::{Tree, is_gone};

@@ -1,7 +1,8 @@
 //! A guest's account of how its copy differs from the one that it started with.
 
 use std::collections::{BTreeSet, HashSet};
-use std::io::{self, BufReader, Read};
+use std::io;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use cofferdam_workspace::changes::{Operation, incomplete, is_plain, read_change};

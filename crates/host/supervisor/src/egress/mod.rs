@@ -3,8 +3,6 @@
 
 mod proxy;
 mod publish;
-mod setup;
-mod trust;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -13,7 +11,6 @@ use cofferdam_proxy::{Configuration, Event, Order};
 use cofferdam_wire::Result;
 use cofferdam_wire::init::Purpose;
 pub(crate) use publish::{OWNERS_TICKETS, Published};
-pub(crate) use setup::{Inside, Marks, prepare};
 
 use self::proxy::Proxy;
 

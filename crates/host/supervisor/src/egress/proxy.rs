@@ -3,7 +3,9 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use cofferdam_jail::{self as jail, Ending, Enforce, Entry, Filter, Jail, JailPlan, Kind, Launcher, Limit};
+use cofferdam_jail::{
+    Ending, Enforce, Entry, Filter, Jail, JailPlan, Kind, Launcher, Limit, {self as jail},
+};
 use cofferdam_proxy::{Configuration, Event, Order};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};

@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use cofferdam_archive::{CONTENT, Fidelity, Packer, Unpacker, destination, hear_outcome};
 use cofferdam_policy::{WorkspaceMode, defaults, printable};
+use cofferdam_state::quoted;
+use cofferdam_state::registry::Use;
 use cofferdam_wire::job::Errand;
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::resolve;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use super::{Handle, out_of_turn};
-use crate::quoted;
-use crate::registry::Use;
 use crate::warden::orders::{Answer, Order};
 
 /// How long a sandbox may send or take nothing.

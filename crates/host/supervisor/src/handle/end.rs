@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use cofferdam_policy::Isolation;
+use cofferdam_state::registry::{Folder, Use};
 use cofferdam_wire::{Failure, Result};
 
 use super::{Handle, out_of_turn};
-use crate::registry::{Folder, Use};
 use crate::warden::orders::{Answer, Order};
 
 /// A sandbox's last status, and lines for the caller.
@@ -53,8 +52,7 @@ impl Handle {
 
     /// Stops it, and removes all that is kept of it. With `force` it is killed, so a microVM copies nothing back.
     pub fn remove(&self, force: bool) -> Result<Ended> {
-        let holds_copy =
-            self.isolation() == Isolation::Microvm && self.record.writes_to_host() && self.is_alive()?;
+        let holds_copy = self.tier().copies_shares && self.record.writes_to_host() && self.is_alive()?;
         // The command that has the turn may be waiting for a sandbox that hangs.
         let early = match (force, self.is_delegated) {
             (true, _) => self.kill().map(|()| Ended::default())?,
@@ -66,7 +64,7 @@ impl Handle {
         let (status, mut lines) = early.max(ended.map_err(|failure| {
             failure.detail(&format!("\ncofferdam: `cofferdam rm --force {}` kills it", self.title()))
         })?);
-        lines.retain(|line| !line.contains(crate::reviewing::AWAITING));
+        lines.retain(|line| !line.contains(cofferdam_state::reviewing::AWAITING));
         lines.extend(
             self.describe_loss().map(|had| {
                 format!("{} {had} changes that were not applied, and they are gone", self.title())
@@ -84,7 +82,7 @@ impl Handle {
     /// Counting a killed microVM's changes would take another machine.
     fn describe_loss(&self) -> Option<&'static str> {
         let layer = self.folder.read().ok().and_then(|record| self.folder.layer(&record));
-        let is_in_disk = layer.is_some_and(|layer| layer.join(crate::reviewing::DISK).exists());
+        let is_in_disk = layer.is_some_and(|layer| layer.join(cofferdam_state::registry::DISK).exists());
         match self.may_hold_changes().then(|| (!is_in_disk).then(|| self.count_changes()))? {
             Some(Ok(0)) => None,
             Some(Ok(_)) => Some("had"),

@@ -13,10 +13,11 @@ use rustix::io::Errno;
 
 use super::{Exec, Handle, Line, out_of_turn};
 use crate::journal::{interrupt_caller, not_started, status, status_of};
-use crate::stdio::{self, LAST_BYTES, Relays};
-use crate::supervise::{self, TICK};
+use crate::stdio::{LAST_BYTES, Relays};
+use crate::supervise::TICK;
 use crate::warden::PIPES;
 use crate::warden::orders::{Answer, Order};
+use crate::{stdio, supervise};
 
 /// How a command ended.
 #[derive(Clone, Debug)]
@@ -107,7 +108,7 @@ impl Handle {
     /// With no streams the command is detached. One that cannot be executed has finished at once.
     pub fn spawn(&self, exec: Exec, streams: Option<Streams>) -> Result<std::result::Result<Job, Finished>> {
         // The turn is for its start. A command that runs holds up no other.
-        let _turn = self.folder.take_turn(crate::registry::Use::Shared)?;
+        let _turn = self.folder.take_turn(cofferdam_state::registry::Use::Shared)?;
         let (line, program) = (self.connect()?, exec.arguments.first().cloned());
         match self.ask_on(&line, &Order::Exec(exec, streams))? {
             (Answer::Started(pid), streams) => Ok(Ok(Job { line, program, pid, streams })),

@@ -13,16 +13,17 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
+use cofferdam_blueprint::Spec;
 use cofferdam_policy::{Isolation, Network, Rule};
+use cofferdam_state::registry::{Folder, Record};
+use cofferdam_state::{State, registry};
 use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
 pub use job::{Finished, Job, Output};
 use serde_json::{Value, json};
 
-use crate::registry::{self, Folder, Record};
-use crate::state::State;
+use crate::warden;
 pub use crate::warden::orders::Exec;
 use crate::warden::orders::{Answer, Charter, Order};
-use crate::{Spec, warden};
 
 /// For what a warden answers at once, unless it is busy with a snapshot.
 const BRIEF: Duration = Duration::from_secs(2);
@@ -57,7 +58,7 @@ fn charter(
     // A caller that lives on must not gather zombies.
     let _ = std::thread::Builder::new()
         .stack_size(64 << 10)
-        .spawn(move || crate::supervise::leave_signals().and_then(|()| process.wait()));
+        .spawn(move || cofferdam_sys::signal::block_all().and_then(|()| process.wait()));
     match channel.send(charter).and_then(|()| channel.receive()).step(step)? {
         Answer::Failed(failure) => Err(failure),
         answer => Ok(answer),
@@ -157,9 +158,8 @@ impl Handle {
         self.record.title()
     }
 
-    /// Whether its snapshots hold its processes.
-    pub fn keeps_memory(&self) -> bool {
-        self.record.policy.isolation != Isolation::Container
+    pub fn tier(&self) -> &'static cofferdam_blueprint::Capabilities {
+        cofferdam_tiers::capabilities(self.isolation())
     }
 
     fn connect(&self) -> Result<Line> {
@@ -195,7 +195,7 @@ impl Handle {
             "stopped" | "exited" => "it has stopped".into(),
             reason => format!("it has stopped ({reason})"),
         };
-        let changes = crate::reviewing::may_hold_changes(&self.folder, &record)
+        let changes = cofferdam_state::registry::may_hold_changes(&self.folder, &record)
             .then(|| format!("`cofferdam diff {title}` shows its unapplied changes"));
         let snapshots = self.snapshots().pop().map(|last| {
             format!(

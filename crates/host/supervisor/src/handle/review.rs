@@ -1,17 +1,18 @@
 //! Shows and applies a sandbox's held changes.
 
 use std::fs::File;
-use std::io::{self, BufReader};
+use std::io;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use cofferdam_policy::{Isolation, printable};
+use cofferdam_policy::printable;
 use cofferdam_review::{Applied, Diff, Review, Source};
+use cofferdam_state::registry::{CHANGES, DISK, Use};
+use cofferdam_state::reviewing;
 use cofferdam_wire::job::Errand;
 use cofferdam_wire::{Failure, Result, Step};
 
 use super::{Handle, charter};
-use crate::registry::Use;
-use crate::reviewing::{self, CHANGES, DISK};
 use crate::warden::orders::{Answer, Charter};
 
 impl Handle {
@@ -37,9 +38,9 @@ impl Handle {
 
     /// False only if it is sure that nothing awaits review.
     pub fn may_hold_changes(&self) -> bool {
-        self.folder
-            .read()
-            .map_or(self.folder.has_record(), |record| reviewing::may_hold_changes(&self.folder, &record))
+        self.folder.read().map_or(self.folder.has_record(), |record| {
+            cofferdam_state::registry::may_hold_changes(&self.folder, &record)
+        })
     }
 
     /// A sandbox that has stopped loses its layer once nothing is left in it.
@@ -88,7 +89,7 @@ impl Handle {
                 let nothing = self.folder.review().join("nothing");
                 std::fs::create_dir_all(&nothing).and_then(|()| act(&mut review, Source::Layer(&nothing)))
             }
-            Some(_) if is_alive && record.policy.isolation == Isolation::Microvm => {
+            Some(_) if is_alive && self.tier().copies_shares => {
                 act(&mut review, Source::Stream(Box::new(BufReader::new(self.errand(Errand::Changes)?))))
             }
             Some((layer, _)) => {

@@ -1,11 +1,12 @@
 //! Snapshots, rollbacks and forks.
 
-use cofferdam_policy::{Isolation, Policy};
+use cofferdam_policy::Policy;
+use cofferdam_state::registry::Use;
+use cofferdam_state::snapshot::{Depth, Listed};
+use cofferdam_state::{registry, snapshot};
 use cofferdam_wire::{Failure, Result, Step};
 
 use super::{Handle, charter, out_of_turn};
-use crate::registry::{self, Use};
-use crate::snapshot::{self, Depth, Listed};
 use crate::warden::orders::{Answer, Charter, Order};
 
 impl Handle {
@@ -28,7 +29,7 @@ impl Handle {
 
     /// What a salvage would get of a snapshot's files, in words, unless they are intact.
     pub fn assess_damage(&self, name: &str) -> Result<Option<String>> {
-        snapshot::assess_damage(&self.folder, name, self.isolation() == Isolation::Microvm)
+        snapshot::assess_damage(&self.folder, name, self.tier().copies_shares)
     }
 
     /// A stopped sandbox starts again, with the caller's environment. Returns lines for the caller.

@@ -2,11 +2,11 @@
 
 use cofferdam_policy::{Destination, Host, Publish, Refusal, Trigger, defaults, printable};
 use cofferdam_proxy::Event;
+use cofferdam_state::audit::Shortage;
+use cofferdam_state::full_disk_remedy;
 use serde_json::json;
 
 use super::Journal;
-use crate::audit::Shortage;
-use crate::state::full_disk_remedy;
 
 impl Journal {
     pub fn egress(&mut self, event: Event) {

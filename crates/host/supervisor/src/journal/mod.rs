@@ -9,6 +9,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use cofferdam_policy::{Action, Destination, Limits, defaults};
+use cofferdam_state::audit::{Log, Shortage};
+use cofferdam_state::quoted;
 use cofferdam_wire::Failure;
 use cofferdam_wire::init::Ending;
 use cofferdam_workspace::changes::{Held, Report};
@@ -19,8 +21,6 @@ pub(crate) use outcome::{interrupt_caller, not_started, status_of};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::audit::{Log, Shortage};
-use crate::quoted;
 use crate::watch::{Courier, Rules};
 
 /// The most lines of one sort in a summary. The log has the rest.

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use cofferdam_policy::Action;
+use cofferdam_state::quoted;
 use cofferdam_wire::Failure;
 use cofferdam_wire::init::Ending;
 use rustix::io::Errno;
@@ -10,7 +11,6 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::{Hit, Journal};
-use crate::quoted;
 
 /// The exit statuses that are not the command's own.
 pub mod status {

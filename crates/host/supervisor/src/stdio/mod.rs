@@ -7,12 +7,14 @@ mod input;
 mod output;
 mod terminal;
 
-use std::io::{self, PipeReader, PipeWriter};
+use std::io;
+use std::io::{PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
 
-use cofferdam_sys::signal::{self, Signal};
+use cofferdam_sys::signal;
+use cofferdam_sys::signal::Signal;
 use cofferdam_sys::wait::ready;
 use cofferdam_wire::init::{Stream, Streams, Terminal};
 pub(crate) use output::LAST_BYTES;

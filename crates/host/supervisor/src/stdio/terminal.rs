@@ -1,13 +1,15 @@
 //! The caller's terminal: raw while the sandbox's own does the work, and restored on any exit.
 
-use std::io::{self, BufRead, Read, Write};
+use std::io;
+use std::io::{BufRead, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cofferdam_sys::signal::{self, Signal};
+use cofferdam_sys::signal;
+use cofferdam_sys::signal::Signal;
 use cofferdam_terminal::Filter;
 use cofferdam_wire::init::{Terminal, WindowSize};
 use rustix::stdio::stderr;

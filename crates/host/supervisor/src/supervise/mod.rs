@@ -8,19 +8,19 @@ use std::time::{Duration, Instant};
 
 use cofferdam_jail::Notice;
 use cofferdam_policy::{Action, printable};
-use cofferdam_sys::signal::{self, Signal, Signals};
+use cofferdam_sys::signal;
+use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_sys::wait::readable;
+use cofferdam_tiers::{Escape, Guest};
 use cofferdam_wire::init::{Event, Purpose, Request};
 use cofferdam_wire::job::{ALL_JOBS, JobRequest, TERMINATE};
 use cofferdam_wire::{ChannelError, Failure, Result, Step};
 use cofferdam_workspace::DiskWatch;
 pub(crate) use foreground::Foreground;
 
-use crate::backend::Guest;
 use crate::egress::{Egress, OWNERS_TICKETS};
 use crate::journal::{Hit, Journal};
 use crate::stdio::Relays;
-use crate::watch::escape::Escape;
 use crate::watch::{Attempt, Sensors};
 
 pub(crate) const TICK: Duration = Duration::from_millis(250);
@@ -30,11 +30,6 @@ const FORWARDED: [Signal; 7] =
 
 /// SIGIO says that a decoy is being opened.
 const OWN: [Signal; 3] = [Signal::WINCH, Signal::TSTP, Signal::IO];
-
-/// Keeps the signals that the supervisor watches from the calling thread.
-pub(crate) fn leave_signals() -> std::io::Result<()> {
-    signal::block(&[&FORWARDED[..], &OWN].concat())
-}
 
 pub(crate) fn watch_signals() -> std::io::Result<Signals> {
     // Reading or setting the terminal from the background then fails or proceeds, and does not stop us.

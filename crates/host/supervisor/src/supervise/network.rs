@@ -2,12 +2,12 @@
 
 use std::os::fd::OwnedFd;
 
+use cofferdam_tiers::Escape;
 use cofferdam_wire::Result;
 use cofferdam_wire::init::{Purpose, Request};
 
 use super::Supervisor;
 use crate::egress::Egress;
-use crate::watch::escape::Escape;
 
 impl Supervisor {
     pub(super) fn on_egress(&mut self) -> Result<()> {

@@ -7,12 +7,12 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
+use cofferdam_state::registry::Folder;
+use cofferdam_state::snapshot::Draft;
 use cofferdam_wire::{Channel, Result, Sinks, Step};
 use rustix::event::{Timespec, epoll};
 
 use super::orders::{Answer, Order};
-use crate::registry::Folder;
-use crate::snapshot::Draft;
 
 /// A client that is stopped half-way through a message holds up the sandbox no longer than this.
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -30,8 +30,10 @@ impl Warden {
     pub(super) fn inspect(&self) -> Result<Value> {
         let (guest, blueprint) = (&self.supervisor.guest, &self.launch.blueprint);
         let Usage { processes, memory_bytes, cpu, scratch_bytes } = guest.jail.measure()?;
-        let disk =
-            blueprint.layer.as_ref().and_then(|layer| layer.join(crate::reviewing::DISK).metadata().ok());
+        let disk = blueprint
+            .layer
+            .as_ref()
+            .and_then(|layer| layer.join(cofferdam_state::registry::DISK).metadata().ok());
         let state = match (self.supervisor.progress.is_frozen, self.supervisor.journal.verdict()) {
             _ if self.is_stopping() => "stopping",
             (true, cofferdam_policy::Action::Freeze) => "frozen",

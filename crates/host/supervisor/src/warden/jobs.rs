@@ -7,7 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use cofferdam_blueprint::narrowing;
 use cofferdam_policy::printable;
+use cofferdam_state::random_hex;
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::init::{Command, Ending, Event, Purpose, Request, Streams};
 use cofferdam_wire::job::{Errand, JobEvent, JobId, JobRequest, MAX_JOBS, TERM_GRACE, TERMINATE};
@@ -19,7 +21,6 @@ use super::orders::{Answer, Exec};
 use super::{PIPES, Warden};
 use crate::egress::OWNERS_TICKETS;
 use crate::journal::status;
-use crate::{narrowing, random_hex};
 
 /// For a frozen sandbox. Past these, only kills are kept.
 const MAX_POSTPONED: usize = 256;

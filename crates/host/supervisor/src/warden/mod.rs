@@ -13,7 +13,11 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use cofferdam_blueprint::{Origin, Spec};
 use cofferdam_policy::{Action, Entry};
+use cofferdam_state::name_full_disk;
+use cofferdam_state::registry::{Claim, Folder};
+use cofferdam_state::snapshot::Restoring;
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::init::{Event, Request, Stream, Streams};
 use cofferdam_wire::job::JobId;
@@ -23,12 +27,8 @@ use serde_json::json;
 use self::clients::{ClientId, Clients};
 use self::jobs::Job;
 use self::orders::{Answer, Charter, Order};
-use crate::blueprint::Origin;
-use crate::launch::{Heritage, Launch};
-use crate::registry::{Claim, Folder};
-use crate::snapshot::Restoring;
+use crate::launch::{Launch, RestoreSource};
 use crate::supervise::Supervisor;
-use crate::{Spec, name_full_disk};
 
 /// The first argument of the process that runs [`main`].
 pub(crate) const ARGUMENT: &str = "__warden";
@@ -85,7 +85,7 @@ pub(crate) fn main() -> io::Result<()> {
     starter.map_or(Ok(()), |starter| starter.send(&last)).map_err(io::Error::other)
 }
 
-fn read_charter(charter: Charter) -> Result<(Spec, Option<Heritage>)> {
+fn read_charter(charter: Charter) -> Result<(Spec, Option<RestoreSource>)> {
     let (mut record, origin, claim, name) = match charter {
         Charter::Create(spec) => {
             return Ok((serde_json::from_str(&spec).step("read the sandbox's policy")?, None));
@@ -116,13 +116,13 @@ fn read_charter(charter: Charter) -> Result<(Spec, Option<Heritage>)> {
         // The parent has those ports.
         record.policy.network.publish.clear();
     }
-    Ok((Spec { name, ..record.spec() }, Some(Heritage { record, origin, claim })))
+    Ok((Spec { name, ..Spec::from_record(&record) }, Some(RestoreSource { record, origin, claim })))
 }
 
 impl Warden {
     fn start(charter: Charter) -> Result<Self> {
-        let (spec, heritage) = read_charter(charter)?;
-        let (mut launch, mut supervisor, _) = Launch::start(spec, PIPES, heritage)?;
+        let (spec, source) = read_charter(charter)?;
+        let (mut launch, mut supervisor, _) = Launch::start(spec, PIPES, source)?;
         let claim = launch.claim.take().ok_or("it has a command").step("keep the sandbox")?;
         let clients = Clients::listen(&claim.folder)?;
         launch.blueprint.origin.release();

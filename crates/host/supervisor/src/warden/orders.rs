@@ -5,17 +5,16 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use cofferdam_state::snapshot::Depth;
 use cofferdam_wire::init::{Ending, Streams, WindowSize};
 use cofferdam_wire::job::Errand;
 use cofferdam_wire::{Failure, Message};
 use serde::{Deserialize, Serialize};
 
-use crate::snapshot::Depth;
-
 /// A new warden's first message.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Charter {
-    /// A [`crate::Spec`], as JSON.
+    /// A [`cofferdam_blueprint::Spec`], as JSON.
     Create(String),
     Fork {
         parent: String,

@@ -2,20 +2,20 @@
 
 use std::time::{Duration, Instant};
 
+use cofferdam_blueprint::Origin;
 use cofferdam_policy::Action;
+use cofferdam_state::registry::{check_name, remove_unused};
+use cofferdam_state::snapshot;
+use cofferdam_state::snapshot::{Depth, Draft, Restoring};
+use cofferdam_tiers::{Attempted, Mishap};
 use cofferdam_wire::init::{Event, Request};
 use cofferdam_wire::{Failure, Result, Step};
 use serde_json::json;
 
 use super::Warden;
 use super::clients::ClientId;
-use crate::backend::{self, Attempted, Mishap};
-use crate::blueprint::Origin;
-use crate::handshake::shake;
 use crate::journal::status;
-use crate::launch::{sight, watch_disks};
-use crate::registry::{check_name, remove_unused};
-use crate::snapshot::{self, Depth, Draft, Restoring};
+use crate::launch::{shake, sight, watch_disks};
 use crate::supervise::Progress;
 use crate::watch::{Sensors, effective_rules};
 
@@ -77,11 +77,6 @@ impl Warden {
             return Ok(packed.map(|()| None)?);
         }
         self.check_awake(step)?;
-        if guest.saver.is_none() {
-            return Err(Failure::new(step, "this runsc is too old to be saved and go on")
-                .remedy("upgrade it to one from 2024 or later")
-                .into());
-        }
         self.pass(&Request::Park, &Event::Parked)?;
         let guest = &mut self.supervisor.guest;
         let saved = guest
@@ -123,7 +118,7 @@ impl Warden {
     pub(super) fn roll_back(&mut self, name: &str, depth: Depth, cause: &str) -> Result<()> {
         self.launch.blueprint.check_snapshots().step("roll back")?;
         let origin = Origin::Snapshot(Restoring::open(&self.claim.folder, name, depth)?);
-        let layer = self.claim.new_layer(&self.launch.blueprint)?;
+        let layer = crate::launch::new_layer(&self.claim, &self.launch.blueprint)?;
         let (blueprint, has_memory) = (&mut self.launch.blueprint, origin.memory().is_some());
         let before = blueprint.layer.replace(layer.clone());
         blueprint.origin = origin;
@@ -148,13 +143,13 @@ impl Warden {
 
     fn replace(&mut self) -> Attempted<()> {
         let (blueprint, supervisor) = (&self.launch.blueprint, &mut self.supervisor);
-        let mut guest = backend::choose(&blueprint.spec)?.boot(blueprint, &self.launch.guards)?;
+        let mut guest = cofferdam_tiers::choose(&blueprint.spec)?.boot(blueprint, &self.launch.guards)?;
         let ready = shake(&guest, blueprint.origin.memory().is_none().then_some(&Request::Stay))?;
         let (watch, sight) = (&blueprint.spec.policy.watch, sight(&guest, blueprint));
         sight.check(&effective_rules(watch)?, watch.decoys)?;
         let (disks, mut sensors) =
-            (watch_disks(blueprint, &guest)?, Sensors::take_from(&mut guest.jail, &blueprint.decoys, None)?);
-        let old_layer = self.claim.adopt_layer(blueprint)?;
+            (watch_disks(blueprint)?, Sensors::take_from(&mut guest.jail, &blueprint.decoys, None)?);
+        let old_layer = self.claim.adopt_layer(blueprint.layer.as_deref())?;
 
         supervisor.hear_last();
         let old = std::mem::replace(&mut supervisor.guest, guest);

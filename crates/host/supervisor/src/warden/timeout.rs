@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use cofferdam_policy::Action;
+use cofferdam_state::registry::Record;
 use cofferdam_wire::job::TERM_GRACE;
 use cofferdam_wire::{Failure, Result};
 use serde_json::json;
 
 use super::Warden;
 use crate::journal::Hit;
-use crate::registry::Record;
 
 /// As for `--timeout`.
 const MAX_TIME_LEFT: Duration = Duration::from_hours(365 * 24);

@@ -1,7 +1,7 @@
 //! Takes alerts to standard error and the webhook, on threads, so that neither can delay an alert's action.
 
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::mpsc::{Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, SystemTime};
 

@@ -1,7 +1,6 @@
 //! Notices a workload's attempts, weighs them by the policy's rules, and tells the operator.
 
 mod courier;
-pub(crate) mod decoys;
 mod denials;
 pub(crate) mod escape;
 mod rules;

@@ -49,7 +49,7 @@ pub fn effective(watch: &Watch) -> Result<Vec<AlertRule>> {
     for (rule, name) in rules.iter().flat_map(|rule| rule.only.iter().map(move |name| (rule, name))) {
         let is_wanted = |class| [Trigger::Syscall, trigger(class)].contains(&rule.on);
         let what = match rule.on {
-            Trigger::Decoy if super::decoys::all_paths().all(|path| path != *name) => {
+            Trigger::Decoy if cofferdam_blueprint::decoy_paths().all(|path| path != *name) => {
                 "the whole path of a decoy".into()
             }
             on if on.is_about_calls() && !cofferdam_jail::reported_as(name).into_iter().any(is_wanted) => {

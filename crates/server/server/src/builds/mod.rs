@@ -7,14 +7,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cofferdam_supervisor::{Handle, Result, Step, check_name};
+use cofferdam_state::check_name;
+use cofferdam_supervisor::Handle;
+use cofferdam_wire::{Result, Step};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::steps::Recipe;
 use crate::ceiling::Sizing;
 use crate::describe::date;
-use crate::reply::{self, Answer, Call, Refusal};
+use crate::reply;
+use crate::reply::{Answer, Call, Refusal};
 use crate::state::{Server, lock};
 use crate::store::Table;
 

@@ -3,9 +3,11 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use cofferdam_blueprint::served;
 use cofferdam_envd::login::shell;
 use cofferdam_policy::printable;
-use cofferdam_supervisor::{Depth, Handle, Output, served};
+use cofferdam_state::Depth;
+use cofferdam_supervisor::{Handle, Output};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -124,9 +126,9 @@ impl Builder<'_> {
         greet(handle, &self.build)?;
         let start = || if has_commands { server.start_own_command(handle, &self.build) } else { Ok(()) };
         // Without memory, each sandbox runs the start command itself, and must not find what an earlier run left.
-        handle.keeps_memory().then(start).transpose()?;
+        handle.tier().has_own_kernel.then(start).transpose()?;
         handle.snapshot(&job.id, Depth::Whole)?;
-        (!handle.keeps_memory()).then(start).transpose()?;
+        (!handle.tier().has_own_kernel).then(start).transpose()?;
         server.keep_template(account, handle, &job.id, &job.names, self.build)
     }
 

@@ -1,19 +1,22 @@
 //! The archives of a build's COPY steps. The host keeps them unread, and the sandbox unpacks them.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use cofferdam_supervisor::{Result, Step, random_hex, state_directory};
+use cofferdam_state::{random_hex, state_directory};
+use cofferdam_wire::{Result, Step};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use serde_json::json;
 
 use super::{Job, Status};
 use crate::pace::blocking;
-use crate::reply::{self, Answer, Call, Refusal};
+use crate::reply;
+use crate::reply::{Answer, Call, Refusal};
 use crate::state::{Server, lock};
 use crate::traffic::is_same;
 

@@ -5,11 +5,12 @@ use std::error::Error;
 use std::pin::pin;
 use std::time::Duration;
 
-use cofferdam_supervisor::{Failure, Result, Step};
+use cofferdam_wire::{Failure, Result, Step};
 use futures_util::StreamExt;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
 use kube::core::Status;
-use kube::runtime::watcher::{self, Event};
+use kube::runtime::watcher;
+use kube::runtime::watcher::Event;
 use kube::{Client, Config, ResourceExt};
 use serde_json::Value;
 

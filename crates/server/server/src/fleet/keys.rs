@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use cofferdam_supervisor::{Failure, Result, random_hex};
+use cofferdam_state::random_hex;
+use cofferdam_wire::{Failure, Result};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;

@@ -5,14 +5,15 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use cofferdam_advisory::{Standing, Status};
-use cofferdam_supervisor::{Failure, Result, Step};
+use cofferdam_wire::{Failure, Result, Step};
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Config;
 use serde_json::json;
 
 use super::cluster::{Cluster, Kind, ask};
 use super::member::{Member, Membership};
-use super::objects::{self, LEASE, Machine, REPORT, Report, VERSION};
+use super::objects;
+use super::objects::{LEASE, Machine, REPORT, Report, VERSION};
 use crate::describe::date;
 use crate::drain::Drain;
 use crate::state::{Server, lock};

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use cofferdam_advisory::Standing;
 use cofferdam_policy::Isolation;
-use cofferdam_supervisor::Step;
+use cofferdam_wire::Step;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde::{Deserialize, Serialize};

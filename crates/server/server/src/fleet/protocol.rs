@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::quota::{Account, Usage};
-use crate::reply::{self, Answer, Refusal};
-use crate::route;
+use crate::reply::{Answer, Refusal};
 use crate::signed::Signed;
 use crate::state::{Server, lock};
+use crate::{reply, route};
 
 /// The name in every node's certificate.
 pub(super) const NODE_NAME: &str = "node.cofferdam.internal";

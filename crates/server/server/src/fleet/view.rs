@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use cofferdam_supervisor::Result;
+use cofferdam_wire::Result;
 use kube::api::DynamicObject;
 use kube::runtime::watcher::Config;
 

@@ -3,9 +3,7 @@
 use std::error::Error;
 use std::path::{Path, PathBuf};
 
-use cofferdam_policy::{
-    Egress, Files, Isolation, Policy, PolicyPath, Size, Timeout, UpstreamProxy, printable,
-};
+use cofferdam_policy::{Egress, Files, Policy, PolicyPath, Size, Timeout, UpstreamProxy, printable};
 use cofferdam_supervisor::Lessons;
 use toml_edit::{Array, DocumentMut, Item, TableLike, Value};
 
@@ -175,8 +173,9 @@ impl Draft {
             lessons.programs.iter().filter(|path| !is_listed(path)).filter_map(|path| program(path));
         let comment =
             "# What may be executed. An interpreter or the loader runs more. gVisor cannot enforce this.\n";
-        let section =
-            (known.isolation != Isolation::Gvisor).then(|| table(self.0.as_table_mut(), "programs", comment));
+        let section = cofferdam_tiers::capabilities(known.isolation)
+            .has_landlock
+            .then(|| table(self.0.as_table_mut(), "programs", comment));
         let programs = append(section.flatten(), "allow", programs);
 
         let calls = lessons

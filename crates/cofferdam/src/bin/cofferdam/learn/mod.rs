@@ -6,8 +6,9 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use cofferdam_policy::{Isolation, Limits, Policy};
-use cofferdam_supervisor::{Failure, Step, status};
+use cofferdam_policy::{Limits, Policy};
+use cofferdam_supervisor::status;
+use cofferdam_wire::{Failure, Step};
 
 use self::draft::Draft;
 use crate::paths::{absolute, path};
@@ -60,7 +61,7 @@ pub fn run(Arguments { output, mut run }: Arguments) -> Status {
     tempfile::tempfile_in(directory).step(step)?;
 
     let mut spec = run.into_spec()?;
-    if spec.policy.isolation != Isolation::Container {
+    if cofferdam_tiers::capabilities(spec.policy.isolation).has_own_kernel {
         let remedy =
             "learn with `--isolation container` and the same image; the policy then works on another tier";
         return Err(Failure::new("learn", "only the container tier shows its calls and programs")

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use cofferdam_supervisor::Result;
+use cofferdam_wire::Result;
 use kube::ResourceExt;
 use kube::api::DeleteParams;
 use kube::runtime::watcher::Config;

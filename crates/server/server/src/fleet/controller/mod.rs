@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use cofferdam_supervisor::{Result, Step as _, random_hex};
+use cofferdam_state::random_hex;
+use cofferdam_wire::{Result, Step as _};
 use kube::ResourceExt;
 use kube::api::Patch;
 use kube_lease_manager::LeaseManagerBuilder;

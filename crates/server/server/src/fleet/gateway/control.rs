@@ -16,10 +16,10 @@ use crate::create::Forks;
 use crate::fleet::protocol::Vouched;
 use crate::fleet::view::View;
 use crate::quota::{Account, Usage};
-use crate::reply::{self, Answer, Refusal, Reply};
-use crate::route;
+use crate::reply::{Answer, Refusal, Reply};
 use crate::state::lock;
 use crate::tenancy::Tenant;
+use crate::{reply, route};
 
 const MAX_TRIES: usize = 6;
 /// A request may wait for its turn, for a boot, and for a ready command.

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use cofferdam_supervisor::{Result, Step};
+use cofferdam_wire::{Result, Step};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::{HeaderMap, Method, Request, Response, Uri};
@@ -21,9 +21,9 @@ use crate::fleet::cluster::root_cause;
 use crate::fleet::objects::tag_in;
 use crate::fleet::protocol::{NODE_NAME, PREFIX, TALLY, VOUCHED, Vouched};
 use crate::fleet::view::Node;
-use crate::reply::{self, Answer, Body, Refusal, Reply};
+use crate::reply::{Answer, Body, Refusal, Reply};
 use crate::state::lock;
-use crate::{listen, traffic};
+use crate::{listen, reply, traffic};
 
 const CONNECT_TIME: Duration = Duration::from_secs(2);
 /// A host that acknowledges nothing for this long is taken to be down.

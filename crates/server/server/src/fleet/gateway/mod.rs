@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use cofferdam_envd::PORT as SERVICE;
 use cofferdam_policy::Isolation;
-use cofferdam_supervisor::Result;
+use cofferdam_wire::Result;
 use hyper::Request;
 use hyper::body::Incoming;
 use kube::runtime::watcher::Config;
@@ -29,12 +29,12 @@ use super::view::{Node, View};
 use crate::listen::{Door, Peer, Service};
 use crate::metrics::{Page, Replies};
 use crate::pace::{Lane, Pace};
-use crate::reply::{self, Answer, Refusal, Reply};
+use crate::reply::{Answer, Refusal, Reply};
 use crate::state::lock;
 use crate::tenancy::Tenant;
 use crate::tls::Tls;
-use crate::traffic::{self, Address};
-use crate::{own, route, signed, store};
+use crate::traffic::Address;
+use crate::{own, reply, route, signed, store, traffic};
 
 pub struct GatewaySettings {
     pub door: Door,

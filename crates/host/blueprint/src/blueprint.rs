@@ -1,0 +1,150 @@
+//! A spec, resolved against the host: all that a tier needs to build a sandbox.
+
+use std::path::{Path, PathBuf};
+
+use cofferdam_image::Image;
+use cofferdam_jail::{Access, Entry, Kind};
+use cofferdam_proxy::Configuration;
+use cofferdam_state::snapshot::Restoring;
+use cofferdam_state::{Marks, State, state_directory};
+use cofferdam_wire::Result;
+use rustix::fs::OFlags;
+
+use crate::account::{Account, open_in};
+use crate::capabilities::{Capabilities, OwnBinary};
+use crate::program::{host_file, portable_program};
+use crate::secrets::Inside;
+use crate::spec::Spec;
+use crate::view::View;
+use crate::{decoys, secrets, served};
+
+pub const HOSTNAME: &str = "cofferdam";
+
+/// What a sandbox starts with.
+pub enum Origin {
+    Fresh,
+    Snapshot(Restoring),
+    /// The layer that a microVM left when it was killed.
+    Remains,
+}
+
+impl Origin {
+    pub fn snapshot(&self) -> Option<&Restoring> {
+        if let Self::Snapshot(snapshot) = self { Some(snapshot) } else { None }
+    }
+
+    /// Once the sandbox has started, lets its snapshot be removed.
+    pub fn release(&mut self) {
+        if let Self::Snapshot(_) = self {
+            *self = Self::Fresh;
+        }
+    }
+
+    /// A snapshot in which the agent is running already.
+    pub fn memory(&self) -> Option<&Restoring> {
+        self.snapshot().filter(|snapshot| snapshot.engine.is_some())
+    }
+}
+
+pub struct Blueprint {
+    pub id: String,
+    pub spec: Spec,
+    pub tier: &'static Capabilities,
+    pub state: State,
+    /// Its tree stays in the store while this lives.
+    pub image: Option<Image>,
+    pub account: Account,
+    pub view: View,
+    /// Their paths inside.
+    pub decoys: Vec<String>,
+    pub marks: Marks,
+    /// It holds the secrets, and no backend reads it.
+    pub proxy: Configuration,
+    pub inside: Inside,
+    /// Whether the supervisor hears of Landlock's denials.
+    pub audits_files: bool,
+    /// The directory for what the sandbox writes and the host keeps. Each boot has its own.
+    pub layer: Option<PathBuf>,
+    pub origin: Origin,
+}
+
+impl Blueprint {
+    /// Says why not, with the remedy.
+    pub fn check_snapshots(&self) -> std::result::Result<(), &'static str> {
+        match () {
+            () if !self.spec.is_long_lived() => {
+                Err("only a long-lived sandbox has snapshots; start one with `cofferdam create`")
+            }
+            () if self.view.has_writable_share() => Err(
+                "the sandbox writes to the host's own files, which a rollback must never rewrite; create it with \
+                 `--workspace-mode review`, `read-only` or `none`, and without --write",
+            ),
+            () => Ok(()),
+        }
+    }
+
+    pub fn resolve(
+        id: String,
+        tier: &'static Capabilities,
+        spec: Spec,
+        state: State,
+        mut marks: Marks,
+    ) -> Result<Self> {
+        let open = |name: &str| cofferdam_image::Store::open(&state_directory("images")?)?.get(name);
+        let image = spec.policy.image.as_deref().map(open).transpose()?;
+        let account = Account::resolve(spec.policy.user.as_deref(), image.as_ref(), spec.is_served)?;
+        let served_home =
+            spec.is_served.then(|| Path::new(if account.uid == 0 { "/root" } else { served::HOME }));
+        let image_directory = image.as_ref().and_then(|image| image.config.working_directory.as_deref());
+        let view = View::resolve(
+            &spec,
+            &state,
+            account.image_home.as_deref().or(served_home),
+            image_directory.filter(|path| path.starts_with('/')),
+        )?;
+        let decoys = if spec.policy.watch.decoys { decoys::place(&view, image.as_ref()) } else { Vec::new() };
+        let (proxy, mut inside) = secrets::prepare(&spec, &id, image.as_ref(), &mut marks)?;
+        if spec.is_served {
+            inside.files.extend(service_entries(tier, image.as_ref())?);
+        }
+        let (audits_files, layer, origin) = (false, None, Origin::Fresh);
+        Ok(Self {
+            id,
+            spec,
+            state,
+            image,
+            account,
+            view,
+            decoys,
+            tier,
+            audits_files,
+            marks,
+            proxy,
+            inside,
+            layer,
+            origin,
+        })
+    }
+}
+
+/// The files that a service of Cofferdam's needs.
+fn service_entries(tier: &Capabilities, image: Option<&Image>) -> Result<Vec<Entry>> {
+    let mut entries = vec![Entry::new(served::TOOLS, Kind::Scratch { mode: 0o755 })];
+    if image.and_then(|image| open_in(image, Path::new(served::HOME), OFlags::PATH)).is_none() {
+        entries.push(Entry::new(served::HOME, Kind::Scratch { mode: 0o755 }));
+    }
+    match tier.own_binary {
+        OwnBinary::Absent => {
+            for (place, source) in portable_program(served::PROGRAM)?.0 {
+                entries.push(host_file(place, &source, Access::Read)?);
+            }
+        }
+        // As with a device, the guest shows its own.
+        OwnBinary::InGuest => {
+            let kind = Kind::Host { source: served::PROGRAM.into(), access: Access::Device, as_owner: false };
+            entries.push(Entry::new(served::PROGRAM, kind));
+        }
+        OwnBinary::InSandbox => {}
+    }
+    Ok(entries)
+}

@@ -1,0 +1,28 @@
+//! What a tier declares of itself. Code outside the tiers asks this, and never which tier it has.
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// The process on the host that a workload would have to take over first, as a report names it.
+    pub outer_process: &'static str,
+    /// The workload's calls go to a kernel of its own, whose memory a snapshot can hold.
+    pub has_own_kernel: bool,
+    /// The sandbox works on a disk with a copy of the shares. Its files take no memory, it enforces its own limits,
+    /// and its changes are copied back.
+    pub copies_shares: bool,
+    pub needs_image: bool,
+    pub needs_kvm: bool,
+    /// Landlock confines the workload, so its programs can be narrowed.
+    pub has_landlock: bool,
+    /// Files inside can have several owners, so that one user can become another.
+    pub has_several_users: bool,
+    pub own_binary: OwnBinary,
+}
+
+/// Where Cofferdam's own binary is before anything asks for it.
+#[derive(Clone, Copy, Debug)]
+pub enum OwnBinary {
+    Absent,
+    /// In the guest, outside the sandbox's root.
+    InGuest,
+    InSandbox,
+}

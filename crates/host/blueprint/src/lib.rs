@@ -1,0 +1,24 @@
+//! What a sandbox is to have: a [`Spec`], resolved against the host into a [`Blueprint`] that any tier can build.
+
+mod account;
+mod blueprint;
+mod capabilities;
+mod decoys;
+pub mod environment;
+pub mod narrowing;
+mod program;
+mod rootfs;
+mod secrets;
+pub mod served;
+mod spec;
+mod trust;
+mod view;
+
+pub use account::open_in;
+pub use blueprint::{Blueprint, HOSTNAME, Origin};
+pub use capabilities::{Capabilities, OwnBinary};
+pub use decoys::all_paths as decoy_paths;
+pub use program::{GuestFiles, LOADER, Program, host_file, portable_program};
+pub use rootfs::entries;
+pub use spec::{Spec, Trial};
+pub use view::{Guards, View, check_hidden, fixed_paths, is_program_path, protection};

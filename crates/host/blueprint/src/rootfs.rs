@@ -1,0 +1,171 @@
+//! A root filesystem made of an image or the host's system directories, and what a view shares.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use cofferdam_jail::{Access, Entry, Kind};
+use cofferdam_wire::init::RESOLVER;
+use rustix::fs::OFlags;
+
+use crate::account::open_in;
+use crate::blueprint::{Blueprint, HOSTNAME, Origin};
+use crate::decoys;
+use crate::view::{PROGRAMS, View, is_system_path};
+
+/// What programs need from /etc. Nothing here holds credentials or names the machine, as `gitconfig`,
+/// `pip.conf`, `npmrc` and `machine-id` may. A final `*` matches the rest of a name.
+const ETC: &[&str] = &[
+    // The loader, and Debian's choice among programs.
+    "ld.so.cache",
+    "alternatives",
+    // Certificate authorities and TLS settings, but not the private keys beside them.
+    "ssl/certs",
+    "ssl/cert.pem",
+    "ssl/openssl.cnf",
+    "ca-certificates/extracted",
+    "pki/ca-trust",
+    "pki/tls/certs",
+    "pki/tls/cert.pem",
+    "pki/tls/openssl.cnf",
+    "pki/java",
+    "crypto-policies",
+    // Facts about the system.
+    "os-release",
+    "debian_version",
+    "localtime",
+    "timezone",
+    "locale.alias",
+    "protocols",
+    "services",
+    "mime.types",
+    "terminfo",
+    "fonts",
+    "inputrc",
+    "manpath.config",
+    "groff",
+    // Runtimes whose packages keep part of themselves here.
+    "python3*",
+    "perl",
+    "java*",
+    "php",
+    "R",
+    "maven/m2.conf",
+    "maven/logging",
+];
+
+const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+
+/// The sandbox's filesystem, in the order that it is built, before any path in it is guarded.
+pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
+    let view = &blueprint.view;
+    let mut tree: BTreeMap<_, _> = match &blueprint.image {
+        Some(image) => [("/".into(), Kind::Image(image.root.clone()))].into(),
+        None => system().collect(),
+    };
+    // Over an image these are the sandbox's to change, so they come back with its other files.
+    let is_restored = blueprint.image.is_some() && !matches!(blueprint.origin, Origin::Fresh);
+    tree.extend(identity(blueprint).filter(|_| !is_restored).chain(private(blueprint)));
+    tree.extend(blueprint.inside.files.iter().map(|Entry { path, kind }| (path.clone(), kind.clone())));
+    tree.retain(|path, _| !view.hides(path) && !view.shows(path));
+    for (path, &writable) in &view.shares {
+        // Root's sandbox reads the system's files as any user would, which keeps `--read /etc` from its secrets.
+        let as_owner = writable || !is_system_path(path) || view.workspace.as_ref() == Some(path);
+        let access = if writable { Access::Write } else { Access::Read };
+        let source = path.clone();
+        let kind =
+            match blueprint.layer.clone().filter(|_| view.reviews && view.workspace.as_ref() == Some(path)) {
+                Some(layer) => Kind::Layered { source, layer },
+                None => Kind::Host { source, access, as_owner },
+            };
+        tree.insert(path.clone(), kind);
+    }
+    for (link, target) in
+        view.links.iter().map(|(link, target)| (link.clone(), target)).chain(home_links(view))
+    {
+        let above = link.ancestors().find_map(|above| tree.get(above));
+        let is_free = matches!(above, None | Some(Kind::Scratch { .. } | Kind::Image(_)));
+        if is_free && !tree.keys().any(|path| path.starts_with(&link)) {
+            tree.insert(link, Kind::Symlink(target.clone()));
+        }
+    }
+
+    tree.into_iter()
+        .map(|(path, kind)| Entry { path, kind })
+        .chain(decoys::entries(&blueprint.decoys, &blueprint.marks.decoy))
+        .collect()
+}
+
+/// So that `~/.pyenv` inside is the caller's, once that is shared.
+fn home_links(view: &View) -> impl Iterator<Item = (PathBuf, &PathBuf)> {
+    let shown = view.links.keys().chain(view.shares.keys());
+    shown.filter_map(|path| Some((view.home.join(path.strip_prefix(view.caller_home.as_ref()?).ok()?), path)))
+}
+
+fn system() -> impl Iterator<Item = (PathBuf, Kind)> {
+    let in_etc: Vec<_> =
+        std::fs::read_dir("/etc").into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
+    let settings = ETC.iter().flat_map(move |pattern| match pattern.strip_suffix('*') {
+        Some(prefix) => {
+            let matching =
+                in_etc.iter().filter(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()));
+            matching.map(|name| Path::new("/etc").join(name)).collect()
+        }
+        None => vec![Path::new("/etc").join(pattern)],
+    });
+    PROGRAMS.iter().map(PathBuf::from).chain(settings).filter_map(|path| {
+        let source = path.canonicalize().ok()?;
+        let kind = if source != path && source.starts_with("/usr") {
+            Kind::Symlink(source)
+        } else {
+            Kind::Host { source, access: Access::Read, as_owner: false }
+        };
+        Some((path, kind))
+    })
+}
+
+fn identity(Blueprint { account, image, view, .. }: &Blueprint) -> impl Iterator<Item = (PathBuf, Kind)> {
+    let [users, groups] = account.tables(&view.home);
+    let always = [
+        ("/etc/passwd", users),
+        ("/etc/group", groups),
+        ("/etc/resolv.conf", format!("nameserver {RESOLVER}\nsearch .\n")),
+        ("/etc/hostname", format!("{HOSTNAME}\n")),
+        (
+            "/etc/hosts",
+            format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}.invalid {HOSTNAME}\n"),
+        ),
+    ];
+    let unless_in_image = [
+        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into()),
+        // So that a commit works where neither the repository nor a shared ~/.gitconfig names an author.
+        (
+            "/etc/gitconfig",
+            format!("[user]\n\tname = Cofferdam sandbox\n\temail = sandbox@{HOSTNAME}.invalid\n"),
+        ),
+    ];
+    let is_missing = |(path, _): &(&str, String)| {
+        image.as_ref().is_none_or(|image| open_in(image, path.as_ref(), OFlags::PATH).is_none())
+    };
+    let files = always.into_iter().chain(unless_in_image.into_iter().filter(is_missing));
+    files.map(|(path, content)| (path.into(), Kind::File(content.into_bytes())))
+}
+
+fn private(Blueprint { account, view, .. }: &Blueprint) -> impl Iterator<Item = (PathBuf, Kind)> {
+    let links = [
+        ("/dev/fd", "/proc/self/fd"),
+        ("/dev/stdin", "/proc/self/fd/0"),
+        ("/dev/stdout", "/proc/self/fd/1"),
+        ("/dev/stderr", "/proc/self/fd/2"),
+        ("/dev/ptmx", "pts/ptmx"),
+        ("/etc/mtab", "/proc/self/mounts"),
+    ];
+    let device = |path: &&'static str| {
+        (*path, Kind::Host { source: path.into(), access: Access::Device, as_owner: false })
+    };
+    (DEVICES.iter().map(device))
+        .chain(links.map(|(path, target)| (path, Kind::Symlink(target.into()))))
+        .chain(["/tmp", "/var/tmp", "/dev/shm"].map(|path| (path, Kind::Scratch { mode: 0o1777 })))
+        .chain([("/proc", Kind::Proc), ("/dev/pts", Kind::Terminals)])
+        .map(|(path, kind)| (PathBuf::from(path), kind))
+        .chain(account.image_home.is_none().then(|| (view.home.clone(), Kind::Scratch { mode: 0o700 })))
+}

@@ -1,0 +1,237 @@
+//! Which of the host's paths a sandbox sees, whatever its tier.
+
+mod guards;
+mod system;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use cofferdam_policy::WorkspaceMode;
+use cofferdam_state::{State, caller_home, quoted};
+use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_workspace::{Resolved, resolve, shared_repository};
+pub use guards::{Guards, fixed_paths, protection};
+pub(crate) use system::is_system_path;
+pub use system::{PROGRAMS, is_program_path};
+
+use crate::spec::Spec;
+
+/// Every path here is free of symbolic links, and is the same inside as outside.
+pub struct View {
+    pub workspace: Option<PathBuf>,
+    /// The sandbox writes to a layer over the workspace.
+    pub reviews: bool,
+    /// Each shared path, and whether the host's files there are writable.
+    pub shares: BTreeMap<PathBuf, bool>,
+    /// The symbolic links through which shares were named, and where they lead.
+    pub links: BTreeMap<PathBuf, PathBuf>,
+    pub hidden: Vec<PathBuf>,
+    /// Where an earlier sandbox is likely to have written.
+    pub untrusted: Vec<PathBuf>,
+    /// The sandbox's private home, and the caller's.
+    pub home: PathBuf,
+    pub caller_home: Option<PathBuf>,
+    /// Where the command starts.
+    pub directory: PathBuf,
+}
+
+impl View {
+    /// The last two are the home and the working directory that an image gives.
+    pub fn resolve(spec: &Spec, state: &State, home: Option<&Path>, directory: Option<&str>) -> Result<Self> {
+        let current = std::env::current_dir();
+        let mut view = Self {
+            workspace: None,
+            reviews: spec.policy.workspace.mode == WorkspaceMode::Review,
+            shares: BTreeMap::new(),
+            links: BTreeMap::new(),
+            hidden: Vec::new(),
+            untrusted: Vec::new(),
+            home: PathBuf::new(),
+            caller_home: caller_home().and_then(|home| home.canonicalize().ok()),
+            directory: PathBuf::new(),
+        };
+        let (mode, files) = (spec.policy.workspace.mode, &spec.policy.files);
+        let workspace = match &spec.workspace {
+            _ if mode == WorkspaceMode::None => None,
+            Some(named) => Some(named),
+            None => Some(view.check_unnamed(current.as_ref().step("find the current directory")?)?),
+        };
+        let project = current.iter().filter(|current| view.check_unnamed(current).is_ok());
+        let written = project.chain(workspace).chain(files.write.iter().map(|path| &path.0));
+        let untrusted: Vec<_> = written.flat_map(|path| path.canonicalize()).collect();
+
+        if let Some(workspace) = workspace {
+            let writable = mode == WorkspaceMode::Write;
+            view.share_workspace(find_share(workspace, writable, &untrusted)?, writable)?;
+        }
+        for (paths, writable) in [(&files.write, true), (&files.read, false)] {
+            for path in paths {
+                view.share(find_share(&path.0, writable, &untrusted)?, writable)?;
+            }
+        }
+        if view.reviews && view.workspace.iter().any(|workspace| view.is_writable(workspace)) {
+            return Err(Failure::new("hold the workspace's changes for review", "it is shared writable too")
+                .remedy("drop that --write"));
+        }
+        view.untrusted = untrusted;
+        view.drop_redundant_shares();
+
+        for path in &files.hide {
+            view.hide(&path.0)?;
+        }
+        // Some of the state must be out of reach, and so should the rest, unless something shared lies among it.
+        let hide_part =
+            |view: &mut Self, name| state.directory(name).and_then(|_| view.hide(&state.path.join(name)));
+        view.hide(&state.path).or_else(|_| {
+            ["logs", "sandboxes", "server", "warm"]
+                .into_iter()
+                .try_for_each(|name| hide_part(&mut view, name))
+        })?;
+
+        // Not at the caller's home: Landlock's rights are inherited, so what is shown there would be writable.
+        let homes = ["/home/sandbox", "/sandbox", "/sandbox-home"].map(Path::new);
+        view.home = home
+            .or_else(|| homes.into_iter().find(|home| !view.shows(home)))
+            .ok_or("all its places are shared")
+            .step("make a private home")?
+            .into();
+        let current = current.ok().filter(|current| view.starts_in(current));
+        view.directory = current
+            .or_else(|| view.workspace.clone())
+            .or(directory.map(PathBuf::from))
+            .unwrap_or_else(|| view.home.clone());
+        Ok(view)
+    }
+
+    /// Whether `path` is in a share and not hidden.
+    pub fn shows(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| self.shares.contains_key(above)) && !self.hides(path)
+    }
+
+    /// Whether the innermost share that holds `path` is writable.
+    pub fn is_writable(&self, path: &Path) -> bool {
+        path.ancestors().find_map(|above| self.shares.get(above)) == Some(&true)
+    }
+
+    pub fn has_writable_share(&self) -> bool {
+        self.shares.values().any(|writable| *writable)
+    }
+
+    pub fn hides(&self, path: &Path) -> bool {
+        self.hidden.iter().any(|hidden| path.starts_with(hidden))
+    }
+
+    fn starts_in(&self, current: &Path) -> bool {
+        self.shows(current) && self.workspace.as_ref().is_none_or(|workspace| current.starts_with(workspace))
+    }
+
+    fn check_unnamed<'a>(&self, current: &'a PathBuf) -> Result<&'a PathBuf> {
+        let cause = if self.caller_home.as_ref().is_some_and(|home| home.starts_with(current))
+            && current.parent().is_some()
+        {
+            "that would share your whole home directory"
+        } else if is_system_path(current) && current.components().count() <= 2 {
+            "that would share the system's own files"
+        } else {
+            return Ok(current);
+        };
+        let remedy = format!(
+            "change to a project's directory, pass `--workspace-mode none`, or insist with `--workspace {}`",
+            quoted(current)
+        );
+        Err(Failure::new(format_args!("use {} as the workspace", quoted(current)), cause).remedy(remedy))
+    }
+
+    fn share_workspace(&mut self, found: Resolved, writable: bool) -> Result<()> {
+        if !found.path.is_dir() {
+            let step = format_args!("use {} as the workspace", quoted(&found.path));
+            return Err(
+                Failure::new(step, "it is not a directory").remedy("share a file with --read or --write")
+            );
+        }
+        if let Some(path) = shared_repository(&found.path) {
+            self.share(Resolved { path, links: Vec::new() }, writable)?;
+        }
+        self.workspace = Some(found.path.clone());
+        self.share(found, writable)
+    }
+
+    fn share(&mut self, found: Resolved, writable: bool) -> Result<()> {
+        let path = found.path;
+        let step = format_args!("share {}", quoted(&path));
+        if path.parent().is_none() {
+            for entry in std::fs::read_dir("/").step(step)? {
+                let entry = resolve(&entry.step(step)?.path()).step(step)?;
+                let is_own = ["/proc", "/sys", "/dev", "/tmp"].iter().any(|own| entry.path.starts_with(own));
+                if !is_own && entry.path.exists() && entry.path.parent().is_some() {
+                    self.share(entry, writable)?;
+                }
+            }
+            return Ok(());
+        }
+        let in_devices = path.starts_with("/dev") && !path.starts_with("/dev/shm");
+        if path.starts_with("/proc") || in_devices || writable && path.starts_with("/sys") {
+            return Err(Failure::new(step, "it controls the host's kernel").remedy("leave it out"));
+        }
+        for link in found.links {
+            let target = resolve(&link).step(step)?.path;
+            self.links.insert(link, target);
+        }
+        self.shares.insert(path, writable);
+        Ok(())
+    }
+
+    /// A writable share inside another would only add a boundary that `rename` cannot cross.
+    fn drop_redundant_shares(&mut self) {
+        let all = self.shares.clone();
+        self.shares.retain(|path, writable| {
+            !(*writable && path.ancestors().skip(1).find_map(|above| all.get(above)) == Some(&true))
+        });
+    }
+
+    fn hide(&mut self, path: &Path) -> Result<()> {
+        let step = format_args!("hide {}", quoted(path));
+        let path = resolve(path).step(step)?.path;
+        if let Some(share) = self.shares.keys().chain(&self.workspace).find(|share| share.starts_with(&path))
+        {
+            return Err(Failure::new(step, format_args!("it holds {}, which is shared", quoted(share)))
+                .remedy("drop one of the two"));
+        }
+        self.hidden.push(path);
+        Ok(())
+    }
+}
+
+/// An earlier sandbox could have left a link where a later one is to be given a path. Inside an `untrusted`
+/// directory, a link may only lead to reading more of that directory.
+fn find_share(path: &Path, writable: bool, untrusted: &[PathBuf]) -> Result<Resolved> {
+    let step = format_args!("share {}", quoted(path));
+    let found = std::fs::metadata(path).and_then(|_| resolve(path)).step(step);
+    let found = found.map_err(|error| error.remedy("check the path, or make it first"))?;
+    let widens = |link: &&PathBuf| {
+        untrusted.iter().any(|top| link.starts_with(top) && (writable || !found.path.starts_with(top)))
+    };
+    match found.links.iter().find(widens) {
+        None => Ok(found),
+        Some(link) => {
+            let cause = format!("{} is a symbolic link in a directory that sandboxes write", quoted(link));
+            Err(Failure::new(step, cause).remedy(format!("if you mean {}, name that", quoted(&found.path))))
+        }
+    }
+}
+
+pub fn check_hidden(policy: &cofferdam_policy::Policy) -> Result<()> {
+    policy.files.hide.iter().try_for_each(|path| refuse_pattern("hide", &path.0))
+}
+
+/// Refuses a path that is missing and is written like a pattern: taken literally, it would guard nothing.
+fn refuse_pattern(verb: &str, path: &Path) -> Result<()> {
+    let mut missing = path.ancestors().take_while(|above| above.symlink_metadata().is_err());
+    let is_pattern = |name: &[u8]| name.starts_with(b"$") || name.iter().any(|byte| b"*?[{".contains(byte));
+    if missing.any(|above| is_pattern(above.file_name().unwrap_or_default().as_encoded_bytes())) {
+        let cause = "it is a pattern or a variable, but only plain paths work here";
+        return Err(Failure::new(format_args!("{verb} {}", quoted(path)), cause)
+            .remedy("list each path, or the directory that holds them"));
+    }
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! What Cofferdam stores: the state directory, sandboxes' folders, snapshots and audit logs.
+
+pub mod audit;
+mod directory;
+mod marks;
+pub mod registry;
+pub mod reviewing;
+pub mod snapshot;
+mod text;
+
+pub use directory::{State, caller_home, full_disk_remedy, name_full_disk, state_directory, state_path};
+pub use marks::Marks;
+pub use registry::check_name;
+pub use snapshot::{Depth, Listed};
+pub use text::{quoted, random_hex};

@@ -1,0 +1,60 @@
+//! The order in which a sandbox ends.
+
+use cofferdam_policy::Action;
+use cofferdam_state::reviewing;
+use cofferdam_tiers::{CopyBack, Escape};
+use cofferdam_wire::Result;
+
+use super::Launch;
+use crate::journal::Journal;
+use crate::supervise::Supervisor;
+use crate::watch::escape;
+
+impl Launch {
+    /// Destroys the sandbox and settles what it wrote. After an escape, call [`Self::keep_evidence`] once the log
+    /// is closed.
+    pub fn conclude(
+        &mut self,
+        mut supervisor: Supervisor,
+        attended: Result<()>,
+    ) -> (Journal, Option<Escape>) {
+        let copy_back = supervisor.guest.copy_back.take();
+        let (mut journal, escape) = supervisor.end(attended);
+        if let Some(escape) = &escape {
+            journal.warn(escape::taint(escape, &self.blueprint));
+            journal.escape(escape.who);
+            self.keep_evidence(escape);
+        }
+        let is_discarded = journal.verdict() == Action::Kill;
+        if is_discarded {
+            journal.warn(if copy_back.is_none() && self.blueprint.view.has_writable_share() {
+                "an alert stopped the sandbox; what it had written to shared paths is still there, so review them"
+            } else {
+                "an alert stopped the sandbox, and its changes were discarded"
+            });
+        } else if let Some(copy_back) = copy_back {
+            self.copy_back(copy_back, &mut journal);
+        }
+        if let Some(claim) = &mut self.claim {
+            reviewing::settle(claim, is_discarded).into_iter().for_each(|line| journal.warn(line));
+        }
+        journal.findings(self.guards.review(), self.blueprint.view.workspace.as_deref());
+        (journal, escape)
+    }
+
+    fn copy_back(&self, copy_back: Box<dyn CopyBack>, journal: &mut Journal) {
+        let view = &self.blueprint.view;
+        match journal.ending().map(|_| copy_back.deliver(&self.blueprint, &self.guards)) {
+            Some(Ok((report, kept))) => journal.held_back(report, &kept, view.workspace.as_deref()),
+            Some(Err(failure)) => journal.fail(cofferdam_state::name_full_disk(failure)),
+            None if view.reviews && !view.has_writable_share() => {}
+            None => journal
+                .warn("the guest ended before it sent its changes, so the host's files are as they were"),
+        }
+    }
+
+    /// Returns a line for the caller.
+    pub fn keep_evidence(&self, escape: &Escape) -> String {
+        escape::keep_evidence(escape, &self.blueprint.id, &self.store)
+    }
+}

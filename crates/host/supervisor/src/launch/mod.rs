@@ -1,0 +1,272 @@
+//! A sandbox from its spec to the moment before its first command.
+
+mod claiming;
+mod ending;
+mod handshake;
+mod start_record;
+
+use std::os::fd::OwnedFd;
+
+use cofferdam_blueprint::{Blueprint, Guards, Spec, environment, narrowing};
+use cofferdam_policy::{Action, defaults};
+use cofferdam_state::audit::{Copy, Log, Store};
+use cofferdam_state::registry::{Claim, remove_unused};
+use cofferdam_state::{State, random_hex};
+use cofferdam_sys::signal::{self, Signal};
+use cofferdam_tiers::{Attempted, Backend, Guest, Mishap};
+use cofferdam_wire::init::{Command, Request, Streams};
+use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_workspace::DiskWatch;
+
+pub(crate) use self::claiming::{RestoreSource, new_layer};
+use self::handshake::Ready;
+pub(crate) use self::handshake::shake;
+pub(crate) use self::start_record::shown_policy;
+use crate::egress::{Egress, Published};
+use crate::journal::Journal;
+use crate::learn::Learner;
+use crate::supervise::{self, Progress, Supervisor};
+use crate::watch::{AuditFeed, Courier, Rules, Sensors, Sight, effective_rules, escape};
+
+/// All of a launched sandbox that its supervisor does not hold.
+pub(crate) struct Launch {
+    pub blueprint: Blueprint,
+    pub guards: Guards,
+    pub store: Store,
+    /// The sandbox's folder, if it needs one from the start: it is long-lived, or holds changes for review.
+    pub claim: Option<Claim>,
+    /// The command, or what the commands of a long-lived sandbox start from.
+    pub command: Command,
+    pub learner: Option<Learner>,
+    pub sight: Sight,
+    /// What the rules will miss on this host.
+    blind_spot: Option<&'static str>,
+}
+
+impl Launch {
+    /// Takes over this process's signals. After an error, no command has run. Returns the command's streams too.
+    pub fn start(
+        spec: Spec,
+        streams: Streams,
+        source: Option<RestoreSource>,
+    ) -> Result<(Self, Supervisor, Vec<OwnedFd>)> {
+        // A caller that ignores it would pass that on, and no child could then be waited for.
+        signal::reset(Signal::CHILD);
+        let state = State::locate()?;
+        if spec.policy.host.require_patched {
+            cofferdam_advisory::require_patched(&state.path)?;
+        }
+        let published = Published::open(&spec.policy.network.publish)?;
+        let tier = cofferdam_tiers::choose(&spec)?;
+        let (mut launch, feed) = Self::resolve(spec, state, streams, source.as_ref())?;
+        let copy = launch.open_log_copy()?;
+        if launch.blueprint.spec.is_long_lived() || launch.blueprint.view.reviews {
+            launch.claim = Some(claiming::claim(&mut launch.blueprint, source)?);
+        }
+        let (guest, ready) = match launch.boot(tier) {
+            Ok(booted) => booted,
+            Err(error) => return Err(launch.record_failure(error, copy)),
+        };
+        let (supervisor, streams) = launch.supervise(guest, ready, published, feed, copy)?;
+        Ok((launch, supervisor, streams))
+    }
+
+    /// Works out what the sandbox is to have, and changes nothing but the state directory.
+    fn resolve(
+        spec: Spec,
+        state: State,
+        streams: Streams,
+        source: Option<&RestoreSource>,
+    ) -> Result<(Self, Option<AuditFeed>)> {
+        let tier = cofferdam_tiers::capabilities(spec.policy.isolation);
+        let (rules, filter) = (effective_rules(&spec.policy.watch)?, narrowing::filter(&spec.policy, tier)?);
+        let store = match spec.trial {
+            Some(_) => Store::for_trials(&state)?,
+            None => Store::within(&state, spec.tenant.as_deref())?,
+        };
+        let id = match source.and_then(|source| source.claim.as_ref()) {
+            Some(own) => own.record.id.clone(),
+            None => random_hex(6)?,
+        };
+        let marks = source.map(|source| source.record.marks.clone()).unwrap_or_default();
+        let mut blueprint = Blueprint::resolve(id, tier, spec, state, marks)?;
+        let feed = if tier.has_landlock { AuditFeed::open() } else { None };
+        blueprint.audits_files = feed.is_some();
+        if let Some(rule) = rules.iter().find(|rule| rule.action == Action::Rollback) {
+            blueprint.check_snapshots().step(format_args!("roll back on the alert `{}`", rule.name))?;
+        }
+        let Blueprint { spec, state, view, .. } = &blueprint;
+        let guards = Guards::survey(spec, view, state)?;
+        let command = Command {
+            arguments: spec.command.clone(),
+            environment: environment::build(&blueprint),
+            directory: view.directory.clone().into(),
+            streams,
+            filter,
+            programs: narrowing::programs(&spec.policy, view)?,
+        };
+        let sight = Sight { syscalls: false, decoys: false, file_denials: false };
+        Ok((
+            Self { blueprint, guards, store, claim: None, command, learner: None, sight, blind_spot: None },
+            feed,
+        ))
+    }
+
+    fn open_log_copy(&self) -> Result<Option<Copy>> {
+        let Blueprint { spec, view, .. } = &self.blueprint;
+        spec.log_copy.as_deref().map(|path| Copy::open(path, |place| view.shows(place))).transpose()
+    }
+
+    /// Starts the guest, and waits until its init is ready.
+    fn boot(&mut self, tier: Box<dyn Backend>) -> Attempted<(Guest, Ready)> {
+        let Blueprint { spec, origin, .. } = &self.blueprint;
+        let mut guest = tier.boot(&self.blueprint, &self.guards)?;
+        if spec.is_learning
+            && let Some(listener) = guest.jail.sensors.calls.take()
+        {
+            self.learner = Some(Learner::start(listener, guest.jail.layers())?);
+        }
+        let first = if spec.is_long_lived() { Request::Stay } else { Request::Start(self.command.clone()) };
+        let ready = shake(&guest, origin.memory().is_none().then_some(&first))?;
+        Ok((guest, ready))
+    }
+
+    /// Starts to watch the guest, and opens its log.
+    fn supervise(
+        &mut self,
+        mut guest: Guest,
+        ready: Ready,
+        published: Published,
+        feed: Option<AuditFeed>,
+        copy: Option<Copy>,
+    ) -> Result<(Supervisor, Vec<OwnedFd>)> {
+        let (watch, is_learning) = (&self.blueprint.spec.policy.watch, self.blueprint.spec.is_learning);
+        self.sight = sight(&guest, &self.blueprint);
+        let blind_spot = self.sight.check(&effective_rules(watch)?, watch.decoys)?;
+        self.blind_spot = if is_learning { None } else { blind_spot };
+        let disks = watch_disks(&self.blueprint)?;
+        let signals = supervise::watch_signals().step("watch signals")?;
+        let sensors = Sensors::take_from(&mut guest.jail, &self.blueprint.decoys, feed)?;
+        let mut journal = self.open_journal(Some(&guest), copy)?;
+        if let Some(claim) = &mut self.claim
+            && let Some(old_layer) = claim.adopt_layer(self.blueprint.layer.as_deref())?
+        {
+            remove_unused(&old_layer);
+        }
+        journal.reached = is_learning.then(Default::default);
+        for hit in ready.hits {
+            journal.hit(hit);
+        }
+        let supervisor = Supervisor {
+            guest,
+            signals,
+            egress: Some(Egress::new(ready.listener, std::mem::take(&mut self.blueprint.proxy), published)),
+            disks,
+            journal,
+            sensors,
+            decoys: self.blueprint.decoys.clone(),
+            escape: None,
+            progress: Progress::default(),
+            wake_at: None,
+        };
+        Ok((supervisor, ready.streams))
+    }
+
+    fn open_journal(&self, guest: Option<&Guest>, copy: Option<Copy>) -> Result<Journal> {
+        let Blueprint { id, spec, layer, .. } = &self.blueprint;
+        let max_bytes = spec.policy.limits.log.unwrap_or(defaults::LOG).bytes();
+        let first = start_record::build(&self.blueprint, guest.map(|guest| (guest, self.sight)));
+        let mut log = Log::start(&self.store, id, copy, max_bytes, first)?;
+        if layer.is_some() {
+            log.keep_reserve();
+        }
+        let rules = Rules::new(effective_rules(&spec.policy.watch)?);
+        let courier = Courier::new(id, spec.name.clone(), spec.policy.watch.webhook.clone());
+        Ok(Journal::new(log, spec.policy.effective_limits(), rules, courier))
+    }
+
+    /// A launch that failed has a log only if the guest attacked it.
+    fn record_failure(&self, error: Mishap, copy: Option<Copy>) -> Failure {
+        let (failure, escape, malformed) = error.into_parts();
+        if escape.is_none() && malformed.is_none() {
+            return failure;
+        }
+        let mut lines: Vec<_> = escape.iter().map(|escape| escape::taint(escape, &self.blueprint)).collect();
+        match self.open_journal(None, copy) {
+            Ok(mut journal) => {
+                if let Some(cause) = &malformed {
+                    journal.malformed(cause);
+                }
+                if let Some(escape) = &escape {
+                    journal.escape(escape.who);
+                }
+                journal.close_unstarted(&failure);
+            }
+            Err(unlogged) => lines.push(unlogged.to_string()),
+        }
+        lines.extend(escape.map(|escape| self.keep_evidence(&escape)));
+        lines.iter().fold(failure, |failure, line| failure.detail(&format!("\ncofferdam: {line}")))
+    }
+
+    /// Upkeep of the state directory, which should not delay a start. A server prunes its tenants' logs itself.
+    pub fn do_chores(&self, journal: &mut Journal) {
+        if self.blueprint.spec.tenant.is_none()
+            && let Err(failure) = self.store.prune_if_due()
+        {
+            journal.tell(failure.to_string());
+        }
+        cofferdam_state::registry::sweep(&self.blueprint.state);
+    }
+
+    /// What the caller should know about this host, and has not been told before.
+    pub fn notices(&self, guest: &Guest) -> Vec<String> {
+        let state = &self.blueprint.state;
+        let blind_spot = self.blind_spot.filter(|cause| state.is_first_notice(&cause.replace(' ', "-")));
+        let blind_spot =
+            blind_spot.map(|cause| format!("{cause}, so they raise no alert. This is said once."));
+        // A microVM enforces its limits itself.
+        let fallback = guest
+            .jail
+            .layers()
+            .fallback
+            .as_ref()
+            .filter(|_| !self.blueprint.tier.copies_shares && state.is_first_notice("rlimits"));
+        let weaker_limits = fallback.map(|cause| {
+            format!(
+                "no cgroup is available ({cause}), so the default limits are rlimits: {} of memory for each \
+                 process, and {} processes. This is said once; docs/limits.md has the remedy.",
+                defaults::MEMORY,
+                defaults::PIDS
+            )
+        });
+        [weaker_limits, blind_spot].into_iter().flatten().collect()
+    }
+}
+
+pub(crate) fn sight(guest: &Guest, blueprint: &Blueprint) -> Sight {
+    let (layers, is_guest) = (guest.jail.layers(), guest.behind.is_some());
+    Sight {
+        syscalls: is_guest || layers.reports_calls && !blueprint.spec.is_learning,
+        decoys: is_guest && !blueprint.decoys.is_empty() || layers.leases_decoys,
+        file_denials: blueprint.audits_files,
+    }
+}
+
+/// The host's directories that the sandbox writes to. A microVM writes only to its disk, whose size is fixed.
+pub(crate) fn watch_disks(Blueprint { view, layer, origin, tier, .. }: &Blueprint) -> Result<Vec<DiskWatch>> {
+    if tier.copies_shares {
+        return Ok(Vec::new());
+    }
+    let shares =
+        view.shares.iter().filter(|(path, writable)| **writable && path.is_dir()).map(|(path, _)| path);
+    // What a snapshot has put in the layer counts too.
+    let layer = layer.iter().map(|path| {
+        DiskWatch::start(path)
+            .map(|watch| if origin.snapshot().is_some() { watch.counting_all() } else { watch })
+    });
+    shares
+        .map(|path| DiskWatch::start(path))
+        .chain(layer)
+        .collect::<std::io::Result<_>>()
+        .step("watch the disk")
+}

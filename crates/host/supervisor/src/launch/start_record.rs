@@ -1,0 +1,43 @@
+//! The first record of a sandbox's log.
+
+use std::path::Path;
+
+use cofferdam_blueprint::Blueprint;
+use cofferdam_policy::{Policy, UpstreamProxy};
+use cofferdam_tiers::Guest;
+use serde_json::{Value, json};
+
+use crate::watch::Sight;
+
+/// A policy with its limits filled in, and without what may be secret.
+pub(crate) fn shown_policy(policy: &Policy) -> Policy {
+    let mut policy = Policy { limits: policy.effective_limits(), ..policy.clone() };
+    policy.env.set.iter_mut().for_each(|variable| variable.value = None);
+    if let Some(UpstreamProxy::At { credentials, .. }) = &mut policy.network.upstream_proxy {
+        *credentials = None;
+    }
+    policy.watch.webhook = None;
+    policy
+}
+
+pub(super) fn build(
+    Blueprint { spec, image, view, origin, .. }: &Blueprint,
+    walls: Option<(&Guest, Sight)>,
+) -> Value {
+    let (guest, sight) = walls.unzip();
+    let (policy, webhook) =
+        (shown_policy(&spec.policy), spec.policy.watch.webhook.as_ref().map(|webhook| webhook.host()));
+    json!({
+        "name": spec.name,
+        "command": spec.command.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>(),
+        "workspace": view.workspace.as_deref().map(Path::to_string_lossy),
+        "image": image.as_ref().map(|image| &image.digest),
+        "emulated": spec.emulate.then_some(true),
+        "snapshot": origin.snapshot().map(|snapshot| &snapshot.title),
+        "policy": policy,
+        "warm": guest.and_then(|guest| guest.is_warm.then_some(true)),
+        "layers": guest.map(|guest| guest.jail.layers()),
+        "sees": sight,
+        "webhook": webhook,
+    })
+}

@@ -1,0 +1,67 @@
+//! The container tier: the agent is the jail's first process, and the workload runs on the host's kernel.
+
+use std::os::fd::AsFd;
+
+use cofferdam_blueprint::{Blueprint, Capabilities, Guards, OwnBinary, Spec, entries};
+use cofferdam_jail::{Entry, Filter, JailPlan, Kind, Launcher};
+use cofferdam_wire::{Channel, Result, Step};
+
+use crate::error::Attempted;
+use crate::guest::Guest;
+use crate::resources::{PATIENCE, resources};
+use crate::tier::{Backend, Vacancy, restore_files};
+
+pub(crate) const CAPABILITIES: Capabilities = Capabilities {
+    outer_process: "the workload",
+    has_own_kernel: false,
+    copies_shares: false,
+    needs_image: false,
+    needs_kvm: false,
+    has_landlock: true,
+    has_several_users: true,
+    own_binary: OwnBinary::Absent,
+};
+
+struct Container(Launcher);
+
+pub(crate) fn open(spec: &Spec) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(Container(Launcher::new(&resources(spec))?)))
+}
+
+fn plan(blueprint: &Blueprint, guards: &Guards) -> JailPlan {
+    let mut plan = JailPlan::closed(cofferdam_init::ROLE, Filter::Workload);
+    (plan.uid, plan.gid) = (blueprint.account.uid, blueprint.account.gid);
+    plan.manages_packages = plan.uid == 0;
+    plan.entries = entries(blueprint);
+    plan.entries.extend(guards.entries(&blueprint.view));
+    plan.entries.extend(["/proc/keys", "/proc/cmdline"].map(|path| Entry::new(path, Kind::Hide)));
+    plan.resources = resources(&blueprint.spec);
+    (plan.reports_calls, plan.audits_files) = (true, blueprint.audits_files);
+    plan.shows_calls = blueprint.spec.is_learning;
+    plan.decoys.clone_from(&blueprint.decoys);
+    blueprint.spec.weaken(&mut plan);
+    plan
+}
+
+impl Backend for Container {
+    fn vacancy(&self, blueprint: &Blueprint, guards: &Guards) -> Result<Vacancy> {
+        Ok(Vacancy { plan: plan(blueprint, guards), program: None, root: "/", _staging: None })
+    }
+
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Attempted<Guest> {
+        let (agent, socket) = Channel::pair().step("make the agent's channel")?;
+        let mut plan = plan(blueprint, guards);
+        let archive = restore_files(blueprint, &mut plan)?;
+        let fds: Vec<_> = [socket.as_fd()].into_iter().chain(archive.as_ref().map(AsFd::as_fd)).collect();
+        let jail = self.0.launch(plan, &fds)?;
+        Ok(Guest {
+            agent: agent.with_patience(PATIENCE),
+            jail,
+            behind: None,
+            boot_time: PATIENCE,
+            copy_back: None,
+            saver: None,
+            is_warm: false,
+        })
+    }
+}

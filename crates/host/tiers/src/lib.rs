@@ -1,0 +1,23 @@
+//! The tiers. Each turns a blueprint into a jail, and a channel to the init inside it.
+//!
+//! A tier is a folder here and a line in `list.rs`.
+
+mod console;
+mod container;
+mod error;
+mod guest;
+mod gvisor;
+mod helper;
+mod list;
+mod microvm;
+pub mod program;
+mod resources;
+mod shim;
+mod stand_in;
+mod tier;
+
+pub use error::{Attempted, Escape, Mishap};
+pub use guest::{COPY_BACK_TIME, CopyBack, Guest};
+pub use list::{capabilities, check_tier, choose};
+pub use stand_in::StandIn;
+pub use tier::Backend;

@@ -1,0 +1,237 @@
+//! A VMM in its jail: booted or restored, and saved.
+//!
+//! A snapshot's memory is a plain file. Each clone maps it privately from a descriptor or a mount that is
+//! read-only, so they share its pages and none can change them.
+
+use std::fs::File;
+use std::io;
+use std::io::{BufWriter, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use cofferdam_blueprint::{Spec, host_file};
+use cofferdam_jail::{Access, Jail, JailPlan, Launcher};
+use cofferdam_kernel::{Cpio, Kernel};
+use cofferdam_policy::Vmm;
+use cofferdam_state::snapshot::{Draft, FILES};
+use cofferdam_wire::{Failure, Result, Step};
+use serde_json::json;
+
+use super::control::Control;
+use super::vmm;
+use super::vmm::{Memory, Monitor, SAVED, SAVING};
+use crate::error::{Attempted, Mishap};
+use crate::guest::Saver;
+use crate::program::{Given, Invocation, Running, guest_program, launch};
+
+pub(super) const NAME: &str = "the VMM";
+/// A snapshot's parts, in the order of [`SAVED`].
+pub(super) const PARTS: [&str; 2] = ["state", "memory"];
+
+/// All that it takes to start a VMM.
+#[derive(Clone)]
+pub(super) struct Machine {
+    pub spec: Spec,
+    pub monitor: Monitor,
+    pub image_disk: PathBuf,
+    pub work_disk: PathBuf,
+    pub audits_files: bool,
+    /// Where Firecracker may write a snapshot, if it is ever to.
+    pub saves_in: Option<PathBuf>,
+}
+
+pub(super) struct Started {
+    pub running: Running,
+    /// Or a listener for it.
+    pub link: OwnedFd,
+    pub control: Control,
+}
+
+impl Machine {
+    fn plan(&self, init: Option<&[String]>, memory: Memory) -> Result<(JailPlan, Invocation)> {
+        let (mut plan, mut invocation) = self.monitor.plan(init, memory)?;
+        plan.resources = super::resources(&self.spec);
+        plan.resources.file_bytes = self.work_disk.metadata().step("measure the guest's disk")?.len();
+        plan.audits_files = self.audits_files;
+        plan.entries.push(host_file(vmm::IMAGE_DISK, &self.image_disk, Access::Read)?);
+        plan.entries.push(host_file(vmm::WORK_DISK, &self.work_disk, Access::Write)?);
+        if let Some(directory) = &self.saves_in {
+            plan.resources.file_bytes = plan.resources.file_bytes.max(self.monitor.memory_mib << 20);
+            for (place, part) in
+                SAVING.into_iter().zip(PARTS).filter(|_| self.monitor.vmm == Vmm::Firecracker)
+            {
+                File::create(directory.join(part)).step("make a file for snapshots")?;
+                plan.entries.push(host_file(place, &directory.join(part), Access::Write)?);
+            }
+        }
+        self.spec.weaken(&mut plan);
+        if !plan.has("device-model") {
+            invocation.arguments.extend(["-device".into(), "virtio-balloon-device".into()]);
+        }
+        Ok((plan, invocation))
+    }
+
+    /// The initramfs goes in `staging`.
+    pub fn plan_boot(
+        &self,
+        kernel: &Kernel,
+        staging: &Path,
+        memory: Memory,
+    ) -> Result<(JailPlan, Invocation)> {
+        let ((files, init), initramfs) =
+            (guest_program(self.monitor.link_kind())?, staging.join("initramfs"));
+        write_initramfs(kernel, &files, &initramfs).step("write the guest's initramfs")?;
+        let (mut plan, invocation) = self.plan(Some(&init), memory)?;
+        plan.entries.push(host_file(vmm::KERNEL, &kernel.image, Access::Read)?);
+        plan.entries.push(host_file(vmm::INITRAMFS, &initramfs, Access::Read)?);
+        Ok((plan, invocation))
+    }
+
+    pub fn launcher(&self) -> Result<Launcher> {
+        Launcher::new(&super::resources(&self.spec))
+    }
+
+    pub fn start(
+        &self,
+        launcher: Launcher,
+        (plan, invocation): (JailPlan, Invocation),
+        memory: Option<&File>,
+    ) -> Attempted<Started> {
+        if self.monitor.vmm == Vmm::Firecracker {
+            let mut running = launch(launcher, plan, &invocation, &Given::default())?;
+            let link = running.listener.take().ok_or("it has no listener").step("start Firecracker")?;
+            let control = Control::connect(&running.jail).map_err(|failure| self.fail(&running, failure))?;
+            return Ok(Started { running, link, control });
+        }
+        let pair = || UnixStream::pair().step("make the guest's channel");
+        let ((link, their_link), (control, their_control)) = (pair()?, pair()?);
+        let given = Given {
+            input: memory.map(AsFd::as_fd),
+            others: vec![their_link.as_fd(), their_control.as_fd()],
+            archive: None,
+        };
+        Ok(Started {
+            running: launch(launcher, plan, &invocation, &given)?,
+            link: link.into(),
+            control: Control::new(control),
+        })
+    }
+
+    pub fn fail(&self, running: &Running, failure: Failure) -> Mishap {
+        running.fail(failure, NAME, self.monitor.own_breach())
+    }
+
+    /// Returns with the guest running.
+    pub fn restore(&self, launcher: Launcher, snapshot: &Path) -> Attempted<Started> {
+        let (mut plan, invocation) = self.plan(None, Memory::CopyOnWrite)?;
+        let [state, memory] = PARTS.map(|part| File::open(snapshot.join(part)).step("open the snapshot"));
+        for (place, part) in SAVED.into_iter().zip(PARTS).filter(|_| self.monitor.vmm == Vmm::Firecracker) {
+            plan.entries.push(host_file(place, &snapshot.join(part), Access::Read)?);
+        }
+        let Started { running, link, mut control } =
+            self.start(launcher, (plan, invocation), Some(&memory?))?;
+        let loaded = if self.monitor.vmm == Vmm::Qemu {
+            let begun = control.migrate("migrate-incoming", state?.as_fd(), true);
+            begun.and_then(|()| control.await_migration()).and_then(|()| self.set_paused(&mut control, false))
+        } else {
+            let backend = json!({ "backend_type": "File", "backend_path": SAVED[1] });
+            control.http(
+                "PUT /snapshot/load",
+                &json!({ "snapshot_path": SAVED[0], "mem_backend": backend, "resume_vm": true }),
+            )
+        };
+        loaded.map_err(|failure| self.fail(&running, failure))?;
+        Ok(Started { running, link, control })
+    }
+
+    pub fn set_paused(&self, control: &mut Control, is_paused: bool) -> Result<()> {
+        match self.monitor.vmm {
+            Vmm::Qemu => control.qmp(if is_paused { "stop" } else { "cont" }, &json!({}), None).map(drop),
+            Vmm::Firecracker => {
+                control.http("PATCH /vm", &json!({ "state": if is_paused { "Paused" } else { "Resumed" } }))
+            }
+        }
+    }
+
+    /// For a QEMU that is about to start with [`Memory::Shared`].
+    pub fn add_memory(&self, draft: &mut Draft) -> Result<File> {
+        let file = draft.add(PARTS[1])?;
+        file.set_len(self.monitor.memory_mib << 20).step("make the snapshot's memory").map(|()| file)
+    }
+
+    /// Saves a paused Firecracker, or a paused QEMU whose memory is the draft's already.
+    pub fn write(&self, control: &mut Control, draft: &mut Draft) -> Result<()> {
+        let Some(directory) = self.saves_in.as_ref().filter(|_| self.monitor.vmm == Vmm::Firecracker) else {
+            control.migrate("migrate", draft.add(PARTS[0])?.as_fd(), true)?;
+            return control.await_migration();
+        };
+        let written = control
+            .http("PUT /snapshot/create", &json!({ "snapshot_path": SAVING[0], "mem_file_path": SAVING[1] }));
+        // Copied, so that Firecracker keeps no way to change them.
+        PARTS.into_iter().fold(written, |so_far, part| {
+            let file = File::options()
+                .read(true)
+                .write(true)
+                .open(directory.join(part))
+                .step("read Firecracker's snapshot")?;
+            let copied = so_far.and_then(|()| draft.copy(part, &file));
+            copied.and(file.set_len(0).step("clear Firecracker's snapshot"))
+        })
+    }
+
+    /// QEMU can leave its memory as a plain file only if that is where it lives. So the machine moves to a second
+    /// QEMU, in a jail of its own, which never runs it.
+    fn write_through_second(&self, control: &mut Control, draft: &mut Draft) -> Attempted<()> {
+        let mut second =
+            self.start(self.launcher()?, self.plan(None, Memory::Shared)?, Some(&self.add_memory(draft)?))?;
+        let mut write = || {
+            let (sending, receiving) = UnixStream::pair().step("join the two VMMs")?;
+            second.control.migrate("migrate-incoming", { receiving }.as_fd(), false)?;
+            control.migrate("migrate", { sending }.as_fd(), false)?;
+            control.await_migration()?;
+            second.control.await_migration()?;
+            self.write(&mut second.control, draft)
+        };
+        write().map_err(|failure| {
+            self.fail(&second.running, failure.remedy("check the free space in the state directory"))
+        })
+    }
+}
+
+pub(super) struct Live {
+    pub machine: Machine,
+    pub control: Control,
+    /// Worked out at the start, since the VMM may be upgraded meanwhile.
+    pub engine: String,
+}
+
+impl Saver for Live {
+    fn save(&mut self, _: &Jail, draft: &mut Draft, with_memory: bool) -> Attempted<Option<String>> {
+        let Self { machine, control, engine } = self;
+        machine.set_paused(control, true)?;
+        let mut save = || {
+            draft.copy(FILES, &File::open(&machine.work_disk).step("read the guest's disk")?)?;
+            match machine.monitor.vmm {
+                _ if !with_memory => Ok(()),
+                Vmm::Qemu => machine.write_through_second(control, draft),
+                Vmm::Firecracker => Ok(machine.write(control, draft)?),
+            }
+        };
+        let saved = save();
+        let resumed = machine.set_paused(control, false);
+        saved.and(resumed.map_err(Into::into)).map(|()| with_memory.then(|| engine.clone()))
+    }
+}
+
+/// The kernel's modules, and then this very binary as the guest's first process.
+fn write_initramfs(kernel: &Kernel, files: &[(String, PathBuf)], path: &Path) -> io::Result<()> {
+    let mut out = BufWriter::new(File::create(path)?);
+    io::copy(&mut File::open(&kernel.initramfs)?, &mut out)?;
+    let mut archive = Cpio::new(out);
+    archive.directory(".cofferdam")?;
+    for (place, source) in files {
+        archive.file(place.trim_start_matches('/'), 0o755, &std::fs::read(source)?)?;
+    }
+    archive.finish()?.flush()
+}

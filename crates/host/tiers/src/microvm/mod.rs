@@ -1,0 +1,206 @@
+//! The microVM tier: a VMM alone in a jail, whose guest has two disks, one channel, entropy and a console.
+
+mod control;
+mod copy_back;
+mod disks;
+mod machine;
+mod vmm;
+mod warm;
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use cofferdam_blueprint::{Blueprint, Capabilities, Guards, Origin, OwnBinary, Spec, entries};
+use cofferdam_jail::{Access, Enforce, Entry, Kind, Launcher, Limit, Resources};
+use cofferdam_kernel::Kernel;
+use cofferdam_policy::Vmm;
+use cofferdam_state::snapshot::{FILES, sparse};
+use cofferdam_state::state_directory;
+use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_workspace::changes::Baseline;
+
+use self::copy_back::Changes;
+use self::disks::Staging;
+use self::machine::{Live, Machine, Started};
+use self::vmm::{Memory, Monitor};
+use self::warm::Template;
+use crate::error::{Attempted, Mishap};
+use crate::guest::{Behind, COPY_BACK_TIME, Guest, Saver};
+use crate::program::Running;
+use crate::resources::Amounts;
+use crate::shim;
+use crate::tier::{Backend, Vacancy};
+
+/// For the VMM, its translated code, and the host's cache of the disks.
+const VMM_OVERHEAD_BYTES: u64 = 768 << 20;
+const VMM_THREADS: u64 = 256;
+const BOOT_TIME: Duration = Duration::from_secs(90);
+
+/// The workload's memory, and more for the guest's first process and its kernel, whose tables grow with the machine.
+fn machine_bytes(workload: u64) -> u64 {
+    workload + workload / 10 + (160 << 20)
+}
+
+pub(crate) const CAPABILITIES: Capabilities = Capabilities {
+    outer_process: machine::NAME,
+    has_own_kernel: true,
+    copies_shares: true,
+    needs_image: true,
+    needs_kvm: true,
+    has_landlock: true,
+    has_several_users: true,
+    own_binary: OwnBinary::InGuest,
+};
+
+struct Microvm(Launcher);
+
+fn resources(spec: &Spec) -> Resources {
+    let amounts = Amounts::of(spec);
+    // The guest enforces the limits that were asked for. These hold a VMM that has been taken over.
+    let limit = |value| Some(Limit { value, enforce: Enforce::CgroupOrRlimit });
+    let shares = spec.policy.limits.cpus.map(|cpus| cpus.thousandths()).filter(|shares| shares % 1000 != 0);
+    Resources {
+        memory_bytes: limit(machine_bytes(amounts.memory) + VMM_OVERHEAD_BYTES),
+        pids: limit(VMM_THREADS),
+        cpu_thousandths: shares.map(|value| Limit { value, enforce: Enforce::Cgroup }),
+        scratch_bytes: 1 << 20,
+        file_bytes: 0,
+        lifetime: Some(amounts.time + BOOT_TIME + COPY_BACK_TIME),
+    }
+}
+
+pub(crate) fn open(spec: &Spec) -> Result<Box<dyn Backend>> {
+    if spec.policy.image.is_none() {
+        return Err(Failure::new("use the microvm tier", "a microVM needs an image")
+                .remedy("get one with `cofferdam image pull debian` or `cofferdam image import NAME PATH`, and pass --image"));
+    }
+    if !spec.emulate {
+        vmm::check_kvm()?;
+    }
+    Ok(Box::new(Microvm(Launcher::new(&resources(spec))?)))
+}
+
+/// A machine, and its files.
+struct Prepared {
+    machine: Machine,
+    /// What the guest puts over its image.
+    inside: Vec<Entry>,
+    staging: Staging,
+    baseline: Baseline,
+}
+
+fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
+    let (spec, amounts) = (&blueprint.spec, Amounts::of(&blueprint.spec));
+    let monitor = Monitor::choose(spec, &blueprint.view, machine_bytes(amounts.memory) >> 20)?;
+    if let Some(snapshot) = blueprint.origin.memory() {
+        snapshot.check_engine(&monitor.engine()?)?;
+    }
+    // The guest puts a layer of its own over the image, and over each share that it may write.
+    let in_guest = |Entry { path, kind }| match kind {
+        Kind::Image(_) => None,
+        Kind::Layered { source, .. } => {
+            Some(Entry::new(path, Kind::Host { source, access: Access::Write, as_owner: true }))
+        }
+        kind => Some(Entry { path, kind }),
+    };
+    let inside: Vec<_> = entries(blueprint).into_iter().filter_map(in_guest).collect();
+
+    let (staging, image_disk) =
+        (Staging::new(&cofferdam_state::random_hex(6)?)?, disks::image_disk(blueprint)?);
+    let work_disk = blueprint.layer.as_ref().unwrap_or(&staging.path).join(cofferdam_state::registry::DISK);
+    let baseline = match &blueprint.origin {
+        Origin::Fresh => disks::work_disk(blueprint, &inside, &work_disk, amounts.disk)?,
+        Origin::Snapshot(snapshot) => {
+            let saved = snapshot.part(FILES)?;
+            // The guest refuses a disk that is shorter than its filesystem, as one that is salvaged may be.
+            let copy = |disk: File| {
+                let bytes = sparse::scan(&saved, Some(&disk))?.bytes;
+                disk.set_len(bytes.max(snapshot.recorded_bytes(FILES)))
+            };
+            File::create_new(&work_disk).and_then(copy).step("copy the snapshot's disk")?;
+            Baseline::default()
+        }
+        Origin::Remains => Baseline::default(),
+    };
+    let saves_in = blueprint.layer.clone().filter(|_| blueprint.check_snapshots().is_ok());
+    let machine = Machine {
+        spec: spec.clone(),
+        monitor,
+        image_disk,
+        work_disk,
+        audits_files: blueprint.audits_files,
+        saves_in,
+    };
+    Ok(Prepared { machine, inside, staging, baseline })
+}
+
+fn kernel() -> Result<Kernel> {
+    cofferdam_kernel::Store::open(&state_directory("kernels")?)?.current()
+}
+
+/// Returns whether the start was warm. If the cache fails, a boot either works or says why.
+fn start_fresh(launcher: Launcher, machine: &Machine, staging: &Staging) -> Attempted<(Started, bool)> {
+    let (kernel, mut launcher) = (kernel()?, Some(launcher));
+    let mut launcher = || launcher.take().map_or_else(|| machine.launcher(), Ok);
+    if !machine.spec.is_cold && !machine.spec.is_weakened() {
+        let warm = Template::get(machine, &kernel, &staging.path).and_then(|template| {
+            machine.restore(launcher()?, &template.path).inspect_err(|_| template.discard())
+        });
+        match warm.map_err(Mishap::into_parts) {
+            Ok(started) => return Ok((started, true)),
+            Err((failure, escape @ Some(_), _)) => return Err(Mishap::new(failure, escape, None)),
+            Err(_) => {}
+        }
+    }
+    Ok((
+        machine.start(launcher()?, machine.plan_boot(&kernel, &staging.path, Memory::Anonymous)?, None)?,
+        false,
+    ))
+}
+
+impl Backend for Microvm {
+    fn vacancy(&self, blueprint: &Blueprint, _: &Guards) -> Result<Vacancy> {
+        let Prepared { machine, staging, .. } = prepare(blueprint)?;
+        let (plan, invocation) = machine.plan_boot(&kernel()?, &staging.path, Memory::Anonymous)?;
+        Ok(Vacancy {
+            plan,
+            program: invocation.arguments.into_iter().next(),
+            root: "/",
+            _staging: Some(Box::new(staging)),
+        })
+    }
+
+    fn boot(self: Box<Self>, blueprint: &Blueprint, _: &Guards) -> Attempted<Guest> {
+        let Prepared { machine, inside, staging, baseline } = prepare(blueprint)?;
+        let (Started { running: Running { jail, console, .. }, link, control }, is_warm) =
+            match blueprint.origin.memory() {
+                Some(snapshot) => (machine.restore(self.0, &snapshot.path)?, false),
+                None => start_fresh(self.0, &machine, &staging)?,
+            };
+        let disk_bytes = machine.work_disk.metadata().step("measure the guest's disk")?.len();
+        let directory = blueprint.layer.as_ref().unwrap_or(&staging.path);
+        let copy_back = Changes::new(directory, baseline)?;
+        // The jail's mounts keep the files for as long as it lives.
+        drop(staging);
+        let link = shim::Link {
+            fd: link.as_fd(),
+            listens: machine.monitor.vmm == Vmm::Firecracker,
+            is_cold: !is_warm && blueprint.origin.memory().is_none(),
+            changes: Some((copy_back.as_fd(), 2 * disk_bytes)),
+        };
+        let (agent, shim) = shim::start(blueprint, &jail, inside, &link)?;
+        let behind = Behind { shim, console, name: machine::NAME, own_breach: machine.monitor.own_breach() };
+        let engine = machine.saves_in.as_ref().map(|_| machine.monitor.engine()).transpose()?;
+        let saver = engine.map(|engine| Box::new(Live { machine, control, engine }) as Box<dyn Saver>);
+        Ok(Guest {
+            agent,
+            jail,
+            behind: Some(behind),
+            boot_time: BOOT_TIME,
+            copy_back: Some(Box::new(copy_back)),
+            saver,
+            is_warm,
+        })
+    }
+}

@@ -1,0 +1,134 @@
+//! The cache of booted machines. Each was saved before it had a sandbox's disks or knew anything of one.
+
+use std::fs;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use cofferdam_blueprint::Program;
+use cofferdam_kernel::Kernel;
+use cofferdam_policy::Vmm;
+use cofferdam_state::registry::remove_unused;
+use cofferdam_state::snapshot::{Draft, Manifest};
+use cofferdam_state::state_directory;
+use cofferdam_wire::init::Event;
+use cofferdam_wire::{Failure, Result, Step};
+use sha2::{Digest, Sha256};
+
+use super::BOOT_TIME;
+use super::machine::{Machine, PARTS};
+use super::vmm::Memory;
+use crate::error::Attempted;
+use crate::shim;
+
+/// This bounds how long machines share one layout of their kernel's memory.
+const MAX_AGE: Duration = Duration::from_hours(24);
+const MAX_TEMPLATES: usize = 4;
+
+/// It is not removed while this lives.
+pub(super) struct Template {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl Template {
+    /// Builds it if there is none, or only a stale one.
+    pub fn get(machine: &Machine, kernel: &Kernel, staging: &Path) -> Attempted<Self> {
+        let (parent, name) = (state_directory("warm")?, key(machine, kernel)?);
+        let path = parent.join(&name);
+        if let Some(template) = Self::open(&path) {
+            return Ok(template);
+        }
+        let _turn = File::open(&parent)
+            .and_then(|turn| turn.lock().map(|()| turn))
+            .step("lock the cache of boots")?;
+        if Self::open(&path).is_none() {
+            prune(&parent);
+            build(machine, kernel, staging, Draft::new(&parent, 0)?)?.publish(&name)?;
+        }
+        Ok(Self::open(&path).ok_or("it is stale already").step("use the cached boot")?)
+    }
+
+    fn open(path: &Path) -> Option<Self> {
+        let lock = File::open(path).ok().filter(|lock| lock.lock_shared().is_ok())?;
+        sound_since(path).map(|_| Self { path: path.into(), _lock: lock })
+    }
+
+    pub fn discard(self) {
+        drop(self._lock);
+        remove_unused(&self.path);
+    }
+}
+
+/// Summing the parts would cost more than the rest of a start, so it must do that none was written since.
+fn sound_since(path: &Path) -> Option<SystemTime> {
+    let manifest = Manifest::read(path)
+        .ok()
+        .filter(|manifest| manifest.created.elapsed().is_ok_and(|age| age < MAX_AGE))?;
+    let is_untouched = |part: &&str| {
+        let (file, sum) = (fs::metadata(path.join(part)).ok(), manifest.parts.get(*part));
+        file.zip(sum).is_some_and(|(file, sum)| {
+            file.len() == sum.bytes && file.modified().is_ok_and(|time| time <= manifest.created)
+        })
+    };
+    PARTS.iter().all(is_untouched).then_some(manifest.created)
+}
+
+fn key(Machine { monitor, spec, .. }: &Machine, kernel: &Kernel) -> Result<String> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let mut text = format!("{boot} {} {:?}", monitor.shape(), spec.tenant);
+    for path in [&Program::own()?.path, &monitor.program.path, &kernel.image, &kernel.initramfs] {
+        let file = path.metadata().step(format_args!("find {}", path.display()))?;
+        text +=
+            &format!(" {} {} {} {}.{}", file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec());
+    }
+    Ok(cofferdam_wire::hex(&Sha256::digest(text)[..12]))
+}
+
+fn prune(parent: &Path) {
+    let paths = fs::read_dir(parent).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut all: Vec<_> = paths.map(|path| (sound_since(&path), path)).collect();
+    all.sort_by(|one, other| other.cmp(one));
+    let stale =
+        all.iter().enumerate().filter(|(index, (since, _))| since.is_none() || *index + 1 >= MAX_TEMPLATES);
+    stale.for_each(|(_, (_, path))| remove_unused(path));
+}
+
+fn build(machine: &Machine, kernel: &Kernel, staging: &Path, mut draft: Draft) -> Attempted<Draft> {
+    let blank = staging.join("blank");
+    File::create(&blank).and_then(|disk| disk.set_len(1 << 20)).step("make a blank disk")?;
+    let machine = Machine {
+        image_disk: blank.clone(),
+        work_disk: blank,
+        saves_in: Some(staging.into()),
+        ..machine.clone()
+    };
+    let memory = (machine.monitor.vmm == Vmm::Qemu).then(|| machine.add_memory(&mut draft)).transpose()?;
+    let mut started = machine.start(
+        machine.launcher()?,
+        machine.plan_boot(kernel, staging, Memory::Shared)?,
+        memory.as_ref(),
+    )?;
+    let mut save = || {
+        let link =
+            shim::Link { fd: started.link.as_fd(), listens: memory.is_none(), is_cold: true, changes: None };
+        let ((channel, _shim), step) = (shim::launch(None, &link)?, "boot the machine");
+        let [spoke, _] = cofferdam_sys::wait::readable(
+            [Some(channel.as_fd()), Some(started.running.jail.as_fd())],
+            Some(BOOT_TIME),
+        )
+        .step(step)?;
+        if !spoke || channel.receive().ok() != Some(Event::Parked) {
+            return Err(Failure::new(step, "it did not come up"));
+        }
+        machine.set_paused(&mut started.control, true)?;
+        machine.write(&mut started.control, &mut draft)
+    };
+    save().map_err(|failure| machine.fail(&started.running, failure))?;
+    drop(started);
+    // A crash of the host changes the key, so nothing need wait for the disk.
+    draft.seal(None, false)?;
+    Ok(draft)
+}

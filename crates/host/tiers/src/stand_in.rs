@@ -1,0 +1,120 @@
+//! Runs Cofferdam's own binary in the place of a VMM, of runsc or of the agent, under the very same plan.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use cofferdam_blueprint::{Blueprint, Guards, LOADER, Program, Spec, host_file, portable_program};
+use cofferdam_jail::{Access, Ending, Entry, Kind, Launcher, Notice};
+use cofferdam_state::State;
+use cofferdam_wire::{Result, Step};
+
+use crate::program;
+use crate::program::{Given, Invocation, Running, launch};
+use crate::tier::Vacancy;
+
+const LIFETIME: Duration = Duration::from_secs(30);
+
+pub struct StandIn {
+    vacancy: Vacancy,
+    /// The jail's files, before the stand-in's own were added.
+    original: Vec<Entry>,
+    command: Vec<OsString>,
+    _blueprint: Blueprint,
+}
+
+impl StandIn {
+    /// Where the jail has a program that a VMM's jail must refuse to execute.
+    pub const OTHER_PROGRAM: &str = "/bin/other";
+
+    /// The plan changes only in that it holds this binary and its libraries, and ends sooner. `other`
+    /// is the file for [`Self::OTHER_PROGRAM`]. To Landlock, a link to this binary would be this binary.
+    pub fn prepare(spec: Spec, other: &Path) -> Result<Self> {
+        let backend = crate::list::choose(&spec)?;
+        let blueprint = Blueprint::resolve(
+            cofferdam_state::random_hex(6)?,
+            crate::list::capabilities(spec.policy.isolation),
+            spec,
+            State::locate()?,
+            Default::default(),
+        )?;
+        let guards = Guards::survey(&blueprint.spec, &blueprint.view, &blueprint.state)?;
+        let mut vacancy = backend.vacancy(&blueprint, &guards)?;
+        let (plan, own) = (&mut vacancy.plan, Program::own()?);
+        let original = plan.entries.clone();
+        let (files, command) = match vacancy.program.clone() {
+            Some(place) => {
+                plan.entries.retain(|entry| entry.path != place);
+                plan.programs.iter_mut().for_each(|programs| programs.push(LOADER.into()));
+                let libraries = own.libraries().into_iter().map(|path| (path.clone(), path));
+                let missing = libraries.filter(|(path, _)| original.iter().all(|entry| entry.path != *path));
+                let copies =
+                    [(place.clone().into(), own.path.clone()), (Self::OTHER_PROGRAM.into(), other.into())];
+                (missing.chain(copies).collect::<Vec<_>>(), vec![place])
+            }
+            None => {
+                let (files, command) = portable_program("/.cofferdam")?;
+                let files = files.into_iter().map(|(place, source)| (place.into(), source));
+                (files.collect(), command.into_iter().map(Into::into).collect())
+            }
+        };
+        for (place, source) in files {
+            plan.entries.push(host_file(place, &source, Access::Read)?);
+        }
+        (plan.role, plan.resources.lifetime) = (program::ROLE.into(), Some(LIFETIME));
+        (plan.reports_calls, plan.decoys) = (false, Vec::new());
+        Ok(Self { vacancy, original, command, _blueprint: blueprint })
+    }
+
+    /// What the real plan mounts or makes, without what only guards a path.
+    pub fn contents(&self) -> impl Iterator<Item = &Entry> {
+        self.original.iter().filter(|entry| !matches!(entry.kind, Kind::Pin | Kind::Lock | Kind::Hide))
+    }
+
+    /// Whether the file at `path` is there only for the stand-in.
+    pub fn brought(&self, path: &Path) -> bool {
+        let holds = |entries: &[Entry]| entries.iter().any(|entry| entry.path == path);
+        holds(&self.vacancy.plan.entries) && !holds(&self.original)
+    }
+
+    /// Where the jail has the sandbox's root.
+    pub fn root(&self) -> &'static str {
+        self.vacancy.root
+    }
+
+    fn start(&self, arguments: &[String]) -> Result<(Running, UnixStream)> {
+        let arguments = self.command.iter().cloned().chain(arguments.iter().map(Into::into)).collect();
+        let (ours, theirs) = UnixStream::pair().step("make the stand-in's input")?;
+        let (plan, invocation) =
+            (self.vacancy.plan.clone(), Invocation { arguments, ..Invocation::default() });
+        Ok((
+            launch(
+                Launcher::new(&plan.resources)?,
+                plan,
+                &invocation,
+                &Given { input: Some(theirs.as_fd()), ..Given::default() },
+            )?,
+            ours,
+        ))
+    }
+
+    /// Returns how it ended, and the end of what it printed.
+    pub fn run(&self, arguments: &[String]) -> Result<(Ending, Vec<u8>)> {
+        let (Running { jail, console, .. }, _input) = self.start(arguments)?;
+        loop {
+            if let Notice::Ended(ending) = jail.next_notice()? {
+                return Ok((ending, console.bytes().into()));
+            }
+        }
+    }
+
+    /// Starts it, and once it has written a byte to its input, lets `look` have its pid.
+    pub fn inspect<T>(&self, arguments: &[String], look: impl FnOnce(i32) -> T) -> Result<T> {
+        let (Running { jail, .. }, mut input) = self.start(arguments)?;
+        input.read_exact(&mut [0]).step("wait for the stand-in")?;
+        Ok(look(jail.layers().pid))
+    }
+}
