@@ -15,7 +15,7 @@ use crate::freezer::Frozen;
 use crate::identity::{Identity, namespace_remedy};
 use crate::init::{Init, Mapped, Outcome};
 use crate::plan::{JailPlan, Network};
-use crate::report::{Ending, Layers, Order, Report, Resource};
+use crate::report::{Ending, KeeperRequest, Layers, Report, Resource};
 use crate::usage::Usage;
 use crate::written::Written;
 use crate::{mounts, usage};
@@ -29,7 +29,7 @@ pub type Role = fn(Vec<OwnedFd>) -> i32;
 /// How often the limits' counters are read.
 const TICK: Duration = Duration::from_millis(250);
 
-type Owner = Channel<Report, Order>;
+type Owner = Channel<Report, KeeperRequest>;
 
 /// The keeper's `main`. Its standard input is the channel to its owner.
 pub fn keep(roles: &[(&str, Role)]) -> std::io::Result<()> {
@@ -37,7 +37,7 @@ pub fn keep(roles: &[(&str, Role)]) -> std::io::Result<()> {
     let owner = Owner::new(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
     // The jail inherits standard input, and must not be able to speak as the keeper.
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
-    let (Order::Start(plan), fds) = owner.receive_with().map_err(std::io::Error::other)? else {
+    let (KeeperRequest::Start(plan), fds) = owner.receive_with().map_err(std::io::Error::other)? else {
         return Ok(());
     };
     let last = run(&owner, &plan, fds, roles).map_or_else(Report::Failed, Report::Ended);
@@ -129,16 +129,16 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
         match readable(reasons, Some(left)).step("watch the jail")? {
             [false, false, false] => {}
             [false, true, false] => match owner.receive_with().map(|(order, mut fds)| (order, fds.pop())) {
-                Ok((Order::Freeze, _)) if frozen.is_none() => {
+                Ok((KeeperRequest::Freeze, _)) if frozen.is_none() => {
                     frozen = Some(Frozen::new(pid, cgroups.unified())?)
                 }
-                Ok((Order::Freeze, _)) => {}
-                Ok((Order::Thaw, _)) => frozen.take().map_or(Ok(()), Frozen::thaw)?,
-                Ok((Order::Pack(top), Some(out))) => drop(written.pack(top.as_ref(), &out.into())),
-                Ok((Order::Measure, Some(out))) => {
+                Ok((KeeperRequest::Freeze, _)) => {}
+                Ok((KeeperRequest::Thaw, _)) => frozen.take().map_or(Ok(()), Frozen::thaw)?,
+                Ok((KeeperRequest::Pack(top), Some(out))) => drop(written.pack(top.as_ref(), &out.into())),
+                Ok((KeeperRequest::Measure, Some(out))) => {
                     drop(Channel::<Usage, Usage>::new(out).send(&usage::measure(pid, scratch)))
                 }
-                Ok((Order::SetLifetime(time), _)) => deadline = Some(Instant::now() + time),
+                Ok((KeeperRequest::SetLifetime(time), _)) => deadline = Some(Instant::now() + time),
                 _ => break,
             },
             _ => break,

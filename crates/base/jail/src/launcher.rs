@@ -13,7 +13,7 @@ use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
 use crate::cgroup;
 use crate::keeper::KEEPER_ARGUMENT;
 use crate::plan::{JailPlan, Resources};
-use crate::report::{Ending, Layers, Order, Report, Resource};
+use crate::report::{Ending, KeeperRequest, Layers, Report, Resource};
 use crate::seccomp::{Listener, Profile};
 use crate::usage::Usage;
 
@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_mins(1);
 /// A keeper process. Dropping it ends its jail, and waits until that is gone.
 struct Keeper {
     process: Child,
-    channel: Channel<Order, Report>,
+    channel: Channel<KeeperRequest, Report>,
 }
 
 impl Keeper {
@@ -46,7 +46,7 @@ impl Keeper {
 
     fn start(
         &self,
-        order: &Order,
+        order: &KeeperRequest,
         fds: &[BorrowedFd<'_>],
     ) -> std::result::Result<(Report, Vec<OwnedFd>), ChannelError> {
         self.channel.send_with(order, fds)?;
@@ -94,7 +94,7 @@ impl Launcher {
     pub fn launch(self, plan: JailPlan, fds: &[BorrowedFd<'_>]) -> Result<Jail> {
         let Self { mut keeper, in_scope } = self;
         let profile = plan.profile(false);
-        let order = Order::Start(Box::new(plan));
+        let order = KeeperRequest::Start(Box::new(plan));
         let mut answer = keeper.start(&order, fds);
         if in_scope && answer.is_err() {
             // systemd gave no scope. The keeper then decides, as on a host without it, what can be enforced.
@@ -157,17 +157,17 @@ impl Jail {
     /// Kills every process in the jail. [`Notice::Ended`] follows.
     pub fn stop(&self) {
         // This fails only when the keeper has gone, which `next_notice` reports.
-        let _ = self.keeper.channel.send(&Order::Stop);
+        let _ = self.keeper.channel.send(&KeeperRequest::Stop);
     }
 
     /// Holds every process still, or lets them go on. A jail that cannot be held is killed.
     pub fn set_frozen(&self, frozen: bool) {
-        let _ = self.keeper.channel.send(if frozen { &Order::Freeze } else { &Order::Thaw });
+        let _ = self.keeper.channel.send(if frozen { &KeeperRequest::Freeze } else { &KeeperRequest::Thaw });
     }
 
     /// Has the keeper end the jail this long from now, in place of the plan's lifetime.
     pub fn set_lifetime(&self, time: Duration) {
-        let _ = self.keeper.channel.send(&Order::SetLifetime(time));
+        let _ = self.keeper.channel.send(&KeeperRequest::SetLifetime(time));
     }
 
     /// When its lifetime began.
@@ -179,7 +179,7 @@ impl Jail {
     pub fn pack(&self, top: &str) -> Result<io::PipeReader> {
         let step = "pack the sandbox's files";
         let (reader, writer) = io::pipe().step(step)?;
-        self.keeper.channel.send_with(&Order::Pack(top.into()), &[writer.as_fd()]).step(step)?;
+        self.keeper.channel.send_with(&KeeperRequest::Pack(top.into()), &[writer.as_fd()]).step(step)?;
         Ok(reader)
     }
 
@@ -187,7 +187,7 @@ impl Jail {
     pub fn measure(&self) -> Result<Usage> {
         let step = "hear from the jail's keeper";
         let (channel, socket) = Channel::<Usage, Usage>::pair().step(step)?;
-        self.keeper.channel.send_with(&Order::Measure, &[{ socket }.as_fd()]).step(step)?;
+        self.keeper.channel.send_with(&KeeperRequest::Measure, &[{ socket }.as_fd()]).step(step)?;
         channel.with_patience(PATIENCE).receive().step(step)
     }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::plan::JailPlan;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
+pub(crate) enum KeeperRequest {
     /// Carries the descriptors for the role.
     Start(Box<JailPlan>),
     Stop,
@@ -20,7 +20,7 @@ pub(crate) enum Order {
     SetLifetime(std::time::Duration),
 }
 
-impl Message for Order {
+impl Message for KeeperRequest {
     const MAX_BYTES: usize = 16 << 20;
 }
 

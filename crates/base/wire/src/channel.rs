@@ -206,11 +206,11 @@ mod tests {
     #[test]
     fn carries_messages_and_descriptors() {
         let (host, peer) = host_and_raw_peer();
-        let agent = Channel::<Event, Request>::new(peer.into());
+        let init = Channel::<Event, Request>::new(peer.into());
         let (mut reader, writer) = io::pipe().unwrap();
-        agent.send_with(&Event::Ready, &[writer.as_fd()]).unwrap();
-        agent.send(&Event::Suspended).unwrap();
-        drop((agent, writer));
+        init.send_with(&Event::Ready, &[writer.as_fd()]).unwrap();
+        init.send(&Event::Suspended).unwrap();
+        drop((init, writer));
 
         let (event, mut fds) = host.receive_with().unwrap();
         assert_eq!((event, fds.len()), (Event::Ready, 1));

@@ -1,24 +1,24 @@
-//! What the supervisor and a sandbox's agent say to each other.
+//! What the supervisor and a sandbox's init say to each other.
 //!
 //! The order is fixed: [`Request::Start`] once, answered by [`Event::Ready`]; then [`Request::Go`] once;
 //! then signals and resizes until a final event. The command does not exist before `Go`.
 //!
 //! A long-lived sandbox gets [`Request::Stay`] in place of both, and then any number of jobs and errands.
 //!
-//! Snapshots hold agents of earlier releases. So a variant is only ever appended, and no field changes.
+//! Snapshots hold inits of earlier releases. So a variant is only ever appended, and no field changes.
 
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Message;
-use crate::job::{Errand, JobEvent, JobId, JobRequest};
+use crate::job::{JobEvent, JobId, JobRequest, Transfer};
 
 /// The port on the sandbox's loopback that leads to the proxy. It is above Linux's ephemeral range, and far
 /// from the ports that development servers pick.
 pub const PROXY_PORT: u16 = 61080;
 
-/// Where the agent answers DNS queries.
+/// Where init answers DNS queries.
 pub const RESOLVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
 /// How many look-ups may await their answers.
 pub const MAX_LOOK_UPS: usize = 32;
@@ -42,8 +42,8 @@ pub enum Request {
     /// Answer with [`Event::Ready`], and run until told to finish.
     Stay,
     Job(JobId, JobRequest),
-    /// Answer with a [`Purpose::Errand`] stream, and do this over it.
-    Errand(JobId, Errand),
+    /// Answer with a [`Purpose::Transfer`] stream, and do this over it.
+    Transfer(JobId, Transfer),
     Finish,
     /// To a guest's shim: bring the link to rest, so that the guest can be saved, and answer [`Event::Parked`].
     Park,
@@ -99,7 +99,7 @@ pub struct WindowSize {
     pub columns: u16,
 }
 
-/// A claim by the agent. The host bounds it, and escapes its text before showing it.
+/// A claim by init. The host bounds it, and escapes its text before showing it.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
     /// Carries, in order: the listener for egress, the terminal if there is one, and the host's end of each
@@ -111,7 +111,7 @@ pub enum Event {
     /// In a guest: the command is over, and what remains is to send its output and changes.
     Finishing,
     Ended(Ending),
-    /// The agent could not do what was asked.
+    /// init could not do what was asked.
     Failed(String),
     /// In a guest: a system call was refused, and waits for [`Request::Proceed`].
     Refused(Call),
@@ -143,7 +143,7 @@ pub enum Purpose {
     },
     /// For the [`Request::Dial`] with this ticket.
     Inbound(u32),
-    Errand(JobId),
+    Transfer(JobId),
 }
 
 /// A system call that the workload's filter refused.

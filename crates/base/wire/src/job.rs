@@ -1,4 +1,4 @@
-//! The work that a long-lived sandbox's agent takes on. The rule about change in [`crate::init`] holds here too.
+//! The work that a long-lived sandbox's init takes on. The rule about change in [`crate::init`] holds here too.
 
 use std::ffi::OsString;
 
@@ -13,7 +13,7 @@ pub type JobId = u64;
 pub const ALL_JOBS: JobId = 0;
 
 /// In place of a signal's number: send SIGTERM, and report the job's end only once its whole group is gone.
-/// An agent in an earlier release's snapshot ignores it, and its job is then killed after the grace.
+/// An init in an earlier release's snapshot ignores it, and its job is then killed after the grace.
 pub const TERMINATE: i32 = -15;
 
 /// How long a command that has timed out has between SIGTERM and SIGKILL.
@@ -43,9 +43,9 @@ pub enum JobEvent {
     Failed(String),
 }
 
-/// Work on files, which the agent does itself, so that an image needs no tools.
+/// Work on files, which init does itself, so that an image needs no tools.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Errand {
+pub enum Transfer {
     /// Send an archive of this path.
     Pack(OsString),
     /// Take an archive, put it at or in this path as `cp -r` would, and tell the outcome.

@@ -2,7 +2,6 @@
 //! It also answers look-ups. When it returns, the kernel kills whatever is left.
 
 mod dns;
-mod errand;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod jobs;
@@ -10,6 +9,7 @@ mod narrowing;
 mod network;
 mod process;
 mod streams;
+mod transfer;
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
@@ -29,9 +29,9 @@ use crate::network::Network;
 use crate::streams::Opened;
 
 /// The name of this role.
-pub const ROLE: &str = "agent";
+pub const ROLE: &str = "init";
 
-/// A process that is no child of the agent's ends without a signal.
+/// A process that is no child of init's ends without a signal.
 const LOOK_AGAIN: Duration = Duration::from_millis(20);
 
 type Host = Channel<Event, Request>;
@@ -115,8 +115,8 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
                 (Request::Ports(ports), _) => network.answer(&ports),
                 (Request::Dial { ticket, port }, _) => network::dial(host, ticket, port)?,
                 (Request::Job(id, request), None) => jobs.obey(host, id, request)?,
-                (Request::Errand(id, errand), None) => match errand::start(errand) {
-                    Ok(stream) => host.send_with(&Event::Stream(Purpose::Errand(id)), &[stream.as_fd()])?,
+                (Request::Transfer(id, transfer), None) => match transfer::start(transfer) {
+                    Ok(stream) => host.send_with(&Event::Stream(Purpose::Transfer(id)), &[stream.as_fd()])?,
                     Err(error) => host.send(&Event::Job(id, JobEvent::Failed(error.to_string())))?,
                 },
                 (Request::Finish, None) => return Ok(Ending::Exited(0)),
@@ -132,7 +132,7 @@ fn start(host: &Host, command: Command, egress: OwnedFd) -> Result<Result<Main, 
     let narrowing = Narrowing::prepare(&command).map_err(failed("narrow the programs"))?;
     let Opened { inside, outside, terminal } =
         streams::open(&command.streams).map_err(failed("open the standard streams"))?;
-    // The agent's session has the terminal, so that the command's group is no orphan and can be suspended.
+    // init's session has the terminal, so that the command's group is no orphan and can be suspended.
     terminal.iter().try_for_each(rustix::process::ioctl_tiocsctty)?;
     let fds: Vec<_> = std::iter::once(egress.as_fd()).chain(outside.iter().map(AsFd::as_fd)).collect();
     host.send_with(&Event::Ready, &fds)?;

@@ -1,4 +1,4 @@
-//! What a policy takes from the command that the agent itself still needs.
+//! What a policy takes from the command that init itself still needs.
 
 use std::ffi::OsString;
 use std::io;

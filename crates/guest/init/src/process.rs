@@ -52,7 +52,7 @@ pub(crate) fn terminate_all() {
     }
 }
 
-/// Whether the workload has any process. Those that are older than the agent's thread are the guest's own.
+/// Whether the workload has any process. Those that are older than init's thread are the guest's own.
 pub(crate) fn any_left() -> bool {
     let own = rustix::thread::gettid().as_raw_pid();
     let is_workloads = |name: &str| name.parse::<i32>().is_ok_and(|pid| pid > own);

@@ -17,7 +17,7 @@ pub(crate) fn link() -> Result<OwnedFd> {
     rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3).step("take the link")
 }
 
-/// The agent is a thread of process 1 here. gVisor lets a workload stop or kill that, which ends its own sandbox.
+/// init is a thread of process 1 here. gVisor lets a workload stop or kill that, which ends its own sandbox.
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
     let (tracer, leash) = crate::tracer::start(setup.profile(), setup.is_long_lived)?;
     // To runsc the jail's user is root, and so the owner of its files. This makes them the sandbox user's.
@@ -38,17 +38,17 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
     crate::confine(setup, Hearer::Tracer)?;
     signal::block(&[Signal::CHILD]).step("block SIGCHLD")?;
 
-    let (agent, socket) = Channel::pair().step("make the agent's channel")?;
+    let (init, socket) = Channel::pair().step("make init's channel")?;
     std::thread::Builder::new()
-        .spawn(move || leash.put_on().map(|()| crate::agent(socket)))
-        .step("start the agent")?;
+        .spawn(move || leash.put_on().map(|()| crate::init(socket)))
+        .step("start init")?;
     relay
         .serve(
-            &agent,
+            &init,
             &mut Gvisor { memory_bytes: setup.polls_memory.then_some(setup.memory_bytes) },
             &mut Sensors::new(Some(Calls::Tracer(tracer)), Some(decoys)),
         )
-        .step("relay for the agent")
+        .step("relay for init")
 }
 
 struct Gvisor {

@@ -1,4 +1,4 @@
-//! The first process of a gVisor or microVM guest. It sets the guest up, starts the agent, and relays for it.
+//! The first process of a gVisor or microVM guest. It sets the guest up, starts init, and relays for it.
 
 mod boot;
 mod gvisor;
@@ -55,7 +55,7 @@ pub struct Setup {
     pub polls_memory: bool,
     pub pids: u64,
     pub file_bytes: u64,
-    /// The agent will start more than one command.
+    /// init will start more than one command.
     pub is_long_lived: bool,
     /// What is written to the disk must outlast a crash of the guest or the host.
     pub is_durable: bool,
@@ -100,6 +100,6 @@ fn confine(setup: &Setup, hearer: Hearer) -> Result<Option<OwnedFd>> {
     enforce_filter(setup.profile(), hearer)
 }
 
-fn agent(socket: OwnedFd) -> i32 {
+fn init(socket: OwnedFd) -> i32 {
     cofferdam_init::main(vec![socket])
 }

@@ -1,4 +1,4 @@
-//! A microVM's init: it runs the agent in a pid namespace, and answers for the machine.
+//! A microVM's init: it runs init in a pid namespace, and answers for the machine.
 
 use std::fs::File;
 use std::io::BufWriter;
@@ -34,18 +34,18 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Resul
         .try_for_each(|(file, value)| fs::write(file, value).step(format_args!("write {file}")))?;
     let shares = root::mount_disks(setup)?;
 
-    let (agent, socket) = Channel::<Request, Event>::pair().step("make the agent's channel")?;
+    let (init, socket) = Channel::<Request, Event>::pair().step("make init's channel")?;
     let cgroup = File::open(CGROUP).step("open the workload's cgroup")?;
     let (handover, theirs) = Channel::<Request, Event>::pair().step("make the sensors' channel")?;
     let kept = [socket.as_raw_fd(), theirs.as_raw_fd()];
     let enter = || match root::enter(setup).and_then(|()| become_user(setup, theirs)) {
-        Ok(()) => crate::agent(socket),
+        Ok(()) => crate::init(socket),
         Err(failure) => i32::from(
             Channel::<Event, Request>::new(socket).send(&Event::Failed(failure.to_string())).is_err(),
         ),
     };
     let namespaces = UnshareFlags::NEWPID | UnshareFlags::NEWNS;
-    let process = fork(namespaces, Some(cgroup.as_fd()), &kept, enter).step("start the agent")?;
+    let process = fork(namespaces, Some(cgroup.as_fd()), &kept, enter).step("start init")?;
     // A busy workload must not make the guest look dead.
     let _ = rustix::process::nice(-20);
     let limit = setup.memory_bytes;
@@ -54,15 +54,15 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Resul
             thrash::watch(limit).inspect_err(|error| eprintln!("cannot watch for thrashing: {error}"))
         })
         .step("watch the memory limit")?;
-    // If none come, the agent is about to say why.
+    // If none come, init is about to say why.
     let mut fds = handover.receive_with().map(|(_, fds)| fds).unwrap_or_default().into_iter();
     let mut sensors = Sensors::new(
         fds.next().map(|fd| Calls::Listener(Listener::new(fd, setup.profile()), None)),
         fds.next(),
     );
     relay
-        .serve(&agent, &mut Microvm { process, shares, is_durable: setup.is_durable }, &mut sensors)
-        .step("relay for the agent")
+        .serve(&init, &mut Microvm { process, shares, is_durable: setup.is_durable }, &mut sensors)
+        .step("relay for init")
 }
 
 /// Sends the sensors over `handover`, to where the workload cannot reach them.

@@ -45,15 +45,15 @@ fn follow(
     cofferdam_sys::signal::block(&[Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM])?;
     let mut bytes = [0; 4];
     leash.read_exact(&mut bytes)?;
-    let agent = Pid::from_raw(i32::from_ne_bytes(bytes)).ok_or(io::ErrorKind::InvalidData)?;
-    trace::seize(agent)?;
+    let init = Pid::from_raw(i32::from_ne_bytes(bytes)).ok_or(io::ErrorKind::InvalidData)?;
+    trace::seize(init)?;
     leash.write_all(&[1])?;
 
-    let (refusals, mut agent) = (Refusals::new(profile), Some(agent).filter(|_| !is_lasting));
+    let (refusals, mut init) = (Refusals::new(profile), Some(init).filter(|_| !is_lasting));
     loop {
         let (thread, stop) = trace::next_stop()?;
         match stop {
-            Stop::Spawned if agent.take_if(|agent| *agent == thread).is_some() => {
+            Stop::Spawned if init.take_if(|init| *init == thread).is_some() => {
                 trace::detach(thread)?;
                 continue;
             }

@@ -40,7 +40,7 @@ impl Origin {
         }
     }
 
-    /// A snapshot in which the agent is running already.
+    /// A snapshot in which init is running already.
     pub fn memory(&self) -> Option<&Restoring> {
         self.snapshot().filter(|snapshot| snapshot.engine.is_some())
     }

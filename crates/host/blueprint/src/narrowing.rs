@@ -1,4 +1,4 @@
-//! A policy's lists of system calls and programs, as the agent needs them.
+//! A policy's lists of system calls and programs, as init needs them.
 
 use std::ffi::OsString;
 

@@ -78,7 +78,8 @@ impl Modules {
         if !missing.is_empty() {
             return Err(lacks(version, &missing.join(", ")));
         }
-        let mut order = Order { modules: self, version, pending: Vec::new(), loaded: Vec::new(), size: 0 };
+        let mut order =
+            LoadOrder { modules: self, version, pending: Vec::new(), loaded: Vec::new(), size: 0 };
         // A built-in ext4 has no file to name its soft dependency.
         if self.built_in.contains("ext4") && self.has(CRC32C) {
             order.add(CRC32C)?;
@@ -95,7 +96,7 @@ fn lacks(version: &str, what: &str) -> Failure {
         .remedy("a distribution's cloud kernel has all that a guest needs")
 }
 
-struct Order<'a> {
+struct LoadOrder<'a> {
     modules: &'a Modules,
     version: &'a str,
     /// The modules that wait for their dependencies, outermost first.
@@ -104,7 +105,7 @@ struct Order<'a> {
     size: u64,
 }
 
-impl Order<'_> {
+impl LoadOrder<'_> {
     fn add(&mut self, name: &str) -> Result<()> {
         if self.modules.built_in.contains(name) || self.loaded.iter().any(|(loaded, _)| loaded == name) {
             return Ok(());

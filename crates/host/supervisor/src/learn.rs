@@ -59,10 +59,10 @@ impl Learner {
     /// The jail's calls wait for this, so start it at once.
     pub fn start(listener: Listener, layers: &Layers) -> Result<Self> {
         let has_cgroups = [layers.memory, layers.pids].iter().all(|how| *how != Enforcement::Rlimit);
-        let agent = layers.pid.unsigned_abs();
+        let init = layers.pid.unsigned_abs();
         let work = move || {
             let _ = cofferdam_sys::signal::block_all();
-            Lessons { has_cgroups, ..watch(&listener, agent) }
+            Lessons { has_cgroups, ..watch(&listener, init) }
         };
         std::thread::Builder::new().spawn(work).map(Self).step("start learning")
     }
@@ -103,13 +103,13 @@ fn as_rule(path: &Path, Blueprint { view, image, .. }: &Blueprint) -> PathBuf {
     }
 }
 
-fn watch(listener: &Listener, agent: u32) -> Lessons {
+fn watch(listener: &Listener, init: u32) -> Lessons {
     let (mut lessons, mut start, mut sampled) = (Lessons::default(), None, Instant::now());
     let (mut executing, mut threads) = (BTreeSet::new(), BTreeSet::new());
     while readable([Some(listener.as_fd())], Some(SAMPLE_TIME)).is_ok() {
         let Ok(call) = next_notification(listener.as_fd()) else { break };
-        // Before the first program, the calls are the agent's own.
-        if let Some(call) = call.as_ref().filter(|call| call.thread != agent) {
+        // Before the first program, the calls are init's own.
+        if let Some(call) = call.as_ref().filter(|call| call.thread != init) {
             let name = call_name(call.number);
             if executing.remove(&call.thread) {
                 lessons.programs.extend(programs_of(call.thread));
@@ -163,7 +163,7 @@ fn programs_of(thread: u32) -> impl Iterator<Item = PathBuf> {
         .ok()?;
         fs::read_link(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&found))).ok()
     };
-    // After an execve that failed, the first child is still the agent's copy.
+    // After an execve that failed, the first child is still init's copy.
     let is_own = |path: &PathBuf| std::env::current_exe().is_ok_and(|own| own == *path);
     fs::read_link(proc.join("exe"))
         .ok()

@@ -11,11 +11,11 @@ pub struct Escape {
 }
 
 /// A failure, with any attack that was seen on the way to it.
-pub struct Mishap(Box<(Failure, Option<Escape>, Option<String>)>);
+pub struct BootError(Box<(Failure, Option<Escape>, Option<String>)>);
 
-pub type Attempted<T> = std::result::Result<T, Mishap>;
+pub type BootResult<T> = std::result::Result<T, BootError>;
 
-impl Mishap {
+impl BootError {
     /// The last is how the guest broke its channel's protocol.
     pub fn new(failure: Failure, escape: Option<Escape>, malformed: Option<String>) -> Self {
         Self(Box::new((failure, escape, malformed)))
@@ -26,7 +26,7 @@ impl Mishap {
     }
 }
 
-impl From<Failure> for Mishap {
+impl From<Failure> for BootError {
     fn from(failure: Failure) -> Self {
         Self::new(failure, None, None)
     }

@@ -10,7 +10,7 @@ use cofferdam_wire::{Channel, Failure, Result};
 use cofferdam_workspace::changes::Report;
 
 use crate::console::Console;
-use crate::error::{Attempted, Escape, is_breach};
+use crate::error::{BootResult, Escape, is_breach};
 use crate::resources::OVERTIME;
 
 /// How long a guest that works on a copy may take, past its timeout, to send its changes back.
@@ -28,29 +28,29 @@ pub trait CopyBack {
 }
 
 /// Writes a running guest to a snapshot. Its link is parked meanwhile.
-pub trait Saver {
+pub trait Snapshotter {
     /// Returns what can run the memory, if that was asked for. The guest goes on afterwards, even after an error.
-    fn save(&mut self, jail: &Jail, draft: &mut Draft, with_memory: bool) -> Attempted<Option<String>>;
+    fn save(&mut self, jail: &Jail, draft: &mut Draft, with_memory: bool) -> BootResult<Option<String>>;
 }
 
 /// A sandbox that is starting. Dropping it destroys it.
 pub struct Guest {
-    pub agent: Channel<Request, Event>,
+    pub init: Channel<Request, Event>,
     pub jail: Jail,
     /// Where the guest has a kernel of its own.
-    pub behind: Option<Behind>,
-    /// How long the agent may take to be ready.
+    pub virtualizer: Option<Virtualizer>,
+    /// How long init may take to be ready.
     pub boot_time: Duration,
     /// Where the guest works on a copy of the host's files.
     pub copy_back: Option<Box<dyn CopyBack>>,
     /// Where more than the jail's files can be saved.
-    pub saver: Option<Box<dyn Saver>>,
+    pub snapshotter: Option<Box<dyn Snapshotter>>,
     /// A microVM came from the cached snapshot of a boot.
     pub is_warm: bool,
 }
 
 /// The host's processes for a guest that has a kernel of its own.
-pub struct Behind {
+pub struct Virtualizer {
     pub shim: Jail,
     /// What the VMM or runsc prints.
     pub console: Console,
@@ -63,10 +63,10 @@ impl Guest {
     /// Ends the guest, and says which process on the host's side of it has broken its filter, if any.
     pub fn end(&self) -> Option<&'static str> {
         self.jail.stop();
-        let shim = self.behind.as_ref().map(|behind| (behind, behind.shim.end()));
-        let (ending, (behind, shim)) = (self.jail.end(), shim?);
-        is_breach(ending, behind.own_breach)
-            .then_some(behind.name)
+        let shim = self.virtualizer.as_ref().map(|virtualizer| (virtualizer, virtualizer.shim.end()));
+        let (ending, (virtualizer, shim)) = (self.jail.end(), shim?);
+        is_breach(ending, virtualizer.own_breach)
+            .then_some(virtualizer.name)
             .or((shim == Some(Ending::BROKE_FILTER)).then_some("the shim"))
     }
 
@@ -79,13 +79,19 @@ impl Guest {
     pub fn escape(&self, who: &'static str) -> Escape {
         Escape {
             who,
-            console: self.behind.as_ref().map(|behind| behind.console.bytes().into()).unwrap_or_default(),
+            console: self
+                .virtualizer
+                .as_ref()
+                .map(|virtualizer| virtualizer.console.bytes().into())
+                .unwrap_or_default(),
         }
     }
 
     /// Ends the guest, and adds its last words to the failure that ended it.
     pub fn explain(&self, failure: Failure) -> Failure {
         self.jail.stop();
-        self.behind.iter().fold(failure, |failure, behind| failure.detail(&behind.console.tail()))
+        self.virtualizer
+            .iter()
+            .fold(failure, |failure, virtualizer| failure.detail(&virtualizer.console.tail()))
     }
 }

@@ -9,16 +9,16 @@ use cofferdam_wire::{Channel, Message};
 use rustix::process::{DumpableBehavior, getegid, geteuid};
 use serde::{Deserialize, Serialize};
 
-/// To the aide, a command. From it, nothing if that worked, and otherwise its errors.
+/// To the helper, a command. From it, nothing if that worked, and otherwise its errors.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Words(pub Vec<String>);
+pub(crate) struct HelperMessage(pub Vec<String>);
 
-impl Message for Words {
+impl Message for HelperMessage {
     const MAX_BYTES: usize = 8 << 10;
 }
 
 /// In the jail. `runsc --rootless` would make these namespaces itself, but cannot restore.
-pub(crate) fn start_aide(socket: OwnedFd) -> io::Result<()> {
+pub(crate) fn start_helper(socket: OwnedFd) -> io::Result<()> {
     let maps = [
         ("setgroups", "deny".into()),
         ("uid_map", format!("0 {} 1", geteuid().as_raw())),
@@ -30,8 +30,8 @@ pub(crate) fn start_aide(socket: OwnedFd) -> io::Result<()> {
     cofferdam_sys::process::unshare_mounts()?;
     let kept = [std::os::fd::AsRawFd::as_raw_fd(&socket)];
     let serve = || {
-        let supervisor = Channel::<Words, Words>::new(socket);
-        while let Ok(Words(words)) = supervisor.receive() {
+        let supervisor = Channel::<HelperMessage, HelperMessage>::new(socket);
+        while let Ok(HelperMessage(words)) = supervisor.receive() {
             let ran = Command::new("/bin/runsc").args(words).env_clear().stdin(Stdio::null()).output();
             let errors = match ran {
                 Ok(ran) if ran.status.success() => None,
@@ -40,7 +40,7 @@ pub(crate) fn start_aide(socket: OwnedFd) -> io::Result<()> {
                 }
                 Err(error) => Some(error.to_string()),
             };
-            let _ = supervisor.send(&Words(errors.into_iter().collect()));
+            let _ = supervisor.send(&HelperMessage(errors.into_iter().collect()));
         }
         0
     };

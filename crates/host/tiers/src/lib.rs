@@ -16,8 +16,8 @@ mod shim;
 mod stand_in;
 mod tier;
 
-pub use error::{Attempted, Escape, Mishap};
+pub use error::{BootError, BootResult, Escape};
 pub use guest::{COPY_BACK_TIME, CopyBack, Guest};
 pub use list::{capabilities, check_tier, choose};
 pub use stand_in::StandIn;
-pub use tier::Backend;
+pub use tier::Tier;

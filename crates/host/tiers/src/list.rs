@@ -4,10 +4,10 @@ use cofferdam_blueprint::{Capabilities, Spec};
 use cofferdam_policy::Isolation;
 use cofferdam_wire::{Failure, Result};
 
-use crate::tier::Backend;
+use crate::tier::Tier;
 use crate::{container, gvisor, microvm};
 
-type Open = fn(&Spec) -> Result<Box<dyn Backend>>;
+type Open = fn(&Spec) -> Result<Box<dyn Tier>>;
 
 fn find(isolation: Isolation) -> (&'static Capabilities, Open) {
     match isolation {
@@ -27,7 +27,7 @@ pub fn check_tier(spec: &Spec) -> Result<()> {
 }
 
 /// Opens the spec's tier, which may start its slow work at once. No tier ever stands in for another.
-pub fn choose(spec: &Spec) -> Result<Box<dyn Backend>> {
+pub fn choose(spec: &Spec) -> Result<Box<dyn Tier>> {
     let (capabilities, open) = find(spec.policy.isolation);
     if spec.emulate && !capabilities.needs_kvm {
         return Err(

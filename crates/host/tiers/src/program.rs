@@ -14,7 +14,7 @@ use cofferdam_wire::{Channel, Failure, Message, Result, Step};
 use serde::{Deserialize, Serialize};
 
 use crate::console::Console;
-use crate::error::{Escape, Mishap, is_breach};
+use crate::error::{BootError, Escape, is_breach};
 use crate::resources::PATIENCE;
 
 /// The name of the role that executes the program.
@@ -38,8 +38,8 @@ pub(crate) struct Invocation {
     pub environment: Vec<(String, String)>,
     /// Where to listen first. Landlock lets the program connect only to a socket that was made in its jail.
     pub listen: Option<String>,
-    /// The program is root in namespaces of its own, and the last of the others is the channel to an aide there.
-    pub has_aide: bool,
+    /// The program is root in namespaces of its own, and the last of the others is the channel to a helper there.
+    pub has_helper: bool,
 }
 
 impl Message for Invocation {
@@ -64,8 +64,8 @@ pub fn main(mut fds: Vec<OwnedFd>) -> i32 {
         rustix::stdio::dup2_stdout(&console)?;
         rustix::stdio::dup2_stderr(&console)?;
         rustix::stdio::dup2_stdin(fds.next().ok_or(io::ErrorKind::InvalidInput)?)?;
-        if invocation.has_aide {
-            crate::helper::start_aide(fds.next_back().ok_or(io::ErrorKind::InvalidInput)?)?;
+        if invocation.has_helper {
+            crate::helper::start_helper(fds.next_back().ok_or(io::ErrorKind::InvalidInput)?)?;
         }
         let others = fds
             .map(|fd| rustix::io::fcntl_dupfd_cloexec(fd, FIRST_OTHER))
@@ -113,10 +113,10 @@ pub(crate) struct Running {
 
 impl Running {
     /// Ends the program, and adds what it said and did to the failure.
-    pub fn fail(&self, failure: Failure, who: &'static str, own_breach: Option<Ending>) -> Mishap {
+    pub fn fail(&self, failure: Failure, who: &'static str, own_breach: Option<Ending>) -> BootError {
         let escape = is_breach(self.jail.end(), own_breach)
             .then(|| Escape { who, console: self.console.bytes().into() });
-        Mishap::new(failure.detail(&self.console.tail()), escape, None)
+        BootError::new(failure.detail(&self.console.tail()), escape, None)
     }
 }
 

@@ -6,7 +6,7 @@ use cofferdam_blueprint::Spec;
 use cofferdam_jail::{Enforce, Limit, Resources};
 use cofferdam_policy::defaults;
 
-/// How long the agent may take over any one message.
+/// How long init may take over any one message.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The supervisor ends a sandbox at its timeout. The keeper does so this much later, if the supervisor is suspended.
@@ -16,7 +16,7 @@ pub(crate) const OVERTIME: Duration = cofferdam_wire::job::TERM_GRACE.saturating
 #[derive(Clone, Copy)]
 pub(crate) struct Amounts {
     pub memory: u64,
-    /// With one more for the agent.
+    /// With one more for init.
     pub pids: u64,
     pub disk: u64,
     pub time: Duration,

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use cofferdam_blueprint::{Blueprint, HOSTNAME};
 use cofferdam_jail::{Enforce, Enforcement, Entry, Filter, Jail, JailPlan, Launcher, Limit};
-use cofferdam_link::Occasion;
+use cofferdam_link::Greeting;
 use cofferdam_link::shim::{Configuration, ROLE};
 use cofferdam_relay::Setup;
 use cofferdam_wire::init::{Event, Request};
@@ -50,16 +50,16 @@ pub(super) fn start(
     };
     launch(
         Some(if blueprint.origin.memory().is_some() {
-            Occasion::Rebirth
+            Greeting::Restored
         } else {
-            Occasion::Setup(setup.encode()?)
+            Greeting::Setup(setup.encode()?)
         }),
         link,
     )
 }
 
-/// With no occasion, the shim only reports that the guest has parked.
-pub(super) fn launch(occasion: Option<Occasion>, link: &Link<'_>) -> Result<Started> {
+/// With no greeting, the shim only reports that the guest has parked.
+pub(super) fn launch(greeting: Option<Greeting>, link: &Link<'_>) -> Result<Started> {
     let mut plan = JailPlan::closed(ROLE, Filter::Shim);
     plan.resources.memory_bytes = Some(Limit { value: MEMORY_BYTES, enforce: Enforce::Rlimit });
     plan.resources.file_bytes = link.changes.map_or(0, |(_, bytes)| bytes);
@@ -70,7 +70,7 @@ pub(super) fn launch(occasion: Option<Occasion>, link: &Link<'_>) -> Result<Star
     let channel = channel.with_patience(PATIENCE);
     let fds: Vec<_> = [link.fd].into_iter().chain(link.changes.map(|(file, _)| file)).collect();
     channel
-        .send_with(&Configuration { occasion, is_cold: link.is_cold, listens: link.listens }, &fds)
+        .send_with(&Configuration { greeting, is_cold: link.is_cold, listens: link.listens }, &fds)
         .step(step)?;
     Ok((channel.retype(), jail))
 }

@@ -1,4 +1,4 @@
-//! Runs Cofferdam's own binary in the place of a VMM, of runsc or of the agent, under the very same plan.
+//! Runs Cofferdam's own binary in the place of a VMM, of runsc or of init, under the very same plan.
 
 use std::ffi::OsString;
 use std::io::Read;
@@ -14,12 +14,12 @@ use cofferdam_wire::{Result, Step};
 
 use crate::program;
 use crate::program::{Given, Invocation, Running, launch};
-use crate::tier::Vacancy;
+use crate::tier::JailTemplate;
 
 const LIFETIME: Duration = Duration::from_secs(30);
 
 pub struct StandIn {
-    vacancy: Vacancy,
+    template: JailTemplate,
     /// The jail's files, before the stand-in's own were added.
     original: Vec<Entry>,
     command: Vec<OsString>,
@@ -33,7 +33,7 @@ impl StandIn {
     /// The plan changes only in that it holds this binary and its libraries, and ends sooner. `other`
     /// is the file for [`Self::OTHER_PROGRAM`]. To Landlock, a link to this binary would be this binary.
     pub fn prepare(spec: Spec, other: &Path) -> Result<Self> {
-        let backend = crate::list::choose(&spec)?;
+        let tier = crate::list::choose(&spec)?;
         let blueprint = Blueprint::resolve(
             cofferdam_state::random_hex(6)?,
             crate::list::capabilities(spec.policy.isolation),
@@ -42,10 +42,10 @@ impl StandIn {
             Default::default(),
         )?;
         let guards = Guards::survey(&blueprint.spec, &blueprint.view, &blueprint.state)?;
-        let mut vacancy = backend.vacancy(&blueprint, &guards)?;
-        let (plan, own) = (&mut vacancy.plan, Program::own()?);
+        let mut template = tier.jail_template(&blueprint, &guards)?;
+        let (plan, own) = (&mut template.plan, Program::own()?);
         let original = plan.entries.clone();
-        let (files, command) = match vacancy.program.clone() {
+        let (files, command) = match template.program.clone() {
             Some(place) => {
                 plan.entries.retain(|entry| entry.path != place);
                 plan.programs.iter_mut().for_each(|programs| programs.push(LOADER.into()));
@@ -66,7 +66,7 @@ impl StandIn {
         }
         (plan.role, plan.resources.lifetime) = (program::ROLE.into(), Some(LIFETIME));
         (plan.reports_calls, plan.decoys) = (false, Vec::new());
-        Ok(Self { vacancy, original, command, _blueprint: blueprint })
+        Ok(Self { template, original, command, _blueprint: blueprint })
     }
 
     /// What the real plan mounts or makes, without what only guards a path.
@@ -77,19 +77,19 @@ impl StandIn {
     /// Whether the file at `path` is there only for the stand-in.
     pub fn brought(&self, path: &Path) -> bool {
         let holds = |entries: &[Entry]| entries.iter().any(|entry| entry.path == path);
-        holds(&self.vacancy.plan.entries) && !holds(&self.original)
+        holds(&self.template.plan.entries) && !holds(&self.original)
     }
 
     /// Where the jail has the sandbox's root.
     pub fn root(&self) -> &'static str {
-        self.vacancy.root
+        self.template.root
     }
 
     fn start(&self, arguments: &[String]) -> Result<(Running, UnixStream)> {
         let arguments = self.command.iter().cloned().chain(arguments.iter().map(Into::into)).collect();
         let (ours, theirs) = UnixStream::pair().step("make the stand-in's input")?;
         let (plan, invocation) =
-            (self.vacancy.plan.clone(), Invocation { arguments, ..Invocation::default() });
+            (self.template.plan.clone(), Invocation { arguments, ..Invocation::default() });
         Ok((
             launch(
                 Launcher::new(&plan.resources)?,

@@ -9,15 +9,15 @@ use cofferdam_jail::{JailPlan, Restore};
 use cofferdam_state::snapshot::{Depth, FILES};
 use cofferdam_wire::Result;
 
-use crate::error::Attempted;
+use crate::error::BootResult;
 use crate::guest::Guest;
 
-/// A tier: it turns a blueprint into a jail, and a channel that speaks for the agent inside.
-pub trait Backend {
-    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Attempted<Guest>;
+/// A tier: it turns a blueprint into a jail, and a channel that speaks for init inside.
+pub trait Tier {
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> BootResult<Guest>;
 
     /// The jail that `boot` would launch.
-    fn vacancy(&self, blueprint: &Blueprint, guards: &Guards) -> Result<Vacancy>;
+    fn jail_template(&self, blueprint: &Blueprint, guards: &Guards) -> Result<JailTemplate>;
 }
 
 /// Has a jail start with the files of the blueprint's snapshot. The archive is for its launch.
@@ -29,7 +29,7 @@ pub fn restore_files(blueprint: &Blueprint, plan: &mut JailPlan) -> Result<Optio
 }
 
 /// A jail's plan, for another program to take the place of the one that it was made for.
-pub struct Vacancy {
+pub struct JailTemplate {
     pub plan: JailPlan,
     /// The VMM or runsc, by its path in the jail.
     pub program: Option<OsString>,

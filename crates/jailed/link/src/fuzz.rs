@@ -24,12 +24,12 @@ pub fn channel(input: &[u8]) {
     }
 }
 
-/// Whatever the supervisor accepts from an agent is the same after another hop.
+/// Whatever the supervisor accepts from an init is the same after another hop.
 fn events(bytes: &[u8]) {
-    let (host, agent) = Channel::<Request, Event>::pair().unwrap();
-    let mut agent = UnixStream::from(agent);
-    agent.write_all(bytes).unwrap();
-    agent.shutdown(Shutdown::Write).unwrap();
+    let (host, init) = Channel::<Request, Event>::pair().unwrap();
+    let mut init = UnixStream::from(init);
+    init.write_all(bytes).unwrap();
+    init.shutdown(Shutdown::Write).unwrap();
     while let Ok(event) = host.receive() {
         pass_on(&event);
     }

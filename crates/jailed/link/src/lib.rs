@@ -1,6 +1,6 @@
-//! Carries the agent's messages and descriptors over one byte stream, the *link*, into a guest.
+//! Carries init's messages and descriptors over one byte stream, the *link*, into a guest.
 //!
-//! The [`relay`] in the guest turns the agent's descriptors into streams. The [`shim`] on the host, in a jail of
+//! The [`relay`] in the guest turns init's descriptors into streams. The [`shim`] on the host, in a jail of
 //! its own, turns them back. So the supervisor sees the same channel in every tier, and never decodes the link.
 //!
 //! A guest starts *parked*: it has said so, and neither end sends more until the host greets it. It is parked again
@@ -29,18 +29,18 @@ const MAX_CONNECTIONS: usize = 512;
 #[derive(Serialize, Deserialize)]
 pub enum ToGuest {
     /// The only message for a parked guest, which answers [`FromGuest::Awake`].
-    Greeting(Occasion, Present),
+    Greeting(Greeting, Present),
     Request(Request),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Occasion {
+pub enum Greeting {
     /// The guest has only booted. This describes it, and is opaque to the shim.
     Setup(Vec<u8>),
     /// The same shim is still there, with its streams.
     Wake,
     /// The guest was restored from a snapshot, and all that it knew of the host is gone.
-    Rebirth,
+    Restored,
 }
 
 /// What a guest that has been asleep, or cloned, cannot know.

@@ -1,4 +1,4 @@
-//! The guest's end of the link. To the agent it is the host.
+//! The guest's end of the link. To init it is the host.
 
 use std::io;
 use std::net::TcpListener;
@@ -6,18 +6,18 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use cofferdam_wire::init::{Ending, Event, Limit, Purpose, Request, Streams};
-use cofferdam_wire::job::{Errand, JobEvent, JobId};
+use cofferdam_wire::job::{JobEvent, JobId, Transfer};
 use cofferdam_wire::{Channel, ChannelError};
 
 use crate::jobs::Jobs;
 use crate::{
-    CHANGES, FIRST_CONNECTION, Flow, FromGuest, MAX_CONNECTIONS, Mux, Occasion, Present, ToGuest, flows,
+    CHANGES, FIRST_CONNECTION, Flow, FromGuest, Greeting, MAX_CONNECTIONS, Mux, Present, ToGuest, flows,
 };
 
 const TICK: Duration = Duration::from_millis(500);
 
 type Result<T> = std::result::Result<T, ChannelError>;
-type Agent = Channel<Request, Event>;
+type Init = Channel<Request, Event>;
 /// Makes the link anew, where a snapshot cuts it.
 pub type Redial = fn() -> io::Result<OwnedFd>;
 
@@ -85,22 +85,22 @@ impl Relay {
             look_ups: 0,
             has_refusal: false,
         };
-        let (Occasion::Setup(setup), present) = relay.park()? else { return Err(ChannelError::Malformed) };
+        let (Greeting::Setup(setup), present) = relay.park()? else { return Err(ChannelError::Malformed) };
         Ok((relay, setup, present))
     }
 
-    fn park(&mut self) -> Result<(Occasion, Present)> {
+    fn park(&mut self) -> Result<(Greeting, Present)> {
         self.tell(Event::Parked)?;
         self.mux.park();
         loop {
             match self.mux.next_message()? {
-                Some(ToGuest::Greeting(occasion, present)) => {
-                    if matches!(occasion, Occasion::Rebirth) {
+                Some(ToGuest::Greeting(greeting, present)) => {
+                    if matches!(greeting, Greeting::Restored) {
                         self.mux.forget();
                     }
                     self.mux.send_ahead(&FromGuest::Awake)?;
                     self.mux.unpark();
-                    return Ok((occasion, present));
+                    return Ok((greeting, present));
                 }
                 Some(ToGuest::Request(_)) => return Err(ChannelError::Malformed),
                 None => match (self.mux.turn([], true, TICK), self.redial) {
@@ -111,16 +111,16 @@ impl Relay {
         }
     }
 
-    /// Serves the agent to its end, and returns the event to send last.
+    /// Serves init to its end, and returns the event to send last.
     pub fn serve(
         &mut self,
-        agent: &Agent,
+        init: &Init,
         machine: &mut impl Machine,
         watcher: &mut impl Watcher,
     ) -> Result<Event> {
         let last = loop {
             while let Some(ToGuest::Request(request)) = self.mux.next_message()? {
-                self.obey(request, agent, machine, watcher)?;
+                self.obey(request, init, machine, watcher)?;
             }
             self.jobs
                 .take_due(|ids| self.mux.has_sent(ids))
@@ -130,7 +130,7 @@ impl Relay {
             let listener = self.egress.as_ref().filter(|_| self.has_room()).map(AsFd::as_fd);
             let [calls, decoys] = watcher.sources();
             let [spoke, connected, called, touched] =
-                self.mux.turn([Some(agent.as_fd()), listener, calls, decoys], true, TICK)?;
+                self.mux.turn([Some(init.as_fd()), listener, calls, decoys], true, TICK)?;
             if called || touched {
                 self.report_attempts(watcher)?;
             }
@@ -140,14 +140,14 @@ impl Relay {
                 let _ = connection.set_nodelay(true);
                 self.carry(connection.into(), FromGuest::Connect)?;
             }
-            match spoke.then(|| agent.receive_with()) {
+            match spoke.then(|| init.receive_with()) {
                 None => {}
                 Some(Ok((last @ (Event::Ended(_) | Event::Failed(_)), _))) => break last,
                 Some(Ok((event, fds))) => self.pass_on(event, fds, machine)?,
                 Some(Err(_)) if machine.limits_hit().contains(&Limit::Memory) => {
                     break Event::Ended(Ending::Signalled(9));
                 }
-                Some(Err(error)) => break Event::Failed(format!("the agent ended: {error}")),
+                Some(Err(error)) => break Event::Failed(format!("init ended: {error}")),
             }
         };
         self.report_limits(machine)?;
@@ -166,7 +166,7 @@ impl Relay {
     fn obey(
         &mut self,
         request: Request,
-        agent: &Agent,
+        init: &Init,
         machine: &mut impl Machine,
         watcher: &mut impl Watcher,
     ) -> Result<()> {
@@ -179,17 +179,17 @@ impl Relay {
                 watcher.proceed();
                 return Ok(());
             }
-            Request::Errand(id, Errand::Changes) => {
-                return self.carry_for(Purpose::Errand(id), machine.changes().ok().flatten());
+            Request::Transfer(id, Transfer::Changes) => {
+                return self.carry_for(Purpose::Transfer(id), machine.changes().ok().flatten());
             }
             Request::Park => {
                 machine.sleep()?;
-                let (occasion, present) = self.park()?;
+                let (greeting, present) = self.park()?;
                 machine.wake(present)?;
-                if matches!(occasion, Occasion::Rebirth) {
+                if matches!(greeting, Greeting::Restored) {
                     (self.jobs, self.reported) = Default::default();
                     (0..std::mem::take(&mut self.look_ups))
-                        .for_each(|_| drop(agent.send(&Request::Ports(Vec::new()))));
+                        .for_each(|_| drop(init.send(&Request::Ports(Vec::new()))));
                     std::mem::take(&mut self.has_refusal).then(|| watcher.proceed());
                     self.tell(Event::Ready)?;
                 }
@@ -197,8 +197,8 @@ impl Relay {
             }
             _ => {}
         }
-        // An agent that has gone says why when it is next read.
-        let _ = agent.send(&request);
+        // An init that has gone says why when it is next read.
+        let _ = init.send(&request);
         Ok(())
     }
 
@@ -254,7 +254,7 @@ impl Relay {
 
     fn carry_for(&mut self, purpose: Purpose, stream: Option<OwnedFd>) -> Result<()> {
         match (stream, purpose) {
-            (Some(fd), purpose) if self.has_room() || matches!(purpose, Purpose::Errand(_)) => {
+            (Some(fd), purpose) if self.has_room() || matches!(purpose, Purpose::Transfer(_)) => {
                 self.carry(fd, |id| FromGuest::Stream(id, purpose))
             }
             (_, Purpose::Inbound(ticket)) => self.tell(Event::Unanswered(ticket)),

@@ -1,4 +1,4 @@
-//! The host's end of the link. It takes the guest to be hostile, and to the supervisor it is the agent.
+//! The host's end of the link. It takes the guest to be hostile, and to the supervisor it is init.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::jobs::Jobs;
 use crate::{
-    CHANGES, FIRST_CONNECTION, Flow, FromGuest, MAX_CONNECTIONS, Mux, Occasion, Present, ToGuest, flows,
+    CHANGES, FIRST_CONNECTION, Flow, FromGuest, Greeting, MAX_CONNECTIONS, Mux, Present, ToGuest, flows,
 };
 
 /// The name of this role.
@@ -32,7 +32,7 @@ const MAX_GREETINGS: usize = 8;
 #[derive(Serialize, Deserialize)]
 pub struct Configuration {
     /// With none, only report that the guest has parked.
-    pub occasion: Option<Occasion>,
+    pub greeting: Option<Greeting>,
     /// The guest is booting, and so has yet to park.
     pub is_cold: bool,
     /// The descriptor is a listener, to which the VMM will connect.
@@ -115,12 +115,12 @@ fn serve(
     if configuration.is_cold && !matches!(shim.hear(None)?, FromGuest::Event(Event::Parked)) {
         return Err(ChannelError::Malformed);
     }
-    let Some(occasion) = configuration.occasion else {
+    let Some(greeting) = configuration.greeting else {
         // The link must stay open while the guest is saved.
         supervisor.send(&Event::Parked)?;
         return supervisor.receive().and(Err(ChannelError::Closed));
     };
-    shim.greet(&occasion, false)?;
+    shim.greet(&greeting, false)?;
     let last = shim.attend();
     // What the guest wrote before its end still reaches the caller.
     while !shim.mux.has_written(0..FIRST_CONNECTION) {
@@ -144,8 +144,8 @@ impl Shim<'_> {
     }
 
     /// With `is_cut`, a snapshot may have cut a link that the VMM made, so the guest must make another.
-    fn greet(&mut self, occasion: &Occasion, mut is_cut: bool) -> Result<()> {
-        let deadline = matches!(occasion, Occasion::Wake).then(|| Instant::now() + SILENCE);
+    fn greet(&mut self, greeting: &Greeting, mut is_cut: bool) -> Result<()> {
+        let deadline = matches!(greeting, Greeting::Wake).then(|| Instant::now() + SILENCE);
         for _ in 0..MAX_GREETINGS {
             if let Some(listener) = self.listener.as_ref().filter(|_| is_cut) {
                 self.mux.hang_up();
@@ -160,7 +160,7 @@ impl Shim<'_> {
                 seed: [0; 32],
             };
             rustix::rand::getrandom(&mut present.seed, rustix::rand::GetRandomFlags::empty())?;
-            self.mux.send_ahead(&ToGuest::Greeting(occasion.clone(), present))?;
+            self.mux.send_ahead(&ToGuest::Greeting(greeting.clone(), present))?;
             match self.hear(deadline) {
                 Ok(FromGuest::Awake) => {
                     self.mux.unpark();
@@ -211,7 +211,7 @@ impl Shim<'_> {
             Request::Start(command) => self.streams = Some(command.streams),
             Request::Proceed | Request::Ports(_) => self.unanswered = self.unanswered.saturating_sub(1),
             Request::Wake => {
-                self.greet(&Occasion::Wake, true)?;
+                self.greet(&Greeting::Wake, true)?;
                 return self.supervisor.send(&Event::Awake);
             }
             Request::Park => {

@@ -19,7 +19,7 @@ use tokio::net::TcpStream;
 use crate::client::Client;
 use crate::forward::Origin;
 use crate::gate::{Gate, Internet};
-use crate::{Authority, Configuration, Event, Mark, Order, Substitution, front, http, socks};
+use crate::{Authority, Configuration, Event, Mark, ProxyRequest, Substitution, front, http, socks};
 
 const POLICY: &str = r#"
 version = 1
@@ -168,8 +168,8 @@ pub fn proxy(input: &[u8]) {
 
     let traffic = traffic.lock().unwrap();
     // An event that cannot cross would end the proxy.
-    let (channel, supervisor) = Channel::<Event, Order>::pair().unwrap();
-    let supervisor = Channel::<Order, Event>::new(supervisor);
+    let (channel, supervisor) = Channel::<Event, ProxyRequest>::pair().unwrap();
+    let supervisor = Channel::<ProxyRequest, Event>::new(supervisor);
     for event in &traffic.events {
         channel.send(event).unwrap();
         assert_eq!(supervisor.receive().unwrap(), *event);

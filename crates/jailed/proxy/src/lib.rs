@@ -29,7 +29,7 @@ use std::time::Duration;
 
 use cofferdam_policy::{Egress, Refusal};
 use cofferdam_wire::Channel;
-pub use messages::{Configuration, Event, Order};
+pub use messages::{Configuration, Event, ProxyRequest};
 pub use secrets::{Mark, Substitution};
 pub use tls::Authority;
 use tokio::net::{TcpListener, TcpStream};
@@ -56,7 +56,7 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
     let [channel, listener] = fds.try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
     let supervisor = Channel::<Event, Configuration>::new(channel);
     let configuration = supervisor.receive().map_err(io::Error::other)?;
-    let orders = Arc::new(supervisor.retype::<Event, Order>());
+    let orders = Arc::new(supervisor.retype::<Event, ProxyRequest>());
     let supervisor = Arc::clone(&orders);
     // Sending blocks the whole proxy, so nothing leaves faster than the supervisor can record it.
     let record = move |event: Event| {
@@ -78,10 +78,10 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
         (oneshot::channel::<()>(), (runtime.handle().clone(), gate.clone(), slots.clone()));
     std::thread::Builder::new().spawn(move || {
         let (_running, (runtime, gate, slots)) = (running, shared);
-        while let Ok((order @ (Order::Carry(_) | Order::Join | Order::Update(_)), fds)) =
+        while let Ok((order @ (ProxyRequest::Carry(_) | ProxyRequest::Join | ProxyRequest::Update(_)), fds)) =
             orders.receive_with()
         {
-            if let Order::Update(network) = order {
+            if let ProxyRequest::Update(network) = order {
                 gate.rules.send_replace(Arc::new(Egress::new(&network)));
                 let gate = Arc::clone(&gate);
                 runtime.spawn(async move { gate.record(Event::Updated) });
@@ -91,7 +91,7 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
             if slot.is_err() {
                 // Reports come from the runtime's thread alone.
                 runtime.spawn(async move {
-                    let Order::Carry(destination) = order else { return };
+                    let ProxyRequest::Carry(destination) = order else { return };
                     gate.close(&destination, Refusal::Capped("limit of connections".into()));
                 });
             } else {
@@ -110,7 +110,7 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
     Ok(())
 }
 
-async fn obey(order: Order, fds: Vec<OwnedFd>, gate: Arc<Gate<impl Internet>>) -> io::Result<()> {
+async fn obey(order: ProxyRequest, fds: Vec<OwnedFd>, gate: Arc<Gate<impl Internet>>) -> io::Result<()> {
     // From a guest these are Unix sockets, which read, write and shut down alike.
     let mut streams = fds.into_iter().map(std::net::TcpStream::from);
     let mut next = || {
@@ -120,7 +120,7 @@ async fn obey(order: Order, fds: Vec<OwnedFd>, gate: Arc<Gate<impl Internet>>) -
         TcpStream::from_std(stream)
     };
     match order {
-        Order::Carry(destination) => front::carry(next()?, destination, gate).await,
+        ProxyRequest::Carry(destination) => front::carry(next()?, destination, gate).await,
         _ => drop(tokio::io::copy_bidirectional(&mut next()?, &mut next()?).await),
     }
     Ok(())

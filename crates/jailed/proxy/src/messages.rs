@@ -40,7 +40,7 @@ impl Message for Configuration {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum ProxyRequest {
     /// With a connection that the workload made to this destination's address inside.
     Carry(Destination),
     /// With two connections, of which one came to a published port.
@@ -51,7 +51,7 @@ pub enum Order {
     Finish,
 }
 
-impl Message for Order {
+impl Message for ProxyRequest {
     const MAX_BYTES: usize = Configuration::MAX_BYTES;
 }
 

@@ -6,7 +6,7 @@ use cofferdam_state::state_directory;
 use cofferdam_tiers::capabilities;
 use serde::{Deserialize, Serialize};
 
-use crate::narrow::Wishes;
+use crate::narrow::NetworkRequest;
 use crate::quota::Usage;
 use crate::reply::{Answer, Refusal};
 use crate::state::{Build, Server};
@@ -140,7 +140,7 @@ impl Server {
     }
 
     /// Also shrinks the build, if the ceiling has come down since it was made.
-    pub fn policy_for(&self, build: &mut Build, wishes: &Wishes) -> Answer<Policy> {
+    pub fn policy_for(&self, build: &mut Build, wishes: &NetworkRequest) -> Answer<Policy> {
         let mut policy = self.ceiling(&build.tenant, &build.origin)?;
         policy.network = wishes.narrow(&policy.network)?;
         let [cpus, memory_bytes, disk_bytes] = most(&policy);

@@ -15,8 +15,8 @@ use crate::access::Tokens;
 use crate::ceiling::{BASE, Sizing};
 use crate::expiry::check_retention;
 use crate::lifecycle::check_not_frozen;
-use crate::narrow::Wishes;
-use crate::quota::{Promise, Usage};
+use crate::narrow::NetworkRequest;
+use crate::quota::{Reservation, Usage};
 use crate::reply;
 use crate::reply::{Answer, Call, Refusal};
 use crate::snapshots::Snapshot;
@@ -41,7 +41,7 @@ struct New {
     paused_retention_seconds: Option<u32>,
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
-    network: Option<Wishes>,
+    network: Option<NetworkRequest>,
     volume_mounts: Option<Vec<Value>>,
     iam: Option<Value>,
 }
@@ -178,7 +178,7 @@ impl Server {
         Ok(reply::json(201, &told.collect()))
     }
 
-    fn admit(&self, call: &Call, handle: Handle, facts: Facts, _room: Promise<'_>) -> Answer<Value> {
+    fn admit(&self, call: &Call, handle: Handle, facts: Facts, _room: Reservation<'_>) -> Answer<Value> {
         let started =
             self.start_service(&handle, &facts.build).and_then(|()| Ok(Tokens::new(&call.account.key)?));
         let tokens = started.inspect_err(|_| drop(handle.remove(true)))?;
@@ -187,7 +187,7 @@ impl Server {
     }
 }
 
-fn describe(handle: &Handle, build: Build, template: String, wishes: Wishes, seconds: u32) -> Facts {
+fn describe(handle: &Handle, build: Build, template: String, wishes: NetworkRequest, seconds: u32) -> Facts {
     let started = SystemTime::now();
     Facts {
         id: handle.id().into(),

@@ -31,7 +31,7 @@ impl Drain {
 
 impl Server {
     pub fn set_drain(&self, drain: Option<Drain>) {
-        if std::mem::replace(&mut lock(&self.books).drain, drain) != drain {
+        if std::mem::replace(&mut lock(&self.ledger).drain, drain) != drain {
             match drain {
                 None => tell("taking sandboxes again"),
                 Some(Drain::Patient) => tell("draining: taking no new sandbox"),
@@ -42,7 +42,7 @@ impl Server {
     }
 
     pub fn overdue_drain(&self) -> Option<Drain> {
-        lock(&self.books).drain.filter(|drain| match drain {
+        lock(&self.ledger).drain.filter(|drain| match drain {
             Drain::Patient => false,
             Drain::Until(deadline) => SystemTime::now() >= *deadline,
             Drain::AtOnce => true,
@@ -52,8 +52,8 @@ impl Server {
     /// Whether it takes no sandbox, and none has processes that a reboot would lose.
     pub fn is_drained(&self) -> bool {
         let is_quiet = {
-            let books = lock(&self.books);
-            books.drain.is_some() && books.starting() == 0
+            let ledger = lock(&self.ledger);
+            ledger.drain.is_some() && ledger.starting() == 0
         };
         // One that was starting has been added by now, and no other can be.
         let is_live = |sandbox: &&std::sync::Arc<_>| {
@@ -67,7 +67,7 @@ impl Server {
     pub fn end_unfinished(&self) {
         if self
             .overdue_drain()
-            .is_some_and(|drain| drain == Drain::AtOnce || lock(&self.books).starting() > 0)
+            .is_some_and(|drain| drain == Drain::AtOnce || lock(&self.ledger).starting() > 0)
         {
             let all = Handle::list().map(|(handles, _)| handles).unwrap_or_default();
             all.iter()

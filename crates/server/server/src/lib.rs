@@ -1,7 +1,7 @@
 //! `cofferdam serve`: E2B's API over long-lived sandboxes, for several tenants.
 //!
 //! Each sandbox has its own warden, so it outlives this process, and its own E2B service inside. This process
-//! checks who is asking, keeps the books, and passes HTTP on to that service. [`fleet`] joins many of them.
+//! checks who is asking, keeps the ledger, and passes HTTP on to that service. [`fleet`] joins many of them.
 
 mod access;
 mod adopt;
@@ -37,13 +37,13 @@ mod upkeep;
 use std::sync::Arc;
 
 use cofferdam_wire::{Failure, Result, Step};
-pub use listen::Door;
+pub use listen::ListenSettings;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use settings::Settings;
 pub use store::{Key, Keys, Store};
 pub use tenancy::Tenancy;
 pub use tls::Tls;
-pub use upkeep::Upkeep;
+pub use upkeep::Maintenance;
 
 use crate::state::Server;
 

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::ceiling::Sizing;
-use crate::narrow::Wishes;
+use crate::narrow::NetworkRequest;
 use crate::quota::{Account, Usage};
 use crate::reply;
 use crate::reply::{Answer, Call, Refusal};
@@ -179,7 +179,7 @@ impl Server {
     }
 
     pub fn set_network(&self, call: &Call, sandbox: &Sandbox) -> Answer {
-        let (mut wishes, _turn) = (call.parse::<Wishes>()?.checked()?, self.take_turn(sandbox)?);
+        let (mut wishes, _turn) = (call.parse::<NetworkRequest>()?.checked()?, self.take_turn(sandbox)?);
         let facts = sandbox.facts();
         facts.check_running()?;
         wishes.allow_public_traffic = wishes.allow_public_traffic.or(facts.wishes.allow_public_traffic);

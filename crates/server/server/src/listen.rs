@@ -29,7 +29,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 pub(crate) const LAST_WAIT: Duration = Duration::from_secs(10);
 
 /// Where and how a server or a gateway is reached.
-pub struct Door {
+pub struct ListenSettings {
     pub listen: SocketAddr,
     pub tls: Option<Tls>,
     pub allows_plain_http: bool,
@@ -68,7 +68,7 @@ pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
     })
 }
 
-impl Door {
+impl ListenSettings {
     pub(crate) fn check(&self) -> Result<()> {
         if !self.listen.ip().is_loopback() && self.tls.is_none() && !self.allows_plain_http {
             return Err(Failure::new(

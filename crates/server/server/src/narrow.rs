@@ -13,7 +13,7 @@ const MAX_RULES: usize = 100;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Wishes {
+pub(crate) struct NetworkRequest {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_out: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,7 +42,7 @@ fn read(list: Option<&Vec<String>>) -> Answer<(Vec<Rule>, bool)> {
     Ok((hosts.into_iter().map(parse).collect::<Answer<_>>()?, !all.is_empty()))
 }
 
-impl Wishes {
+impl NetworkRequest {
     /// Refuses what Cofferdam would otherwise ignore.
     pub fn checked(mut self) -> Answer<Self> {
         let is_set = |value: &Value| {
@@ -100,8 +100,9 @@ mod tests {
             ..Network::default()
         };
         let open = |wishes: Value| {
-            let rules =
-                Egress::new(&serde_json::from_value::<Wishes>(wishes).unwrap().narrow(&ceiling).unwrap());
+            let rules = Egress::new(
+                &serde_json::from_value::<NetworkRequest>(wishes).unwrap().narrow(&ceiling).unwrap(),
+            );
             let passes = |to: &Destination| {
                 rules.decide(to).is_ok() && rules.decide_request(to, "GET", "/other").is_ok()
             };
@@ -137,7 +138,7 @@ mod tests {
         assert_eq!(open(json!({ "allow_internet_access": false })), "");
         for unknown in [json!({ "denyOut": ["10.0.0.0/8"] }), json!({ "egressProxy": { "address": "x" } })] {
             assert!(
-                serde_json::from_value::<Wishes>(unknown)
+                serde_json::from_value::<NetworkRequest>(unknown)
                     .unwrap()
                     .checked()
                     .and_then(|wishes| wishes.narrow(&ceiling))

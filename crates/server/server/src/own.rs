@@ -100,14 +100,14 @@ impl Server {
     pub fn health(&self) -> Reply {
         let (status, word) = match () {
             () if self.is_tainted() => (503, "tainted"),
-            () if lock(&self.books).is_draining() => (503, "draining"),
+            () if lock(&self.ledger).is_draining() => (503, "draining"),
             () => (200, "ok"),
         };
         reply::json(status, &json!({ "status": word }))
     }
 
     pub fn prometheus(&self) -> Reply {
-        let (all, is_draining) = (self.all(), lock(&self.books).is_draining());
+        let (all, is_draining) = (self.all(), lock(&self.ledger).is_draining());
         let running =
             all.iter().filter(|sandbox| sandbox.look(|facts| facts.state == State::Running)).count();
         Page::default()

@@ -21,7 +21,7 @@ pub(crate) enum Lane {
 }
 
 #[derive(Default)]
-pub(crate) struct Pace {
+pub(crate) struct RateLimiter {
     /// How many requests each tenant could make at that moment.
     credit: Mutex<BTreeMap<String, (f64, Instant)>>,
     threads: Mutex<BTreeMap<(Lane, String), Arc<Semaphore>>>,
@@ -34,7 +34,7 @@ pub(crate) async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(|error| Refusal(500, error.to_string()))?
 }
 
-impl Pace {
+impl RateLimiter {
     pub fn count_request(&self, tenant: &str, per_minute: u32) -> Answer<()> {
         let (rate, now, mut credit) = (f64::from(per_minute), Instant::now(), lock(&self.credit));
         let (credit, since) = credit.entry(tenant.into()).or_insert((rate, now));

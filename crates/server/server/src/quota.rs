@@ -71,7 +71,7 @@ impl Usage {
 }
 
 #[derive(Default)]
-pub(crate) struct Books {
+pub(crate) struct QuotaLedger {
     /// For what is starting or being built, with its tenant.
     promised: BTreeMap<u64, (String, Usage)>,
     last_promise: u64,
@@ -80,7 +80,7 @@ pub(crate) struct Books {
     pub is_closing: bool,
 }
 
-impl Books {
+impl QuotaLedger {
     /// No new sandbox is promised.
     pub fn is_draining(&self) -> bool {
         self.is_closing || self.drain.is_some()
@@ -93,11 +93,11 @@ impl Books {
 }
 
 /// Room for something, until it is dropped.
-pub(crate) struct Promise<'a>(&'a Server, u64);
+pub(crate) struct Reservation<'a>(&'a Server, u64);
 
-impl Drop for Promise<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        lock(&self.0.books).promised.remove(&self.1);
+        lock(&self.0.ledger).promised.remove(&self.1);
     }
 }
 
@@ -121,7 +121,7 @@ impl Account {
 
 impl Server {
     /// By tenant.
-    pub fn usage(&self, books: &Books) -> BTreeMap<String, Usage> {
+    pub fn usage(&self, ledger: &QuotaLedger) -> BTreeMap<String, Usage> {
         let mut all = BTreeMap::<String, Usage>::new();
         let mut add = |tenant: &String, more: Usage| match all.get_mut(tenant) {
             Some(usage) => *usage = *usage + more,
@@ -141,15 +141,15 @@ impl Server {
         lock(&self.snapshots).iter().for_each(|snapshot| {
             add(&snapshot.build.tenant, Usage { disk: snapshot.bytes, ..Usage::default() })
         });
-        books.promised.values().for_each(|(tenant, usage)| add(tenant, *usage));
+        ledger.promised.values().for_each(|(tenant, usage)| add(tenant, *usage));
         all
     }
 
     /// Also refuses a new sandbox on a host that is tainted, draining or full.
-    pub fn promise(&self, account: &Account, more: Usage) -> Answer<Promise<'_>> {
+    pub fn promise(&self, account: &Account, more: Usage) -> Answer<Reservation<'_>> {
         let (is_tainted, quota) = (self.is_tainted(), self.terms(&account.tenant).quota);
-        let mut books = lock(&self.books);
-        if more.memory > 0 && (is_tainted || books.is_draining()) {
+        let mut ledger = lock(&self.ledger);
+        if more.memory > 0 && (is_tainted || ledger.is_draining()) {
             return Err(Refusal(
                 503,
                 format!(
@@ -163,7 +163,7 @@ impl Server {
         if more.memory > 0 && !is_suited {
             return Err(Refusal(503, "this host is not one of yours now, or not of your tier".into()));
         }
-        let usage = self.usage(&books);
+        let usage = self.usage(&ledger);
         let own = usage.get(&account.tenant).copied().unwrap_or_default();
         if let Some(what) = (own + account.elsewhere).excess(more, quota) {
             return Err(Refusal(
@@ -173,9 +173,9 @@ impl Server {
         } else if usage.into_values().sum::<Usage>().excess(more, self.capacity).is_some() {
             return Err(Refusal(503, "this host is full".into()));
         }
-        books.last_promise += 1;
-        let number = books.last_promise;
-        books.promised.insert(number, (account.tenant.clone(), more));
-        Ok(Promise(self, number))
+        ledger.last_promise += 1;
+        let number = ledger.last_promise;
+        ledger.promised.insert(number, (account.tenant.clone(), more));
+        Ok(Reservation(self, number))
     }
 }

@@ -75,7 +75,7 @@ impl Service for Server {
     }
 
     fn close(&self) {
-        lock(&self.books).is_closing = true;
+        lock(&self.ledger).is_closing = true;
     }
 }
 

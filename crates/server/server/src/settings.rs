@@ -7,13 +7,13 @@ use cofferdam_policy::{Policy, Size};
 use cofferdam_wire::{Failure, Result, Step};
 
 use crate::fleet::Membership;
-use crate::listen::Door;
+use crate::listen::ListenSettings;
 use crate::quota::Usage;
 use crate::tenancy::Tenancy;
-use crate::upkeep::Upkeep;
+use crate::upkeep::Maintenance;
 
 pub struct Settings {
-    pub door: Door,
+    pub door: ListenSettings,
     pub allows_unpatched_host: bool,
     pub emulate: bool,
     /// The ceiling for the template `base`, and for each image that has no policy of its own.
@@ -24,7 +24,7 @@ pub struct Settings {
     /// Of all tenants together.
     pub max_sandboxes: Option<u64>,
     pub max_memory: Option<Size>,
-    pub upkeep: Upkeep,
+    pub upkeep: Maintenance,
     pub fleet: Option<Membership>,
 }
 

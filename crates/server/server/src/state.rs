@@ -14,9 +14,9 @@ use crate::access::{Streams, Tokens};
 use crate::builds::Job;
 use crate::fleet::Member;
 use crate::metrics::Replies;
-use crate::narrow::Wishes;
-use crate::pace::Pace;
-use crate::quota::{Books, Usage};
+use crate::narrow::NetworkRequest;
+use crate::pace::RateLimiter;
+use crate::quota::{QuotaLedger, Usage};
 use crate::reply::{Answer, Refusal};
 use crate::settings::Settings;
 use crate::snapshots;
@@ -62,7 +62,7 @@ pub(crate) struct Facts {
     /// As it was asked for.
     pub template: String,
     pub metadata: BTreeMap<String, String>,
-    pub wishes: Wishes,
+    pub wishes: NetworkRequest,
     pub tokens: Vec<Tokens>,
     pub started: SystemTime,
     pub ends: SystemTime,
@@ -113,8 +113,8 @@ pub(crate) struct Server {
     sandboxes: Mutex<BTreeMap<String, Arc<Sandbox>>>,
     pub snapshots: Mutex<Vec<Snapshot>>,
     pub builds: Mutex<Vec<Job>>,
-    pub books: Mutex<Books>,
-    pub pace: Pace,
+    pub ledger: Mutex<QuotaLedger>,
+    pub pace: RateLimiter,
     pub taint_unreadable_since: Mutex<Option<Instant>>,
     /// The words that start Cofferdam's own binary in a sandbox.
     pub program: Vec<String>,
@@ -139,8 +139,8 @@ impl Server {
             streams: Streams::default(),
             sandboxes: Mutex::default(),
             builds: Mutex::default(),
-            books: Mutex::default(),
-            pace: Pace::default(),
+            ledger: Mutex::default(),
+            pace: RateLimiter::default(),
             taint_unreadable_since: Mutex::default(),
             program: cofferdam_blueprint::portable_program(cofferdam_blueprint::served::PROGRAM)?.1,
             replies: Default::default(),

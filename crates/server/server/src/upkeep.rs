@@ -22,7 +22,7 @@ const PRUNE_TIME: Duration = Duration::from_mins(1);
 /// What tells our sentinel from a package manager's.
 const SENTINEL: &str = "cofferdam has drained this host\n";
 
-pub struct Upkeep {
+pub struct Maintenance {
     pub root: Root,
     pub feed: Option<OsString>,
     pub sentinel: Option<PathBuf>,
@@ -31,7 +31,7 @@ pub struct Upkeep {
     pub drain_time: Duration,
 }
 
-impl Upkeep {
+impl Maintenance {
     pub(crate) fn check(&self) -> Result<()> {
         let Some(sentinel) = &self.sentinel else { return Ok(()) };
         let path = std::path::absolute(sentinel).step("use --reboot-sentinel")?;
@@ -71,9 +71,9 @@ impl Upkeep {
 
 /// Tells of a trouble when it starts or changes, and not each time that it is met.
 #[derive(Default)]
-pub(crate) struct Complaint(Option<String>);
+pub(crate) struct RepeatedError(Option<String>);
 
-impl Complaint {
+impl RepeatedError {
     pub fn of<T>(&mut self, result: Result<T>) -> Option<T> {
         let now = result.as_ref().err().map(Failure::to_string);
         now.iter().filter(|now| self.0.as_ref() != Some(now)).for_each(tell);
@@ -125,7 +125,7 @@ impl Server {
                 .iter()
                 .map(|sandbox| sandbox.look(|facts| facts.started))
                 .fold(due, SystemTime::max);
-            let (deadline, mut complaint) = (newest + upkeep.drain_time, Complaint::default());
+            let (deadline, mut complaint) = (newest + upkeep.drain_time, RepeatedError::default());
             complaint.of(self.rotate_alone(due, deadline));
             self.every(TICK, move |server| _ = complaint.of(server.rotate_alone(due, deadline)))?;
         }
@@ -133,7 +133,7 @@ impl Server {
             self.every(FEED_TIME, |server| server.settings.upkeep.follow_feed())?;
         }
         self.every(5 * TICK, |server| server.end_unfinished())?;
-        let mut complaint = Complaint::default();
+        let mut complaint = RepeatedError::default();
         self.every(PRUNE_TIME, move |server| _ = complaint.of(server.prune_logs()))?;
         self.every(TICK, |server| server.end_revoked_streams())?;
         self.every(TICK, Self::end_those_due)

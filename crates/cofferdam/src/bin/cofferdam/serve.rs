@@ -9,7 +9,7 @@ use clap::{ArgGroup, Args};
 use cofferdam_advisory::Root;
 use cofferdam_policy::{Isolation, Size, Timeout};
 use cofferdam_server::fleet::Membership;
-use cofferdam_server::{Door, Settings, Tenancy, Tls, Upkeep};
+use cofferdam_server::{ListenSettings, Maintenance, Settings, Tenancy, Tls};
 use cofferdam_state::check_name;
 use cofferdam_wire::Step;
 
@@ -40,7 +40,7 @@ pub struct DoorOptions {
     idle_timeout: Timeout,
 }
 
-impl From<DoorOptions> for Door {
+impl From<DoorOptions> for ListenSettings {
     fn from(options: DoorOptions) -> Self {
         Self {
             listen: options.listen,
@@ -122,7 +122,7 @@ pub fn run(mut arguments: Arguments) -> Status {
     let settings = Settings {
         door: arguments.door.into(),
         allows_unpatched_host: arguments.allow_unpatched_host,
-        upkeep: Upkeep {
+        upkeep: Maintenance {
             root: arguments.host_root.as_deref().map_or(Ok(Root::LIVE), Root::beneath)?,
             feed: arguments.advisory_feed.map(Into::into),
             sentinel: arguments.reboot_sentinel,

@@ -33,7 +33,7 @@ const LARGEST_LISTING: usize = 32 << 20;
 /// The fields of every request.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Order {
+struct FileRequest {
     path: String,
     source: String,
     destination: String,
@@ -45,7 +45,7 @@ struct Order {
 
 pub(crate) async fn call(service: Arc<Service>, method: &str, request: Request) -> Result<Response> {
     let (head, body) = request.into_parts();
-    let order: Order = match method {
+    let order: FileRequest = match method {
         "WatchDir" => connect::only_message(body).await?,
         _ => body::parse(&body::collect(body).await?)?,
     };

@@ -39,7 +39,7 @@ enum Input {
 
 /// The fields of every request about a running process.
 #[derive(Deserialize)]
-struct Order {
+struct ProcessRequest {
     process: Selector,
     input: Option<Input>,
     pty: Option<Pty>,
@@ -107,7 +107,7 @@ pub(crate) async fn call(service: Arc<Service>, method: &str, request: Request) 
             Ok(response)
         }
         "Connect" => {
-            let order: Order = connect::only_message(body).await?;
+            let order: ProcessRequest = connect::only_message(body).await?;
             Ok(follow(&*service.processes.find(&order.process)?))
         }
         "List" => body::collect(body).await.map(|_| body::json(&service.processes.list())),
@@ -115,7 +115,7 @@ pub(crate) async fn call(service: Arc<Service>, method: &str, request: Request) 
             stream_input(&service, Messages::new(body)).await.map(|()| connect::acknowledgement())
         }
         "SendInput" | "CloseStdin" | "SendSignal" | "Update" => {
-            let order: Order = body::parse(&body::collect(body).await?)?;
+            let order: ProcessRequest = body::parse(&body::collect(body).await?)?;
             let process = service.processes.find(&order.process)?;
             match method {
                 "SendInput" => send_input(&process, order.input).await?,

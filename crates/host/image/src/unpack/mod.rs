@@ -47,14 +47,14 @@ impl Limits {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Order {
+enum UnpackRequest {
     Begin(Limits),
     /// Carries the stream from which to read the layer.
     Layer,
     Finish,
 }
 
-impl Message for Order {
+impl Message for UnpackRequest {
     const MAX_BYTES: usize = 32;
 }
 
@@ -86,20 +86,20 @@ pub fn main(fds: Vec<OwnedFd>) -> i32 {
     i32::from(owner.send(&last).is_err())
 }
 
-fn serve(owner: &Channel<Answer, Order>) -> io::Result<()> {
+fn serve(owner: &Channel<Answer, UnpackRequest>) -> io::Result<()> {
     let out_of_turn = || invalid("an order came out of turn");
-    let Order::Begin(mut limits) = owner.receive().map_err(io::Error::other)? else {
+    let UnpackRequest::Begin(mut limits) = owner.receive().map_err(io::Error::other)? else {
         return Err(out_of_turn());
     };
     let mut tree = Tree::new(open_directory(CWD, SITE)?, limits.files)?;
     loop {
         let (order, mut fds) = owner.receive_with().map_err(io::Error::other)?;
         match (order, fds.pop()) {
-            (Order::Layer, Some(stream)) => {
+            (UnpackRequest::Layer, Some(stream)) => {
                 let applied = apply(&mut tree, File::from(stream), &mut limits.bytes)?;
                 owner.send(&Answer::Applied(applied)).map_err(io::Error::other)?;
             }
-            (Order::Finish, _) => return tree.finish(),
+            (UnpackRequest::Finish, _) => return tree.finish(),
             _ => return Err(out_of_turn()),
         }
     }
@@ -136,7 +136,7 @@ fn decompress<'a>(mut source: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a
 
 /// A jailed unpacker. Dropping it ends the jail, and waits until that is gone.
 pub(crate) struct Unpacker {
-    channel: Channel<Order, Answer>,
+    channel: Channel<UnpackRequest, Answer>,
     jail: Jail,
 }
 
@@ -154,7 +154,7 @@ impl Unpacker {
         let (channel, socket) = Channel::pair().step(step)?;
         let jail = Launcher::new(&plan.resources)?.launch(plan, &[socket.as_fd()])?;
         let channel = channel.with_patience(PATIENCE);
-        channel.send(&Order::Begin(limits)).step(step)?;
+        channel.send(&UnpackRequest::Begin(limits)).step(step)?;
         Ok(Self { channel, jail })
     }
 
@@ -168,7 +168,7 @@ impl Unpacker {
         let (stream, theirs) = UnixStream::pair()?;
         stream.set_write_timeout(Some(PATIENCE))?;
         // If the unpacker has gone, its answer or its ending says why.
-        let _ = self.channel.send_with(&Order::Layer, &[theirs.as_fd()]);
+        let _ = self.channel.send_with(&UnpackRequest::Layer, &[theirs.as_fd()]);
         drop(theirs);
         let mut feed = BufWriter::with_capacity(BUFFER_BYTES, Feed { stream: Some(stream), progress });
         write(&mut feed)?;
@@ -180,7 +180,7 @@ impl Unpacker {
     }
 
     pub fn finish(self) -> io::Result<()> {
-        let _ = self.channel.send(&Order::Finish);
+        let _ = self.channel.send(&UnpackRequest::Finish);
         match self.answer()? {
             Answer::Finished => Ok(()),
             _ => Err(invalid("the unpacker answered out of turn")),

@@ -7,7 +7,7 @@ mod publish;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use cofferdam_policy::{Destination, Host, Network, Refusal};
-use cofferdam_proxy::{Configuration, Event, Order};
+use cofferdam_proxy::{Configuration, Event, ProxyRequest};
 use cofferdam_wire::Result;
 use cofferdam_wire::init::Purpose;
 pub(crate) use publish::{OWNERS_TICKETS, Published};
@@ -91,10 +91,12 @@ impl Egress {
     pub fn carry(&mut self, purpose: Purpose, stream: OwnedFd) -> Result<()> {
         let (order, outer) = match purpose {
             Purpose::Outbound { name, port } => {
-                (name.parse().ok().map(|host| Order::Carry(Destination { host, port })), None)
+                (name.parse().ok().map(|host| ProxyRequest::Carry(Destination { host, port })), None)
             }
-            Purpose::Errand(_) => (None, None),
-            Purpose::Inbound(ticket) => self.published.take(ticket).map(|outer| (Order::Join, outer)).unzip(),
+            Purpose::Transfer(_) => (None, None),
+            Purpose::Inbound(ticket) => {
+                self.published.take(ticket).map(|outer| (ProxyRequest::Join, outer)).unzip()
+            }
         };
         let Some(order) = order.filter(|_| !self.is_stopped) else { return Ok(()) };
         let (proxy, fds) =
@@ -112,7 +114,7 @@ impl Egress {
     pub fn allow(&mut self, Network { allow, deny, .. }: Network, mut hear: impl FnMut(Event)) -> Result<()> {
         (self.configuration.network.allow, self.configuration.network.deny, self.rules) = (allow, deny, None);
         let Some(proxy) = &self.proxy else { return Ok(()) };
-        let order = Order::Update(Box::new(self.configuration.network.clone()));
+        let order = ProxyRequest::Update(Box::new(self.configuration.network.clone()));
         proxy.channel.send(&order).map_err(|error| proxy.explain(error))?;
         self.updates += 1;
         while !self.is_frozen && self.updates > 0 {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use cofferdam_jail::{
     Ending, Enforce, Entry, Filter, Jail, JailPlan, Kind, Launcher, Limit, {self as jail},
 };
-use cofferdam_proxy::{Configuration, Event, Order};
+use cofferdam_proxy::{Configuration, Event, ProxyRequest};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
 
@@ -17,7 +17,7 @@ const PROXY_MEMORY_BYTES: u64 = 1 << 30;
 const PROXY_THREADS: u64 = 32;
 
 pub(super) struct Proxy {
-    pub channel: Channel<Order, Event>,
+    pub channel: Channel<ProxyRequest, Event>,
     pub jail: Jail,
 }
 
@@ -37,7 +37,7 @@ impl Proxy {
             let left = deadline.checked_duration_since(Instant::now());
             left.is_some() && readable([Some(self.channel.as_fd())], left).is_ok_and(|[speaks]| speaks)
         };
-        if may_close && self.channel.send(&Order::Finish).is_ok() {
+        if may_close && self.channel.send(&ProxyRequest::Finish).is_ok() {
             std::iter::from_fn(|| speaks().then(|| self.channel.receive().ok())?).for_each(&mut hear);
         }
         let ending = self.jail.end();

@@ -8,7 +8,7 @@ use cofferdam_policy::Publish;
 use cofferdam_wire::{Result, Step};
 use rustix::event::epoll;
 
-/// Further connections wait in the backlog until the agent has answered.
+/// Further connections wait in the backlog until init has answered.
 const MAX_WAITING: usize = 32;
 
 /// The tickets from here on are for the connections that a long-lived sandbox's owner makes.

@@ -11,13 +11,13 @@ use cofferdam_archive::{CONTENT, Fidelity, Packer, Unpacker, destination, hear_o
 use cofferdam_policy::{WorkspaceMode, defaults, printable};
 use cofferdam_state::quoted;
 use cofferdam_state::registry::Use;
-use cofferdam_wire::job::Errand;
+use cofferdam_wire::job::Transfer;
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::resolve;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use super::{Handle, out_of_turn};
-use crate::warden::orders::{Answer, Order};
+use crate::warden::protocol::{ControlRequest, ControlResponse};
 
 /// How long a sandbox may send or take nothing.
 const SILENCE: Duration = Duration::from_mins(2);
@@ -32,9 +32,9 @@ fn told(error: &io::Error) -> String {
 }
 
 impl Handle {
-    pub(super) fn errand(&self, errand: Errand) -> Result<UnixStream> {
-        let (Answer::Started(_), mut fds) =
-            self.ask_on(&self.connect()?.with_patience(5 * SILENCE), &Order::Errand(errand))?
+    pub(super) fn transfer(&self, transfer: Transfer) -> Result<UnixStream> {
+        let (ControlResponse::Started(_), mut fds) =
+            self.ask_on(&self.connect()?.with_patience(5 * SILENCE), &ControlRequest::Transfer(transfer))?
         else {
             return Err(out_of_turn());
         };
@@ -86,7 +86,7 @@ impl Handle {
         let source = self.on_host(from, &step)?;
         source.symlink_metadata().step(format_args!("find {} on the host", quoted(from)))?;
         let _turn = self.folder.take_turn(Use::Shared)?;
-        let stream = self.errand(Errand::Unpack(to.into()))?;
+        let stream = self.transfer(Transfer::Unpack(to.into()))?;
         let label = from.file_name().filter(|_| !source.as_os_str().as_encoded_bytes().ends_with(b"/."));
         let sent = Packer::write(&stream, Fidelity::Content, |packer| {
             match (label, source.parent().zip(source.file_name())) {
@@ -112,7 +112,7 @@ impl Handle {
         };
         above.metadata().step(format_args!("find {} on the host", quoted(above)))?;
         let _turn = self.folder.take_turn(Use::Shared)?;
-        let stream = self.errand(Errand::Pack(from.into()))?;
+        let stream = self.transfer(Transfer::Pack(from.into()))?;
         let name = from.file_name().filter(|_| !from.as_os_str().as_encoded_bytes().ends_with(b"/."));
         // The sandbox does not get to say what its answer is called.
         let mut label = Some(name.unwrap_or(CONTENT.as_ref()));

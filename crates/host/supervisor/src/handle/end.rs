@@ -6,7 +6,7 @@ use cofferdam_state::registry::{Folder, Use};
 use cofferdam_wire::{Failure, Result};
 
 use super::{Handle, out_of_turn};
-use crate::warden::orders::{Answer, Order};
+use crate::warden::protocol::{ControlRequest, ControlResponse};
 
 /// A sandbox's last status, and lines for the caller.
 type Ended = (u8, Vec<String>);
@@ -33,17 +33,17 @@ impl Handle {
     pub fn stop(&self) -> Result<Ended> {
         // A workload could draw out a copy, and so put off the end that its server has set.
         let _turn = if self.is_delegated { None } else { self.folder.take_turn(Use::Alone)? };
-        self.end(&Order::Stop)
+        self.end(&ControlRequest::Stop)
     }
 
     /// Ends it as its own timeout would, with SIGTERM and a grace.
     pub fn time_out(&self) -> Result<Ended> {
-        self.end(&Order::TimeOut)
+        self.end(&ControlRequest::TimeOut)
     }
 
-    fn end(&self, order: &Order) -> Result<Ended> {
+    fn end(&self, order: &ControlRequest) -> Result<Ended> {
         match self.connect().and_then(|line| self.ask_on(&line, order)) {
-            Ok((Answer::Over { status, lines }, _)) => Ok((status, lines)),
+            Ok((ControlResponse::Over { status, lines }, _)) => Ok((status, lines)),
             Ok(_) => Err(out_of_turn()),
             Err(failure) if self.folder.is_alive()? => Err(failure),
             Err(_) => Ok(Ended::default()),
@@ -56,11 +56,12 @@ impl Handle {
         // The command that has the turn may be waiting for a sandbox that hangs.
         let early = match (force, self.is_delegated) {
             (true, _) => self.kill().map(|()| Ended::default())?,
-            (false, true) => self.end(&Order::Stop)?,
+            (false, true) => self.end(&ControlRequest::Stop)?,
             (false, false) => Ended::default(),
         };
         let _turn = self.folder.take_turn(Use::Alone)?;
-        let ended = if force { self.kill().map(|()| Ended::default()) } else { self.end(&Order::Stop) };
+        let ended =
+            if force { self.kill().map(|()| Ended::default()) } else { self.end(&ControlRequest::Stop) };
         let (status, mut lines) = early.max(ended.map_err(|failure| {
             failure.detail(&format!("\ncofferdam: `cofferdam rm --force {}` kills it", self.title()))
         })?);

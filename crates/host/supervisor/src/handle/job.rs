@@ -11,12 +11,12 @@ use cofferdam_wire::{Result, Step};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use super::{Exec, Handle, Line, out_of_turn};
+use super::{ControlChannel, Exec, Handle, out_of_turn};
 use crate::journal::{interrupt_caller, not_started, status, status_of};
 use crate::stdio::{LAST_BYTES, Relays};
 use crate::supervise::TICK;
 use crate::warden::PIPES;
-use crate::warden::orders::{Answer, Order};
+use crate::warden::protocol::{ControlRequest, ControlResponse};
 use crate::{stdio, supervise};
 
 /// How a command ended.
@@ -39,29 +39,29 @@ pub struct Output {
 
 /// A running command. It is readable when [`Job::hear`] has something. Dropping it kills the command.
 pub struct Job {
-    line: Line,
+    line: ControlChannel,
     program: Option<OsString>,
     pub pid: u32,
     /// In the order of [`cofferdam_wire::init::Event::Ready`].
     pub streams: Vec<OwnedFd>,
 }
 
-fn finished(answer: Answer, program: Option<&OsString>) -> Result<Finished> {
+fn finished(answer: ControlResponse, program: Option<&OsString>) -> Result<Finished> {
     match answer {
-        Answer::Ended { is_late: true, mut lines, .. } => {
+        ControlResponse::Ended { is_late: true, mut lines, .. } => {
             lines.push("the command timed out".into());
             Ok(Finished { status: status::TIMED_OUT, lines })
         }
-        Answer::Ended { ending: Ending::NotStarted(errno), lines, .. } => {
+        ControlResponse::Ended { ending: Ending::NotStarted(errno), lines, .. } => {
             let (status, line) = not_started(errno, program);
             Ok(Finished { status, lines: [vec![line], lines].concat() })
         }
-        Answer::Ended { ending, lines, .. } => Ok(Finished { status: status_of(ending), lines }),
-        Answer::Over { status: 0, lines } => Ok(Finished {
+        ControlResponse::Ended { ending, lines, .. } => Ok(Finished { status: status_of(ending), lines }),
+        ControlResponse::Over { status: 0, lines } => Ok(Finished {
             status: status::FAILED_AFTER_START,
             lines: [vec!["the sandbox was stopped".into()], lines].concat(),
         }),
-        Answer::Over { status, lines } => Ok(Finished { status, lines }),
+        ControlResponse::Over { status, lines } => Ok(Finished { status, lines }),
         _ => Err(out_of_turn()),
     }
 }
@@ -69,23 +69,23 @@ fn finished(answer: Answer, program: Option<&OsString>) -> Result<Finished> {
 impl Job {
     pub fn signal(&self, number: i32) {
         // If the warden has gone, `hear` says so.
-        let _ = self.line.send(&Order::Signal(number));
+        let _ = self.line.send(&ControlRequest::Signal(number));
     }
 
     pub fn resize(&self, size: WindowSize) {
-        let _ = self.line.send(&Order::Resize(size));
+        let _ = self.line.send(&ControlRequest::Resize(size));
     }
 
     /// Hands the outputs of a command that has ended to the warden, for what it left in the background.
     fn leave(&self, outputs: &[OwnedFd]) {
         let fds: Vec<_> = outputs.iter().map(AsFd::as_fd).collect();
-        let _ = (!fds.is_empty()).then(|| self.line.send_with(&Order::Discard, &fds));
+        let _ = (!fds.is_empty()).then(|| self.line.send_with(&ControlRequest::Discard, &fds));
     }
 
     /// The command's end, by which all its output is in its streams. Or else news, which `tell` gets.
     pub fn hear(&self, tell: impl FnMut(String)) -> Option<Finished> {
         let ended = match self.line.receive().step("hear from the sandbox's warden") {
-            Ok(Answer::Done(lines)) => {
+            Ok(ControlResponse::Done(lines)) => {
                 lines.into_iter().for_each(tell);
                 return None;
             }
@@ -110,8 +110,8 @@ impl Handle {
         // The turn is for its start. A command that runs holds up no other.
         let _turn = self.folder.take_turn(cofferdam_state::registry::Use::Shared)?;
         let (line, program) = (self.connect()?, exec.arguments.first().cloned());
-        match self.ask_on(&line, &Order::Exec(exec, streams))? {
-            (Answer::Started(pid), streams) => Ok(Ok(Job { line, program, pid, streams })),
+        match self.ask_on(&line, &ControlRequest::Exec(exec, streams))? {
+            (ControlResponse::Started(pid), streams) => Ok(Ok(Job { line, program, pid, streams })),
             (answer, _) => finished(answer, program.as_ref()).map(Err),
         }
     }

@@ -22,13 +22,13 @@ pub use job::{Finished, Job, Output};
 use serde_json::{Value, json};
 
 use crate::warden;
-pub use crate::warden::orders::Exec;
-use crate::warden::orders::{Answer, Charter, Order};
+pub use crate::warden::protocol::Exec;
+use crate::warden::protocol::{ControlRequest, ControlResponse, StartRequest};
 
 /// For what a warden answers at once, unless it is busy with a snapshot.
 const BRIEF: Duration = Duration::from_secs(2);
 
-type Line = Channel<Order, Answer>;
+type ControlChannel = Channel<ControlRequest, ControlResponse>;
 type Environment = Vec<(OsString, OsString)>;
 
 pub struct Handle {
@@ -38,13 +38,13 @@ pub struct Handle {
 }
 
 /// Starts a warden, and returns its first answer. It has the caller's environment unless it is given another.
-fn charter(
-    charter: &Charter,
+fn start_warden(
+    request: &StartRequest,
     directory: Option<&OsStr>,
     environment: Option<&Environment>,
-) -> Result<Answer> {
+) -> Result<ControlResponse> {
     let step = "start the sandbox's warden";
-    let (channel, socket) = Channel::<Charter, Answer>::pair().step(step)?;
+    let (channel, socket) = Channel::<StartRequest, ControlResponse>::pair().step(step)?;
     let mut command = Command::new("/proc/self/exe");
     command.arg0("cofferdam").arg(warden::ARGUMENT).stdin(socket).stdout(Stdio::null()).stderr(Stdio::null());
     if let Some(environment) = environment {
@@ -59,8 +59,8 @@ fn charter(
     let _ = std::thread::Builder::new()
         .stack_size(64 << 10)
         .spawn(move || cofferdam_sys::signal::block_all().and_then(|()| process.wait()));
-    match channel.send(charter).and_then(|()| channel.receive()).step(step)? {
-        Answer::Failed(failure) => Err(failure),
+    match channel.send(request).and_then(|()| channel.receive()).step(step)? {
+        ControlResponse::Failed(failure) => Err(failure),
         answer => Ok(answer),
     }
 }
@@ -68,9 +68,9 @@ fn charter(
 /// A warden that lives has the record in its memory, and writes it again if it has been damaged.
 fn read_or_mend(folder: &Folder) -> Result<Record> {
     folder.read().or_else(|failure| {
-        let line = Line::new(folder.at_control(UnixStream::connect).map_err(|_| failure)?.into())
+        let line = ControlChannel::new(folder.at_control(UnixStream::connect).map_err(|_| failure)?.into())
             .with_patience(BRIEF);
-        let _ = line.send(&Order::MendRecord).and_then(|()| line.receive());
+        let _ = line.send(&ControlRequest::MendRecord).and_then(|()| line.receive());
         folder.read()
     })
 }
@@ -86,11 +86,11 @@ impl Handle {
             .ok()
             .filter(|text| serde_json::from_str::<Spec>(text).is_ok_and(|read| read.policy == spec.policy));
         let text = text.ok_or("a path or a value in it is not UTF-8").step("store the sandbox's policy")?;
-        Self::started(charter(&Charter::Create(text), None, None)?)
+        Self::started(start_warden(&StartRequest::Create(text), None, None)?)
     }
 
-    fn started(answer: Answer) -> Result<(Self, Vec<String>)> {
-        let Answer::Ready(id, notices) = answer else { return Err(out_of_turn()) };
+    fn started(answer: ControlResponse) -> Result<(Self, Vec<String>)> {
+        let ControlResponse::Ready(id, notices) = answer else { return Err(out_of_turn()) };
         Ok((Self::find(&id)?, notices))
     }
 
@@ -119,8 +119,8 @@ impl Handle {
         Self { is_delegated: true, ..self }
     }
 
-    fn guarded(&self, order: Order) -> Order {
-        if self.is_delegated { Order::UnlessFrozen(Box::new(order)) } else { order }
+    fn guarded(&self, order: ControlRequest) -> ControlRequest {
+        if self.is_delegated { ControlRequest::UnlessFrozen(Box::new(order)) } else { order }
     }
 
     pub fn id(&self) -> &str {
@@ -162,7 +162,7 @@ impl Handle {
         cofferdam_tiers::capabilities(self.isolation())
     }
 
-    fn connect(&self) -> Result<Line> {
+    fn connect(&self) -> Result<ControlChannel> {
         let socket = self.folder.at_control(UnixStream::connect).map_err(|_| {
             self.explain_absence(Duration::ZERO).unwrap_or_else(|| {
                 Failure::new(
@@ -211,10 +211,16 @@ impl Handle {
         Some(Failure::new(step, cause).remedy(remedies.join("; ")))
     }
 
-    fn ask_on(&self, line: &Line, order: &Order) -> Result<(Answer, Vec<std::os::fd::OwnedFd>)> {
+    fn ask_on(
+        &self,
+        line: &ControlChannel,
+        order: &ControlRequest,
+    ) -> Result<(ControlResponse, Vec<std::os::fd::OwnedFd>)> {
         match line.send(order).and_then(|()| line.receive_with()) {
-            Ok((Answer::Failed(failure), _)) => Err(failure),
-            Ok((Answer::Over { lines, .. }, _)) if !matches!(order, Order::Stop | Order::TimeOut) => {
+            Ok((ControlResponse::Failed(failure), _)) => Err(failure),
+            Ok((ControlResponse::Over { lines, .. }, _))
+                if !matches!(order, ControlRequest::Stop | ControlRequest::TimeOut) =>
+            {
                 Err(lines
                     .iter()
                     .fold(Failure::new("use the sandbox", "it ended meanwhile"), |failure, line| {
@@ -231,8 +237,8 @@ impl Handle {
     }
 
     /// Returns lines for the caller.
-    fn order(&self, order: &Order) -> Result<Vec<String>> {
-        let (Answer::Done(lines), _) = self.ask_on(&self.connect()?, order)? else {
+    fn order(&self, order: &ControlRequest) -> Result<Vec<String>> {
+        let (ControlResponse::Done(lines), _) = self.ask_on(&self.connect()?, order)? else {
             return Err(out_of_turn());
         };
         Ok(lines)
@@ -258,8 +264,8 @@ impl Handle {
             "snapshots": self.snapshots().into_iter().map(|snapshot| snapshot.name).collect::<Vec<_>>(),
             "policy": policy,
         });
-        if let Ok((Answer::Text(text), _)) =
-            self.connect().and_then(|line| self.ask_on(&line.with_patience(BRIEF), &Order::Inspect))
+        if let Ok((ControlResponse::Text(text), _)) =
+            self.connect().and_then(|line| self.ask_on(&line.with_patience(BRIEF), &ControlRequest::Inspect))
         {
             let live: serde_json::Map<_, _> = serde_json::from_str(&text).step("read the warden's report")?;
             live.into_iter().for_each(|(key, value)| facts[key] = value);
@@ -268,31 +274,34 @@ impl Handle {
     }
 
     pub fn set_paused(&self, is_paused: bool) -> Result<()> {
-        self.order(&self.guarded(if is_paused { Order::Pause } else { Order::Resume })).map(drop)
+        self.order(&self.guarded(if is_paused { ControlRequest::Pause } else { ControlRequest::Resume }))
+            .map(drop)
     }
 
     pub fn grant(&self, rule: &Rule, time: Duration) -> Result<Vec<String>> {
-        self.order(&Order::Grant(rule.to_string(), time))
+        self.order(&ControlRequest::Grant(rule.to_string(), time))
     }
 
     pub fn revoke(&self, rule: &Rule) -> Result<Vec<String>> {
-        self.order(&Order::Revoke(rule.to_string()))
+        self.order(&ControlRequest::Revoke(rule.to_string()))
     }
 
     /// Replaces the `allow` and `deny` lists with those of `network`.
     pub fn set_lists(&self, network: &Network) -> Result<()> {
-        self.order(&Order::SetLists(json!([network.allow, network.deny]).to_string())).map(drop)
+        self.order(&ControlRequest::SetLists(json!([network.allow, network.deny]).to_string())).map(drop)
     }
 
     /// A connection to a port inside, unless nothing listens there.
     pub fn dial(&self, port: u16) -> Result<Option<std::os::fd::OwnedFd>> {
-        self.ask_on(&self.connect()?.with_patience(Duration::from_mins(2)), &Order::Dial(port))
+        self.ask_on(&self.connect()?.with_patience(Duration::from_mins(2)), &ControlRequest::Dial(port))
             .map(|(_, mut fds)| fds.pop())
     }
 
     /// Puts off the timeout, and returns when it now falls.
     pub fn extend(&self, by: Duration) -> Result<SystemTime> {
-        let (Answer::Expires(expires), _) = self.ask_on(&self.connect()?, &Order::Extend(by))? else {
+        let (ControlResponse::Expires(expires), _) =
+            self.ask_on(&self.connect()?, &ControlRequest::Extend(by))?
+        else {
             return Err(out_of_turn());
         };
         Ok(expires)

@@ -9,11 +9,11 @@ use cofferdam_policy::printable;
 use cofferdam_review::{Applied, Diff, Review, Source};
 use cofferdam_state::registry::{CHANGES, DISK, Use};
 use cofferdam_state::reviewing;
-use cofferdam_wire::job::Errand;
+use cofferdam_wire::job::Transfer;
 use cofferdam_wire::{Failure, Result, Step};
 
-use super::{Handle, charter};
-use crate::warden::orders::{Answer, Charter};
+use super::{Handle, request};
+use crate::warden::protocol::{ControlResponse, StartRequest};
 
 impl Handle {
     pub fn workspace(&self) -> Option<&Path> {
@@ -90,7 +90,7 @@ impl Handle {
                 std::fs::create_dir_all(&nothing).and_then(|()| act(&mut review, Source::Layer(&nothing)))
             }
             Some(_) if is_alive && self.tier().copies_shares => {
-                act(&mut review, Source::Stream(Box::new(BufReader::new(self.errand(Errand::Changes)?))))
+                act(&mut review, Source::Stream(Box::new(BufReader::new(self.transfer(Transfer::Changes)?))))
             }
             Some((layer, _)) => {
                 (layer.join(DISK).exists() && !layer.join(CHANGES).exists())
@@ -106,9 +106,9 @@ impl Handle {
 
     /// The host never reads a guest's disk, so another guest must.
     fn recover(&self) -> Result<()> {
-        match charter(&Charter::Recover(self.id().into()), Some(&self.record.directory), None)? {
-            Answer::Over { status: 0, .. } => Ok(()),
-            Answer::Over { lines, .. } => {
+        match start_warden(&StartRequest::Recover(self.id().into()), Some(&self.record.directory), None)? {
+            ControlResponse::Over { status: 0, .. } => Ok(()),
+            ControlResponse::Over { lines, .. } => {
                 Err(Failure::new("read the killed microVM's disk", lines.join("; ")))
             }
             _ => Err(super::out_of_turn()),

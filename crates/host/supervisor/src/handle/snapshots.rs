@@ -6,8 +6,8 @@ use cofferdam_state::snapshot::{Depth, Listed};
 use cofferdam_state::{registry, snapshot};
 use cofferdam_wire::{Failure, Result, Step};
 
-use super::{Handle, charter, out_of_turn};
-use crate::warden::orders::{Answer, Charter, Order};
+use super::{Handle, out_of_turn, request};
+use crate::warden::protocol::{ControlRequest, ControlResponse, StartRequest};
 
 impl Handle {
     pub fn snapshot(&self, name: &str, depth: Depth) -> Result<()> {
@@ -16,7 +16,8 @@ impl Handle {
     }
 
     fn save(&self, name: &str, depth: Depth) -> Result<()> {
-        self.ask_on(&self.connect()?, &self.guarded(Order::Snapshot(Some(name.into()), depth))).map(drop)
+        self.ask_on(&self.connect()?, &self.guarded(ControlRequest::Snapshot(Some(name.into()), depth)))
+            .map(drop)
     }
 
     pub fn snapshots(&self) -> Vec<Listed> {
@@ -37,10 +38,10 @@ impl Handle {
         let _turn = self.folder.take_turn(Use::Alone)?;
         let lines = if depth == Depth::Salvage { self.prepare_salvage(name)? } else { Vec::new() };
         if self.folder.is_alive()? {
-            self.order(&self.guarded(Order::Rollback(name.into(), depth)))?;
+            self.order(&self.guarded(ControlRequest::Rollback(name.into(), depth)))?;
         } else {
-            let revive = Charter::Revive { id: self.id().into(), snapshot: name.into(), depth };
-            charter(&revive, Some(&self.record.directory), None)?;
+            let revive = StartRequest::Revive { id: self.id().into(), snapshot: name.into(), depth };
+            start_warden(&revive, Some(&self.record.directory), None)?;
         }
         Ok(lines)
     }
@@ -72,7 +73,7 @@ impl Handle {
     /// For a caller who may not start a sandbox that has stopped.
     pub fn roll_back_running(&self, name: &str) -> Result<()> {
         let _turn = self.folder.take_turn(Use::Alone)?;
-        self.order(&self.guarded(Order::Rollback(name.into(), Depth::Whole))).map(drop)
+        self.order(&self.guarded(ControlRequest::Rollback(name.into(), Depth::Whole))).map(drop)
     }
 
     /// Starts a fork for each name, all from one snapshot: the one that is named, or else one of this moment.
@@ -90,28 +91,30 @@ impl Handle {
         let policy = policy.map(serde_json::to_string).transpose().step("store the fork's policy")?;
         let line = (snapshot.is_none() || self.folder.is_alive()?).then(|| self.connect()).transpose()?;
         let environment =
-            match line.as_ref().map(|line| self.ask_on(line, &Order::Environment)).transpose()? {
-                Some((Answer::Environment(environment), _)) => Some(environment),
+            match line.as_ref().map(|line| self.ask_on(line, &ControlRequest::Environment)).transpose()? {
+                Some((ControlResponse::Environment(environment), _)) => Some(environment),
                 _ => None,
             };
         let snapshot = match (snapshot, &line) {
-            (None, Some(line)) => match self.ask_on(line, &self.guarded(Order::Snapshot(None, depth)))? {
-                (Answer::Text(name), _) => name,
-                _ => return Err(out_of_turn()),
-            },
+            (None, Some(line)) => {
+                match self.ask_on(line, &self.guarded(ControlRequest::Snapshot(None, depth)))? {
+                    (ControlResponse::Text(name), _) => name,
+                    _ => return Err(out_of_turn()),
+                }
+            }
             (name, _) => name.unwrap_or_default().into(),
         };
         let mut forks = Vec::new();
         for name in names {
-            let fork = Charter::Fork {
+            let fork = StartRequest::Fork {
                 parent: self.id().into(),
                 name,
                 snapshot: snapshot.clone(),
                 depth,
                 policy: policy.clone(),
             };
-            let started =
-                charter(&fork, Some(&self.record.directory), environment.as_ref()).and_then(Self::started);
+            let started = start_warden(&fork, Some(&self.record.directory), environment.as_ref())
+                .and_then(Self::started);
             forks.push(
                 started.inspect_err(|_| forks.iter().for_each(|fork: &Self| drop(fork.remove(true))))?.0,
             );

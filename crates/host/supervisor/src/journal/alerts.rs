@@ -30,7 +30,7 @@ impl Journal {
         }
     }
 
-    /// The guest or its agent broke the channel's protocol, which no workload can make them do by fair means.
+    /// The guest or its init broke the channel's protocol, which no workload can make them do by fair means.
     pub fn malformed(&mut self, cause: &str) {
         let cause = printable(cause.as_bytes(), 200);
         self.record("channel.malformed", json!({ "cause": cause }));
@@ -74,7 +74,7 @@ impl Journal {
     fn announce(&mut self, alert: &Alert) {
         self.record("alert", json!(alert));
         self.news.iter_mut().for_each(|(_, lines)| lines.add(alert.line()));
-        self.courier.deliver(alert);
+        self.notifier.deliver(alert);
     }
 
     fn raise(&mut self, alert: Alert) {
@@ -85,7 +85,7 @@ impl Journal {
     /// Raises the repeats that were held back, and waits a bounded time for the webhook.
     pub(super) fn close_alerts(&mut self) {
         self.rules.take_repeats().iter().for_each(|alert| self.announce(alert));
-        if let Some((count, cause)) = self.courier.finish() {
+        if let Some((count, cause)) = self.notifier.finish() {
             self.record("alert.undelivered", json!({ "count": count, "cause": cause }));
             self.warn(format!(
                 "{count} of the alerts did not reach the webhook ({cause}); see `cofferdam log show`"

@@ -21,7 +21,7 @@ pub(crate) use outcome::{interrupt_caller, not_started, status_of};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::watch::{Courier, Rules};
+use crate::watch::{Notifier, Rules};
 
 /// The most lines of one sort in a summary. The log has the rest.
 const MAX_LINES: usize = 10;
@@ -73,7 +73,7 @@ pub(crate) struct Journal {
     /// While learning, how often each destination was connected to.
     pub reached: Option<BTreeMap<Destination, u64>>,
     rules: Rules,
-    pub courier: Courier,
+    pub notifier: Notifier,
     /// The strongest action that alerts have called for. A kill is never taken back.
     verdict: Action,
     /// For a long-lived sandbox, its name, and the alerts and limits that no `exec` has yet told of.
@@ -81,7 +81,7 @@ pub(crate) struct Journal {
 }
 
 impl Journal {
-    pub fn new(log: Log, limits: Limits, rules: Rules, courier: Courier) -> Self {
+    pub fn new(log: Log, limits: Limits, rules: Rules, notifier: Notifier) -> Self {
         let (connections, protected) = Default::default();
         Self {
             log,
@@ -95,7 +95,7 @@ impl Journal {
             interrupt_typed: false,
             reached: None,
             rules,
-            courier,
+            notifier,
             verdict: Action::Log,
             news: None,
         }

@@ -1,4 +1,4 @@
-//! Waits until a new sandbox's agent is ready.
+//! Waits until a new sandbox's init is ready.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
@@ -6,7 +6,7 @@ use std::time::Instant;
 use cofferdam_jail::Notice;
 use cofferdam_policy::printable;
 use cofferdam_sys::wait::readable;
-use cofferdam_tiers::{Guest, Mishap};
+use cofferdam_tiers::{BootError, Guest};
 use cofferdam_wire::init::{Event, Request};
 use cofferdam_wire::{ChannelError, Failure, Result, Step};
 
@@ -25,34 +25,33 @@ struct Noticed {
     malformed: Option<String>,
 }
 
-/// An agent that comes from a snapshot has had its first request. On failure the guest is gone.
-pub(crate) fn shake(guest: &Guest, first: Option<&Request>) -> std::result::Result<Ready, Mishap> {
+/// An init that comes from a snapshot has had its first request. On failure the guest is gone.
+pub(crate) fn await_ready(guest: &Guest, first: Option<&Request>) -> std::result::Result<Ready, BootError> {
     let mut noticed = Noticed::default();
     match prepare(guest, first, &mut noticed) {
         Ok(mut streams) if !streams.is_empty() => {
             Ok(Ready { listener: streams.remove(0), streams, hits: noticed.hits })
         }
         other => {
-            let failure = guest.explain(
-                other.err().unwrap_or_else(|| Failure::new("start the agent", "it sent no listener")),
-            );
+            let failure = guest
+                .explain(other.err().unwrap_or_else(|| Failure::new("start init", "it sent no listener")));
             // A hostile image or snapshot can attack the guest's kernel and the VMM before any command runs.
             let escape = guest.end().map(|who| guest.escape(who));
-            Err(Mishap::new(failure, escape, noticed.malformed))
+            Err(BootError::new(failure, escape, noticed.malformed))
         }
     }
 }
 
 fn prepare(guest: &Guest, first: Option<&Request>, noticed: &mut Noticed) -> Result<Vec<OwnedFd>> {
     let step = "start the sandbox";
-    // If the agent has failed already, its reason is waiting to be read.
-    let sent = first.map_or(Ok(()), |first| guest.agent.send(first));
+    // If init has failed already, its reason is waiting to be read.
+    let sent = first.map_or(Ok(()), |first| guest.init.send(first));
     let deadline = Instant::now() + guest.boot_time;
-    let mut agent = Some(guest.agent.as_fd());
+    let mut init = Some(guest.init.as_fd());
     loop {
         let left = deadline.saturating_duration_since(Instant::now());
-        let cause = match readable([agent, Some(guest.jail.as_fd())], Some(left)).step(step)? {
-            [true, _] => match guest.agent.receive_with() {
+        let cause = match readable([init, Some(guest.jail.as_fd())], Some(left)).step(step)? {
+            [true, _] => match guest.init.receive_with() {
                 Ok((Event::Ready, fds)) => return sent.step(step).map(|()| fds),
                 Ok((Event::Failed(cause), _)) => printable(cause.as_bytes(), 300),
                 Ok((Event::LimitHit(limit), _)) if !noticed.hits.contains(&limit.into()) => {
@@ -62,10 +61,10 @@ fn prepare(guest: &Guest, first: Option<&Request>, noticed: &mut Noticed) -> Res
                 Ok((Event::Malformed(cause), _)) => {
                     noticed.malformed.insert(printable(cause.as_bytes(), 200)).clone()
                 }
-                Ok(_) => noticed.malformed.insert("its agent answered out of turn".into()).clone(),
+                Ok(_) => noticed.malformed.insert("its init answered out of turn".into()).clone(),
                 // The jail's keeper is about to say why.
                 Err(ChannelError::Closed) => {
-                    agent = None;
+                    init = None;
                     continue;
                 }
                 Err(error) => error.to_string(),

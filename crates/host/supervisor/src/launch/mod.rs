@@ -13,20 +13,20 @@ use cofferdam_state::audit::{Copy, Log, Store};
 use cofferdam_state::registry::{Claim, remove_unused};
 use cofferdam_state::{State, random_hex};
 use cofferdam_sys::signal::{self, Signal};
-use cofferdam_tiers::{Attempted, Backend, Guest, Mishap};
+use cofferdam_tiers::{BootError, BootResult, Guest, Tier};
 use cofferdam_wire::init::{Command, Request, Streams};
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::DiskWatch;
 
 pub(crate) use self::claiming::{RestoreSource, new_layer};
 use self::handshake::Ready;
-pub(crate) use self::handshake::shake;
+pub(crate) use self::handshake::await_ready;
 pub(crate) use self::start_record::shown_policy;
 use crate::egress::{Egress, Published};
 use crate::journal::Journal;
 use crate::learn::Learner;
 use crate::supervise::{self, Progress, Supervisor};
-use crate::watch::{AuditFeed, Courier, Rules, Sensors, Sight, effective_rules, escape};
+use crate::watch::{AuditFeed, Coverage, Notifier, Rules, Sensors, effective_rules, escape};
 
 /// All of a launched sandbox that its supervisor does not hold.
 pub(crate) struct Launch {
@@ -38,7 +38,7 @@ pub(crate) struct Launch {
     /// The command, or what the commands of a long-lived sandbox start from.
     pub command: Command,
     pub learner: Option<Learner>,
-    pub sight: Sight,
+    pub coverage: Coverage,
     /// What the rules will miss on this host.
     blind_spot: Option<&'static str>,
 }
@@ -105,9 +105,18 @@ impl Launch {
             filter,
             programs: narrowing::programs(&spec.policy, view)?,
         };
-        let sight = Sight { syscalls: false, decoys: false, file_denials: false };
+        let coverage = Coverage { syscalls: false, decoys: false, file_denials: false };
         Ok((
-            Self { blueprint, guards, store, claim: None, command, learner: None, sight, blind_spot: None },
+            Self {
+                blueprint,
+                guards,
+                store,
+                claim: None,
+                command,
+                learner: None,
+                coverage,
+                blind_spot: None,
+            },
             feed,
         ))
     }
@@ -118,7 +127,7 @@ impl Launch {
     }
 
     /// Starts the guest, and waits until its init is ready.
-    fn boot(&mut self, tier: Box<dyn Backend>) -> Attempted<(Guest, Ready)> {
+    fn boot(&mut self, tier: Box<dyn Tier>) -> BootResult<(Guest, Ready)> {
         let Blueprint { spec, origin, .. } = &self.blueprint;
         let mut guest = tier.boot(&self.blueprint, &self.guards)?;
         if spec.is_learning
@@ -127,7 +136,7 @@ impl Launch {
             self.learner = Some(Learner::start(listener, guest.jail.layers())?);
         }
         let first = if spec.is_long_lived() { Request::Stay } else { Request::Start(self.command.clone()) };
-        let ready = shake(&guest, origin.memory().is_none().then_some(&first))?;
+        let ready = await_ready(&guest, origin.memory().is_none().then_some(&first))?;
         Ok((guest, ready))
     }
 
@@ -141,8 +150,8 @@ impl Launch {
         copy: Option<Copy>,
     ) -> Result<(Supervisor, Vec<OwnedFd>)> {
         let (watch, is_learning) = (&self.blueprint.spec.policy.watch, self.blueprint.spec.is_learning);
-        self.sight = sight(&guest, &self.blueprint);
-        let blind_spot = self.sight.check(&effective_rules(watch)?, watch.decoys)?;
+        self.coverage = coverage(&guest, &self.blueprint);
+        let blind_spot = self.coverage.check(&effective_rules(watch)?, watch.decoys)?;
         self.blind_spot = if is_learning { None } else { blind_spot };
         let disks = watch_disks(&self.blueprint)?;
         let signals = supervise::watch_signals().step("watch signals")?;
@@ -175,18 +184,18 @@ impl Launch {
     fn open_journal(&self, guest: Option<&Guest>, copy: Option<Copy>) -> Result<Journal> {
         let Blueprint { id, spec, layer, .. } = &self.blueprint;
         let max_bytes = spec.policy.limits.log.unwrap_or(defaults::LOG).bytes();
-        let first = start_record::build(&self.blueprint, guest.map(|guest| (guest, self.sight)));
+        let first = start_record::build(&self.blueprint, guest.map(|guest| (guest, self.coverage)));
         let mut log = Log::start(&self.store, id, copy, max_bytes, first)?;
         if layer.is_some() {
             log.keep_reserve();
         }
         let rules = Rules::new(effective_rules(&spec.policy.watch)?);
-        let courier = Courier::new(id, spec.name.clone(), spec.policy.watch.webhook.clone());
-        Ok(Journal::new(log, spec.policy.effective_limits(), rules, courier))
+        let notifier = Notifier::new(id, spec.name.clone(), spec.policy.watch.webhook.clone());
+        Ok(Journal::new(log, spec.policy.effective_limits(), rules, notifier))
     }
 
     /// A launch that failed has a log only if the guest attacked it.
-    fn record_failure(&self, error: Mishap, copy: Option<Copy>) -> Failure {
+    fn record_failure(&self, error: BootError, copy: Option<Copy>) -> Failure {
         let (failure, escape, malformed) = error.into_parts();
         if escape.is_none() && malformed.is_none() {
             return failure;
@@ -243,9 +252,9 @@ impl Launch {
     }
 }
 
-pub(crate) fn sight(guest: &Guest, blueprint: &Blueprint) -> Sight {
-    let (layers, is_guest) = (guest.jail.layers(), guest.behind.is_some());
-    Sight {
+pub(crate) fn coverage(guest: &Guest, blueprint: &Blueprint) -> Coverage {
+    let (layers, is_guest) = (guest.jail.layers(), guest.virtualizer.is_some());
+    Coverage {
         syscalls: is_guest || layers.reports_calls && !blueprint.spec.is_learning,
         decoys: is_guest && !blueprint.decoys.is_empty() || layers.leases_decoys,
         file_denials: blueprint.audits_files,

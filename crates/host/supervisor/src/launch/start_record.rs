@@ -7,7 +7,7 @@ use cofferdam_policy::{Policy, UpstreamProxy};
 use cofferdam_tiers::Guest;
 use serde_json::{Value, json};
 
-use crate::watch::Sight;
+use crate::watch::Coverage;
 
 /// A policy with its limits filled in, and without what may be secret.
 pub(crate) fn shown_policy(policy: &Policy) -> Policy {
@@ -22,9 +22,9 @@ pub(crate) fn shown_policy(policy: &Policy) -> Policy {
 
 pub(super) fn build(
     Blueprint { spec, image, view, origin, .. }: &Blueprint,
-    walls: Option<(&Guest, Sight)>,
+    walls: Option<(&Guest, Coverage)>,
 ) -> Value {
-    let (guest, sight) = walls.unzip();
+    let (guest, coverage) = walls.unzip();
     let (policy, webhook) =
         (shown_policy(&spec.policy), spec.policy.watch.webhook.as_ref().map(|webhook| webhook.host()));
     json!({
@@ -37,7 +37,7 @@ pub(super) fn build(
         "policy": policy,
         "warm": guest.and_then(|guest| guest.is_warm.then_some(true)),
         "layers": guest.map(|guest| guest.jail.layers()),
-        "sees": sight,
+        "sees": coverage,
         "webhook": webhook,
     })
 }

@@ -96,14 +96,14 @@ pub(crate) struct Relays {
 }
 
 impl Relays {
-    /// `fds` are the ends that the agent sent for `streams`.
+    /// `fds` are the ends that init sent for `streams`.
     pub fn start(
         streams: &Streams,
         mode: cofferdam_policy::Terminal,
         mut fds: impl Iterator<Item = OwnedFd>,
     ) -> io::Result<Self> {
         let mut next = || {
-            let fd = fds.next().ok_or_else(|| io::Error::other("the agent sent too few descriptors"))?;
+            let fd = fds.next().ok_or_else(|| io::Error::other("init sent too few descriptors"))?;
             rustix::io::ioctl_fionbio(&fd, true)?;
             io::Result::Ok(fd)
         };

@@ -94,7 +94,7 @@ impl Foreground<'_> {
         self.relays.terminal.iter_mut().for_each(|terminal| terminal.release());
         let (own, first) = (std::process::id(), self.supervisor.guest.jail.layers().pid);
         self.supervisor.journal.record("sandbox.freeze", json!({}));
-        self.supervisor.journal.courier.say(format!(
+        self.supervisor.journal.notifier.say(format!(
             "the sandbox is frozen; its first process is {first}. Resume it with `kill -USR1 {own}`, \
              or end it with Ctrl-C or `kill {own}`"
         ));

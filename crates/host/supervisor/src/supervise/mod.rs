@@ -98,7 +98,7 @@ impl Supervisor {
         let sources = [
             own,
             Some(self.signals.as_fd()),
-            (is_awake && !self.progress.is_mute).then(|| self.guest.agent.as_fd()),
+            (is_awake && !self.progress.is_mute).then(|| self.guest.init.as_fd()),
             Some(self.guest.jail.as_fd()),
             egress.map(AsFd::as_fd),
             calls.filter(|_| is_awake),
@@ -107,7 +107,7 @@ impl Supervisor {
         ];
         let next_tick = *self.progress.last_tick.get_or_insert_with(Instant::now) + TICK;
         let until = self.wake_at.map_or(next_tick, |time| time.min(next_tick));
-        let [is_called, signalled, agent, jail, egress, called, denied, knocked] =
+        let [is_called, signalled, init, jail, egress, called, denied, knocked] =
             readable(sources, Some(until.saturating_duration_since(Instant::now())))
                 .step("watch the sandbox")?;
         let mut turn = Turn { is_called, ..Turn::default() };
@@ -118,15 +118,15 @@ impl Supervisor {
         if signalled || called || denied {
             self.sense();
         }
-        // Before the agent, whose stream may start the proxy and so change what is readable.
+        // Before init, whose stream may start the proxy and so change what is readable.
         if egress {
             self.on_egress()?;
         }
         if knocked {
             self.on_published();
         }
-        if agent {
-            turn.event = self.on_agent()?;
+        if init {
+            turn.event = self.on_init()?;
         }
         if jail {
             self.on_jail()?;
@@ -173,8 +173,8 @@ impl Supervisor {
         self.sense();
         for _ in 0..1000 {
             let speaks =
-                readable([Some(self.guest.agent.as_fd())], Some(Duration::ZERO)).is_ok_and(|[speaks]| speaks);
-            match speaks.then(|| self.guest.agent.receive()) {
+                readable([Some(self.guest.init.as_fd())], Some(Duration::ZERO)).is_ok_and(|[speaks]| speaks);
+            match speaks.then(|| self.guest.init.receive()) {
                 Some(Ok(attempt @ (Event::Refused(_) | Event::Touched(_)))) => {
                     drop(self.on_event(attempt, Vec::new()))
                 }
@@ -217,12 +217,12 @@ impl Supervisor {
         self.guest.jail.set_frozen(frozen);
         // These hold what was already on its way out, and the shim times the guest.
         self.egress.iter_mut().for_each(|egress| egress.set_frozen(frozen));
-        self.guest.behind.iter().for_each(|behind| behind.shim.set_frozen(frozen));
+        self.guest.virtualizer.iter().for_each(|virtualizer| virtualizer.shim.set_frozen(frozen));
     }
 
-    /// A request fails only when the agent has died or hangs. Either way the sandbox ends, and a turn sees why.
+    /// A request fails only when init has died or hangs. Either way the sandbox ends, and a turn sees why.
     pub fn tell(&self, request: &Request) {
-        if self.guest.agent.send(request).is_err() {
+        if self.guest.init.send(request).is_err() {
             self.guest.jail.stop();
         }
     }
@@ -232,13 +232,13 @@ impl Supervisor {
             Notice::LimitHit(resource) => self.journal.hit(resource.into()),
             Notice::Ended(ending) => {
                 self.progress.is_over = true;
-                // The agent is dead, so what it said last is all there to read. A frozen shim would never say it.
+                // init is dead, so what it said last is all there to read. A frozen shim would never say it.
                 while !self.progress.is_mute && !self.progress.is_frozen {
-                    self.on_agent()?;
+                    self.on_init()?;
                 }
                 if !self.journal.is_explained() {
                     return Err(Failure::new(
-                        "keep the sandbox and its agent running",
+                        "keep the sandbox and its init running",
                         format_args!("it {ending}"),
                     ));
                 }
@@ -248,8 +248,8 @@ impl Supervisor {
     }
 
     /// Returns an event that is the caller's business.
-    fn on_agent(&mut self) -> Result<Option<(Event, Vec<OwnedFd>)>> {
-        let last = match self.guest.agent.receive_with() {
+    fn on_init(&mut self) -> Result<Option<(Event, Vec<OwnedFd>)>> {
+        let last = match self.guest.init.receive_with() {
             Ok((last @ (Event::Ended(_) | Event::Failed(_) | Event::Malformed(_)), _)) => Ok(last),
             Ok((event, fds)) => return self.on_event(event, fds),
             Err(error) => Err(error),
@@ -265,11 +265,11 @@ impl Supervisor {
                 self.journal.malformed(&error.to_string())
             }
             // A guest's kernel or VMM has ended, or will now, and the jail's keeper says how.
-            Err(ChannelError::Closed) if self.guest.behind.is_some() && !self.progress.is_over => {
+            Err(ChannelError::Closed) if self.guest.virtualizer.is_some() && !self.progress.is_over => {
                 drop(readable([Some(self.guest.jail.as_fd())], Some(20 * TICK)));
             }
             Ok(_) | Err(ChannelError::Closed) => {}
-            Err(error) => return Err(Failure::new("hear from the agent", error)),
+            Err(error) => return Err(Failure::new("hear from init", error)),
         }
         self.guest.jail.stop();
         Ok(None)
@@ -289,7 +289,7 @@ impl Supervisor {
             }
             Event::LimitHit(limit) => self.journal.hit(limit.into()),
             Event::Refused(call) => {
-                self.progress.guest_waits = self.guest.behind.is_some();
+                self.progress.guest_waits = self.guest.virtualizer.is_some();
                 self.journal.attempt(Attempt::Call(call));
             }
             Event::Touched(index) if usize::from(index) < self.decoys.len() => {

@@ -12,7 +12,7 @@ use cofferdam_state::snapshot::Draft;
 use cofferdam_wire::{Channel, Result, Sinks, Step};
 use rustix::event::{Timespec, epoll};
 
-use super::orders::{Answer, Order};
+use super::protocol::{ControlRequest, ControlResponse};
 
 /// A client that is stopped half-way through a message holds up the sandbox no longer than this.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -22,7 +22,7 @@ const LISTENER: u64 = 0;
 pub(super) type ClientId = u64;
 
 struct Client {
-    channel: Channel<Answer, Order>,
+    channel: Channel<ControlResponse, ControlRequest>,
     /// A fork's snapshot.
     held: Option<Draft>,
 }
@@ -50,7 +50,7 @@ impl Clients {
     }
 
     /// A client's order, or with none, its leaving.
-    pub fn next(&mut self) -> Option<(ClientId, Option<Order>)> {
+    pub fn next(&mut self) -> Option<(ClientId, Option<ControlRequest>)> {
         let mut events = Vec::with_capacity(1);
         epoll::wait(&self.ready, rustix::buffer::spare_capacity(&mut events), Some(&Timespec::default()))
             .ok()?;
@@ -81,7 +81,7 @@ impl Clients {
     }
 
     /// A client that cannot be answered is hung up on, and then seen to leave.
-    pub fn answer(&self, id: ClientId, answer: &Answer, fds: &[OwnedFd]) {
+    pub fn answer(&self, id: ClientId, answer: &ControlResponse, fds: &[OwnedFd]) {
         let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
         if let Some(client) =
             self.all.get(&id).filter(|client| client.channel.send_with(answer, &fds).is_err())
@@ -90,7 +90,7 @@ impl Clients {
         }
     }
 
-    pub fn answer_all(&self, answer: &Answer) {
+    pub fn answer_all(&self, answer: &ControlResponse) {
         self.all.keys().for_each(|id| self.answer(*id, answer, &[]));
     }
 

@@ -52,8 +52,8 @@ impl Warden {
             "pid": std::process::id(),
             "warm": guest.is_warm,
             "layers": observe(&guest.jail),
-            "shim": guest.behind.as_ref().map(|behind| observe(&behind.shim)),
-            "sees": self.launch.sight,
+            "shim": guest.virtualizer.as_ref().map(|virtualizer| observe(&virtualizer.shim)),
+            "sees": self.launch.coverage,
             "grants": grants,
             "egress_stop": self.supervisor.journal.egress_stop(),
             "usage": {

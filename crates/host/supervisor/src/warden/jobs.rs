@@ -12,12 +12,12 @@ use cofferdam_policy::printable;
 use cofferdam_state::random_hex;
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::init::{Command, Ending, Event, Purpose, Request, Streams};
-use cofferdam_wire::job::{Errand, JobEvent, JobId, JobRequest, MAX_JOBS, TERM_GRACE, TERMINATE};
+use cofferdam_wire::job::{JobEvent, JobId, JobRequest, MAX_JOBS, TERM_GRACE, TERMINATE, Transfer};
 use cofferdam_wire::{Failure, Result, Step};
 use serde_json::{Value, json};
 
 use super::clients::ClientId;
-use super::orders::{Answer, Exec};
+use super::protocol::{ControlResponse, Exec};
 use super::{PIPES, Warden};
 use crate::egress::OWNERS_TICKETS;
 use crate::journal::status;
@@ -132,10 +132,10 @@ impl Warden {
         self.supervisor.journal.record_order(kind, fields).inspect_err(|_| _ = self.jobs.remove(&id))
     }
 
-    pub(super) fn send_on_errand(&mut self, client: ClientId, mut errand: Errand) -> Result<()> {
+    pub(super) fn start_transfer(&mut self, client: ClientId, mut transfer: Transfer) -> Result<()> {
         let id = self.admit("reach the sandbox's files", Job::brief(client))?;
-        let direction = if matches!(errand, Errand::Pack(_)) { "out" } else { "in" };
-        if let Errand::Pack(path) | Errand::Unpack(path) = &mut errand {
+        let direction = if matches!(transfer, Transfer::Pack(_)) { "out" } else { "in" };
+        if let Transfer::Pack(path) | Transfer::Unpack(path) = &mut transfer {
             *path = self.path_inside(path);
             self.record_start(
                 id,
@@ -143,7 +143,7 @@ impl Warden {
                 json!({ "direction": direction, "path": path.to_string_lossy() }),
             )?;
         }
-        self.supervisor.tell(&Request::Errand(id, errand));
+        self.supervisor.tell(&Request::Transfer(id, transfer));
         Ok(())
     }
 
@@ -154,7 +154,7 @@ impl Warden {
         Ok(())
     }
 
-    pub(super) fn steer(&mut self, client: ClientId, request: JobRequest) -> Option<Answer> {
+    pub(super) fn steer(&mut self, client: ClientId, request: JobRequest) -> Option<ControlResponse> {
         let id = *self.jobs.iter().find(|(_, job)| job.client == client)?.0;
         if self.postponed.len() < MAX_POSTPONED {
             self.send(id, request);
@@ -190,7 +190,7 @@ impl Warden {
                     (job.stage, job.deadline) = (Stage::Killed, Some(now + KILL_TIME));
                     signals.push((*id, Signal::KILL.as_raw()));
                 }
-                Stage::Killed if !is_frozen && self.supervisor.guest.behind.is_some() => {
+                Stage::Killed if !is_frozen && self.supervisor.guest.virtualizer.is_some() => {
                     return Err(Failure::new("end a command that timed out", "the guest does not"));
                 }
                 // The time of a pause does not count.
@@ -216,7 +216,7 @@ impl Warden {
         self.jobs
             .values()
             .filter(|job| !job.is_brief)
-            .for_each(|job| self.clients.answer(job.client, &Answer::Done(lines.clone()), &[]));
+            .for_each(|job| self.clients.answer(job.client, &ControlResponse::Done(lines.clone()), &[]));
     }
 
     /// Their sandbox has been replaced.
@@ -227,7 +227,7 @@ impl Warden {
             (!job.is_brief).then(|| {
                 self.supervisor.journal.record("exec.exit", json!({ "job": label(id), "status": status }))
             });
-            self.clients.answer(job.client, &Answer::Over { status, lines: lines.clone() }, &[]);
+            self.clients.answer(job.client, &ControlResponse::Over { status, lines: lines.clone() }, &[]);
         }
     }
 
@@ -235,7 +235,7 @@ impl Warden {
     pub(super) fn on_event(&mut self, event: Event, fds: Vec<OwnedFd>) -> Result<Option<Event>> {
         let (id, event) = match event {
             Event::Job(id, event) => (id, event),
-            Event::Stream(Purpose::Errand(id)) => (id, JobEvent::Started { pid: 0 }),
+            Event::Stream(Purpose::Transfer(id)) => (id, JobEvent::Started { pid: 0 }),
             Event::Stream(Purpose::Inbound(ticket)) | Event::Unanswered(ticket) => {
                 (ticket.into(), JobEvent::Started { pid: 0 })
             }
@@ -246,7 +246,7 @@ impl Warden {
         let (answer, status) = match event {
             JobEvent::Started { pid } => {
                 self.jobs.extend((!job.is_brief).then_some((id, job)));
-                (Answer::Started(pid), None)
+                (ControlResponse::Started(pid), None)
             }
             JobEvent::Ended(_) if self.grace.is_some() => {
                 self.supervisor
@@ -268,10 +268,10 @@ impl Warden {
                     narrowing::hint(&self.launch.blueprint.spec.policy)
                         .filter(|_| ending != Ending::Exited(0)),
                 );
-                (Answer::Ended { ending, is_late, lines }, Some(status))
+                (ControlResponse::Ended { ending, is_late, lines }, Some(status))
             }
             JobEvent::Failed(cause) => (
-                Answer::Failed(Failure::new("run the command", printable(cause.as_bytes(), 300))),
+                ControlResponse::Failed(Failure::new("run the command", printable(cause.as_bytes(), 300))),
                 Some(status::NEVER_STARTED),
             ),
         };

@@ -4,8 +4,8 @@ mod clients;
 mod grants;
 mod inspect;
 mod jobs;
-pub(crate) mod orders;
-mod states;
+pub(crate) mod protocol;
+mod snapshots;
 mod timeout;
 
 use std::collections::BTreeMap;
@@ -26,7 +26,7 @@ use serde_json::json;
 
 use self::clients::{ClientId, Clients};
 use self::jobs::Job;
-use self::orders::{Answer, Charter, Order};
+use self::protocol::{ControlRequest, ControlResponse, StartRequest};
 use crate::launch::{Launch, RestoreSource};
 use crate::supervise::Supervisor;
 
@@ -60,22 +60,26 @@ pub(crate) fn main() -> io::Result<()> {
     rustix::process::setsid()?;
     cofferdam_sys::signal::reset_all()?;
     cofferdam_sys::signal::block(&[Signal::PIPE])?;
-    let starter =
-        Channel::<Answer, Charter>::new(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
+    let starter = Channel::<ControlResponse, StartRequest>::new(rustix::io::fcntl_dupfd_cloexec(
+        rustix::stdio::stdin(),
+        3,
+    )?);
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
-    let charter = starter.receive().map_err(io::Error::other)?;
-    let is_recovering = matches!(charter, Charter::Recover(_));
-    let mut warden = match Warden::start(charter) {
+    let request = starter.receive().map_err(io::Error::other)?;
+    let is_recovering = matches!(request, StartRequest::Recover(_));
+    let mut warden = match Warden::start(request) {
         Ok(warden) => warden,
         Err(failure) => {
-            return starter.send(&Answer::Failed(name_full_disk(failure))).map_err(io::Error::other);
+            return starter.send(&ControlResponse::Failed(name_full_disk(failure))).map_err(io::Error::other);
         }
     };
     // It must not keep a filesystem of the caller's busy.
     let _ = std::env::set_current_dir("/");
     let notices = warden.launch.notices(&warden.supervisor.guest);
     // Nobody would know of a sandbox whose id was never heard.
-    if is_recovering || starter.send(&Answer::Ready(warden.claim.record.id.clone(), notices)).is_err() {
+    if is_recovering
+        || starter.send(&ControlResponse::Ready(warden.claim.record.id.clone(), notices)).is_err()
+    {
         warden.finish();
     }
     let starter = is_recovering.then_some(starter);
@@ -85,12 +89,12 @@ pub(crate) fn main() -> io::Result<()> {
     starter.map_or(Ok(()), |starter| starter.send(&last)).map_err(io::Error::other)
 }
 
-fn read_charter(charter: Charter) -> Result<(Spec, Option<RestoreSource>)> {
-    let (mut record, origin, claim, name) = match charter {
-        Charter::Create(spec) => {
+fn read_request(request: StartRequest) -> Result<(Spec, Option<RestoreSource>)> {
+    let (mut record, origin, claim, name) = match request {
+        StartRequest::Create(spec) => {
             return Ok((serde_json::from_str(&spec).step("read the sandbox's policy")?, None));
         }
-        Charter::Fork { parent, name, snapshot, depth, policy } => {
+        StartRequest::Fork { parent, name, snapshot, depth, policy } => {
             let folder = Folder::find(&parent)?;
             let mut record = folder.read()?;
             if let Some(policy) = policy {
@@ -98,12 +102,12 @@ fn read_charter(charter: Charter) -> Result<(Spec, Option<RestoreSource>)> {
             }
             (record, Origin::Snapshot(Restoring::open(&folder, &snapshot, depth)?), None, name)
         }
-        Charter::Revive { id, snapshot, depth } => {
+        StartRequest::Revive { id, snapshot, depth } => {
             let claim = Claim::revive(Folder::find(&id)?)?;
             let (record, origin) = (claim.record.clone(), Restoring::open(&claim.folder, &snapshot, depth)?);
             (record.clone(), Origin::Snapshot(origin), Some(claim), record.name)
         }
-        Charter::Recover(id) => {
+        StartRequest::Recover(id) => {
             let claim = Claim::revive(Folder::find(&id)?)?;
             let mut record = claim.record.clone();
             // No workload runs.
@@ -120,8 +124,8 @@ fn read_charter(charter: Charter) -> Result<(Spec, Option<RestoreSource>)> {
 }
 
 impl Warden {
-    fn start(charter: Charter) -> Result<Self> {
-        let (spec, source) = read_charter(charter)?;
+    fn start(request: StartRequest) -> Result<Self> {
+        let (spec, source) = read_request(request)?;
         let (mut launch, mut supervisor, _) = Launch::start(spec, PIPES, source)?;
         let claim = launch.claim.take().ok_or("it has a command").step("keep the sandbox")?;
         let clients = Clients::listen(&claim.folder)?;
@@ -193,7 +197,9 @@ impl Warden {
         {
             Some((client, Some(order))) => match self.obey(client, order) {
                 Ok(answer) => answer.iter().for_each(|answer| self.clients.answer(client, answer, &[])),
-                Err(failure) => self.clients.answer(client, &Answer::Failed(name_full_disk(failure)), &[]),
+                Err(failure) => {
+                    self.clients.answer(client, &ControlResponse::Failed(name_full_disk(failure)), &[])
+                }
             },
             Some((client, None)) => self.abandon(client),
             None => {}
@@ -211,42 +217,48 @@ impl Warden {
     }
 
     /// With no answer, one follows later.
-    fn obey(&mut self, client: ClientId, order: Order) -> Result<Option<Answer>> {
-        let done = |lines| Some(Answer::Done(lines));
+    fn obey(&mut self, client: ClientId, order: ControlRequest) -> Result<Option<ControlResponse>> {
+        let done = |lines| Some(ControlResponse::Done(lines));
         Ok(match order {
-            Order::Stop => {
+            ControlRequest::Stop => {
                 self.finish();
                 None
             }
-            Order::TimeOut => {
+            ControlRequest::TimeOut => {
                 self.time_out();
                 None
             }
-            Order::MendRecord => {
+            ControlRequest::MendRecord => {
                 done(self.claim.folder.write(&self.claim.record, true).map(|()| Vec::new())?)
             }
-            Order::UnlessFrozen(_) if self.supervisor.journal.verdict() != Action::Log => {
+            ControlRequest::UnlessFrozen(_) if self.supervisor.journal.verdict() != Action::Log => {
                 return Err(Failure::new("use the sandbox", "an alert has frozen it").remedy("ask its owner"));
             }
-            Order::UnlessFrozen(order) => return self.obey(client, *order),
-            Order::Discard => None,
-            Order::Inspect => Some(Answer::Text(self.inspect()?.to_string())),
-            Order::Signal(_) | Order::Resize(_) if self.is_stopping() => None,
+            ControlRequest::UnlessFrozen(order) => return self.obey(client, *order),
+            ControlRequest::Discard => None,
+            ControlRequest::Inspect => Some(ControlResponse::Text(self.inspect()?.to_string())),
+            ControlRequest::Signal(_) | ControlRequest::Resize(_) if self.is_stopping() => None,
             _ if self.is_stopping() => return Err(Failure::new("use the sandbox", "it is stopping")),
-            Order::Extend(by) => Some(Answer::Expires(self.extend(by)?)),
-            Order::Exec(exec, streams) => self.exec(client, exec, streams).map(|()| None)?,
-            Order::Errand(errand) => self.send_on_errand(client, errand).map(|()| None)?,
-            Order::Dial(port) => self.dial(client, port).map(|()| None)?,
-            Order::SetLists(lists) => done(self.set_lists(&lists).map(|()| Vec::new())?),
-            Order::Signal(number) => self.steer(client, cofferdam_wire::job::JobRequest::Signal(number)),
-            Order::Resize(size) => self.steer(client, cofferdam_wire::job::JobRequest::Resize(size)),
-            Order::Pause => done(self.set_paused(true).map(|()| Vec::new())?),
-            Order::Resume => done(self.set_paused(false).map(|()| Vec::new())?),
-            Order::Snapshot(name, depth) => Some(Answer::Text(self.snapshot(client, name, depth)?)),
-            Order::Rollback(name, depth) => done(self.roll_back(&name, depth, "asked").map(|()| Vec::new())?),
-            Order::Grant(rule, time) => done(self.grant(&rule, time)?),
-            Order::Revoke(rule) => done(self.revoke(&rule)?),
-            Order::Environment => Some(Answer::Environment(std::env::vars_os().collect())),
+            ControlRequest::Extend(by) => Some(ControlResponse::Expires(self.extend(by)?)),
+            ControlRequest::Exec(exec, streams) => self.exec(client, exec, streams).map(|()| None)?,
+            ControlRequest::Transfer(transfer) => self.start_transfer(client, transfer).map(|()| None)?,
+            ControlRequest::Dial(port) => self.dial(client, port).map(|()| None)?,
+            ControlRequest::SetLists(lists) => done(self.set_lists(&lists).map(|()| Vec::new())?),
+            ControlRequest::Signal(number) => {
+                self.steer(client, cofferdam_wire::job::JobRequest::Signal(number))
+            }
+            ControlRequest::Resize(size) => self.steer(client, cofferdam_wire::job::JobRequest::Resize(size)),
+            ControlRequest::Pause => done(self.set_paused(true).map(|()| Vec::new())?),
+            ControlRequest::Resume => done(self.set_paused(false).map(|()| Vec::new())?),
+            ControlRequest::Snapshot(name, depth) => {
+                Some(ControlResponse::Text(self.snapshot(client, name, depth)?))
+            }
+            ControlRequest::Rollback(name, depth) => {
+                done(self.roll_back(&name, depth, "asked").map(|()| Vec::new())?)
+            }
+            ControlRequest::Grant(rule, time) => done(self.grant(&rule, time)?),
+            ControlRequest::Revoke(rule) => done(self.revoke(&rule)?),
+            ControlRequest::Environment => Some(ControlResponse::Environment(std::env::vars_os().collect())),
         })
     }
 
@@ -294,7 +306,7 @@ impl Warden {
         }
     }
 
-    fn conclude(self, attended: Result<()>) -> Answer {
+    fn conclude(self, attended: Result<()>) -> ControlResponse {
         let Self { supervisor, mut launch, claim, clients, .. } = self;
         launch.claim = Some(claim);
         let (mut journal, escape) = launch.conclude(supervisor, attended);
@@ -306,7 +318,7 @@ impl Warden {
             claim.close(outcome.reason);
         });
         let lines = news.into_iter().filter(|line| !outcome.errors.contains(line)).collect::<Vec<_>>();
-        let last = Answer::Over {
+        let last = ControlResponse::Over {
             status: outcome.status,
             lines: [lines, outcome.errors, outcome.summary, evidence.into_iter().collect()].concat(),
         };

@@ -16,7 +16,7 @@ const MAX_TIME_LEFT: Duration = Duration::from_hours(365 * 24);
 
 pub(super) struct Grace {
     end: Instant,
-    /// The agent has said that no process is left.
+    /// init has said that no process is left.
     pub is_workload_gone: bool,
 }
 

@@ -20,13 +20,13 @@ pub(crate) enum Attempt {
 
 /// Which sorts of attempt can be seen in one sandbox.
 #[derive(Clone, Copy, Serialize)]
-pub(crate) struct Sight {
+pub(crate) struct Coverage {
     pub syscalls: bool,
     pub decoys: bool,
     pub file_denials: bool,
 }
 
-impl Sight {
+impl Coverage {
     /// What cannot be seen although the policy counts on it, and why.
     fn gap(self, rule: &AlertRule, wants_decoys: bool) -> Option<&'static str> {
         match rule.on {

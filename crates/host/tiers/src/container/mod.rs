@@ -1,4 +1,4 @@
-//! The container tier: the agent is the jail's first process, and the workload runs on the host's kernel.
+//! The container tier: init is the jail's first process, and the workload runs on the host's kernel.
 
 use std::os::fd::AsFd;
 
@@ -6,10 +6,10 @@ use cofferdam_blueprint::{Blueprint, Capabilities, Guards, OwnBinary, Spec, entr
 use cofferdam_jail::{Entry, Filter, JailPlan, Kind, Launcher};
 use cofferdam_wire::{Channel, Result, Step};
 
-use crate::error::Attempted;
+use crate::error::BootResult;
 use crate::guest::Guest;
 use crate::resources::{PATIENCE, resources};
-use crate::tier::{Backend, Vacancy, restore_files};
+use crate::tier::{JailTemplate, Tier, restore_files};
 
 pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     outer_process: "the workload",
@@ -24,7 +24,7 @@ pub(crate) const CAPABILITIES: Capabilities = Capabilities {
 
 struct Container(Launcher);
 
-pub(crate) fn open(spec: &Spec) -> Result<Box<dyn Backend>> {
+pub(crate) fn open(spec: &Spec) -> Result<Box<dyn Tier>> {
     Ok(Box::new(Container(Launcher::new(&resources(spec))?)))
 }
 
@@ -43,24 +43,24 @@ fn plan(blueprint: &Blueprint, guards: &Guards) -> JailPlan {
     plan
 }
 
-impl Backend for Container {
-    fn vacancy(&self, blueprint: &Blueprint, guards: &Guards) -> Result<Vacancy> {
-        Ok(Vacancy { plan: plan(blueprint, guards), program: None, root: "/", _staging: None })
+impl Tier for Container {
+    fn jail_template(&self, blueprint: &Blueprint, guards: &Guards) -> Result<JailTemplate> {
+        Ok(JailTemplate { plan: plan(blueprint, guards), program: None, root: "/", _staging: None })
     }
 
-    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Attempted<Guest> {
-        let (agent, socket) = Channel::pair().step("make the agent's channel")?;
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> BootResult<Guest> {
+        let (init, socket) = Channel::pair().step("make init's channel")?;
         let mut plan = plan(blueprint, guards);
         let archive = restore_files(blueprint, &mut plan)?;
         let fds: Vec<_> = [socket.as_fd()].into_iter().chain(archive.as_ref().map(AsFd::as_fd)).collect();
         let jail = self.0.launch(plan, &fds)?;
         Ok(Guest {
-            agent: agent.with_patience(PATIENCE),
+            init: init.with_patience(PATIENCE),
             jail,
-            behind: None,
+            virtualizer: None,
             boot_time: PATIENCE,
             copy_back: None,
-            saver: None,
+            snapshotter: None,
             is_warm: false,
         })
     }

@@ -15,9 +15,9 @@ use cofferdam_wire::{Channel, Failure, Result, Step};
 use rustix::fs::{Mode, OFlags};
 
 use super::{ROOT, SANDBOX};
-use crate::error::Attempted;
-use crate::guest::Saver;
-use crate::helper::Words;
+use crate::error::BootResult;
+use crate::guest::Snapshotter;
+use crate::helper::HelperMessage;
 
 /// In runsc's jail.
 pub(super) const OUT: &str = "/checkpoint";
@@ -37,7 +37,7 @@ pub(super) fn engine(runsc: &Program, has_image: bool) -> Result<String> {
 }
 
 pub(super) struct Checkpointer {
-    pub aide: Channel<Words, Words>,
+    pub helper: Channel<HelperMessage, HelperMessage>,
     pub runsc: Program,
     pub flags: Vec<String>,
     /// The host's side of [`OUT`].
@@ -48,17 +48,17 @@ pub(super) struct Checkpointer {
 }
 
 impl Checkpointer {
-    pub fn channel() -> Result<(Channel<Words, Words>, OwnedFd)> {
+    pub fn channel() -> Result<(Channel<HelperMessage, HelperMessage>, OwnedFd)> {
         Channel::pair()
-            .map(|(aide, socket)| (aide.with_patience(PATIENCE), socket))
-            .step("make the aide's channel")
+            .map(|(helper, socket)| (helper.with_patience(PATIENCE), socket))
+            .step("make the helper's channel")
     }
 
     fn order(&self, words: &[&str]) -> Result<()> {
         let step = format_args!("{} the sandbox", words[0]);
         let all = self.flags.iter().cloned().chain(words.iter().chain([&SANDBOX]).map(|word| (*word).into()));
-        self.aide.send(&Words(all.collect())).step(step)?;
-        let Words(errors) = self.aide.receive().step(step)?;
+        self.helper.send(&HelperMessage(all.collect())).step(step)?;
+        let HelperMessage(errors) = self.helper.receive().step(step)?;
         errors.first().map_or(Ok(()), |error| Err(Failure::new(step, printable(error.as_bytes(), 400))))
     }
 
@@ -109,8 +109,8 @@ impl Checkpointer {
     }
 }
 
-impl Saver for Checkpointer {
-    fn save(&mut self, jail: &Jail, draft: &mut Draft, with_memory: bool) -> Attempted<Option<String>> {
+impl Snapshotter for Checkpointer {
+    fn save(&mut self, jail: &Jail, draft: &mut Draft, with_memory: bool) -> BootResult<Option<String>> {
         self.order(&["pause"])?;
         let saved = self.save_paused(jail, draft, with_memory);
         self.order(&["resume"])?;

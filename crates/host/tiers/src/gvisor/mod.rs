@@ -18,12 +18,12 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use self::checkpoint::Checkpointer;
-use crate::error::Attempted;
-use crate::guest::{Behind, Guest, Saver};
+use crate::error::BootResult;
+use crate::guest::{Guest, Snapshotter, Virtualizer};
 use crate::program::{Given, Invocation, Running, guest_program, launch};
 use crate::resources::PATIENCE;
 use crate::shim;
-use crate::tier::{Backend, Vacancy, restore_files};
+use crate::tier::{JailTemplate, Tier, restore_files};
 
 pub(super) const ROOT: &str = "/rootfs";
 /// The name that runsc knows it by.
@@ -60,7 +60,7 @@ fn resources(spec: &Spec) -> Resources {
     resources
 }
 
-pub(crate) fn open(spec: &Spec) -> Result<Box<dyn Backend>> {
+pub(crate) fn open(spec: &Spec) -> Result<Box<dyn Tier>> {
     Ok(Box::new(Gvisor(Launcher::new(&resources(spec))?)))
 }
 
@@ -103,7 +103,7 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
         .ok_or_else(|| Failure::new("use the gvisor tier", "runsc is not on PATH").remedy(GET_RUNSC))?;
     check_age(&runsc, &blueprint.state)?;
     let (mut program, command) = guest_program(cofferdam_relay::ON_GVISOR)?;
-    let (memory, has_aide) =
+    let (memory, has_helper) =
         (blueprint.origin.memory(), blueprint.spec.is_long_lived() && blueprint.check_snapshots().is_ok());
     let parts = |prefix: &'static str, directory: &'static str| {
         let all = memory
@@ -127,7 +127,7 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
     }
     // gVisor has its own.
     inside.retain(|entry| !entry.path.starts_with("/proc") && !entry.path.starts_with("/dev"));
-    let specification = specification(blueprint, &inside, &command, has_aide)?;
+    let specification = specification(blueprint, &inside, &command, has_helper)?;
     inside.extend(
         ["/proc", "/dev", "/sys"].into_iter().map(|path| Entry::new(path, Kind::Scratch { mode: 0o555 })),
     );
@@ -156,11 +156,11 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
     for (place, source) in parts(checkpoint::KERNEL_PART, IN) {
         plan.entries.push(host_file(place, &source, Access::Read)?);
     }
-    if let Some(out) = checkpoint_directory(blueprint).filter(|_| has_aide) {
+    if let Some(out) = checkpoint_directory(blueprint).filter(|_| has_helper) {
         std::fs::create_dir(&out).step("make a directory for checkpoints")?;
         plan.entries.push(host_file(checkpoint::OUT, &out, Access::Write)?);
     }
-    let rootless = if has_aide { "--allow-flag-override" } else { "--rootless" };
+    let rootless = if has_helper { "--allow-flag-override" } else { "--rootless" };
     let mut words = vec![rootless, "--network=none", "--ignore-cgroups", "--root=/state"];
     // Only in gVisor's own memory can root give a file to another user.
     words.push(if owns_root(blueprint) { "--overlay2=root:memory" } else { "--overlay2=none" });
@@ -170,7 +170,7 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
     let arguments = [&["/bin/runsc"], words.as_slice(), start, &["--bundle=/bundle", SANDBOX]].concat();
     let invocation = Invocation {
         arguments: arguments.into_iter().map(Into::into).collect(),
-        has_aide,
+        has_helper,
         ..Invocation::default()
     };
     blueprint.spec.weaken(&mut plan);
@@ -181,16 +181,21 @@ fn checkpoint_directory(blueprint: &Blueprint) -> Option<PathBuf> {
     blueprint.layer.as_ref().map(|layer| layer.join("checkpoint"))
 }
 
-impl Backend for Gvisor {
-    fn vacancy(&self, blueprint: &Blueprint, guards: &Guards) -> Result<Vacancy> {
+impl Tier for Gvisor {
+    fn jail_template(&self, blueprint: &Blueprint, guards: &Guards) -> Result<JailTemplate> {
         let Prepared { plan, invocation, .. } = prepare(blueprint, guards)?;
-        Ok(Vacancy { plan, program: invocation.arguments.into_iter().next(), root: ROOT, _staging: None })
+        Ok(JailTemplate {
+            plan,
+            program: invocation.arguments.into_iter().next(),
+            root: ROOT,
+            _staging: None,
+        })
     }
 
-    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> Attempted<Guest> {
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> BootResult<Guest> {
         let Prepared { mut plan, invocation, runsc, flags, program } = prepare(blueprint, guards)?;
         let (link, theirs) = UnixStream::pair().step("make the guest's channel")?;
-        let (aide, socket) = invocation.has_aide.then(Checkpointer::channel).transpose()?.unzip();
+        let (helper, socket) = invocation.has_helper.then(Checkpointer::channel).transpose()?.unzip();
         let archive = restore_files(blueprint, &mut plan)?;
         let given = Given {
             input: Some(theirs.as_fd()),
@@ -204,39 +209,41 @@ impl Backend for Gvisor {
             is_cold: blueprint.origin.memory().is_none(),
             changes: None,
         };
-        let (agent, shim) = shim::start(blueprint, &jail, Vec::new(), &link)?;
-        let saver = aide.zip(checkpoint_directory(blueprint)).map(|(aide, out)| -> Result<Box<dyn Saver>> {
-            let open = |(place, source): &(String, PathBuf)| {
-                Ok((place.replace("/.cofferdam/", ""), File::open(source)?))
-            };
-            let program = program
-                .iter()
-                .map(open)
-                .collect::<std::io::Result<_>>()
-                .step("open Cofferdam's own binary")?;
-            Ok(Box::new(Checkpointer {
-                aide,
-                runsc,
-                flags,
-                out,
-                program,
-                has_image: blueprint.image.is_some(),
-            }))
-        });
+        let (init, shim) = shim::start(blueprint, &jail, Vec::new(), &link)?;
+        let snapshotter = helper.zip(checkpoint_directory(blueprint)).map(
+            |(helper, out)| -> Result<Box<dyn Snapshotter>> {
+                let open = |(place, source): &(String, PathBuf)| {
+                    Ok((place.replace("/.cofferdam/", ""), File::open(source)?))
+                };
+                let program = program
+                    .iter()
+                    .map(open)
+                    .collect::<std::io::Result<_>>()
+                    .step("open Cofferdam's own binary")?;
+                Ok(Box::new(Checkpointer {
+                    helper,
+                    runsc,
+                    flags,
+                    out,
+                    program,
+                    has_image: blueprint.image.is_some(),
+                }))
+            },
+        );
         // It passes on, as a shell would, the signal that ended its kernel.
-        let behind = Behind {
+        let virtualizer = Virtualizer {
             shim,
             console,
             name: "runsc",
             own_breach: Some(Ending::Exited(128 + Signal::SYS.as_raw())),
         };
         Ok(Guest {
-            agent,
+            init,
             jail,
-            behind: Some(behind),
+            virtualizer: Some(virtualizer),
             boot_time: PATIENCE,
             copy_back: None,
-            saver: saver.transpose()?,
+            snapshotter: snapshotter.transpose()?,
             is_warm: false,
         })
     }
@@ -251,7 +258,7 @@ fn specification(
     blueprint: &Blueprint,
     inside: &[Entry],
     command: &[String],
-    has_aide: bool,
+    has_helper: bool,
 ) -> Result<Value> {
     let mut mounts = vec![
         json!({ "destination": "/dev/shm", "type": "tmpfs", "source": "tmpfs", "options": ["mode=1777", format!("size={}", resources(&blueprint.spec).scratch_bytes)] }),
@@ -269,7 +276,7 @@ fn specification(
         let options = ["rbind", "nosuid", "nodev", mode];
         mounts.push(json!({ "destination": destination, "type": "bind", "source": beneath_root(path), "options": options }));
     }
-    // The guest's first process drops these before it starts the agent.
+    // The guest's first process drops these before it starts init.
     let capabilities = [
         "CHOWN",
         "DAC_OVERRIDE",
@@ -289,7 +296,7 @@ fn specification(
         "ociVersion": "1.0.2",
         "hostname": HOSTNAME,
         // `restore` refuses this as a flag, but builds the same sandbox with it.
-        "annotations": if has_aide { json!({ "dev.gvisor.flag.rootless": "true" }) } else { json!({}) },
+        "annotations": if has_helper { json!({ "dev.gvisor.flag.rootless": "true" }) } else { json!({}) },
         // The jail's own mounts decide what is read-only, and runsc may not change them.
         "root": { "path": ROOT, "readonly": false },
         "mounts": mounts,

@@ -21,8 +21,8 @@ use serde_json::json;
 use super::control::Control;
 use super::vmm;
 use super::vmm::{Memory, Monitor, SAVED, SAVING};
-use crate::error::{Attempted, Mishap};
-use crate::guest::Saver;
+use crate::error::{BootError, BootResult};
+use crate::guest::Snapshotter;
 use crate::program::{Given, Invocation, Running, guest_program, launch};
 
 pub(super) const NAME: &str = "the VMM";
@@ -97,7 +97,7 @@ impl Machine {
         launcher: Launcher,
         (plan, invocation): (JailPlan, Invocation),
         memory: Option<&File>,
-    ) -> Attempted<Started> {
+    ) -> BootResult<Started> {
         if self.monitor.vmm == Vmm::Firecracker {
             let mut running = launch(launcher, plan, &invocation, &Given::default())?;
             let link = running.listener.take().ok_or("it has no listener").step("start Firecracker")?;
@@ -118,12 +118,12 @@ impl Machine {
         })
     }
 
-    pub fn fail(&self, running: &Running, failure: Failure) -> Mishap {
+    pub fn fail(&self, running: &Running, failure: Failure) -> BootError {
         running.fail(failure, NAME, self.monitor.own_breach())
     }
 
     /// Returns with the guest running.
-    pub fn restore(&self, launcher: Launcher, snapshot: &Path) -> Attempted<Started> {
+    pub fn restore(&self, launcher: Launcher, snapshot: &Path) -> BootResult<Started> {
         let (mut plan, invocation) = self.plan(None, Memory::CopyOnWrite)?;
         let [state, memory] = PARTS.map(|part| File::open(snapshot.join(part)).step("open the snapshot"));
         for (place, part) in SAVED.into_iter().zip(PARTS).filter(|_| self.monitor.vmm == Vmm::Firecracker) {
@@ -182,7 +182,7 @@ impl Machine {
 
     /// QEMU can leave its memory as a plain file only if that is where it lives. So the machine moves to a second
     /// QEMU, in a jail of its own, which never runs it.
-    fn write_through_second(&self, control: &mut Control, draft: &mut Draft) -> Attempted<()> {
+    fn write_through_second(&self, control: &mut Control, draft: &mut Draft) -> BootResult<()> {
         let mut second =
             self.start(self.launcher()?, self.plan(None, Memory::Shared)?, Some(&self.add_memory(draft)?))?;
         let mut write = || {
@@ -206,8 +206,8 @@ pub(super) struct Live {
     pub engine: String,
 }
 
-impl Saver for Live {
-    fn save(&mut self, _: &Jail, draft: &mut Draft, with_memory: bool) -> Attempted<Option<String>> {
+impl Snapshotter for Live {
+    fn save(&mut self, _: &Jail, draft: &mut Draft, with_memory: bool) -> BootResult<Option<String>> {
         let Self { machine, control, engine } = self;
         machine.set_paused(control, true)?;
         let mut save = || {

@@ -25,12 +25,12 @@ use self::disks::Staging;
 use self::machine::{Live, Machine, Started};
 use self::vmm::{Memory, Monitor};
 use self::warm::Template;
-use crate::error::{Attempted, Mishap};
-use crate::guest::{Behind, COPY_BACK_TIME, Guest, Saver};
+use crate::error::{BootError, BootResult};
+use crate::guest::{COPY_BACK_TIME, Guest, Snapshotter, Virtualizer};
 use crate::program::Running;
 use crate::resources::Amounts;
 use crate::shim;
-use crate::tier::{Backend, Vacancy};
+use crate::tier::{JailTemplate, Tier};
 
 /// For the VMM, its translated code, and the host's cache of the disks.
 const VMM_OVERHEAD_BYTES: u64 = 768 << 20;
@@ -70,7 +70,7 @@ fn resources(spec: &Spec) -> Resources {
     }
 }
 
-pub(crate) fn open(spec: &Spec) -> Result<Box<dyn Backend>> {
+pub(crate) fn open(spec: &Spec) -> Result<Box<dyn Tier>> {
     if spec.policy.image.is_none() {
         return Err(Failure::new("use the microvm tier", "a microVM needs an image")
                 .remedy("get one with `cofferdam image pull debian` or `cofferdam image import NAME PATH`, and pass --image"));
@@ -140,16 +140,16 @@ fn kernel() -> Result<Kernel> {
 }
 
 /// Returns whether the start was warm. If the cache fails, a boot either works or says why.
-fn start_fresh(launcher: Launcher, machine: &Machine, staging: &Staging) -> Attempted<(Started, bool)> {
+fn start_fresh(launcher: Launcher, machine: &Machine, staging: &Staging) -> BootResult<(Started, bool)> {
     let (kernel, mut launcher) = (kernel()?, Some(launcher));
     let mut launcher = || launcher.take().map_or_else(|| machine.launcher(), Ok);
     if !machine.spec.is_cold && !machine.spec.is_weakened() {
         let warm = Template::get(machine, &kernel, &staging.path).and_then(|template| {
             machine.restore(launcher()?, &template.path).inspect_err(|_| template.discard())
         });
-        match warm.map_err(Mishap::into_parts) {
+        match warm.map_err(BootError::into_parts) {
             Ok(started) => return Ok((started, true)),
-            Err((failure, escape @ Some(_), _)) => return Err(Mishap::new(failure, escape, None)),
+            Err((failure, escape @ Some(_), _)) => return Err(BootError::new(failure, escape, None)),
             Err(_) => {}
         }
     }
@@ -159,11 +159,11 @@ fn start_fresh(launcher: Launcher, machine: &Machine, staging: &Staging) -> Atte
     ))
 }
 
-impl Backend for Microvm {
-    fn vacancy(&self, blueprint: &Blueprint, _: &Guards) -> Result<Vacancy> {
+impl Tier for Microvm {
+    fn jail_template(&self, blueprint: &Blueprint, _: &Guards) -> Result<JailTemplate> {
         let Prepared { machine, staging, .. } = prepare(blueprint)?;
         let (plan, invocation) = machine.plan_boot(&kernel()?, &staging.path, Memory::Anonymous)?;
-        Ok(Vacancy {
+        Ok(JailTemplate {
             plan,
             program: invocation.arguments.into_iter().next(),
             root: "/",
@@ -171,7 +171,7 @@ impl Backend for Microvm {
         })
     }
 
-    fn boot(self: Box<Self>, blueprint: &Blueprint, _: &Guards) -> Attempted<Guest> {
+    fn boot(self: Box<Self>, blueprint: &Blueprint, _: &Guards) -> BootResult<Guest> {
         let Prepared { machine, inside, staging, baseline } = prepare(blueprint)?;
         let (Started { running: Running { jail, console, .. }, link, control }, is_warm) =
             match blueprint.origin.memory() {
@@ -189,17 +189,19 @@ impl Backend for Microvm {
             is_cold: !is_warm && blueprint.origin.memory().is_none(),
             changes: Some((copy_back.as_fd(), 2 * disk_bytes)),
         };
-        let (agent, shim) = shim::start(blueprint, &jail, inside, &link)?;
-        let behind = Behind { shim, console, name: machine::NAME, own_breach: machine.monitor.own_breach() };
+        let (init, shim) = shim::start(blueprint, &jail, inside, &link)?;
+        let virtualizer =
+            Virtualizer { shim, console, name: machine::NAME, own_breach: machine.monitor.own_breach() };
         let engine = machine.saves_in.as_ref().map(|_| machine.monitor.engine()).transpose()?;
-        let saver = engine.map(|engine| Box::new(Live { machine, control, engine }) as Box<dyn Saver>);
+        let snapshotter =
+            engine.map(|engine| Box::new(Live { machine, control, engine }) as Box<dyn Snapshotter>);
         Ok(Guest {
-            agent,
+            init,
             jail,
-            behind: Some(behind),
+            virtualizer: Some(virtualizer),
             boot_time: BOOT_TIME,
             copy_back: Some(Box::new(copy_back)),
-            saver,
+            snapshotter,
             is_warm,
         })
     }

@@ -20,7 +20,7 @@ use sha2::{Digest, Sha256};
 use super::BOOT_TIME;
 use super::machine::{Machine, PARTS};
 use super::vmm::Memory;
-use crate::error::Attempted;
+use crate::error::BootResult;
 use crate::shim;
 
 /// This bounds how long machines share one layout of their kernel's memory.
@@ -35,7 +35,7 @@ pub(super) struct Template {
 
 impl Template {
     /// Builds it if there is none, or only a stale one.
-    pub fn get(machine: &Machine, kernel: &Kernel, staging: &Path) -> Attempted<Self> {
+    pub fn get(machine: &Machine, kernel: &Kernel, staging: &Path) -> BootResult<Self> {
         let (parent, name) = (state_directory("warm")?, key(machine, kernel)?);
         let path = parent.join(&name);
         if let Some(template) = Self::open(&path) {
@@ -96,7 +96,7 @@ fn prune(parent: &Path) {
     stale.for_each(|(_, (_, path))| remove_unused(path));
 }
 
-fn build(machine: &Machine, kernel: &Kernel, staging: &Path, mut draft: Draft) -> Attempted<Draft> {
+fn build(machine: &Machine, kernel: &Kernel, staging: &Path, mut draft: Draft) -> BootResult<Draft> {
     let blank = staging.join("blank");
     File::create(&blank).and_then(|disk| disk.set_len(1 << 20)).step("make a blank disk")?;
     let machine = Machine {

@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::{Job, MAX_TIME};
 use crate::ceiling::BASE;
 use crate::create::{check_text, check_variable};
-use crate::narrow::Wishes;
+use crate::narrow::NetworkRequest;
 use crate::quota::{Account, Usage};
 use crate::reply::{Answer, Refusal};
 use crate::service::{greet, last_words};
@@ -90,7 +90,7 @@ impl Server {
     pub(super) fn run_build(&self, account: &Account, job: &Job, recipe: &Recipe) -> Answer<()> {
         let source = recipe.from_template.as_deref().or(recipe.from_image.as_deref()).unwrap_or(BASE);
         let (snapshot, mut build) = self.source(&job.tenant, source, job.sizing)?;
-        let policy = self.policy_for(&mut build, &Wishes::default())?;
+        let policy = self.policy_for(&mut build, &NetworkRequest::default())?;
         let _promise = self.promise(account, Usage::of(&build))?;
         let handle = self.launch(&job.tenant, snapshot.as_ref(), policy)?.delegated();
         let builder =

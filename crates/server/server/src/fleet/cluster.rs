@@ -14,7 +14,7 @@ use kube::runtime::watcher::Event;
 use kube::{Client, Config, ResourceExt};
 use serde_json::Value;
 
-use crate::upkeep::Complaint;
+use crate::upkeep::RepeatedError;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A watch that has been cut off in silence is noticed soon after this many seconds.
@@ -123,7 +123,8 @@ impl Cluster {
         );
         let (listed, is_listed) = tokio::sync::oneshot::channel();
         tokio::spawn(async move {
-            let (mut events, mut listed, mut complaint) = (pin!(events), Some(listed), Complaint::default());
+            let (mut events, mut listed, mut complaint) =
+                (pin!(events), Some(listed), RepeatedError::default());
             let (mut known, mut unlisted) = (BTreeSet::<String>::new(), BTreeSet::new());
             while let Some(event) = events.next().await {
                 // This comes before each try at a list, and so is no sign of health.

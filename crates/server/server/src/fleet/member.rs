@@ -96,7 +96,7 @@ impl Member {
         std::mem::take(&mut lock(&self.tenants).outdated)
     }
 
-    /// Hold the books, so that a later number has the later usage.
+    /// Hold the ledger, so that a later number has the later usage.
     pub(super) fn next_in_sequence(&self) -> u64 {
         self.sequence.fetch_add(1, Ordering::Relaxed) + 1
     }

@@ -17,7 +17,7 @@ use super::objects::{LEASE, Machine, REPORT, Report, VERSION};
 use crate::describe::date;
 use crate::drain::Drain;
 use crate::state::{Server, lock};
-use crate::upkeep::Complaint;
+use crate::upkeep::RepeatedError;
 
 /// A report that has changed is published at most this often.
 const TICK: Duration = Duration::from_secs(1);
@@ -85,7 +85,7 @@ impl Joined {
         };
         std::thread::Builder::new().spawn(obey).step("watch the host")?;
         tokio::spawn(async move {
-            let (mut published, mut complaint) = (None::<(Report, Instant)>, Complaint::default());
+            let (mut published, mut complaint) = (None::<(Report, Instant)>, RepeatedError::default());
             while let Some((member, membership)) = membership(&server) {
                 let (report, began) = (latest.borrow_and_update().clone(), Instant::now());
                 let is_current = |(last, time): &(Report, Instant)| {
@@ -130,7 +130,7 @@ struct Watch {
     host: Standing,
     templates: Vec<String>,
     looked: Instant,
-    complaints: [Complaint; 2],
+    complaints: [RepeatedError; 2],
 }
 
 impl Watch {
@@ -149,7 +149,7 @@ impl Watch {
             _ if tainted => Some(Drain::AtOnce),
             Some(machine) if machine.is_tainted() => Some(Drain::AtOnce),
             Some(machine) if !machine.is_closed() => None,
-            _ => Some(order.and_then(objects::Order::deadline).map_or(Drain::Patient, Drain::Until)),
+            _ => Some(order.and_then(objects::RotationOrder::deadline).map_or(Drain::Patient, Drain::Until)),
         };
         server.set_drain(drain);
         let drained = server.is_drained();
@@ -157,7 +157,7 @@ impl Watch {
         self.complaints[1].of(server.settings.upkeep.ask_for_reboot(is_to_reboot));
         self.enforce_new_terms(member);
 
-        let (is_doubtful, books) = (server.is_tainted(), lock(&server.books));
+        let (is_doubtful, ledger) = (server.is_tainted(), lock(&server.ledger));
         Some(Report {
             version: VERSION,
             sequence: member.sequence.load(Ordering::Relaxed),
@@ -166,10 +166,10 @@ impl Watch {
             templates: self.templates.iter().cloned().collect(),
             capacity: server.capacity,
             largest: server.largest(),
-            usage: server.usage(&books),
+            usage: server.usage(&ledger),
             host: self.host.clone(),
             tainted,
-            accepting: !books.is_draining() && !is_doubtful,
+            accepting: !ledger.is_draining() && !is_doubtful,
             drained,
         })
     }

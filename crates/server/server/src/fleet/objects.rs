@@ -68,7 +68,7 @@ impl Report {
 
 /// What the controller tells a node whose turn it is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Order {
+pub(super) struct RotationOrder {
     /// It has been carried out once the host has another.
     #[serde(rename = "bootID")]
     pub boot_id: String,
@@ -78,7 +78,7 @@ pub(super) struct Order {
     pub reboot: bool,
 }
 
-impl Order {
+impl RotationOrder {
     pub fn deadline(&self) -> Option<SystemTime> {
         humantime::parse_rfc3339(&self.deadline).ok()
     }
@@ -94,7 +94,7 @@ pub(super) struct Machine {
     pub tenant: Option<String>,
     /// Why it is being rotated.
     pub rotation: Option<String>,
-    pub order: Option<Order>,
+    pub order: Option<RotationOrder>,
     pub is_to_be_replaced: bool,
     /// Its label has been removed by hand, and the order of that rotation is still there.
     pub has_remains: bool,

@@ -60,8 +60,8 @@ pub(crate) async fn answer(server: Arc<Server>, vouched: Vouched, request: Reque
     let mut reply =
         route::control(Arc::clone(&server), vouched, head, body).await.unwrap_or_else(Refusal::into_reply);
     if let Some(member) = server.member.as_ref().filter(|_| is_change) {
-        let books = lock(&server.books);
-        let usage = server.usage(&books).remove(&tenant).unwrap_or_default();
+        let ledger = lock(&server.ledger);
+        let usage = server.usage(&ledger).remove(&tenant).unwrap_or_default();
         reply::put(reply.headers_mut(), TALLY, json!(Tally { sequence: member.next_in_sequence(), usage }));
     }
     Ok(reply)

@@ -15,7 +15,7 @@ use crate::quota::Usage;
 use crate::state::lock;
 
 /// After it, a node that has failed is tried again.
-const GRUDGE: Duration = Duration::from_secs(10);
+const NODE_RETRY_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 pub(super) struct Entry {
@@ -82,7 +82,7 @@ impl Node<'_> {
     }
 
     pub fn has_failed(&self) -> bool {
-        self.entry.failed.is_some_and(|time| time.elapsed() < GRUDGE)
+        self.entry.failed.is_some_and(|time| time.elapsed() < NODE_RETRY_DELAY)
     }
 
     /// Nothing is sent there. Silence alone is not enough, since it may only have lost Kubernetes.

@@ -23,7 +23,7 @@ use super::view::View;
 use crate::listen::stop_signal;
 use crate::state::lock;
 use crate::tell;
-use crate::upkeep::Complaint;
+use crate::upkeep::RepeatedError;
 
 const TICK: Duration = Duration::from_millis(500);
 
@@ -49,7 +49,7 @@ pub fn controller(ControllerSettings { rules, guard_image, lease_time }: Control
         tell(format_args!("standing for election as {name}"));
         let rule = async {
             let (mut was_leader, mut spared, mut complaints) =
-                (false, BTreeSet::new(), <[Complaint; 2]>::default());
+                (false, BTreeSet::new(), <[RepeatedError; 2]>::default());
             loop {
                 let leads = *is_leader.borrow();
                 if std::mem::replace(&mut was_leader, leads) != leads {

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use cofferdam_advisory::Status;
 
-use crate::fleet::objects::{Order, TAINTED, tag_of};
+use crate::fleet::objects::{RotationOrder, TAINTED, tag_of};
 use crate::fleet::view::{Node, View};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub struct Rules {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Step {
     /// With the reason.
-    Cordon(String, Order),
+    Cordon(String, RotationOrder),
     /// It is empty, and may go.
     Replace,
     Release,
@@ -40,8 +40,8 @@ const REASONS: [&str; 3] = ["vulnerable", "awaiting-reboot", "too-old"];
 /// Whether nothing that runs there is to be waited for.
 pub(super) fn is_emptied(node: &Node<'_>, now: SystemTime) -> bool {
     // It may only have lost Kubernetes.
-    let is_given_up =
-        node.is_silent && node.machine.order.as_ref().and_then(Order::deadline).is_none_or(|end| now >= end);
+    let is_given_up = node.is_silent
+        && node.machine.order.as_ref().and_then(RotationOrder::deadline).is_none_or(|end| now >= end);
     node.machine.is_cordoned && (node.report.drained || is_given_up || node.is_tainted())
 }
 
@@ -60,7 +60,7 @@ impl Rules {
     fn cordon(&self, node: &Node<'_>, reason: &str, now: SystemTime) -> Step {
         let is_tainted = reason == TAINTED;
         let deadline = if is_tainted { now } else { now + self.drain_time };
-        let order = Order {
+        let order = RotationOrder {
             boot_id: node.report.host.boot_id.clone(),
             deadline: humantime::format_rfc3339_seconds(deadline).to_string(),
             // An intruder may have changed the disk.
@@ -158,7 +158,8 @@ mod tests {
     }
 
     fn rotating(reason: &str, reboot: bool) -> Machine {
-        let order = Order { boot_id: "first".into(), deadline: "1970-01-01T00:20:00Z".into(), reboot };
+        let order =
+            RotationOrder { boot_id: "first".into(), deadline: "1970-01-01T00:20:00Z".into(), reboot };
         Machine { is_cordoned: true, rotation: Some(reason.into()), order: Some(order), ..Machine::default() }
     }
 

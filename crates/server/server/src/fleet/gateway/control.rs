@@ -25,7 +25,7 @@ const MAX_TRIES: usize = 6;
 /// A request may wait for its turn, for a boot, and for a ready command.
 const PATIENCE: Duration = Duration::from_mins(6);
 
-pub(super) struct Errand {
+pub(super) struct ControlCall {
     pub tenant: String,
     /// The hash of the caller's key.
     pub key: String,
@@ -36,7 +36,7 @@ pub(super) struct Errand {
     pub body: Bytes,
 }
 
-impl Errand {
+impl ControlCall {
     /// The node judges a body that is not valid.
     fn field(&self, name: &str) -> Value {
         serde_json::from_slice::<Value>(&self.body)
@@ -59,110 +59,114 @@ fn usage(view: &View, tenant: &str, except: &str) -> Usage {
 }
 
 impl Gateway {
-    pub(super) async fn control(&self, errand: &Errand) -> Answer {
-        let parts = route::parts(errand.uri.path());
+    pub(super) async fn control(&self, call: &ControlCall) -> Answer {
+        let parts = route::parts(call.uri.path());
         let parts: Vec<_> = parts.iter().map(String::as_str).collect();
         let (is_own, path) = route::unversioned(&parts);
-        match (errand.method.as_str(), path) {
-            ("POST", ["sandboxes"]) if !is_own => self.create(errand).await,
-            ("GET", ["sandboxes" | "snapshots"]) if !is_own => self.list(errand).await,
+        match (call.method.as_str(), path) {
+            ("POST", ["sandboxes"]) if !is_own => self.create(call).await,
+            ("GET", ["sandboxes" | "snapshots"]) if !is_own => self.list(call).await,
             ("POST", ["templates"]) if !is_own => {
-                self.try_nodes(errand, |view, tried| self.wanted(errand).for_build(view, tried)).await
+                self.try_nodes(call, |view, tried| self.wanted(call).for_build(view, tried)).await
             }
             ("GET", ["templates", "aliases", name]) if !is_own => {
-                if self.is_offered(errand, name) {
+                if self.is_offered(call, name) {
                     return Ok(reply::json(200, &json!({ "templateID": name, "public": true })));
                 }
-                self.send(errand, self.find_template(errand, name).await?.pop(), no_template(name)).await
+                self.send(call, self.find_template(call, name).await?.pop(), no_template(name)).await
             }
             ("DELETE", ["templates", name]) if !is_own && *name != "tags" => {
                 let mut answer = Err(Refusal::missing("template"));
-                for node in self.find_template(errand, name).await? {
-                    answer = Ok(self.send(errand, Some(node), Refusal::missing("template")).await?);
+                for node in self.find_template(call, name).await? {
+                    answer = Ok(self.send(call, Some(node), Refusal::missing("template")).await?);
                 }
                 answer
             }
             ("GET" | "POST", ["templates", id, "files" | "builds", ..]) if !is_own => {
-                self.send(errand, self.holder_of(id), Refusal::missing("build")).await
+                self.send(call, self.holder_of(id), Refusal::missing("build")).await
             }
             (method, ["sandboxes", id, rest @ ..]) => {
                 let _pass = match (method, rest) {
-                    ("POST", ["fork"]) => Some(self.admit(errand, Forks::count_in(&errand.body)).await?),
-                    ("POST", ["connect" | "resume" | "snapshots"]) => Some(self.admit(errand, 1).await?),
+                    ("POST", ["fork"]) => Some(self.admit(call, Forks::count_in(&call.body)).await?),
+                    ("POST", ["connect" | "resume" | "snapshots"]) => Some(self.admit(call, 1).await?),
                     _ => None,
                 };
-                self.send(errand, self.holder_of(id), Refusal::missing("sandbox")).await
+                self.send(call, self.holder_of(id), Refusal::missing("sandbox")).await
             }
             _ => Err(Refusal::lacking()),
         }
     }
 
-    pub(super) fn wanted<'a>(&self, errand: &'a Errand) -> Wanted<'a> {
-        let isolation = errand.terms.isolation.unwrap_or(self.settings.isolation);
-        Wanted { tenant: &errand.tenant, terms: &errand.terms, isolation }
+    pub(super) fn wanted<'a>(&self, call: &'a ControlCall) -> Wanted<'a> {
+        let isolation = call.terms.isolation.unwrap_or(self.settings.isolation);
+        Wanted { tenant: &call.tenant, terms: &call.terms, isolation }
     }
 
     /// Whether it is one of the operator's templates.
-    fn is_offered(&self, errand: &Errand, template: &str) -> bool {
-        lock(&self.view).nodes().any(|node| self.wanted(errand).suits(&node) && has_template(&node, template))
+    fn is_offered(&self, call: &ControlCall, template: &str) -> bool {
+        lock(&self.view).nodes().any(|node| self.wanted(call).suits(&node) && has_template(&node, template))
     }
 
     /// For what may add as much as `count` sandboxes.
-    async fn admit<'a>(&'a self, errand: &'a Errand, count: u64) -> Answer<Pass<'a>> {
+    async fn admit<'a>(&'a self, call: &'a ControlCall, count: u64) -> Answer<Pass<'a>> {
         let (count, mut most) = (count.max(1), Usage::default());
-        for node in lock(&self.view).nodes().filter(|node| self.wanted(errand).suits(node)) {
+        for node in lock(&self.view).nodes().filter(|node| self.wanted(call).suits(node)) {
             let Usage { memory, disk, .. } = node.report.largest;
             // A snapshot puts memory on the disk too.
             (most.memory, most.disk) = (most.memory.max(memory), most.disk.max(disk.saturating_add(memory)));
         }
         let times = |bytes: u64| bytes.min(1 << 48) * count;
         let most = Usage { sandboxes: count, memory: times(most.memory), disk: times(most.disk) };
-        let known = || usage(&lock(&self.view), &errand.tenant, "");
-        self.admission.enter(&errand.tenant, errand.terms.quota, most, known).await
+        let known = || usage(&lock(&self.view), &call.tenant, "");
+        self.admission.enter(&call.tenant, call.terms.quota, most, known).await
     }
 
-    async fn create(&self, errand: &Errand) -> Answer {
-        let (asked, wanted) = (errand.field("templateID"), self.wanted(errand));
+    async fn create(&self, call: &ControlCall) -> Answer {
+        let (asked, wanted) = (call.field("templateID"), self.wanted(call));
         let template = asked.as_str().unwrap_or(BASE);
-        if self.is_offered(errand, template) {
-            let _pass = self.admit(errand, 1).await?;
-            return self.try_nodes(errand, |view, tried| wanted.for_sandbox(view, template, tried)).await;
+        if self.is_offered(call, template) {
+            let _pass = self.admit(call, 1).await?;
+            return self.try_nodes(call, |view, tried| wanted.for_sandbox(view, template, tried)).await;
         }
         if !lock(&self.view).nodes().any(|node| wanted.suits(&node)) {
             return Err(no_node(wanted));
         }
-        let node = self.find_template(errand, template).await?.pop();
+        let node = self.find_template(call, template).await?.pop();
         // The tenant's tier may have changed since it was made.
         let suits = |node: &Target| lock(&self.view).node(&node.tag).is_some_and(|node| wanted.suits(&node));
-        let _pass = self.admit(errand, 1).await?;
-        self.send(errand, node.filter(suits), no_template(template)).await
+        let _pass = self.admit(call, 1).await?;
+        self.send(call, node.filter(suits), no_template(template)).await
     }
 
-    async fn relay(&self, errand: &Errand, node: &Target) -> Answer<Option<Response<Bytes>>> {
-        let elsewhere = usage(&lock(&self.view), &errand.tenant, &node.tag);
+    async fn relay(&self, call: &ControlCall, node: &Target) -> Answer<Option<Response<Bytes>>> {
+        let elsewhere = usage(&lock(&self.view), &call.tenant, &node.tag);
         let account = Account {
-            key: errand.key.clone(),
-            tenant: errand.tenant.clone(),
+            key: call.key.clone(),
+            tenant: call.tenant.clone(),
             elsewhere,
-            isolation: Some(self.wanted(errand).isolation),
+            isolation: Some(self.wanted(call).isolation),
         };
-        let vouched = Vouched { account, origin: errand.origin.clone() };
-        let (method, path, body) = (&errand.method, path_of(&errand.uri), errand.body.clone());
+        let vouched = Vouched { account, origin: call.origin.clone() };
+        let (method, path, body) = (&call.method, path_of(&call.uri), call.body.clone());
         self.ask(node, Question { vouched, method, path, body, patience: PATIENCE }).await
     }
 
-    async fn send(&self, errand: &Errand, node: Option<Target>, missing: Refusal) -> Answer {
+    async fn send(&self, call: &ControlCall, node: Option<Target>, missing: Refusal) -> Answer {
         let Some(node) = node else { return Err(missing) };
-        self.relay(errand, &node).await?.map(pass_back).ok_or_else(|| self.unreachable(&node, missing))
+        self.relay(call, &node).await?.map(pass_back).ok_or_else(|| self.unreachable(&node, missing))
     }
 
     /// Goes on to another node when the fault may be that node's alone.
-    async fn try_nodes(&self, errand: &Errand, pick: impl Fn(&View, &[Target]) -> Option<Target>) -> Answer {
-        let (mut tried, mut last) = (Vec::new(), Err(no_node(self.wanted(errand))));
+    async fn try_nodes(
+        &self,
+        call: &ControlCall,
+        pick: impl Fn(&View, &[Target]) -> Option<Target>,
+    ) -> Answer {
+        let (mut tried, mut last) = (Vec::new(), Err(no_node(self.wanted(call))));
         while let Some(node) =
             (tried.len() < MAX_TRIES).then(|| self.reserve(|view| pick(view, &tried))).flatten()
         {
-            let answer = self.relay(errand, &node).await;
+            let answer = self.relay(call, &node).await;
             lock(&self.view).update(&node.tag, |entry| entry.pending = entry.pending.saturating_sub(1));
             match answer? {
                 Some(answer) if ![404, 500, 503].contains(&answer.status().as_u16()) => {

@@ -20,15 +20,15 @@ use kube::runtime::watcher::Config;
 use serde_json::json;
 
 use self::admission::Admission;
-use self::control::Errand;
+use self::control::ControlCall;
 use self::link::Link;
 use super::cluster::{Cluster, Kind};
 use super::keys::Keyring;
 use super::objects;
 use super::view::{Node, View};
-use crate::listen::{Door, Peer, Service};
+use crate::listen::{ListenSettings, Peer, Service};
 use crate::metrics::{Page, Replies};
-use crate::pace::{Lane, Pace};
+use crate::pace::{Lane, RateLimiter};
 use crate::reply::{Answer, Refusal, Reply};
 use crate::state::lock;
 use crate::tenancy::Tenant;
@@ -37,7 +37,7 @@ use crate::traffic::Address;
 use crate::{own, reply, route, signed, store, traffic};
 
 pub struct GatewaySettings {
-    pub door: Door,
+    pub door: ListenSettings,
     /// What it shows to nodes.
     pub identity: Tls,
     /// The authority of the nodes' certificates.
@@ -52,7 +52,7 @@ struct Gateway {
     keys: Arc<Mutex<Keyring>>,
     tenants: Arc<Mutex<BTreeMap<String, Tenant>>>,
     link: Link,
-    pace: Pace,
+    pace: RateLimiter,
     admission: Admission,
     replies: Replies,
     placements: AtomicU64,
@@ -71,7 +71,7 @@ pub fn gateway(settings: GatewaySettings) -> Result<()> {
             link,
             keys: Arc::default(),
             tenants: Arc::default(),
-            pace: Pace::default(),
+            pace: RateLimiter::default(),
             admission: Admission::default(),
             replies: Replies::default(),
             placements: 0.into(),
@@ -124,9 +124,9 @@ impl Service for Gateway {
         self.pace.count_request(&tenant, terms.requests_per_minute)?;
         let turn = self.pace.enter(Lane::Control, &tenant).await?;
         let (origin, body) = (self.settings.door.origin(&head.headers), reply::read(body).await?);
-        let errand = Errand { tenant, key, terms, origin, method: head.method, uri: head.uri, body };
+        let call = ControlCall { tenant, key, terms, origin, method: head.method, uri: head.uri, body };
         // A node goes on if the client hangs up, and so must the count of what it is starting.
-        let work = tokio::spawn(async move { (self.control(&errand).await, turn).0 });
+        let work = tokio::spawn(async move { (self.control(&call).await, turn).0 });
         work.await.map_err(|error| Refusal(500, error.to_string()))?
     }
 

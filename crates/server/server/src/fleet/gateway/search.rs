@@ -9,7 +9,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::Gateway;
-use super::control::Errand;
+use super::control::ControlCall;
 use super::link::{Question, Target, path_of, remove_ours, unanswered};
 use crate::fleet::protocol::{SIGNER, Vouched};
 use crate::fleet::view::Node;
@@ -37,40 +37,40 @@ impl Gateway {
         lock(&self.view).nodes().filter(is_wanted).filter_map(Target::of).collect()
     }
 
-    fn holds_something(&self, errand: &Errand, node: &Target) -> bool {
+    fn holds_something(&self, call: &ControlCall, node: &Target) -> bool {
         lock(&self.view)
             .node(&node.tag)
-            .is_some_and(|node| !node.is_gone() && node.entry.usage(&errand.tenant) != Usage::default())
+            .is_some_and(|node| !node.is_gone() && node.entry.usage(&call.tenant) != Usage::default())
     }
 
     /// The answer of each node that could have something of the tenant's, since another gateway may just have put it
     /// there. One that is known to have something must answer.
     fn ask_all<'a>(
         &'a self,
-        errand: &'a Errand,
+        call: &'a ControlCall,
         path: &'a str,
     ) -> impl Stream<Item = Answer<Option<(Target, Response<Bytes>)>>> {
-        let wanted = self.wanted(errand);
+        let wanted = self.wanted(call);
         let nodes =
             self.targets(|node| wanted.suits(node) || node.entry.usage(wanted.tenant) != Usage::default());
         let ask = move |node: Target| async move {
-            let vouched = Vouched { account: Account::of(&errand.tenant), origin: String::new() };
+            let vouched = Vouched { account: Account::of(&call.tenant), origin: String::new() };
             let question =
                 Question { vouched, method: &Method::GET, path, body: Bytes::new(), patience: PATIENCE };
             match self.ask(&node, question).await? {
                 Some(answer) if [200, 400, 404].contains(&answer.status().as_u16()) => {
                     Ok(Some((node, answer)))
                 }
-                _ if self.holds_something(errand, &node) => Err(unanswered()),
+                _ if self.holds_something(call, &node) => Err(unanswered()),
                 _ => Ok(None),
             }
         };
         stream::iter(nodes).map(ask).buffer_unordered(AT_ONCE)
     }
 
-    pub(super) async fn list(&self, errand: &Errand) -> Answer {
-        let (paging, mut merged) = (Paging::of(&form(errand.uri.query().unwrap_or_default()))?, Items::new());
-        let mut pages = self.ask_all(errand, path_of(&errand.uri));
+    pub(super) async fn list(&self, call: &ControlCall) -> Answer {
+        let (paging, mut merged) = (Paging::of(&form(call.uri.query().unwrap_or_default()))?, Items::new());
+        let mut pages = self.ask_all(call, path_of(&call.uri));
         while let Some(page) = pages.next().await {
             let Some((node, page)) = page? else { continue };
             match items(&page) {
@@ -79,7 +79,7 @@ impl Gateway {
                     let told: Value = serde_json::from_slice(page.body()).unwrap_or_default();
                     return Err(Refusal::bad(told["message"].as_str().unwrap_or_default()));
                 }
-                None if self.holds_something(errand, &node) => return Err(unanswered()),
+                None if self.holds_something(call, &node) => return Err(unanswered()),
                 None => {}
             }
             paging.cut(&mut merged);
@@ -90,7 +90,7 @@ impl Gateway {
     }
 
     /// The nodes that have a snapshot or a build of this id or name, with the newest last.
-    pub(super) async fn find_template(&self, errand: &Errand, name: &str) -> Answer<Vec<Target>> {
+    pub(super) async fn find_template(&self, call: &ControlCall, name: &str) -> Answer<Vec<Target>> {
         let id = name.strip_suffix(":default").unwrap_or(name);
         if let Some(node) =
             self.holder_of(id).filter(|_| id.starts_with("snapshot-") || id.starts_with("template-"))
@@ -101,7 +101,7 @@ impl Gateway {
             return Ok(Vec::new());
         }
         let path = format!("/templates/aliases/{}", utf8_percent_encode(name, NON_ALPHANUMERIC));
-        let (mut answers, mut found) = (self.ask_all(errand, &path), Vec::new());
+        let (mut answers, mut found) = (self.ask_all(call, &path), Vec::new());
         while let Some(answer) = answers.next().await {
             let Some((node, answer)) = answer? else { continue };
             let told: Value = serde_json::from_slice(answer.body()).unwrap_or_default();

@@ -7,7 +7,7 @@ use cofferdam_policy::Action;
 use cofferdam_state::registry::{check_name, remove_unused};
 use cofferdam_state::snapshot;
 use cofferdam_state::snapshot::{Depth, Draft, Restoring};
-use cofferdam_tiers::{Attempted, Mishap};
+use cofferdam_tiers::{BootError, BootResult};
 use cofferdam_wire::init::{Event, Request};
 use cofferdam_wire::{Failure, Result, Step};
 use serde_json::json;
@@ -15,7 +15,7 @@ use serde_json::json;
 use super::Warden;
 use super::clients::ClientId;
 use crate::journal::status;
-use crate::launch::{shake, sight, watch_disks};
+use crate::launch::{await_ready, coverage, watch_disks};
 use crate::supervise::Progress;
 use crate::watch::{Sensors, effective_rules};
 
@@ -52,7 +52,7 @@ impl Warden {
             .map(|size| size.bytes())
             .fold(0, u64::saturating_add);
         let mut draft = Draft::new(&parent, room.saturating_mul(2))?;
-        let engine = self.save(&mut draft, depth, step).map_err(|mishap| self.note(mishap))?;
+        let engine = self.save(&mut draft, depth, step).map_err(|error| self.note(error))?;
         let has_memory = engine.is_some();
         draft.seal(engine, name.is_some())?;
         let Some(name) = name else {
@@ -68,9 +68,9 @@ impl Warden {
         Ok(name)
     }
 
-    fn save(&mut self, draft: &mut Draft, depth: Depth, step: &str) -> Attempted<Option<String>> {
+    fn save(&mut self, draft: &mut Draft, depth: Depth, step: &str) -> BootResult<Option<String>> {
         let guest = &self.supervisor.guest;
-        if guest.behind.is_none() {
+        if guest.virtualizer.is_none() {
             guest.jail.set_frozen(true);
             let packed = guest.jail.pack("/").and_then(|archive| draft.add_archive(archive));
             guest.jail.set_frozen(self.supervisor.progress.is_frozen);
@@ -80,9 +80,9 @@ impl Warden {
         self.pass(&Request::Park, &Event::Parked)?;
         let guest = &mut self.supervisor.guest;
         let saved = guest
-            .saver
+            .snapshotter
             .as_mut()
-            .map_or(Ok(None), |saver| saver.save(&guest.jail, draft, depth == Depth::Whole));
+            .map_or(Ok(None), |snapshotter| snapshotter.save(&guest.jail, draft, depth == Depth::Whole));
         let woken = self.pass(&Request::Wake, &Event::Awake);
         saved.and_then(|engine| Ok(woken.map(|()| engine)?))
     }
@@ -107,8 +107,8 @@ impl Warden {
     }
 
     /// An attack ends the sandbox, even if it came from a VMM that was only helping.
-    fn note(&mut self, mishap: Mishap) -> Failure {
-        let (failure, escape, malformed) = mishap.into_parts();
+    fn note(&mut self, error: BootError) -> Failure {
+        let (failure, escape, malformed) = error.into_parts();
         self.supervisor.escape = escape.or(self.supervisor.escape.take());
         malformed.iter().for_each(|cause| self.supervisor.journal.malformed(cause));
         failure
@@ -127,11 +127,11 @@ impl Warden {
         self.supervisor.set_frozen(true);
         let replaced = self.replace();
         self.launch.blueprint.origin.release();
-        if let Err(mishap) = replaced {
+        if let Err(error) = replaced {
             self.launch.blueprint.layer = before;
             self.supervisor.set_frozen(was_frozen);
             remove_unused(&layer);
-            return Err(self.note(mishap));
+            return Err(self.note(error));
         }
         self.supervisor
             .journal
@@ -141,12 +141,12 @@ impl Warden {
         Ok(())
     }
 
-    fn replace(&mut self) -> Attempted<()> {
+    fn replace(&mut self) -> BootResult<()> {
         let (blueprint, supervisor) = (&self.launch.blueprint, &mut self.supervisor);
         let mut guest = cofferdam_tiers::choose(&blueprint.spec)?.boot(blueprint, &self.launch.guards)?;
-        let ready = shake(&guest, blueprint.origin.memory().is_none().then_some(&Request::Stay))?;
-        let (watch, sight) = (&blueprint.spec.policy.watch, sight(&guest, blueprint));
-        sight.check(&effective_rules(watch)?, watch.decoys)?;
+        let ready = await_ready(&guest, blueprint.origin.memory().is_none().then_some(&Request::Stay))?;
+        let (watch, coverage) = (&blueprint.spec.policy.watch, coverage(&guest, blueprint));
+        coverage.check(&effective_rules(watch)?, watch.decoys)?;
         let (disks, mut sensors) =
             (watch_disks(blueprint)?, Sensors::take_from(&mut guest.jail, &blueprint.decoys, None)?);
         let old_layer = self.claim.adopt_layer(blueprint.layer.as_deref())?;
@@ -161,8 +161,8 @@ impl Warden {
         if let Some(egress) = &mut supervisor.egress {
             egress.move_to(ready.listener);
         }
-        (supervisor.sensors, supervisor.disks, supervisor.progress, self.launch.sight) =
-            (sensors, disks, Progress::default(), sight);
+        (supervisor.sensors, supervisor.disks, supervisor.progress, self.launch.coverage) =
+            (sensors, disks, Progress::default(), coverage);
         supervisor.guest.set_time_left(self.claim.record.time_left());
         supervisor.journal.start_afresh();
         ready.hits.into_iter().for_each(|hit| supervisor.journal.hit(hit));

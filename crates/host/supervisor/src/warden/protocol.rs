@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use cofferdam_state::snapshot::Depth;
 use cofferdam_wire::init::{Ending, Streams, WindowSize};
-use cofferdam_wire::job::Errand;
+use cofferdam_wire::job::Transfer;
 use cofferdam_wire::{Failure, Message};
 use serde::{Deserialize, Serialize};
 
 /// A new warden's first message.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Charter {
+pub(crate) enum StartRequest {
     /// A [`cofferdam_blueprint::Spec`], as JSON.
     Create(String),
     Fork {
@@ -30,7 +30,7 @@ pub(crate) enum Charter {
     Recover(String),
 }
 
-impl Message for Charter {
+impl Message for StartRequest {
     const MAX_BYTES: usize = 16 << 20;
 }
 
@@ -46,14 +46,14 @@ pub struct Exec {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
+pub(crate) enum ControlRequest {
     /// Answered by `Started` and then `Ended`. With no streams the job is detached, and has no `Ended`. Any other
     /// is killed if its connection closes.
     Exec(Exec, Option<Streams>),
     Signal(i32),
     Resize(WindowSize),
     /// Answered by `Started`, with the stream.
-    Errand(Errand),
+    Transfer(Transfer),
     /// Answered by `Text`, which is JSON.
     Inspect,
     Pause,
@@ -74,7 +74,7 @@ pub(crate) enum Order {
     /// The `allow` and `deny` lists, as JSON.
     SetLists(String),
     /// From someone who acts for the workload. It is refused while an alert has the sandbox frozen.
-    UnlessFrozen(Box<Order>),
+    UnlessFrozen(Box<ControlRequest>),
     /// Put off the timeout. Answered by `Expires`.
     Extend(Duration),
     /// End as at the timeout. Answered by `Over`.
@@ -83,12 +83,12 @@ pub(crate) enum Order {
     MendRecord,
 }
 
-impl Message for Order {
+impl Message for ControlRequest {
     const MAX_BYTES: usize = 4 << 20;
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Answer {
+pub(crate) enum ControlResponse {
     /// With lines for the caller.
     Done(Vec<String>),
     Failed(Failure),
@@ -106,11 +106,11 @@ pub(crate) enum Answer {
         lines: Vec<String>,
     },
     Environment(Vec<(OsString, OsString)>),
-    /// To a charter: the sandbox's id, and lines for the caller.
+    /// To a request: the sandbox's id, and lines for the caller.
     Ready(String, Vec<String>),
     Expires(std::time::SystemTime),
 }
 
-impl Message for Answer {
+impl Message for ControlResponse {
     const MAX_BYTES: usize = 16 << 20;
 }

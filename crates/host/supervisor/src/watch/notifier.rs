@@ -21,7 +21,7 @@ const LAST_WAIT: Duration = Duration::from_secs(10);
 type Letter = (Severity, String);
 
 /// Its queues are as bounded as alerts are.
-pub(crate) struct Courier {
+pub(crate) struct Notifier {
     sandbox: String,
     name: Option<String>,
     webhook: Option<Webhook>,
@@ -32,7 +32,7 @@ pub(crate) struct Courier {
     undelivered: Arc<Mutex<(u64, String)>>,
 }
 
-impl Courier {
+impl Notifier {
     pub fn new(sandbox: &str, name: Option<String>, webhook: Option<Webhook>) -> Self {
         let undelivered = Arc::new(Mutex::new((0, "it did not answer in time".into())));
         Self { sandbox: sandbox.into(), name, webhook, printer: None, poster: None, undelivered }
