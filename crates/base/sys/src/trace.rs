@@ -61,10 +61,6 @@ pub fn resume(thread: Pid, stop: &Stop) -> io::Result<()> {
     }
 }
 
-pub fn detach(thread: Pid) -> io::Result<()> {
-    request(libc::PTRACE_DETACH, thread, 0)
-}
-
 /// Makes a stopped call fail, with the `errno` that `decide` gives for its number and arguments.
 #[cfg(target_arch = "x86_64")]
 pub fn cancel_call<T>(thread: Pid, decide: impl FnOnce(u32, [u64; 6]) -> (i32, T)) -> io::Result<T> {

@@ -114,8 +114,8 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
                 }
                 (Request::Ports(ports), _) => network.answer(&ports),
                 (Request::Dial { ticket, port }, _) => network::dial(host, ticket, port)?,
-                (Request::Job(id, request), None) => jobs.obey(host, id, request)?,
-                (Request::Transfer(id, transfer), None) => match transfer::start(transfer) {
+                (Request::Job(id, request), _) => jobs.obey(host, id, request)?,
+                (Request::Transfer(id, transfer), _) => match transfer::start(transfer) {
                     Ok(stream) => host.send_with(&Event::Stream(Purpose::Transfer(id)), &[stream.as_fd()])?,
                     Err(error) => host.send(&Event::Job(id, JobEvent::Failed(error.to_string())))?,
                 },

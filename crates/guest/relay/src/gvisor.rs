@@ -19,7 +19,7 @@ pub(crate) fn link() -> Result<OwnedFd> {
 
 /// init is a thread of process 1 here. gVisor lets a workload stop or kill that, which ends its own sandbox.
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
-    let (tracer, leash) = crate::tracer::start(setup.profile(), setup.is_long_lived)?;
+    let (tracer, leash) = crate::tracer::start(setup.profile())?;
     // To runsc the jail's user is root, and so the owner of its files. This makes them the sandbox user's.
     if setup.uid != 0 {
         cofferdam_sys::process::unshare_user().step("make the guest's user namespace")?;

@@ -25,22 +25,15 @@ impl Leash {
 }
 
 /// Call it with one thread, and with the capability to trace. The channel speaks of refused calls.
-pub(crate) fn start(profile: Profile, is_lasting: bool) -> Result<(Channel<Request, Event>, Leash)> {
+pub(crate) fn start(profile: Profile) -> Result<(Channel<Request, Event>, Leash)> {
     let step = "start the tracer";
     let ((channel, socket), (leash, theirs)) = (Channel::pair().step(step)?, UnixStream::pair().step(step)?);
-    trace::fork_tracer(move || {
-        i32::from(follow(&Channel::new(socket), theirs, profile, is_lasting).is_err())
-    })
-    .step(step)?;
+    trace::fork_tracer(move || i32::from(follow(&Channel::new(socket), theirs, profile).is_err()))
+        .step(step)?;
     Ok((channel, Leash(leash)))
 }
 
-fn follow(
-    relay: &Channel<Event, Request>,
-    mut leash: UnixStream,
-    profile: Profile,
-    is_lasting: bool,
-) -> io::Result<()> {
+fn follow(relay: &Channel<Event, Request>, mut leash: UnixStream, profile: Profile) -> io::Result<()> {
     // So that a `kill -1` of the workload's, short of SIGKILL, passes it by.
     cofferdam_sys::signal::block(&[Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM])?;
     let mut bytes = [0; 4];
@@ -49,14 +42,10 @@ fn follow(
     trace::seize(init)?;
     leash.write_all(&[1])?;
 
-    let (refusals, mut init) = (Refusals::new(profile), Some(init).filter(|_| !is_lasting));
+    let refusals = Refusals::new(profile);
     loop {
         let (thread, stop) = trace::next_stop()?;
         match stop {
-            Stop::Spawned if init.take_if(|init| *init == thread).is_some() => {
-                trace::detach(thread)?;
-                continue;
-            }
             Stop::Call => {
                 match trace::cancel_call(thread, |number, arguments| refusals.explain(number, arguments)) {
                     Ok(call) => drop(

@@ -24,8 +24,8 @@ pub const HOSTNAME: &str = "cofferdam";
 pub enum Origin {
     Fresh,
     Snapshot(Restoring),
-    /// The layer that a microVM left when it was killed.
-    Remains,
+    /// The layer that the sandbox had when it stopped or was killed.
+    KeptLayer,
 }
 
 impl Origin {

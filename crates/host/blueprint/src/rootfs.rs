@@ -63,7 +63,12 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         None => system().collect(),
     };
     // Over an image these are the sandbox's to change, so they come back with its other files.
-    let is_restored = blueprint.image.is_some() && !matches!(blueprint.origin, Origin::Fresh);
+    let is_restored = blueprint.image.is_some()
+        && match blueprint.origin {
+            Origin::Fresh => false,
+            Origin::Snapshot(_) => true,
+            Origin::KeptLayer => blueprint.tier.copies_shares,
+        };
     tree.extend(identity(blueprint).filter(|_| !is_restored).chain(private(blueprint)));
     tree.extend(blueprint.inside.files.iter().map(|Entry { path, kind }| (path.clone(), kind.clone())));
     tree.retain(|path, _| !view.hides(path) && !view.shows(path));

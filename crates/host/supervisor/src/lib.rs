@@ -6,7 +6,7 @@ mod hints;
 mod journal;
 mod launch;
 mod learn;
-mod sandbox;
+mod protocol;
 mod stdio;
 mod supervise;
 mod warden;
@@ -16,7 +16,7 @@ use cofferdam_jail::{KEEPER_ARGUMENT, Role};
 pub use handle::{Exec, Finished, Handle, Job, Output};
 pub use journal::{Outcome, status};
 pub use learn::Lessons;
-pub use sandbox::{Sandbox, host_warning};
+pub use warden::Sandbox;
 pub use watch::effective_rules;
 
 /// If this process was started to play an internal role, plays it and returns its exit status.
@@ -36,14 +36,19 @@ pub fn play_internal_role() -> Option<u8> {
         return Some(status::NEVER_STARTED);
     }
     let argument = std::env::args_os().nth(1).filter(|word| {
-        [KEEPER_ARGUMENT, stdio::GUARD_ARGUMENT, warden::ARGUMENT].iter().any(|role| word == role)
+        [KEEPER_ARGUMENT, stdio::GUARD_ARGUMENT, warden::daemon::ARGUMENT].iter().any(|role| word == role)
     })?;
     // Started through /proc/self/exe, it would be listed as "exe".
     let _ = rustix::thread::set_name(c"cofferdam");
     let result = match argument.to_str() {
         Some(KEEPER_ARGUMENT) => cofferdam_jail::keep(&roles),
-        Some(warden::ARGUMENT) => warden::main(),
+        Some(warden::daemon::ARGUMENT) => warden::daemon::main(),
         _ => stdio::guard_terminal(),
     };
     Some(result.map_or(status::NEVER_STARTED, |()| 0))
+}
+
+/// At most once a day, that the host is unpatched or tainted.
+pub fn host_warning() -> Option<String> {
+    cofferdam_advisory::daily_warning(&cofferdam_state::state_path().ok()?)
 }

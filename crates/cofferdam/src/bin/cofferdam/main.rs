@@ -61,6 +61,8 @@ enum Command {
     Resume(sandboxes::Named),
     /// Put off a sandbox's timeout
     Extend(sandboxes::Extend),
+    /// Start a stopped sandbox, or a finished `run`, again with the changes that await review
+    Start(sandboxes::Named),
     /// End a sandbox, and keep its snapshots and unapplied changes
     Stop(sandboxes::Named),
     /// End a sandbox, and remove its snapshots and unapplied changes
@@ -141,6 +143,7 @@ fn main() -> ExitCode {
             named.each(|sandbox| sandbox.set_paused(false).map(|()| Default::default()))
         }
         Ok(Command::Extend(arguments)) => sandboxes::extend(&arguments),
+        Ok(Command::Start(named)) => named.each(|sandbox| sandbox.start().map(|(_, notices)| (0, notices))),
         Ok(Command::Stop(named)) => sandboxes::stop(&named),
         Ok(Command::Rm(arguments)) => sandboxes::remove(&arguments),
         Ok(Command::Grant(arguments)) => sandboxes::grant(&arguments),

@@ -29,7 +29,7 @@ impl Claim {
 
     /// A new folder. The name, if there is one, must be free.
     pub fn create(record: Record) -> Result<Self> {
-        let (turn, step) = (Turn::take()?, "make the sandbox's folder");
+        let turn = Turn::take()?;
         if let Some((name, other)) = record.name.as_ref().and_then(|name| Some((name, turn.named(name)?)))
             && turn.tidy(&other).1 == Standing::Listed
         {
@@ -39,20 +39,46 @@ impl Claim {
             )
             .remedy("pick another"));
         }
-        let folder = Folder { path: turn.parent.join(&record.id) };
+        let mut claim = Self { folder: Folder { path: turn.parent.join(&record.id) }, record, lock: None };
+        let made = claim.make_folder(&turn, true);
+        drop(turn);
+        made.map(|()| claim)
+    }
+
+    /// A claim whose folder is not made until [`Self::list`].
+    pub fn unlisted(state: &crate::directory::State, record: Record) -> Self {
+        Self { folder: Folder { path: state.path.join(super::PARENT).join(&record.id) }, record, lock: None }
+    }
+
+    pub fn is_listed(&self) -> bool {
+        self.lock.is_some()
+    }
+
+    /// Makes the folder, unless it is there. If another sandbox has the name, only the id finds this one.
+    pub fn list(&mut self) -> Result<()> {
+        if self.is_listed() {
+            return Ok(());
+        }
+        let turn = Turn::take()?;
+        let other = self.record.name.as_ref().and_then(|name| turn.named(name));
+        self.make_folder(&turn, other.is_none_or(|other| turn.tidy(&other).1 != Standing::Listed))
+    }
+
+    fn make_folder(&mut self, turn: &Turn, takes_name: bool) -> Result<()> {
+        let (Self { folder, record, lock }, step) = (self, "make the sandbox's folder");
         DirBuilder::new().mode(0o700).create(&folder.path).step(step)?;
-        let lock = Some(folder.lock().ok_or("it is locked").step(step)?);
-        folder.write(&record, false)?;
+        *lock = Some(folder.lock().ok_or("it is locked").step(step)?);
+        folder.write(record, false)?;
         // These are made now, while there is room, since getting work out of a full disk needs them.
         folder.turn_file().step(step)?;
         if record.review.is_some() {
             DirBuilder::new().mode(0o700).create(folder.review()).step(step)?;
         }
-        if let Some(link) = record.name.as_ref().map(|name| turn.name_link(name)) {
+        if let Some(link) = record.name.as_ref().filter(|_| takes_name).map(|name| turn.name_link(name)) {
             let _ = fs::remove_file(&link);
             std::os::unix::fs::symlink(&record.id, link).step(step)?;
         }
-        Ok(Self { folder, record, lock })
+        Ok(())
     }
 
     /// Makes a layer, which counts for nothing until it is adopted. `overlaid` is the directory that it will lie over.
@@ -82,6 +108,9 @@ impl Claim {
     }
 
     pub fn close(mut self, reason: &str) {
+        if !self.is_listed() {
+            return;
+        }
         self.record.ended = Some(reason.into());
         let _ =
             self.folder.write(&self.record, self.folder.snapshots().exists() || self.record.review.is_some());
@@ -90,6 +119,9 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
+        if !self.is_listed() {
+            return;
+        }
         let turn = Turn::take();
         drop(self.lock.take());
         let stale = turn.map(|turn| turn.tidy(&self.folder).0).unwrap_or_default();

@@ -43,8 +43,15 @@ pub struct Record {
     pub layer: Option<String>,
     /// The process that supervises it, while it lives.
     pub pid: u32,
+    /// The version of the control protocol that that process speaks.
+    #[serde(default = "first_protocol")]
+    pub protocol: u32,
     /// As in the log, unless it was killed.
     pub ended: Option<String>,
+}
+
+fn first_protocol() -> u32 {
+    1
 }
 
 impl Record {

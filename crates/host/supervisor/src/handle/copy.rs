@@ -17,7 +17,7 @@ use cofferdam_workspace::resolve;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use super::{Handle, out_of_turn};
-use crate::warden::protocol::{ControlRequest, ControlResponse};
+use crate::protocol::{ControlRequest, ControlResponse};
 
 /// How long a sandbox may send or take nothing.
 const SILENCE: Duration = Duration::from_mins(2);

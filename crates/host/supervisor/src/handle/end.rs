@@ -6,7 +6,7 @@ use cofferdam_state::registry::{Folder, Use};
 use cofferdam_wire::{Failure, Result};
 
 use super::{Handle, out_of_turn};
-use crate::warden::protocol::{ControlRequest, ControlResponse};
+use crate::protocol::{ControlRequest, ControlResponse};
 
 /// A sandbox's last status, and lines for the caller.
 type Ended = (u8, Vec<String>);
@@ -15,8 +15,7 @@ fn kill(folder: &Folder) -> Result<()> {
     let deadline = Instant::now() + Duration::from_secs(30);
     while folder.kill_holder()? {
         if Instant::now() > deadline {
-            return Err(Failure::new("kill the sandbox's warden", "it does not end")
-                .remedy("if a `cofferdam run` has the sandbox, end that"));
+            return Err(Failure::new("kill the sandbox's warden", "it does not end"));
         }
         std::thread::sleep(Duration::from_millis(2));
     }
@@ -83,7 +82,10 @@ impl Handle {
     /// Counting a killed microVM's changes would take another machine.
     fn describe_loss(&self) -> Option<&'static str> {
         let layer = self.folder.read().ok().and_then(|record| self.folder.layer(&record));
-        let is_in_disk = layer.is_some_and(|layer| layer.join(cofferdam_state::registry::DISK).exists());
+        let is_in_disk = layer.is_some_and(|layer| {
+            layer.join(cofferdam_state::registry::DISK).exists()
+                && !layer.join(cofferdam_state::registry::CHANGES).exists()
+        });
         match self.may_hold_changes().then(|| (!is_in_disk).then(|| self.count_changes()))? {
             Some(Ok(0)) => None,
             Some(Ok(_)) => Some("had"),

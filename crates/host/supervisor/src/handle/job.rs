@@ -13,10 +13,10 @@ use rustix::io::Errno;
 
 use super::{ControlChannel, Exec, Handle, out_of_turn};
 use crate::journal::{interrupt_caller, not_started, status, status_of};
+use crate::protocol::{ControlRequest, ControlResponse};
 use crate::stdio::{LAST_BYTES, Relays};
 use crate::supervise::TICK;
 use crate::warden::PIPES;
-use crate::warden::protocol::{ControlRequest, ControlResponse};
 use crate::{stdio, supervise};
 
 /// How a command ended.

@@ -21,9 +21,9 @@ use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
 pub use job::{Finished, Job, Output};
 use serde_json::{Value, json};
 
+pub use crate::protocol::Exec;
+use crate::protocol::{ControlRequest, ControlResponse, StartRequest};
 use crate::warden;
-pub use crate::warden::protocol::Exec;
-use crate::warden::protocol::{ControlRequest, ControlResponse, StartRequest};
 
 /// For what a warden answers at once, unless it is busy with a snapshot.
 const BRIEF: Duration = Duration::from_secs(2);
@@ -46,7 +46,12 @@ fn start_warden(
     let step = "start the sandbox's warden";
     let (channel, socket) = Channel::<StartRequest, ControlResponse>::pair().step(step)?;
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("cofferdam").arg(warden::ARGUMENT).stdin(socket).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+        .arg0("cofferdam")
+        .arg(warden::daemon::ARGUMENT)
+        .stdin(socket)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     if let Some(environment) = environment {
         command.env_clear().envs(environment.iter().cloned());
     }
@@ -87,6 +92,16 @@ impl Handle {
             .filter(|text| serde_json::from_str::<Spec>(text).is_ok_and(|read| read.policy == spec.policy));
         let text = text.ok_or("a path or a value in it is not UTF-8").step("store the sandbox's policy")?;
         Self::started(start_warden(&StartRequest::Create(text), None, None)?)
+    }
+
+    /// Starts a stopped sandbox again, with the changes that await review and the caller's environment.
+    pub fn start(&self) -> Result<(Self, Vec<String>)> {
+        let _turn = self.folder.take_turn(registry::Use::Alone)?;
+        Self::started(start_warden(
+            &StartRequest::Restart(self.id().into()),
+            Some(&self.record.directory),
+            None,
+        )?)
     }
 
     fn started(answer: ControlResponse) -> Result<(Self, Vec<String>)> {
@@ -165,11 +180,8 @@ impl Handle {
     fn connect(&self) -> Result<ControlChannel> {
         let socket = self.folder.at_control(UnixStream::connect).map_err(|_| {
             self.explain_absence(Duration::ZERO).unwrap_or_else(|| {
-                Failure::new(
-                    format_args!("reach the sandbox {}", self.title()),
-                    "it is starting, or belongs to a `cofferdam run`",
-                )
-                .remedy("wait for that")
+                Failure::new(format_args!("reach the sandbox {}", self.title()), "it is starting")
+                    .remedy("wait for that")
             })
         })?;
         Ok(Channel::new(socket.into()))
@@ -216,6 +228,16 @@ impl Handle {
         line: &ControlChannel,
         order: &ControlRequest,
     ) -> Result<(ControlResponse, Vec<std::os::fd::OwnedFd>)> {
+        if order.since() > self.record.protocol {
+            let title = self.title();
+            return Err(Failure::new(
+                format_args!("ask that of {title}"),
+                "its warden is of an older release",
+            )
+            .remedy(format!(
+                "run `cofferdam stop {title}` and `cofferdam start {title}`, which keep its unapplied changes"
+            )));
+        }
         match line.send(order).and_then(|()| line.receive_with()) {
             Ok((ControlResponse::Failed(failure), _)) => Err(failure),
             Ok((ControlResponse::Over { lines, .. }, _))
@@ -230,7 +252,7 @@ impl Handle {
             Ok(answer) => Ok(answer),
             Err(ChannelError::Closed) => Err(self.explain_absence(BRIEF).unwrap_or_else(|| {
                 Failure::new("hear from the sandbox's warden", "it hung up")
-                    .remedy("it is of an older release, or this process is not in its user namespace")
+                    .remedy("run this command as its owner, and in its user namespace")
             })),
             Err(error) => Err(Failure::new("hear from the sandbox's warden", error)),
         }

@@ -12,8 +12,8 @@ use cofferdam_state::reviewing;
 use cofferdam_wire::job::Transfer;
 use cofferdam_wire::{Failure, Result, Step};
 
-use super::{Handle, request};
-use crate::warden::protocol::{ControlResponse, StartRequest};
+use super::{Handle, start_warden};
+use crate::protocol::{ControlResponse, StartRequest};
 
 impl Handle {
     pub fn workspace(&self) -> Option<&Path> {

@@ -6,8 +6,8 @@ use cofferdam_state::snapshot::{Depth, Listed};
 use cofferdam_state::{registry, snapshot};
 use cofferdam_wire::{Failure, Result, Step};
 
-use super::{Handle, out_of_turn, request};
-use crate::warden::protocol::{ControlRequest, ControlResponse, StartRequest};
+use super::{Handle, out_of_turn, start_warden};
+use crate::protocol::{ControlRequest, ControlResponse, StartRequest};
 
 impl Handle {
     pub fn snapshot(&self, name: &str, depth: Depth) -> Result<()> {

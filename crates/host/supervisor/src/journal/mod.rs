@@ -70,6 +70,8 @@ pub(crate) struct Journal {
     warnings: Vec<String>,
     failure: Option<Failure>,
     pub interrupt_typed: bool,
+    /// Its owner has stopped the sandbox.
+    pub is_stopped: bool,
     /// While learning, how often each destination was connected to.
     pub reached: Option<BTreeMap<Destination, u64>>,
     rules: Rules,
@@ -93,6 +95,7 @@ impl Journal {
             warnings: Vec::new(),
             failure: None,
             interrupt_typed: false,
+            is_stopped: false,
             reached: None,
             rules,
             notifier,
@@ -107,6 +110,10 @@ impl Journal {
 
     /// What has been refused since the last call.
     pub fn take_news(&mut self) -> Vec<String> {
+        // Under `run`, all of it belongs to the summary at the end.
+        if self.news.is_none() {
+            return Vec::new();
+        }
         let mut lines = self.take_alerts();
         let stop = self.egress_stop().filter(|stop| !lines.contains(stop));
         lines.extend(std::mem::take(&mut self.connections).into_summary("connections").chain(stop));

@@ -94,6 +94,10 @@ impl Journal {
 
         let (mut status, mut reason) = match self.command {
             _ if self.hits.contains(&Hit::Time) => (status::TIMED_OUT, "timeout"),
+            _ if self.is_stopped && !command.is_empty() => {
+                errors.push("the sandbox was stopped".into());
+                (status::FAILED_AFTER_START, "stopped")
+            }
             Some(Ending::Exited(code)) => (code, if command.is_empty() { "stopped" } else { "exited" }),
             Some(ending @ Ending::Signalled(_)) => (status_of(ending), "signalled"),
             Some(Ending::NotStarted(errno)) => {

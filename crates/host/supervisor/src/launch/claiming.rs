@@ -9,6 +9,8 @@ use cofferdam_review::{Review, Scope};
 use cofferdam_state::registry::{Claim, Folder, Record};
 use cofferdam_wire::{Failure, Result, Step};
 
+use crate::protocol;
+
 /// What a sandbox takes over from an earlier self, or from the one that it is forked from.
 pub(crate) struct RestoreSource {
     pub record: Record,
@@ -30,7 +32,7 @@ pub(crate) fn claim(blueprint: &mut Blueprint, source: Option<RestoreSource>) ->
         }
         Some(RestoreSource { claim: Some(mut claim), origin, .. }) => {
             (claim.record.expires, claim.record.ended) = (record.expires, None);
-            blueprint.origin = origin;
+            (claim.record.protocol, blueprint.origin) = (protocol::VERSION, origin);
             claim
         }
         Some(RestoreSource { record: parent, origin, .. }) => {
@@ -43,7 +45,7 @@ pub(crate) fn claim(blueprint: &mut Blueprint, source: Option<RestoreSource>) ->
         }
     };
     blueprint.layer = match blueprint.origin {
-        Origin::Remains => claim.folder.layer(&claim.record),
+        Origin::KeptLayer => claim.folder.layer(&claim.record),
         _ => Some(new_layer(&claim, blueprint)?),
     };
     Ok(claim)
@@ -75,6 +77,7 @@ pub(crate) fn describe(blueprint: &Blueprint) -> Result<Record> {
         review: scope(blueprint, now)?,
         layer: None,
         pid: std::process::id(),
+        protocol: protocol::VERSION,
         ended: None,
     })
 }

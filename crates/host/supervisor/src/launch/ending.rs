@@ -16,6 +16,7 @@ impl Launch {
     pub fn conclude(
         &mut self,
         mut supervisor: Supervisor,
+        claim: &mut cofferdam_state::registry::Claim,
         attended: Result<()>,
     ) -> (Journal, Option<Escape>) {
         let copy_back = supervisor.guest.copy_back.take();
@@ -35,8 +36,8 @@ impl Launch {
         } else if let Some(copy_back) = copy_back {
             self.copy_back(copy_back, &mut journal);
         }
-        if let Some(claim) = &mut self.claim {
-            reviewing::settle(claim, is_discarded).into_iter().for_each(|line| journal.warn(line));
+        if let Some(line) = reviewing::settle(claim, is_discarded) {
+            journal.warn(line);
         }
         journal.findings(self.guards.review(), self.blueprint.view.workspace.as_deref());
         (journal, escape)

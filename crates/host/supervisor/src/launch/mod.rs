@@ -18,7 +18,7 @@ use cofferdam_wire::init::{Command, Request, Streams};
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::DiskWatch;
 
-pub(crate) use self::claiming::{RestoreSource, new_layer};
+pub(crate) use self::claiming::{RestoreSource, describe, new_layer};
 use self::handshake::Ready;
 pub(crate) use self::handshake::await_ready;
 pub(crate) use self::start_record::shown_policy;
@@ -176,7 +176,6 @@ impl Launch {
             decoys: self.blueprint.decoys.clone(),
             escape: None,
             progress: Progress::default(),
-            wake_at: None,
         };
         Ok((supervisor, ready.streams))
     }
@@ -268,10 +267,11 @@ pub(crate) fn watch_disks(Blueprint { view, layer, origin, tier, .. }: &Blueprin
     }
     let shares =
         view.shares.iter().filter(|(path, writable)| **writable && path.is_dir()).map(|(path, _)| path);
-    // What a snapshot has put in the layer counts too.
+    // What a snapshot or an earlier start has put in the layer counts too.
     let layer = layer.iter().map(|path| {
-        DiskWatch::start(path)
-            .map(|watch| if origin.snapshot().is_some() { watch.counting_all() } else { watch })
+        DiskWatch::start(path).map(|watch| {
+            if matches!(origin, cofferdam_blueprint::Origin::Fresh) { watch } else { watch.counting_all() }
+        })
     });
     shares
         .map(|path| DiskWatch::start(path))

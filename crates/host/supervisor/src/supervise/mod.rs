@@ -1,6 +1,5 @@
 //! What attending a running sandbox takes, whether it has one command or is long-lived.
 
-mod foreground;
 mod network;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,7 +15,6 @@ use cofferdam_wire::init::{Event, Purpose, Request};
 use cofferdam_wire::job::{ALL_JOBS, JobRequest, TERMINATE};
 use cofferdam_wire::{ChannelError, Failure, Result, Step};
 use cofferdam_workspace::DiskWatch;
-pub(crate) use foreground::Foreground;
 
 use crate::egress::{Egress, OWNERS_TICKETS};
 use crate::journal::{Hit, Journal};
@@ -57,8 +55,6 @@ pub(crate) struct Supervisor {
     /// A process on the host's side that has broken its filter, and is gone.
     pub escape: Option<Escape>,
     pub progress: Progress,
-    /// A turn waits no longer than until this.
-    pub wake_at: Option<Instant>,
 }
 
 /// What starts anew with each guest.
@@ -92,7 +88,7 @@ impl Supervisor {
     }
 
     /// Waits a tick at most, and deals with what has happened. A frozen sandbox is not heard.
-    pub fn turn(&mut self, own: Option<BorrowedFd<'_>>) -> Result<Turn> {
+    pub fn turn(&mut self, own: Option<BorrowedFd<'_>>, deadline: Option<Instant>) -> Result<Turn> {
         let is_awake = !self.progress.is_frozen;
         let ([calls, denials], egress) = (self.sensors.sources(), self.egress.as_ref().filter(|_| is_awake));
         let sources = [
@@ -106,7 +102,7 @@ impl Supervisor {
             egress.and_then(|egress| egress.published.source()),
         ];
         let next_tick = *self.progress.last_tick.get_or_insert_with(Instant::now) + TICK;
-        let until = self.wake_at.map_or(next_tick, |time| time.min(next_tick));
+        let until = deadline.map_or(next_tick, |time| time.min(next_tick));
         let [is_called, signalled, init, jail, egress, called, denied, knocked] =
             readable(sources, Some(until.saturating_duration_since(Instant::now())))
                 .step("watch the sandbox")?;
@@ -137,11 +133,6 @@ impl Supervisor {
         }
         self.follow_log();
         Ok(turn)
-    }
-
-    /// Whether `wake_at` has come. It is true once.
-    pub fn take_wake_up(&mut self) -> bool {
-        self.wake_at.take_if(|time| Instant::now() >= *time).is_some()
     }
 
     /// Closes egress, and then sends SIGTERM to all of the workload.

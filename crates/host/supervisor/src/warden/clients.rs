@@ -12,7 +12,7 @@ use cofferdam_state::snapshot::Draft;
 use cofferdam_wire::{Channel, Result, Sinks, Step};
 use rustix::event::{Timespec, epoll};
 
-use super::protocol::{ControlRequest, ControlResponse};
+use crate::protocol::{ControlRequest, ControlResponse};
 
 /// A client that is stopped half-way through a message holds up the sandbox no longer than this.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -27,32 +27,38 @@ struct Client {
     held: Option<Draft>,
 }
 
-/// It is readable when [`Clients::next`] has something.
+#[derive(Default)]
 pub(super) struct Clients {
-    listener: UnixListener,
-    ready: OwnedFd,
+    /// The control socket once it is open, and an epoll set of that and the clients.
+    socket: Option<(UnixListener, OwnedFd)>,
     all: BTreeMap<ClientId, Client>,
     last: ClientId,
     pub sinks: Sinks,
 }
 
 impl Clients {
-    pub fn listen(folder: &Folder) -> Result<Self> {
+    pub fn listen(&mut self, folder: &Folder) -> Result<()> {
         let listen = |path: String| {
             let _ = std::fs::remove_file(&path);
             let (listener, ready) = (UnixListener::bind(&path)?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
             std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600))?;
             listener.set_nonblocking(true)?;
             epoll::add(&ready, &listener, epoll::EventData::new_u64(LISTENER), epoll::EventFlags::IN)?;
-            Ok(Self { listener, ready, all: BTreeMap::new(), last: LISTENER, sinks: Sinks::default() })
+            Ok((listener, ready))
         };
-        folder.at_control(listen).step("make the control socket")
+        self.socket = Some(folder.at_control(listen).step("make the control socket")?);
+        Ok(())
     }
 
-    /// A client's order, or with none, its leaving.
+    /// A descriptor that is readable when [`Self::next`] has something.
+    pub fn source(&self) -> Option<BorrowedFd<'_>> {
+        self.socket.as_ref().map(|(_, ready)| ready.as_fd())
+    }
+
+    /// A client's request, or with none, its leaving.
     pub fn next(&mut self) -> Option<(ClientId, Option<ControlRequest>)> {
         let mut events = Vec::with_capacity(1);
-        epoll::wait(&self.ready, rustix::buffer::spare_capacity(&mut events), Some(&Timespec::default()))
+        epoll::wait(self.source()?, rustix::buffer::spare_capacity(&mut events), Some(&Timespec::default()))
             .ok()?;
         let id = events.pop()?.data.u64();
         if id == LISTENER {
@@ -68,10 +74,11 @@ impl Clients {
     }
 
     fn accept(&mut self) -> io::Result<()> {
-        let (socket, _) = self.listener.accept()?;
+        let Some((listener, ready)) = &self.socket else { return Ok(()) };
+        let (socket, _) = listener.accept()?;
         if self.all.len() < MAX_CLIENTS && is_owner(&socket)? {
             self.last += 1;
-            epoll::add(&self.ready, &socket, epoll::EventData::new_u64(self.last), epoll::EventFlags::IN)?;
+            epoll::add(ready, &socket, epoll::EventData::new_u64(self.last), epoll::EventFlags::IN)?;
             self.all.insert(
                 self.last,
                 Client { channel: Channel::new(socket.into()).with_patience(PATIENCE), held: None },
@@ -96,12 +103,6 @@ impl Clients {
 
     pub fn hold(&mut self, id: ClientId, draft: Draft) {
         self.all.entry(id).and_modify(|client| client.held = Some(draft));
-    }
-}
-
-impl AsFd for Clients {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.ready.as_fd()
     }
 }
 

@@ -34,12 +34,6 @@ impl Warden {
             .layer
             .as_ref()
             .and_then(|layer| layer.join(cofferdam_state::registry::DISK).metadata().ok());
-        let state = match (self.supervisor.progress.is_frozen, self.supervisor.journal.verdict()) {
-            _ if self.is_stopping() => "stopping",
-            (true, cofferdam_policy::Action::Freeze) => "frozen",
-            (true, _) => "paused",
-            (false, _) => "running",
-        };
         let until = |time| humantime::format_rfc3339_seconds(time).to_string();
         let grants: Vec<_> = self
             .grants
@@ -47,7 +41,7 @@ impl Warden {
             .map(|grant| json!({ "rule": grant.hosts, "until": grant.expires.map(until) }))
             .collect();
         Ok(json!({
-            "state": state,
+            "state": self.phase.name(),
             "expires": until(self.claim.record.expires),
             "pid": std::process::id(),
             "warm": guest.is_warm,

@@ -17,10 +17,10 @@ use cofferdam_wire::{Failure, Result, Step};
 use serde_json::{Value, json};
 
 use super::clients::ClientId;
-use super::protocol::{ControlResponse, Exec};
 use super::{PIPES, Warden};
 use crate::egress::OWNERS_TICKETS;
 use crate::journal::status;
+use crate::protocol::{ControlResponse, Exec};
 
 /// For a frozen sandbox. Past these, only kills are kept.
 const MAX_POSTPONED: usize = 256;
@@ -248,7 +248,7 @@ impl Warden {
                 self.jobs.extend((!job.is_brief).then_some((id, job)));
                 (ControlResponse::Started(pid), None)
             }
-            JobEvent::Ended(_) if self.grace.is_some() => {
+            JobEvent::Ended(_) if self.phase == super::Phase::Terminating => {
                 self.supervisor
                     .journal
                     .record("exec.exit", json!({ "job": label(id), "status": status::TIMED_OUT }));

@@ -165,6 +165,7 @@ impl Warden {
             (sensors, disks, Progress::default(), coverage);
         supervisor.guest.set_time_left(self.claim.record.time_left());
         supervisor.journal.start_afresh();
+        self.phase = super::Phase::Running;
         ready.hits.into_iter().for_each(|hit| supervisor.journal.hit(hit));
         Ok(())
     }
@@ -176,7 +177,7 @@ impl Warden {
         self.rollbacks.push(Instant::now());
         let step = "roll back for the alert";
         let done = match snapshot::list(&self.claim.folder).pop() {
-            _ if self.is_stopping() => Err(Failure::new(step, "the sandbox is stopping")),
+            _ if self.phase.is_ending() => Err(Failure::new(step, "the sandbox is stopping")),
             _ if self.rollbacks.len() > MAX_ROLLBACKS => Err(Failure::new(
                 step,
                 format_args!("that has been done {MAX_ROLLBACKS} times in ten minutes"),

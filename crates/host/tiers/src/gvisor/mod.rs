@@ -157,7 +157,7 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
         plan.entries.push(host_file(place, &source, Access::Read)?);
     }
     if let Some(out) = checkpoint_directory(blueprint).filter(|_| has_helper) {
-        std::fs::create_dir(&out).step("make a directory for checkpoints")?;
+        std::fs::create_dir_all(&out).step("make a directory for checkpoints")?;
         plan.entries.push(host_file(checkpoint::OUT, &out, Access::Write)?);
     }
     let rootless = if has_helper { "--allow-flag-override" } else { "--rootless" };

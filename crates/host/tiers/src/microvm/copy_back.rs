@@ -39,7 +39,7 @@ impl crate::guest::CopyBack for Changes {
             self.store(layer).step("keep the guest's changes for review")?;
         }
         // What the host's files were when a killed guest started is not known.
-        if !view.has_writable_share() || matches!(blueprint.origin, Origin::Remains) {
+        if !view.has_writable_share() || matches!(blueprint.origin, Origin::KeptLayer) {
             return Ok((Report::default(), kept));
         }
         let is_reviewed =
@@ -67,13 +67,12 @@ impl crate::guest::CopyBack for Changes {
 }
 
 impl Changes {
-    /// Once the changes are whole and safe, the disk is not needed.
+    /// The disk stays too, for `cofferdam start`.
     fn store(&self, layer: &Path) -> std::io::Result<()> {
         cofferdam_workspace::changes::check_whole(&mut BufReader::new(&self.stream))?;
         self.stream.sync_data()?;
         std::fs::rename(layer.join(ARRIVING), layer.join(cofferdam_state::registry::CHANGES))?;
-        File::open(layer)?.sync_all()?;
-        std::fs::remove_file(layer.join(cofferdam_state::registry::DISK))
+        File::open(layer)?.sync_all()
     }
 }
 

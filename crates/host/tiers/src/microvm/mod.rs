@@ -121,7 +121,7 @@ fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
             File::create_new(&work_disk).and_then(copy).step("copy the snapshot's disk")?;
             Baseline::default()
         }
-        Origin::Remains => Baseline::default(),
+        Origin::KeptLayer => Baseline::default(),
     };
     let saves_in = blueprint.layer.clone().filter(|_| blueprint.check_snapshots().is_ok());
     let machine = Machine {

@@ -11,6 +11,9 @@ use cofferdam_wire::job::Transfer;
 use cofferdam_wire::{Failure, Message};
 use serde::{Deserialize, Serialize};
 
+/// The version that this release's wardens speak. Each writes it in its sandbox's record.
+pub(crate) const VERSION: u32 = 2;
+
 /// A new warden's first message.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum StartRequest {
@@ -28,6 +31,8 @@ pub(crate) enum StartRequest {
     Revive { id: String, snapshot: String, depth: Depth },
     /// Boot on the disk of a microVM that was killed, only to store its changes.
     Recover(String),
+    /// Start a stopped sandbox with the changes that it holds.
+    Restart(String),
 }
 
 impl Message for StartRequest {
@@ -81,6 +86,17 @@ pub(crate) enum ControlRequest {
     TimeOut,
     /// Write the record again, since it cannot be read.
     MendRecord,
+}
+
+impl ControlRequest {
+    /// The first version whose wardens know it. All of them know `Stop`.
+    pub fn since(&self) -> u32 {
+        match self {
+            Self::Extend(_) | Self::TimeOut | Self::MendRecord => 2,
+            Self::UnlessFrozen(request) => request.since(),
+            _ => 1,
+        }
+    }
 }
 
 impl Message for ControlRequest {
