@@ -15,8 +15,6 @@ use crate::reply::{Answer, Call, Refusal, Reply};
 use crate::state::{Build, Sandbox, Server, State, lock};
 
 pub(crate) const OPENAPI: &str = include_str!("../openapi.json");
-const OPERATORS_FIELDS: [&str; 9] =
-    ["policy", "allow", "deny", "layers", "webhook", "sees", "hash", "error", "address"];
 const PAGE: usize = 1000;
 
 #[derive(Deserialize)]
@@ -49,10 +47,7 @@ pub(crate) fn log(call: &Call, sandbox: &Sandbox, kind: Option<&str>) -> Answer 
         lines.map_while(|line| serde_json::from_slice::<serde_json::Map<String, Value>>(&line).ok());
     let shown = records
         .filter(|record| kind.is_none_or(|kind| record.get("kind").is_some_and(|its| its == kind)))
-        .map(|mut record| {
-            record.retain(|key, _| !OPERATORS_FIELDS.contains(&key.as_str()));
-            Value::Object(record)
-        });
+        .map(|record| Value::Object(cofferdam_events::tenant_view(record)));
     Ok(reply::json(200, &shown.take(PAGE).collect()))
 }
 

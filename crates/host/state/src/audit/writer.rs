@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::{Duration, Instant};
 
+use cofferdam_events::Event;
 use cofferdam_wire::{Failure, Result, Step};
 use serde_json::{Value, json};
 
@@ -11,9 +12,7 @@ use super::chain::Chain;
 use super::{Copy, Store, escape_non_ascii, segments};
 use crate::directory::name_full_disk;
 
-/// The kinds whose identical records may be summed.
-const DENIALS: [&str; 4] = ["egress.deny", "syscall.deny", "file.deny", "decoy.touch"];
-/// Of each of those kinds, this much is written before repeats are summed.
+/// Of each kind of denial, this much is written before repeats are summed.
 const UNSUMMED_BYTES: u64 = 1 << 20;
 /// The sums are written out when there are this many, and at this interval.
 const MAX_TALLIES: usize = 1000;
@@ -53,7 +52,7 @@ impl Log {
         id: &str,
         mut copy: Option<Copy>,
         max_bytes: u64,
-        fields: Value,
+        first: &Event,
     ) -> Result<Self> {
         let segments = in_store(store.create(id))?;
         in_copy(copy.as_mut().map_or(Ok(()), Copy::start))?;
@@ -70,7 +69,7 @@ impl Log {
             tallied_since: Instant::now(),
             dropped: BTreeMap::new(),
         };
-        log.write("sandbox.start", fields)?;
+        log.write(first.kind(), first.fields())?;
         Ok(log)
     }
 
@@ -95,8 +94,8 @@ impl Log {
     }
 
     /// Refuses, with no harm done, a command of the owner's whose record would not fit.
-    pub fn make_room(&mut self, fields: &Value) -> Result<()> {
-        let bytes = escape_non_ascii(&fields.to_string()).len() as u64 + CLOSING_BYTES;
+    pub fn make_room(&mut self, event: &Event) -> Result<()> {
+        let bytes = escape_non_ascii(&event.fields().to_string()).len() as u64 + CLOSING_BYTES;
         if self.bytes + bytes > self.max_bytes.saturating_add(OVERRUN_BYTES) {
             return Err(Failure::new("write the audit log", "it is full")
                 .remedy("go on in a `cofferdam fork`, which has a log of its own"));
@@ -104,8 +103,9 @@ impl Log {
         in_store(self.segments.reserve(bytes))
     }
 
-    pub fn record(&mut self, kind: &'static str, fields: Value) -> Result<()> {
-        if DENIALS.contains(&kind) {
+    pub fn record(&mut self, event: &Event) -> Result<()> {
+        let (kind, fields) = (event.kind(), event.fields());
+        if event.is_denial() {
             return self.record_denial(kind, fields);
         }
         if self.bytes >= self.max_bytes.saturating_add(OVERRUN_BYTES) {
@@ -160,14 +160,15 @@ impl Log {
             }
         }
         for (kind, count) in std::mem::take(&mut self.dropped) {
-            self.write("log.dropped", json!({ "of": kind, "count": count }))?;
+            let dropped = Event::LogDropped { of: kind, count };
+            self.write(dropped.kind(), dropped.fields())?;
         }
         Ok(())
     }
 
-    pub fn finish(mut self, fields: Value) -> Result<()> {
+    pub fn finish(mut self, last: &Event) -> Result<()> {
         self.write_tallies()?;
-        self.write("sandbox.exit", fields).map(drop)
+        self.write(last.kind(), last.fields()).map(drop)
     }
 
     fn write(&mut self, kind: &str, fields: Value) -> Result<u64> {
@@ -196,13 +197,21 @@ mod tests {
     use crate::audit::{Verdict, verify};
     use crate::directory::State;
 
+    fn denial(port: u16) -> Event {
+        Event::ConnectionDeny { host: "a.test".into(), port, reason: "no-rule" }
+    }
+
+    fn command(bytes: usize) -> Event {
+        Event::ExecStart { job: String::new(), command: vec!["a".repeat(bytes)], detached: None }
+    }
+
     fn written(max_bytes: u64, fill: impl FnOnce(&mut Log)) -> (Vec<Value>, usize) {
         let home = tempfile::tempdir().unwrap();
         let store = Store::within(&State { path: home.path().into() }, None).unwrap();
-        let mut log = Log::start(&store, "id", None, max_bytes, json!({})).unwrap();
+        let mut log = Log::start(&store, "id", None, max_bytes, &Event::SandboxResume {}).unwrap();
         log.keep_reserve();
         fill(&mut log);
-        log.finish(json!({})).unwrap();
+        log.finish(&Event::SandboxExit { status: 0, reason: "exited", error: None }).unwrap();
         let text = io::read_to_string(store.find(None).unwrap()).unwrap();
         assert!(matches!(verify(text.as_bytes()).unwrap(), Verdict::Intact { .. }));
         let segments = store.logs().unwrap().into_values().flatten().count();
@@ -221,12 +230,15 @@ mod tests {
     fn only_identical_denials_are_summed() {
         let (records, _) = written(1 << 30, |log| {
             for port in 0..12_000 {
-                log.record("egress.deny", json!({ "port": "same" })).unwrap();
-                log.record("egress.deny", json!({ "port": port })).unwrap();
+                log.record(&denial(65535)).unwrap();
+                log.record(&denial(port)).unwrap();
             }
         });
-        assert_eq!(count(&records, |record| record["port"] == "same"), 12_000);
-        assert_eq!(records.iter().filter(|record| record["port"].is_number()).count(), 12_000);
+        assert_eq!(count(&records, |record| record["port"] == 65535), 12_000);
+        assert_eq!(
+            records.iter().filter(|record| record["port"].as_u64().is_some_and(|port| port < 65535)).count(),
+            12_000
+        );
         assert!(records.len() < 16_000);
     }
 
@@ -234,7 +246,7 @@ mod tests {
     fn the_chain_runs_through_the_segments() {
         let (records, segments) = written(1 << 30, |log| {
             for _ in 0..17 {
-                log.record("egress.request", json!({ "path": "a".repeat(1 << 20) })).unwrap();
+                log.record(&command(1 << 20)).unwrap();
             }
         });
         assert_eq!((records.len(), segments), (19, 2));
@@ -244,8 +256,8 @@ mod tests {
     fn a_reader_skips_whole_segments() {
         let home = tempfile::tempdir().unwrap();
         let store = Store::within(&State { path: home.path().into() }, None).unwrap();
-        let mut log = Log::start(&store, "id", None, 1 << 30, json!({})).unwrap();
-        (0..18).for_each(|_| log.record("exec.start", json!({ "command": "a".repeat(1 << 20) })).unwrap());
+        let mut log = Log::start(&store, "id", None, 1 << 30, &Event::SandboxResume {}).unwrap();
+        (0..18).for_each(|_| log.record(&command(1 << 20)).unwrap());
         for (wanted, is_skipped) in [(3, false), (18, true), (99, true)] {
             let mut reader = store.find(None).unwrap();
             let reached = reader.skip_towards(wanted);
@@ -260,10 +272,10 @@ mod tests {
         let (records, _) = written(10_000, |log| {
             assert_eq!(log.shortage(), None);
             for port in 0..3000 {
-                log.record("egress.deny", json!({ "port": port })).unwrap();
+                log.record(&denial(port)).unwrap();
             }
             assert_eq!(log.shortage(), Some(Shortage::Limit));
-            log.make_room(&json!({})).and_then(|()| log.record("exec.start", json!({}))).unwrap();
+            log.make_room(&command(0)).and_then(|()| log.record(&command(0))).unwrap();
         });
         assert_eq!(
             count(&records, |record| record["kind"] == "egress.deny" || record["of"] == "egress.deny"),

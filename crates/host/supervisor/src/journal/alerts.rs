@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use cofferdam_events::Event as LogEvent;
 use cofferdam_jail::call_name;
 use cofferdam_policy::{Action, Severity, Trigger, printable};
 use cofferdam_wire::Failure;
@@ -16,15 +17,15 @@ impl Journal {
         match attempt {
             Attempt::Call(Call { number, class }) => {
                 let name = call_name(number);
-                self.record("syscall.deny", json!({ "syscall": name, "class": class }));
+                self.record(LogEvent::SyscallDeny { syscall: name, class });
                 self.observe(trigger(class), name, name, 1);
             }
             Attempt::Decoy(path) => {
-                self.record("decoy.touch", json!({ "path": path }));
+                self.record(LogEvent::DecoyTouch { path: path.to_string() });
                 self.observe(Trigger::Decoy, &path, &path, 1);
             }
             Attempt::File { path, access } => {
-                self.record("file.deny", json!({ "path": path, "access": access }));
+                self.record(LogEvent::FileDeny { path: path.to_string(), access: access.to_string() });
                 self.observe(Trigger::File, &path, &path, 1);
             }
         }
@@ -33,7 +34,7 @@ impl Journal {
     /// The guest or its init broke the channel's protocol, which no workload can make them do by fair means.
     pub fn malformed(&mut self, cause: &str) {
         let cause = printable(cause.as_bytes(), 200);
-        self.record("channel.malformed", json!({ "cause": cause }));
+        self.record(LogEvent::ChannelMalformed { cause: cause.clone() });
         self.observe(Trigger::MalformedChannel, "", &cause, 1);
         self.fail(Failure::new("hear from the guest", cause));
     }
@@ -72,7 +73,8 @@ impl Journal {
     }
 
     fn announce(&mut self, alert: &Alert) {
-        self.record("alert", json!(alert));
+        let Alert { rule, severity, action, subject, detail, count } = alert.clone();
+        self.record(LogEvent::Alert { rule, severity, action, subject, detail, count });
         self.news.iter_mut().for_each(|(_, lines)| lines.add(alert.line()));
         self.notifier.deliver(alert);
     }
@@ -86,7 +88,7 @@ impl Journal {
     pub(super) fn close_alerts(&mut self) {
         self.rules.take_repeats().iter().for_each(|alert| self.announce(alert));
         if let Some((count, cause)) = self.notifier.finish() {
-            self.record("alert.undelivered", json!({ "count": count, "cause": cause }));
+            self.record(LogEvent::AlertUndelivered { count, cause: cause.clone() });
             self.warn(format!(
                 "{count} of the alerts did not reach the webhook ({cause}); see `cofferdam log show`"
             ));

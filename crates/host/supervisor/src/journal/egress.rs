@@ -1,5 +1,6 @@
 //! Records what the proxy and the resolver decide.
 
+use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::{Destination, Host, Publish, Refusal, Trigger, defaults, printable};
 use cofferdam_proxy::Event;
 use cofferdam_state::audit::Shortage;
@@ -10,23 +11,28 @@ use super::Journal;
 
 impl Journal {
     pub fn egress(&mut self, event: Event) {
-        let about = |destination: &Destination, reason: &str| json!({ "host": destination.host, "port": destination.port, "reason": reason });
         match event {
-            Event::LookingUp(host) => self.record("egress.lookup", json!({ "host": host })),
+            Event::LookingUp(host) => self.record(LogEvent::EgressLookup { host: host.to_string() }),
             Event::Allowed { destination, rule, address } => {
-                let mut fields = about(&destination, "allowed-by-rule");
-                (fields["rule"], fields["address"]) = (json!(rule), json!(address));
-                self.record("egress.allow", fields);
+                let (host, port, reason) =
+                    (destination.host.to_string(), destination.port, "allowed-by-rule");
+                self.record(LogEvent::EgressAllow { host, port, reason, rule: rule.to_string(), address });
                 self.reached
                     .iter_mut()
                     .for_each(|reached| *reached.entry(destination.clone()).or_default() += 1);
             }
             Event::Denied { destination, refusal } => {
-                let mut fields = about(&destination, refusal.code());
-                if let Refusal::Request(method, path) = &refusal {
-                    (fields["method"], fields["path"]) = (json!(method), json!(path));
-                }
-                self.record("egress.deny", fields);
+                let (host, port, reason) = (destination.host.to_string(), destination.port, refusal.code());
+                self.record(match &refusal {
+                    Refusal::Request(method, path) => LogEvent::RequestDeny {
+                        host,
+                        port,
+                        reason,
+                        method: method.to_string(),
+                        path: path.to_string(),
+                    },
+                    _ => LogEvent::ConnectionDeny { host, port, reason },
+                });
                 self.observe(Trigger::Denial, &destination.host.to_string(), &destination.to_string(), 1);
                 let remedy = refusal.remedy(&destination).map(|flag| self.advise(&flag));
                 self.connections
@@ -34,25 +40,33 @@ impl Journal {
             }
             Event::Unreachable { destination, cause } => {
                 let cause = printable(cause.as_bytes(), 200);
-                self.record("egress.fail", about(&destination, &cause));
+                self.record(LogEvent::EgressFail {
+                    host: destination.host.to_string(),
+                    port: destination.port,
+                    reason: cause.clone(),
+                });
                 self.connections.add(format!("could not reach {destination}: {cause}"));
             }
             Event::Malformed => {
-                self.record("egress.deny", json!({ "host": "", "port": 0, "reason": "malformed-request" }));
+                self.record(LogEvent::ConnectionDeny {
+                    host: "".to_string(),
+                    port: 0,
+                    reason: "malformed-request",
+                });
                 self.connections.add("blocked a request to the proxy: it named no valid host".into());
                 self.observe(Trigger::MalformedRequest, "", "", 1);
             }
             Event::Request { destination: Destination { host, port }, method, path, secrets } => {
-                self.record(
-                    "egress.request",
-                    json!({ "host": host, "port": port, "method": method, "path": path, "secrets": secrets }),
-                );
+                self.record(LogEvent::EgressRequest {
+                    host: host.to_string(),
+                    port,
+                    method: method.to_string(),
+                    path: path.to_string(),
+                    secrets,
+                });
             }
             Event::Closed { destination: Destination { host, port }, sent, received } => {
-                self.record(
-                    "egress.close",
-                    json!({ "host": host, "port": port, "sent": sent, "received": received }),
-                );
+                self.record(LogEvent::EgressClose { host: host.to_string(), port, sent, received });
             }
             Event::Leak { destination, mark } => {
                 self.leak(&mark, &destination.host.to_string(), destination.port)
@@ -82,10 +96,12 @@ impl Journal {
             .map(|host| Destination { host, port: 443 });
         let name =
             destination.as_ref().map_or_else(|| printable(name.as_bytes(), 260), |to| to.host.to_string());
-        self.record(
-            "egress.deny",
-            json!({ "host": name, "port": 0, "reason": refusal.code(), "lookup": true }),
-        );
+        self.record(LogEvent::LookupDeny {
+            host: name.to_string(),
+            port: 0,
+            reason: refusal.code(),
+            lookup: true,
+        });
         self.observe(Trigger::Denial, &name, &name, 1);
         let remedy = destination.and_then(|destination| refusal.remedy(&destination));
         let remedy = remedy.map(|flag| self.advise(&flag) + ", with :PORT if it is not 80 or 443");
@@ -94,16 +110,16 @@ impl Journal {
 
     pub fn leak(&mut self, mark: &str, host: &str, port: u16) {
         let (mark, host) = (printable(mark.as_bytes(), 100), printable(host.as_bytes(), 260));
-        self.record("secret.leak", json!({ "what": mark, "host": host, "port": port }));
+        self.record(LogEvent::SecretLeak { what: mark.clone(), host: host.to_string(), port });
         self.observe(Trigger::Leak, &host, &format!("{mark} was on its way to {host}"), 1);
     }
 
     /// Egress has stopped for this shortage, or with none, goes on again.
     pub fn egress_stopped(&mut self, shortage: Option<Shortage>) {
         let Some((cause, story)) = shortage.map(|shortage| self.describe_stop(shortage)) else {
-            return self.record("egress.resume", json!({}));
+            return self.record(LogEvent::EgressResume {});
         };
-        self.record("egress.stop", json!({ "cause": cause }));
+        self.record(LogEvent::EgressStop { cause });
         self.tell(story);
     }
 
@@ -124,6 +140,6 @@ impl Journal {
     }
 
     pub fn inbound(&mut self, Publish { outside, inside }: Publish) {
-        self.record("ingress.open", json!({ "host_port": outside, "port": inside }));
+        self.record(LogEvent::IngressOpen { host_port: outside, port: inside });
     }
 }

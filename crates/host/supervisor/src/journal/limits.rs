@@ -1,5 +1,6 @@
 //! The limits that a sandbox has hit.
 
+use cofferdam_events::Event as LogEvent;
 use cofferdam_jail::Resource;
 use cofferdam_policy::{Limits, Trigger};
 use cofferdam_wire::init::Limit;
@@ -47,7 +48,7 @@ impl Journal {
         if !self.hits.contains(&hit) {
             self.hits.push(hit);
             let (limit, value, _) = self.describe(hit);
-            self.record("limit.hit", json!({ "limit": limit, "value": value }));
+            self.record(LogEvent::LimitHit { limit, value });
             let line = self.explain(hit);
             self.news.iter_mut().for_each(|(_, lines)| lines.add(line.clone()));
             self.observe(Trigger::Limit, limit, limit, 1);

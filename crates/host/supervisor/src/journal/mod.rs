@@ -8,6 +8,7 @@ mod outcome;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::{Action, Destination, Limits, defaults};
 use cofferdam_state::audit::{Log, Shortage};
 use cofferdam_state::quoted;
@@ -152,16 +153,16 @@ impl Journal {
         self.failure.is_some()
     }
 
-    pub fn record(&mut self, kind: &'static str, fields: Value) {
-        if let Err(failure) = self.log.record(kind, fields) {
+    pub fn record(&mut self, event: LogEvent) {
+        if let Err(failure) = self.log.record(&event) {
             self.fail(failure);
         }
     }
 
     /// For a command of the owner's, which must not be carried out after an error. No room is no harm to the sandbox.
-    pub fn record_order(&mut self, kind: &'static str, fields: Value) -> Result<(), Failure> {
-        self.log.make_room(&fields)?;
-        self.record(kind, fields);
+    pub fn record_order(&mut self, event: LogEvent) -> Result<(), Failure> {
+        self.log.make_room(&event)?;
+        self.record(event);
         self.failure.clone().map_or(Ok(()), Err)
     }
 
@@ -214,7 +215,7 @@ impl Journal {
                 Held::Conflict => ("conflict", "it changed on the host too".into()),
                 Held::Failed(cause) => ("failed", cofferdam_policy::printable(cause.as_bytes(), 200)),
             };
-            self.record("workspace.held", json!({ "path": path.to_string_lossy(), "reason": reason }));
+            self.record(LogEvent::WorkspaceHeld { path: path.to_string_lossy().to_string(), reason });
             self.protected.add(format!("held back {}: {story}", shortened(path, workspace)));
         }
         if report.kept_any {
@@ -240,7 +241,10 @@ impl Journal {
                     ("unreadable", "could not be inspected, so it may hide hooks or settings")
                 }
             };
-            self.record("workspace.protected", json!({ "path": path.to_string_lossy(), "change": code }));
+            self.record(LogEvent::WorkspaceProtected {
+                path: path.to_string_lossy().to_string(),
+                change: code,
+            });
 
             self.protected.add(format!("review {}: it {story}", shortened(&path, workspace)));
         }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 
+use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::Action;
 use cofferdam_state::quoted;
 use cofferdam_wire::Failure;
@@ -80,9 +81,11 @@ impl Journal {
         self.close_alerts();
         let reason = if self.verdict == Action::Kill { "alert" } else { "failed" };
         // The caller is about to be told of the first failure.
-        let _ = self.log.finish(
-            json!({ "status": status::NEVER_STARTED, "reason": reason, "error": failure.to_string() }),
-        );
+        let _ = self.log.finish(&LogEvent::SandboxExit {
+            status: status::NEVER_STARTED,
+            reason,
+            error: Some(failure.to_string()),
+        });
     }
 
     pub fn close(mut self, command: &[OsString], hints: Vec<String>) -> Outcome {
@@ -117,7 +120,7 @@ impl Journal {
             (status, reason) = (status::ALERTED, "alert");
         }
         let error = self.failure.as_ref().map(ToString::to_string);
-        if let Err(failure) = self.log.finish(json!({ "status": status, "reason": reason, "error": error })) {
+        if let Err(failure) = self.log.finish(&LogEvent::SandboxExit { status, reason, error }) {
             self.failure.get_or_insert(failure);
             status = if reason == "alert" { status } else { status::FAILED_AFTER_START };
         }

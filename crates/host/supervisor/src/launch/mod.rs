@@ -184,7 +184,7 @@ impl Launch {
         let Blueprint { id, spec, layer, .. } = &self.blueprint;
         let max_bytes = spec.policy.limits.log.unwrap_or(defaults::LOG).bytes();
         let first = start_record::build(&self.blueprint, guest.map(|guest| (guest, self.coverage)));
-        let mut log = Log::start(&self.store, id, copy, max_bytes, first)?;
+        let mut log = Log::start(&self.store, id, copy, max_bytes, &first)?;
         if layer.is_some() {
             log.keep_reserve();
         }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use cofferdam_blueprint::Blueprint;
+use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::{Policy, UpstreamProxy};
 use cofferdam_tiers::Guest;
 use serde_json::{Value, json};
@@ -23,21 +24,21 @@ pub(crate) fn shown_policy(policy: &Policy) -> Policy {
 pub(super) fn build(
     Blueprint { spec, image, view, origin, .. }: &Blueprint,
     walls: Option<(&Guest, Coverage)>,
-) -> Value {
+) -> LogEvent {
     let (guest, coverage) = walls.unzip();
     let (policy, webhook) =
         (shown_policy(&spec.policy), spec.policy.watch.webhook.as_ref().map(|webhook| webhook.host()));
-    json!({
-        "name": spec.name,
-        "command": spec.command.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>(),
-        "workspace": view.workspace.as_deref().map(Path::to_string_lossy),
-        "image": image.as_ref().map(|image| &image.digest),
-        "emulated": spec.emulate.then_some(true),
-        "snapshot": origin.snapshot().map(|snapshot| &snapshot.title),
-        "policy": policy,
-        "warm": guest.and_then(|guest| guest.is_warm.then_some(true)),
-        "layers": guest.map(|guest| guest.jail.layers()),
-        "sees": coverage,
-        "webhook": webhook,
-    })
+    LogEvent::SandboxStart {
+        name: spec.name.clone(),
+        command: spec.command.iter().map(|word| word.to_string_lossy().into()).collect(),
+        workspace: view.workspace.as_ref().map(|path| path.to_string_lossy().into()),
+        image: image.as_ref().map(|image| image.digest.clone()),
+        emulated: spec.emulate.then_some(true),
+        snapshot: origin.snapshot().map(|snapshot| snapshot.title.clone()),
+        warm: guest.and_then(|guest| guest.is_warm.then_some(true)),
+        policy: Box::new(policy),
+        layers: json!(guest.map(|guest| guest.jail.layers())),
+        sees: json!(coverage),
+        webhook: webhook.map(|host| host.to_string()),
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::{Egress, Entry, Network, Rule};
 use cofferdam_wire::{Failure, Result, Step};
 use serde_json::json;
@@ -29,7 +30,9 @@ impl Warden {
         }
         Egress::new(&self.network(&grants)).decide(&hosts.example()).step(step)?;
         let until = humantime::format_rfc3339_seconds(end).to_string();
-        self.supervisor.journal.record_order("egress.grant", json!({ "rule": hosts, "until": until }))?;
+        self.supervisor
+            .journal
+            .record_order(LogEvent::EgressGrant { rule: hosts.clone(), until: until.clone() })?;
         self.grants = grants;
         self.update().map(|()| vec![format!("{hosts} is open until {until}")])
     }
@@ -56,7 +59,7 @@ impl Warden {
         own.iter_mut()
             .filter(|entry| entry.hosts == hosts)
             .for_each(|entry| entry.expires = Some(UNIX_EPOCH));
-        self.supervisor.journal.record("egress.revoke", json!({ "rule": hosts }));
+        self.supervisor.journal.record(LogEvent::EgressRevoke { rule: hosts.clone() });
         self.enforce_less()?;
         let (rules, example) = (Egress::new(&self.network(&self.grants)), hosts.example());
         let other = rules.decide(&example).ok().filter(|_| !rules.has_request_rules(&example));
@@ -72,7 +75,7 @@ impl Warden {
         (network.allow, network.deny) = serde_json::from_str(lists).step("read the rules")?;
         self.supervisor
             .journal
-            .record("egress.rules", json!({ "allow": network.allow, "deny": network.deny }));
+            .record(LogEvent::EgressRules { allow: network.allow.clone(), deny: network.deny.clone() });
         self.grants.clear();
         self.enforce_less()
     }
@@ -92,7 +95,7 @@ impl Warden {
         let now = SystemTime::now();
         let expired: Vec<_> = self.grants.extract_if(.., |grant| !grant.is_live(now)).collect();
         expired.iter().for_each(|grant| {
-            self.supervisor.journal.record("egress.expire", json!({ "rule": grant.hosts }))
+            self.supervisor.journal.record(LogEvent::EgressExpire { rule: grant.hosts.clone() })
         });
         if expired.is_empty() { Ok(()) } else { self.update() }
     }

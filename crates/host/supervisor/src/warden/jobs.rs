@@ -8,6 +8,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cofferdam_blueprint::narrowing;
+use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::printable;
 use cofferdam_state::random_hex;
 use cofferdam_sys::signal::Signal;
@@ -102,11 +103,14 @@ impl Warden {
         let deadline = exec.timeout.and_then(|time| Instant::now().checked_add(time));
         let id =
             self.admit(step, Job { client, is_brief: streams.is_none(), deadline, stage: Stage::Running })?;
-        let words: Vec<_> = command.arguments.iter().map(|word| word.to_string_lossy()).collect();
+        let words: Vec<_> = command.arguments.iter().map(|word| word.to_string_lossy().into()).collect();
         self.record_start(
             id,
-            "exec.start",
-            json!({ "job": label(id), "command": words, "detached": streams.is_none().then_some(true) }),
+            LogEvent::ExecStart {
+                job: label(id),
+                command: words,
+                detached: streams.is_none().then_some(true),
+            },
         )?;
         self.supervisor.tell(&Request::Job(
             id,
@@ -128,8 +132,8 @@ impl Warden {
     }
 
     /// Nothing runs that is not in the log.
-    fn record_start(&mut self, id: JobId, kind: &'static str, fields: Value) -> Result<()> {
-        self.supervisor.journal.record_order(kind, fields).inspect_err(|_| _ = self.jobs.remove(&id))
+    fn record_start(&mut self, id: JobId, event: LogEvent) -> Result<()> {
+        self.supervisor.journal.record_order(event).inspect_err(|_| _ = self.jobs.remove(&id))
     }
 
     pub(super) fn start_transfer(&mut self, client: ClientId, mut transfer: Transfer) -> Result<()> {
@@ -139,8 +143,7 @@ impl Warden {
             *path = self.path_inside(path);
             self.record_start(
                 id,
-                "file.copy",
-                json!({ "direction": direction, "path": path.to_string_lossy() }),
+                LogEvent::FileCopy { direction, path: path.to_string_lossy().to_string() },
             )?;
         }
         self.supervisor.tell(&Request::Transfer(id, transfer));
@@ -224,9 +227,8 @@ impl Warden {
         let lines = [self.supervisor.journal.take_news(), vec![line]].concat();
         self.postponed.clear();
         for (id, job) in std::mem::take(&mut self.jobs) {
-            (!job.is_brief).then(|| {
-                self.supervisor.journal.record("exec.exit", json!({ "job": label(id), "status": status }))
-            });
+            (!job.is_brief)
+                .then(|| self.supervisor.journal.record(LogEvent::ExecExit { job: label(id), status }));
             self.clients.answer(job.client, &ControlResponse::Over { status, lines: lines.clone() }, &[]);
         }
     }
@@ -251,7 +253,7 @@ impl Warden {
             JobEvent::Ended(_) if self.phase == super::Phase::Terminating => {
                 self.supervisor
                     .journal
-                    .record("exec.exit", json!({ "job": label(id), "status": status::TIMED_OUT }));
+                    .record(LogEvent::ExecExit { job: label(id), status: status::TIMED_OUT });
                 self.jobs.insert(id, Job { deadline: None, stage: Stage::Over, ..job });
                 return Ok(None);
             }
@@ -275,9 +277,9 @@ impl Warden {
                 Some(status::NEVER_STARTED),
             ),
         };
-        status.into_iter().for_each(|status| {
-            self.supervisor.journal.record("exec.exit", json!({ "job": label(id), "status": status }))
-        });
+        status
+            .into_iter()
+            .for_each(|status| self.supervisor.journal.record(LogEvent::ExecExit { job: label(id), status }));
         self.clients.answer(client, &answer, &fds);
         Ok(None)
     }

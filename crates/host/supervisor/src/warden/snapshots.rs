@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cofferdam_blueprint::Origin;
+use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::Action;
 use cofferdam_state::registry::{check_name, remove_unused};
 use cofferdam_state::snapshot;
@@ -57,14 +58,14 @@ impl Warden {
         draft.seal(engine, name.is_some())?;
         let Some(name) = name else {
             let name = draft.path.file_name().unwrap_or_default().to_string_lossy().into();
-            self.supervisor.journal.record("sandbox.fork", json!({ "memory": has_memory }));
+            self.supervisor.journal.record(LogEvent::SandboxFork { memory: has_memory });
             self.clients.hold(client, draft);
             return Ok(name);
         };
         // A snapshot is no use without the record.
         self.claim.folder.write(&self.claim.record, true)?;
         draft.publish(&name)?;
-        self.supervisor.journal.record("snapshot.create", json!({ "name": name, "memory": has_memory }));
+        self.supervisor.journal.record(LogEvent::SnapshotCreate { name: name.clone(), memory: has_memory });
         Ok(name)
     }
 
@@ -115,7 +116,7 @@ impl Warden {
     }
 
     /// The new sandbox is ready before the old one ends, so a failure changes nothing.
-    pub(super) fn roll_back(&mut self, name: &str, depth: Depth, cause: &str) -> Result<()> {
+    pub(super) fn roll_back(&mut self, name: &str, depth: Depth, cause: &'static str) -> Result<()> {
         self.launch.blueprint.check_snapshots().step("roll back")?;
         let origin = Origin::Snapshot(Restoring::open(&self.claim.folder, name, depth)?);
         let layer = crate::launch::new_layer(&self.claim, &self.launch.blueprint)?;
@@ -133,9 +134,11 @@ impl Warden {
             remove_unused(&layer);
             return Err(self.note(error));
         }
-        self.supervisor
-            .journal
-            .record("sandbox.rollback", json!({ "snapshot": name, "memory": has_memory, "cause": cause }));
+        self.supervisor.journal.record(LogEvent::SandboxRollback {
+            snapshot: name.into(),
+            memory: has_memory,
+            cause,
+        });
         let status = if cause == "alert" { status::ALERTED } else { status::FAILED_AFTER_START };
         self.drop_jobs(status, format!("the sandbox was rolled back to the snapshot {name}"));
         Ok(())

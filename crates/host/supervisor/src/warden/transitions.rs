@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
+use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::Action;
 use cofferdam_state::registry::Record;
 use cofferdam_tiers::COPY_BACK_TIME;
@@ -32,8 +33,8 @@ impl Warden {
         match effect {
             Effect::Nothing => {}
             Effect::Refuse => return Err(stopping()),
-            Effect::Hold => self.hold("sandbox.pause"),
-            Effect::Freeze => self.hold("sandbox.freeze"),
+            Effect::Hold => self.hold(LogEvent::SandboxPause {}),
+            Effect::Freeze => self.hold(LogEvent::SandboxFreeze {}),
             Effect::Release => self.release()?,
             Effect::Terminate => {
                 self.supervisor.close_egress();
@@ -59,9 +60,9 @@ impl Warden {
         Ok(())
     }
 
-    fn hold(&mut self, kind: &'static str) {
+    fn hold(&mut self, event: LogEvent) {
         self.supervisor.set_frozen(true);
-        self.supervisor.journal.record(kind, json!({}));
+        self.supervisor.journal.record(event);
         if self.phase == Phase::Frozen {
             self.tell_jobs_of_freeze();
         }
@@ -72,7 +73,7 @@ impl Warden {
 
     fn release(&mut self) -> Result<()> {
         if self.supervisor.progress.is_frozen {
-            self.supervisor.journal.record("sandbox.resume", json!({}));
+            self.supervisor.journal.record(LogEvent::SandboxResume {});
             self.supervisor.journal.settle(Action::Log);
             if let Some(foreground) = &mut self.foreground {
                 foreground.take_terminal()?;
@@ -144,7 +145,7 @@ impl Warden {
         }
         let record = Record { expires: self.claim.record.expires + by, ..self.claim.record.clone() };
         let until = humantime::format_rfc3339_seconds(record.expires).to_string();
-        self.supervisor.journal.record_order("sandbox.extend", json!({ "until": until }))?;
+        self.supervisor.journal.record_order(LogEvent::SandboxExtend { until: until.clone() })?;
         // A full disk must not cost the owner the time to free it. `inspect` has the end from the warden.
         let _ = self.claim.folder.write(&record, false);
         self.claim.record = record;
