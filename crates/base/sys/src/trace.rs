@@ -80,16 +80,17 @@ pub fn cancel_call<T>(_: Pid, _: impl FnOnce(u32, [u64; 6]) -> (i32, T)) -> io::
 }
 
 /// Runs `child` in a copy of this process, which keeps every descriptor. Unlike `process::fork`, it needs nothing
-/// that gVisor lacks. A process with several threads is refused.
-pub fn fork_tracer(child: impl FnOnce() -> i32) -> io::Result<()> {
+/// that gVisor lacks. A process with several threads is refused. Returns the copy's pid.
+pub fn fork_tracer(child: impl FnOnce() -> i32) -> io::Result<i32> {
     if std::fs::read_dir("/proc/self/task")?.count() != 1 {
         return Err(io::ErrorKind::InvalidInput.into());
     }
     // SAFETY: there is one thread, so the child inherits no held lock.
-    if check(unsafe { libc::fork() })? == 0 {
+    let pid = check(unsafe { libc::fork() })?;
+    if pid == 0 {
         let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).unwrap_or(1);
         // SAFETY: `_exit` runs no destructor of the parent's values.
         unsafe { libc::_exit(status) }
     }
-    Ok(())
+    i32::try_from(pid).map_err(io::Error::other)
 }

@@ -8,8 +8,8 @@ use crate::snapshots::{COUNTER, add};
 use crate::support::{Case, Finish, children, eventually, kill};
 
 crate::cases![
-    changes_outlast_the_death_of_any_process[Shell, Recent],
-    a_killed_snapshot_is_whole_or_absent[Shell, Recent],
+    changes_outlast_the_death_of_any_process[Shell],
+    a_killed_snapshot_is_whole_or_absent[Shell],
     a_killed_apply_loses_nothing[Container],
     a_killed_create_leaves_nothing[Container],
     ended_sandboxes_do_not_pile_up[Container],

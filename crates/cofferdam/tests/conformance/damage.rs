@@ -7,7 +7,7 @@ crate::cases![
     each_damaged_file_is_named_with_a_way_out[Container, RootCaller],
     a_running_sandbox_mends_its_record[Container],
     a_sandbox_with_no_record_can_be_removed[Container],
-    a_salvage_never_replaces_whole_work_in_silence[Shell, Recent],
+    a_salvage_never_replaces_whole_work_in_silence[Shell],
 ];
 
 fn each_damaged_file_is_named_with_a_way_out(case: &Case) {

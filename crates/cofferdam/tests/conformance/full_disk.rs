@@ -3,10 +3,10 @@
 use crate::support::{Case, Finish, Ran};
 
 crate::cases![
-    work_gets_out_of_a_running_sandbox[Shell, Recent, Privilege],
-    work_gets_out_of_a_stopped_sandbox[Shell, Recent, Privilege],
+    work_gets_out_of_a_running_sandbox[Shell, Privilege],
+    work_gets_out_of_a_stopped_sandbox[Shell, Privilege],
     what_changed_since_the_diff_stays_behind[Container, Privilege],
-    what_cannot_be_done_names_the_disk[Shell, Recent, Privilege],
+    what_cannot_be_done_names_the_disk[Shell, Privilege],
 ];
 
 /// In the script, `fill` takes all the room that is left.

@@ -7,7 +7,7 @@ use std::process::Child;
 use crate::support::{Case, Finish, Mock, PATIENCE, eventually, unused_address};
 
 crate::cases![
-    a_grant_opens_a_host_until_it_is_revoked[Shell, Recent],
+    a_grant_opens_a_host_until_it_is_revoked[Shell],
     connections_close_with_their_rule[Container],
     a_grant_has_an_end_and_stays_within_the_denials[Container],
     revoking_request_rules_opens_nothing[Container],

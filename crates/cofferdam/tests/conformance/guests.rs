@@ -8,6 +8,7 @@ use crate::layers::{assert_jailed, jails};
 use crate::support::{Case, Engine, Finish, all_processes, kill, status_field};
 
 crate::cases![
+    an_old_runsc_is_refused[Container],
     the_vmm_and_the_shim_are_jailed[Guest, Shell, Privilege],
     the_vmms_jail_is_an_empty_room[Microvm],
     the_guest_has_only_the_listed_devices[Microvm, Shell],
@@ -212,4 +213,11 @@ fn without_kvm_a_microvm_is_refused(case: &Case) {
         .says("--emulate");
     case.cofferdam(&[&words[..5], &["--emulate", "true"]].concat()).succeeds();
     assert_eq!(case.records("sandbox.start")[0]["emulated"], true);
+}
+
+fn an_old_runsc_is_refused(case: &Case) {
+    case.write("../old/runsc", "#!/bin/sh\necho -overlay2");
+    let script = "chmod +x ../old/runsc; PATH=$(realpath ../old):$PATH $CD run --isolation gvisor touch ran";
+    case.host(script).exits(125).says("too old").says("gvisor.dev");
+    assert!(!case.has("ran"));
 }

@@ -1,4 +1,4 @@
-//! A mock in the agent's place breaks the channel's rules, against the real shim and supervisor.
+//! A mock in init's place breaks the channel's rules, against the real shim and supervisor.
 
 use cofferdam_link::FromGuest;
 use cofferdam_wire::init::{Call, Class, Ending, Event, Limit, Purpose};
@@ -31,7 +31,7 @@ fn event(event: Event) -> Vec<u8> {
 }
 
 fn install(case: &Case) {
-    case.write("../mock.c", include_str!("programs/hostile-agent.c"));
+    case.write("../mock.c", include_str!("programs/hostile-init.c"));
     case.host(r#"mkdir ../bin; cc -w -DSCRIPT="\"/rootfs$PWD\"" -o ../bin/runsc ../mock.c"#).succeeds();
 }
 

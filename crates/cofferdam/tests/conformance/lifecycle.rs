@@ -78,7 +78,7 @@ fn cgroups_go_on_every_exit(case: &Case) {
 
 fn a_killed_helper_is_a_failure_and_ends_the_sandbox(case: &Case) {
     for (jail, inner, message) in
-        [(0, false, "keeper"), (0, true, "agent"), (1, false, "proxy"), (1, true, "proxy")]
+        [(0, false, "keeper"), (0, true, "init"), (1, false, "proxy"), (1, true, "proxy")]
     {
         let script =
             format!("curl -s http://a.test > /dev/null; echo ready; sleep 300; : {}", case.top.display());

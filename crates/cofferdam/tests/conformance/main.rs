@@ -24,6 +24,7 @@ mod lifecycle;
 mod limits;
 mod log;
 mod mcp;
+mod one_lifecycle;
 mod policy;
 mod process;
 mod protected;
@@ -89,6 +90,7 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("terminal", terminal::CASES),
     ("hostile", hostile::CASES),
     ("recipes", recipes::CASES),
+    ("one_lifecycle", one_lifecycle::CASES),
     ("turns", turns::CASES),
     ("full_disk", full_disk::CASES),
     ("damage", damage::CASES),
@@ -117,9 +119,9 @@ fn main() -> ExitCode {
     let cases: Vec<_> =
         GROUPS.iter().flat_map(|(group, cases)| cases.iter().map(move |case| (group, case))).collect();
     for tier in Tier::all() {
-        let chosen = cases.iter().enumerate().filter(|(_, (group, (_, needs, _)))| tier.runs(group, needs));
-        let chosen = chosen.flat_map(|(index, &(group, case))| {
-            Caller::for_case(tier, group, index, case.1).into_iter().map(move |caller| (group, case, caller))
+        let chosen = cases.iter().filter(|(group, (_, needs, _))| tier.runs(group, needs));
+        let chosen = chosen.flat_map(|&(group, case)| {
+            Caller::for_case(tier, group, case.0, case.1).into_iter().map(move |caller| (group, case, caller))
         });
         for (group, &(name, needs, body), caller) in chosen {
             let suite = suite.clone();

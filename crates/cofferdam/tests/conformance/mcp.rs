@@ -2,7 +2,7 @@
 
 use crate::support::{Case, Finish, Suite};
 
-crate::cases![an_agent_works_and_undoes[Shell, Recent, RootCaller], an_agent_cannot_widen_its_policy[Container, RootCaller]];
+crate::cases![an_agent_works_and_undoes[Shell, RootCaller], an_agent_cannot_widen_its_policy[Container, RootCaller]];
 
 fn drive(case: &Case, name: &str) {
     case.write("../cases.py", include_str!("programs/mcp_cases.py"));

@@ -4,14 +4,14 @@ use crate::support::{Case, Finish, Pty};
 
 crate::cases![
     review_then_apply_equals_the_same_edits_made_directly[Shell],
-    what_could_harm_the_host_is_held_back[Shell, Recent],
-    apply_takes_what_was_reviewed_and_spares_the_hosts_edits[Shell, Recent],
+    what_could_harm_the_host_is_held_back[Shell],
+    apply_takes_what_was_reviewed_and_spares_the_hosts_edits[Shell],
     a_commit_comes_along_and_a_hook_does_not[Container],
     the_hosts_history_is_safe[Container],
     a_patch_lands_where_it_was_judged[Container],
-    other_shares_and_hidden_paths_keep_their_rules[Shell, Recent],
+    other_shares_and_hidden_paths_keep_their_rules[Shell],
     a_terminal_gets_no_control_characters[Container],
-    a_change_past_the_disk_limit_says_so_and_holds_up_no_other[Shell, Recent],
+    a_change_past_the_disk_limit_says_so_and_holds_up_no_other[Shell],
     a_directory_that_the_host_renames_into_place_is_a_conflict[Container],
 ];
 

@@ -8,11 +8,11 @@ use crate::support::{Case, Finish, Pty, eventually, kill};
 
 crate::cases![
     commands_share_a_sandbox_and_run_at_once[Shell],
-    a_command_has_a_terminal_and_gets_signals[Shell, Recent],
-    files_are_copied_in_and_out[Shell, Recent],
-    a_pause_holds_every_process[Shell, Recent],
+    a_command_has_a_terminal_and_gets_signals[Shell],
+    files_are_copied_in_and_out[Shell],
+    a_pause_holds_every_process[Shell],
     a_sandbox_ends_when_its_time_is_up[Container],
-    every_command_is_watched[Shell, Recent],
+    every_command_is_watched[Shell],
     names_and_misuse_are_explained[Container],
     the_control_socket_is_the_owners_alone[Container],
     the_library_example_runs[Container],

@@ -6,10 +6,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use crate::support::{Case, Finish, Site, eventually};
 
 crate::cases![
-    all_that_was_writable_comes_back[Shell, Recent],
-    a_counter_in_memory_continues_and_diverges[Shell, Guest, Recent],
-    a_damaged_snapshot_is_refused_and_its_files_recovered[Shell, Recent],
-    an_alert_rolls_back[Shell, Recent],
+    all_that_was_writable_comes_back[Shell],
+    a_counter_in_memory_continues_and_diverges[Shell, Guest],
+    a_damaged_snapshot_is_refused_and_its_files_recovered[Shell],
+    an_alert_rolls_back[Shell],
     forks_keep_their_trust_and_secrets[HostDirectories],
     a_full_disk_costs_only_the_snapshot[Container, Privilege],
     what_root_installed_comes_back[Image, HostKernel, RootCaller],

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::support::{Case, Finish, Ran};
 
-crate::cases![dangerous_calls_are_refused, other_abis_are_fatal[Container], the_agent_is_out_of_reach[Linux]];
+crate::cases![dangerous_calls_are_refused, other_abis_are_fatal[Container], init_is_out_of_reach[Linux]];
 
 fn results(ran: Ran) -> BTreeMap<String, String> {
     serde_json::from_str(&ran.succeeds().out).unwrap()
@@ -39,7 +39,7 @@ fn other_abis_are_fatal(case: &Case) {
     case.python("", x32_getpid).exits(128 + 31);
 }
 
-fn the_agent_is_out_of_reach(case: &Case) {
+fn init_is_out_of_reach(case: &Case) {
     for path in ["environ", "mem", "exe", "fd/3"] {
         case.sh("", &format!("exec 3< /dev/null; : < /proc/$$/{path}")).succeeds();
         case.sh("", &format!(": < /proc/1/{path}")).fails();

@@ -14,7 +14,7 @@ crate::cases![
     a_redirected_stream_stays_binary,
     in_a_pipeline_ctrl_c_and_ctrl_d_still_work,
     a_workload_cannot_stop_its_supervisor,
-    only_what_draws_reaches_the_terminal[Shell, Recent],
+    only_what_draws_reaches_the_terminal[Shell],
     a_pipe_and_a_raw_terminal_get_every_byte[Container],
     modes_that_the_sandbox_set_are_reset[Container],
     full_screen_programs_look_the_same_through_the_filter[Container, UserCaller],

@@ -2,7 +2,7 @@
 
 use crate::support::{Case, Finish, eventually};
 
-crate::cases![rm_waits_for_an_apply[Shell, Recent],  removals_may_race[Container], rm_says_what_it_loses[Shell, Recent]];
+crate::cases![rm_waits_for_an_apply[Shell], removals_may_race[Container], rm_says_what_it_loses[Shell]];
 
 fn rm_waits_for_an_apply(case: &Case) {
     case.create("--workspace-mode review");

@@ -19,7 +19,7 @@ pub(crate) fn link() -> Result<OwnedFd> {
 
 /// init is a thread of process 1 here. gVisor lets a workload stop or kill that, which ends its own sandbox.
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
-    let (tracer, leash) = crate::tracer::start(setup.profile())?;
+    let (tracer, leash, tracer_pid) = crate::tracer::start(setup.profile())?;
     // To runsc the jail's user is root, and so the owner of its files. This makes them the sandbox user's.
     if setup.uid != 0 {
         cofferdam_sys::process::unshare_user().step("make the guest's user namespace")?;
@@ -45,13 +45,14 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
     relay
         .serve(
             &init,
-            &mut Gvisor { memory_bytes: setup.polls_memory.then_some(setup.memory_bytes) },
+            &mut Gvisor { tracer_pid, memory_bytes: setup.polls_memory.then_some(setup.memory_bytes) },
             &mut Sensors::new(Some(Calls::Tracer(tracer)), Some(decoys)),
         )
         .step("relay for init")
 }
 
 struct Gvisor {
+    tracer_pid: i32,
     /// gVisor's memory is a shared file, which no rlimit counts. Without a cgroup, it is looked at now and then.
     memory_bytes: Option<u64>,
 }
@@ -62,18 +63,37 @@ fn memory_in_use() -> Option<u64> {
     kib.trim().parse::<u64>().ok().map(|kib| kib << 10)
 }
 
+impl Gvisor {
+    /// Spares the tracer, whose death would end this process too, since init is one of its threads.
+    fn kill_workload(&self) {
+        let mut killed = std::collections::BTreeSet::from([1, self.tracer_pid]);
+        // A process may have forked between the listing and its kill.
+        for _ in 0..1000 {
+            let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+            let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+            let new: Vec<_> =
+                pids.filter(|pid| killed.insert(*pid)).filter_map(rustix::process::Pid::from_raw).collect();
+            if new.is_empty() {
+                return;
+            }
+            for pid in new {
+                let _ = rustix::process::kill_process(pid, Signal::KILL);
+            }
+        }
+    }
+}
+
 impl Machine for Gvisor {
     fn limits_hit(&mut self) -> Vec<Limit> {
         if self.memory_bytes.is_none_or(|limit| memory_in_use().is_none_or(|used| used <= limit)) {
             return Vec::new();
         }
-        let _ = cofferdam_sys::process::signal_all_others(Signal::KILL);
+        self.kill_workload();
         vec![Limit::Memory]
     }
 
     fn finish(&mut self) -> std::io::Result<()> {
-        // It fails when there is nobody left to kill.
-        let _ = cofferdam_sys::process::signal_all_others(Signal::KILL);
+        self.kill_workload();
         Ok(())
     }
 }

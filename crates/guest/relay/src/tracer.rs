@@ -24,13 +24,13 @@ impl Leash {
     }
 }
 
-/// Call it with one thread, and with the capability to trace. The channel speaks of refused calls.
-pub(crate) fn start(profile: Profile) -> Result<(Channel<Request, Event>, Leash)> {
+/// Call it with one thread, and with the capability to trace. The channel speaks of refused calls, and the number is the tracer's pid.
+pub(crate) fn start(profile: Profile) -> Result<(Channel<Request, Event>, Leash, i32)> {
     let step = "start the tracer";
     let ((channel, socket), (leash, theirs)) = (Channel::pair().step(step)?, UnixStream::pair().step(step)?);
-    trace::fork_tracer(move || i32::from(follow(&Channel::new(socket), theirs, profile).is_err()))
+    let pid = trace::fork_tracer(move || i32::from(follow(&Channel::new(socket), theirs, profile).is_err()))
         .step(step)?;
-    Ok((channel, Leash(leash)))
+    Ok((channel, Leash(leash), pid))
 }
 
 fn follow(relay: &Channel<Event, Request>, mut leash: UnixStream, profile: Profile) -> io::Result<()> {

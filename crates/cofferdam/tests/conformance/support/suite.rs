@@ -19,8 +19,8 @@ pub enum Caller {
 
 impl Caller {
     /// Both, unless the case is about one. Where sandboxes are slow to start, or the caller makes little
-    /// difference, the cases take turns.
-    pub fn for_case(tier: Tier, group: &str, index: usize, needs: &[Need]) -> Vec<Self> {
+    /// difference, the case's name chooses one, so that no other case can change it.
+    pub fn for_case(tier: Tier, group: &str, name: &str, needs: &[Need]) -> Vec<Self> {
         let is_alike = ["transparent", "secrets", "requests", "policy"].contains(&group);
         match () {
             () if needs.contains(&Need::RootCaller) => vec![Self::Root],
@@ -31,9 +31,10 @@ impl Caller {
                 vec![Self::Root, Self::User]
             }
             () if needs.contains(&Need::Cgroups) => vec![Self::Root],
-            // That runsc cannot limit processes without a cgroup, so a whole group of probes would not run.
-            () if (tier.engine, group) == (Engine::OldGvisor, "selftest") => vec![Self::Root],
-            () => vec![[Self::Root, Self::User][(index + usize::from(tier.image == Some("debian"))) % 2]],
+            () => {
+                let sum: usize = name.bytes().map(usize::from).sum();
+                vec![[Self::Root, Self::User][(sum + usize::from(tier.image == Some("debian"))) % 2]]
+            }
         }
     }
 }
@@ -56,8 +57,6 @@ pub enum Need {
     /// Shared paths are the host's own files, and not a copy.
     Live,
     Microvm,
-    /// Any tier but the runsc of 2022.
-    Recent,
     /// A microVM or gVisor.
     Guest,
     /// The case needs no more than busybox has, and so also runs with that image.

@@ -7,9 +7,7 @@ use super::Need;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Engine {
     Container,
-    /// Debian 13's runsc, and Debian 12's.
     Gvisor,
-    OldGvisor,
     Emulated,
     Qemu,
     Firecracker,
@@ -23,11 +21,11 @@ pub struct Tier {
 
 impl Tier {
     pub fn all() -> impl Iterator<Item = Self> {
-        use Engine::{Container, Emulated, Firecracker, Gvisor, OldGvisor, Qemu};
+        use Engine::{Container, Emulated, Firecracker, Gvisor, Qemu};
         let rows = [
             (Some("debian"), &[Emulated, Container, Gvisor][..]),
             (None, &[Container, Gvisor]),
-            (Some("busybox"), &[Emulated, Container, Gvisor, OldGvisor, Qemu, Firecracker]),
+            (Some("busybox"), &[Emulated, Container, Gvisor, Qemu, Firecracker]),
         ];
         rows.into_iter()
             .flat_map(|(image, engines)| engines.iter().map(move |&engine| Self { engine, image }))
@@ -38,7 +36,7 @@ impl Tier {
     }
 
     pub fn is_gvisor(self) -> bool {
-        matches!(self.engine, Engine::Gvisor | Engine::OldGvisor)
+        self.engine == Engine::Gvisor
     }
 
     pub fn needs_kvm(self) -> bool {
@@ -55,7 +53,6 @@ impl Tier {
             Need::Image => self.image.is_some(),
             Need::Live => !self.is_microvm(),
             Need::Microvm => self.is_microvm(),
-            Need::Recent => self.engine != Engine::OldGvisor,
             Need::Guest => self.engine != Engine::Container,
             _ => true,
         };
@@ -73,7 +70,7 @@ impl Tier {
     pub fn flags(self) -> Vec<String> {
         let engine = match self.engine {
             Engine::Container => "container",
-            Engine::Gvisor | Engine::OldGvisor => "gvisor",
+            Engine::Gvisor => "gvisor",
             // A smaller machine boots sooner.
             Engine::Emulated => "microvm --emulate --memory 512m",
             Engine::Qemu => "microvm --vmm qemu --memory 128m",
@@ -89,7 +86,6 @@ impl fmt::Display for Tier {
         formatter.write_str(match self.engine {
             Engine::Container => "container",
             Engine::Gvisor => "gvisor",
-            Engine::OldGvisor => "gvisor2022",
             Engine::Emulated => "emulated",
             Engine::Qemu => "qemu",
             Engine::Firecracker => "firecracker",

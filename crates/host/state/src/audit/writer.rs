@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use cofferdam_events::Event;
 use cofferdam_wire::{Failure, Result, Step};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::chain::Chain;
 use super::{Copy, Store, escape_non_ascii, segments};

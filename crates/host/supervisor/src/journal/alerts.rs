@@ -7,7 +7,6 @@ use cofferdam_jail::call_name;
 use cofferdam_policy::{Action, Severity, Trigger, printable};
 use cofferdam_wire::Failure;
 use cofferdam_wire::init::Call;
-use serde_json::json;
 
 use super::Journal;
 use crate::watch::{Alert, Attempt, Observation, trigger};

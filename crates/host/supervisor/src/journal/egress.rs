@@ -5,7 +5,6 @@ use cofferdam_policy::{Destination, Host, Publish, Refusal, Trigger, defaults, p
 use cofferdam_proxy::Event;
 use cofferdam_state::audit::Shortage;
 use cofferdam_state::full_disk_remedy;
-use serde_json::json;
 
 use super::Journal;
 

@@ -4,7 +4,6 @@ use cofferdam_events::Event as LogEvent;
 use cofferdam_jail::Resource;
 use cofferdam_policy::{Limits, Trigger};
 use cofferdam_wire::init::Limit;
-use serde_json::json;
 
 use super::Journal;
 

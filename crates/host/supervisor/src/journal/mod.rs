@@ -20,7 +20,6 @@ pub(crate) use limits::Hit;
 pub use outcome::{Outcome, status};
 pub(crate) use outcome::{interrupt_caller, not_started, status_of};
 use rustix::process::Signal;
-use serde_json::{Value, json};
 
 use crate::watch::{Notifier, Rules};
 

@@ -9,7 +9,6 @@ use cofferdam_wire::Failure;
 use cofferdam_wire::init::Ending;
 use rustix::io::Errno;
 use rustix::process::Signal;
-use serde_json::json;
 
 use super::{Hit, Journal};
 

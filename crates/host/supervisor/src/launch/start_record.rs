@@ -1,12 +1,11 @@
 //! The first record of a sandbox's log.
 
-use std::path::Path;
 
 use cofferdam_blueprint::Blueprint;
 use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::{Policy, UpstreamProxy};
 use cofferdam_tiers::Guest;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::watch::Coverage;
 

@@ -5,7 +5,6 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::{Egress, Entry, Network, Rule};
 use cofferdam_wire::{Failure, Result, Step};
-use serde_json::json;
 
 use super::Warden;
 

@@ -15,7 +15,6 @@ use cofferdam_sys::signal::Signal;
 use cofferdam_wire::init::{Command, Ending, Event, Purpose, Request, Streams};
 use cofferdam_wire::job::{JobEvent, JobId, JobRequest, MAX_JOBS, TERM_GRACE, TERMINATE, Transfer};
 use cofferdam_wire::{Failure, Result, Step};
-use serde_json::{Value, json};
 
 use super::clients::ClientId;
 use super::{PIPES, Warden};

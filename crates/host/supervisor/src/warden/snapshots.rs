@@ -11,7 +11,6 @@ use cofferdam_state::snapshot::{Depth, Draft, Restoring};
 use cofferdam_tiers::{BootError, BootResult};
 use cofferdam_wire::init::{Event, Request};
 use cofferdam_wire::{Failure, Result, Step};
-use serde_json::json;
 
 use super::Warden;
 use super::clients::ClientId;

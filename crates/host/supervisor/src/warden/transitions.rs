@@ -9,7 +9,6 @@ use cofferdam_tiers::COPY_BACK_TIME;
 use cofferdam_wire::init::{Ending, Request};
 use cofferdam_wire::job::TERM_GRACE;
 use cofferdam_wire::{Failure, Result};
-use serde_json::json;
 
 use super::Warden;
 use super::lifecycle::{Effect, Phase, Trigger};

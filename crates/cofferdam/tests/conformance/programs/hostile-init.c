@@ -1,4 +1,4 @@
-/* Stands in for runsc, and so for a guest and its agent. It starts as they would, sends the file `once`, and then
+/* Stands in for runsc, and so for a guest and its init. It starts as they would, sends the file `once`, and then
  * the file `again` until it is stopped, for a minute at most, and adds a byte to `sent` each time. The files are in the
  * directory SCRIPT. */
 #define _GNU_SOURCE
