@@ -113,6 +113,7 @@ pub enum Filter {
     Firecracker,
     Runsc,
     Mke2fs,
+    FrontEnd,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

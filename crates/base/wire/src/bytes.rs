@@ -13,3 +13,12 @@ pub fn read_within(source: impl Read, limit: u64) -> io::Result<Option<Vec<u8>>>
     let mut bytes = Vec::new();
     Ok((source.take(limit + 1).read_to_end(&mut bytes)? as u64 <= limit).then_some(bytes))
 }
+
+/// Random hexadecimal digits: twice as many as `bytes`, which is at most 16.
+pub fn random_hex(bytes: usize) -> crate::Result<String> {
+    use crate::Step;
+    let mut random = [0; 16];
+    rustix::rand::getrandom(&mut random[..bytes], rustix::rand::GetRandomFlags::empty())
+        .step("get random bytes")?;
+    Ok(format!("{:01$x}", u128::from_le_bytes(random), 2 * bytes))
+}

@@ -11,7 +11,7 @@ pub mod job;
 pub mod path_bytes;
 mod sinks;
 
-pub use bytes::{hex, read_within};
+pub use bytes::{hex, random_hex, read_within};
 pub use channel::{Channel, ChannelError, Message};
 pub use failure::{Failure, Result, Step};
 pub use sinks::Sinks;

@@ -89,7 +89,7 @@ fn what_is_unsafe_is_refused_at_the_start(case: &Case) {
 fn the_unit_restarts_and_keeps_sandboxes(case: &Case) {
     case.write("cofferdam.service", include_str!("../../../../deploy/systemd/cofferdam.service"));
     let script = r#"
-        install $CD /usr/local/bin/; cp cofferdam.service /run/systemd/system/
+        install $CD $CD-server /usr/local/bin/; cp cofferdam.service /run/systemd/system/
         echo FLAGS=--isolation container --allow-unpatched-host > /etc/default/cofferdam
         export COFFERDAM_HOME=/var/lib/cofferdam
         trap 'systemctl stop cofferdam; $CD ls -q | xargs -r $CD rm --force' EXIT

@@ -11,6 +11,8 @@ use crate::view::View;
 pub const LOADER: &str =
     if cfg!(target_arch = "aarch64") { "/lib/ld-linux-aarch64.so.1" } else { "/lib64/ld-linux-x86-64.so.2" };
 
+static SUBSTITUTE: std::sync::OnceLock<PathBuf> = std::sync::OnceLock::new();
+
 #[derive(Clone)]
 pub struct Program {
     pub path: PathBuf,
@@ -34,7 +36,20 @@ impl Program {
         found.into_iter().find(|path| path.is_file()).map(|path| Self { path })
     }
 
+    /// For the server, whose own binary is neither a warden nor process 1. It holds for the rest of the process.
+    pub fn substitute(path: PathBuf) {
+        let _ = SUBSTITUTE.set(path);
+    }
+
+    /// What to execute to start a role. Unlike [`Self::own`], it is still this release after an upgrade, if it can be.
+    pub fn role_executable() -> &'static Path {
+        SUBSTITUTE.get().map_or("/proc/self/exe".as_ref(), PathBuf::as_path)
+    }
+
     pub fn own() -> Result<Self> {
+        if let Some(path) = SUBSTITUTE.get() {
+            return Ok(Self { path: path.clone() });
+        }
         Ok(Self { path: std::env::current_exe().step("find Cofferdam's own binary")? })
     }
 

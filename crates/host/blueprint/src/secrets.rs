@@ -7,8 +7,8 @@ use cofferdam_image::Image;
 use cofferdam_jail::Entry;
 use cofferdam_policy::{Network, Rule, Secret, UpstreamProxy};
 use cofferdam_proxy::{Authority, Configuration, Mark, Substitution, Via};
-use cofferdam_state::{Marks, random_hex};
-use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_state::Marks;
+use cofferdam_wire::{Failure, Result, Step, random_hex};
 
 use crate::spec::Spec;
 use crate::trust;

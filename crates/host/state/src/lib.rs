@@ -12,4 +12,4 @@ pub use directory::{State, caller_home, full_disk_remedy, name_full_disk, state_
 pub use marks::Marks;
 pub use registry::check_name;
 pub use snapshot::{Depth, Listed};
-pub use text::{quoted, random_hex};
+pub use text::quoted;

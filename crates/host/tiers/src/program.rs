@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;

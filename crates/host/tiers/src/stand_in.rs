@@ -35,7 +35,7 @@ impl StandIn {
     pub fn prepare(spec: Spec, other: &Path) -> Result<Self> {
         let tier = crate::list::choose(&spec)?;
         let blueprint = Blueprint::resolve(
-            cofferdam_state::random_hex(6)?,
+            cofferdam_wire::random_hex(6)?,
             crate::list::capabilities(spec.policy.isolation),
             spec,
             State::locate()?,

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use cofferdam_advisory::{Finding, Report, Root, Updated, taint};
 use cofferdam_kernel::Store;
+use cofferdam_options::paths::path;
+use cofferdam_options::print;
 use cofferdam_state::state_directory;
 use cofferdam_wire::{Result, Step};
 use serde_json::Value;
 
-use crate::paths::path;
-use crate::{Status, print};
+use crate::Status;
 
 /// How many advisories, or conflicts with a feed, the text shows.
 const MOST_SHOWN: usize = 25;

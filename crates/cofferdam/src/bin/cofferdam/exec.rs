@@ -6,12 +6,13 @@ use std::path::Path;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use cofferdam_options::print;
 use cofferdam_policy::{Terminal, Timeout, Variable};
 use cofferdam_state::check_name;
 use cofferdam_supervisor::{Exec, Handle};
 use cofferdam_wire::Failure;
 
-use crate::{Status, print};
+use crate::Status;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -34,7 +35,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Timeout>,
     /// Escape sequences to pass to your terminal: filtered or raw [default: the sandbox's]
-    #[arg(long, value_name = "MODE", hide_possible_values = true, value_parser = crate::options::terminal_modes())]
+    #[arg(long, value_name = "MODE", hide_possible_values = true, value_parser = cofferdam_options::options::terminal_modes())]
     terminal: Option<Terminal>,
     /// Do not tell what was refused
     #[arg(long, short)]
@@ -85,7 +86,7 @@ fn in_sandbox(text: &OsStr) -> Option<(String, &Path)> {
 }
 
 pub fn copy(Copy { from, to }: &Copy) -> Status {
-    let on_host = |path: &OsString| crate::paths::typed_path(path.clone());
+    let on_host = |path: &OsString| cofferdam_options::paths::typed_path(path.clone());
     match (in_sandbox(from), in_sandbox(to)) {
         (None, Some((sandbox, to))) => Handle::find(&sandbox)?.copy_in(&on_host(from)?, to)?,
         (Some((sandbox, from)), None) => {

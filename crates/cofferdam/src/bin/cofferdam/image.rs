@@ -4,14 +4,15 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use cofferdam_image::{Limits, Options, Platform, Progress, Store, Summary};
+use cofferdam_options::paths::path;
+use cofferdam_options::print;
 use cofferdam_policy::Size;
 use cofferdam_state::state_directory;
 use cofferdam_wire::Result;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
-use crate::paths::path;
-use crate::{Status, print};
+use crate::Status;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use clap::Subcommand;
 use cofferdam_kernel::apt::Offer;
 use cofferdam_kernel::{Prepared, Store};
+use cofferdam_options::paths::path;
+use cofferdam_options::print;
 use cofferdam_policy::printable;
 use cofferdam_state::state_directory;
 use cofferdam_wire::Result;
 use serde_json::{Value, json};
 
-use crate::paths::path;
-use crate::{Status, print};
+use crate::Status;
 
 #[derive(Subcommand)]
 pub enum Command {

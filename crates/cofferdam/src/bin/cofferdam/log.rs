@@ -4,13 +4,14 @@ use std::io::BufReader;
 use std::path::Path;
 
 use clap::Subcommand;
+use cofferdam_options::print;
 use cofferdam_policy::{Age, Size, printable};
 use cofferdam_state::audit;
 use cofferdam_state::audit::{Reader, Retention, Store, Verdict};
 use cofferdam_wire::{Failure, Result, Step};
 use serde_json::{Map, Value, json};
 
-use crate::{Status, print};
+use crate::Status;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -75,7 +76,7 @@ pub fn open(wanted: Option<&str>) -> Result<Reader> {
     match wanted.filter(|wanted| wanted.contains('/') || Path::new(wanted).is_file()) {
         Some(path) => {
             let step = format!("open the log {path}");
-            Reader::open(&crate::paths::typed_path(path.into()).step(&step)?).step(step)
+            Reader::open(&cofferdam_options::paths::typed_path(path.into()).step(&step)?).step(step)
         }
         None => Store::open(None)?.find(wanted),
     }

@@ -2,31 +2,25 @@
 
 mod doctor;
 mod exec;
-mod fleet;
 mod image;
 mod kernel;
-mod key;
 mod learn;
-mod load;
 mod log;
-mod manual;
 mod mcp;
-mod options;
-mod paths;
 mod policy;
-mod print;
 mod report;
 mod review;
 mod run;
 mod sandboxes;
 mod seccomp;
 mod selftest;
-mod serve;
+mod server;
 mod snapshot;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use cofferdam_options::{manual, print};
 use cofferdam_supervisor::status;
 
 /// A sandbox for code that AI agents run
@@ -85,13 +79,13 @@ enum Command {
     /// Give an agent a sandbox, as MCP tools on standard input and output
     Mcp(Box<mcp::Arguments>),
     /// Serve E2B's API to several tenants
-    Serve(Box<serve::Arguments>),
+    Serve(server::Arguments),
     /// Create, list and revoke the server's keys
-    Key(key::Arguments),
+    Key(server::Arguments),
     /// Serve the same API in front of a fleet of servers on Kubernetes
-    Gateway(fleet::Gateway),
+    Gateway(server::Arguments),
     /// Rotate a fleet's hosts when they are old, vulnerable or tainted
-    Controller(fleet::Controller),
+    Controller(server::Arguments),
     /// Run a trusted command, and write the least policy that it needed
     Learn(learn::Arguments),
     /// Import, pull, list and remove root filesystems
@@ -154,10 +148,9 @@ fn main() -> ExitCode {
         Ok(Command::Diff(arguments)) => review::show(&arguments),
         Ok(Command::Apply(arguments)) => review::apply(&arguments),
         Ok(Command::Mcp(arguments)) => mcp::run(*arguments),
-        Ok(Command::Serve(arguments)) => serve::run(*arguments),
-        Ok(Command::Key(arguments)) => key::run(arguments),
-        Ok(Command::Gateway(arguments)) => fleet::gateway(arguments),
-        Ok(Command::Controller(arguments)) => fleet::controller(arguments),
+        Ok(Command::Serve(_) | Command::Key(_) | Command::Gateway(_) | Command::Controller(_)) => {
+            server::hand_over()
+        }
         Ok(Command::Learn(arguments)) => learn::run(arguments),
         Ok(Command::Image(command)) => image::run(command),
         Ok(Command::Policy(command)) => policy::run(command),
@@ -166,8 +159,8 @@ fn main() -> ExitCode {
         Ok(Command::Selftest(arguments)) => selftest::run(arguments),
         Ok(Command::Report(arguments)) => report::run(arguments),
         Ok(Command::Doctor(arguments)) => doctor::run(arguments),
-        Ok(Command::Completions { shell }) => manual::completions(shell),
-        Ok(Command::Manual { directory }) => manual::pages(&directory),
+        Ok(Command::Completions { shell }) => manual::completions(Arguments::command(), shell),
+        Ok(Command::Manual { directory }) => manual::pages(Arguments::command(), &directory, true),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { status::NEVER_STARTED } else { 0 })

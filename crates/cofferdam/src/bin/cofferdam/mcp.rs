@@ -1,11 +1,12 @@
 //! `cofferdam mcp`.
 
 use clap::Args;
+use cofferdam_options::print;
 use cofferdam_policy::WorkspaceMode;
 use cofferdam_supervisor::Handle;
 
+use crate::Status;
 use crate::run::LaunchOptions;
-use crate::{Status, print};
 
 #[derive(Args)]
 #[command(mut_arg("workspace_mode", |argument| argument.help("How the sandbox sees the workspace: write, review, read-only or none [default: review]")))]

@@ -6,14 +6,15 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
+use cofferdam_options::load::{Fault, Loaded, load};
+use cofferdam_options::options::PolicyOptions;
+use cofferdam_options::paths::path;
+use cofferdam_options::print;
 use cofferdam_policy::{Destination, Egress, Permit, Policy, Refusal, Route, UpstreamProxy};
 use cofferdam_wire::Step;
 use serde_json::json;
 
-use crate::load::{Fault, Loaded, load};
-use crate::options::PolicyOptions;
-use crate::paths::path;
-use crate::{Status, print};
+use crate::Status;
 
 const TEMPLATE: &str = include_str!("template.toml");
 

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use clap::Args;
+use cofferdam_options::paths::path;
+use cofferdam_options::print;
 use cofferdam_policy::{Limits, Policy};
 use cofferdam_report::{Inputs, Log};
 use cofferdam_selftest::Subject;
@@ -14,9 +16,8 @@ use cofferdam_state::audit::Verdict;
 use cofferdam_wire::{Failure, Step};
 use serde_json::{Value, json};
 
-use crate::paths::path;
+use crate::Status;
 use crate::selftest::SandboxOptions;
-use crate::{Status, print};
 
 const PAGE_START: &[u8] = b"<!DOCTYPE html>";
 

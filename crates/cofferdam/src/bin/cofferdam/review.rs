@@ -5,13 +5,14 @@ use std::io::{BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use cofferdam_options::print;
 use cofferdam_policy::printable;
 use cofferdam_review::{Change, Hold, Kind};
 use cofferdam_supervisor::Handle;
 use cofferdam_wire::{Failure, Result, Step};
 use serde_json::{Value, json};
 
-use crate::{Status, print};
+use crate::Status;
 
 /// Of held paths on standard error. `--json` has them all.
 const MAX_LINES: usize = 30;

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 
 use clap::Args;
 use cofferdam_blueprint::Spec;
+use cofferdam_options::load::Loaded;
+use cofferdam_options::options::PolicyOptions;
+use cofferdam_options::paths::{absolute, path};
+use cofferdam_options::print;
 use cofferdam_supervisor::{Outcome, Sandbox};
 
-use crate::load::Loaded;
-use crate::options::PolicyOptions;
-use crate::paths::{absolute, path};
-use crate::{Status, print};
+use crate::Status;
 
 #[derive(Args)]
 pub struct Arguments {

@@ -1,13 +1,14 @@
 //! `cofferdam create`, and the commands that look at or steer a long-lived sandbox.
 
 use clap::Args;
+use cofferdam_options::print;
 use cofferdam_policy::{Rule, Timeout, printable};
 use cofferdam_supervisor::{Handle, status};
 use cofferdam_wire::Result;
 use serde_json::Value;
 
+use crate::Status;
 use crate::run::LaunchOptions;
-use crate::{Status, print};
 
 #[derive(Args)]
 pub struct Create {

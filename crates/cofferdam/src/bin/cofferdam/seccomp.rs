@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use cofferdam_jail::{Narrowed, import_oci};
+use cofferdam_options::options::PolicyOptions;
+use cofferdam_options::paths::path;
+use cofferdam_options::{load, print};
 use cofferdam_wire::Step;
 use serde_json::json;
 
-use crate::options::PolicyOptions;
-use crate::paths::path;
-use crate::{Status, load, print};
+use crate::Status;
 
 #[derive(Args)]
 pub struct Arguments {

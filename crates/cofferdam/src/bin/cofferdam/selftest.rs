@@ -1,11 +1,12 @@
 //! `cofferdam selftest`.
 
 use clap::Args;
+use cofferdam_options::options::PolicyOptions;
+use cofferdam_options::print;
 use cofferdam_policy::Policy;
 use cofferdam_selftest::{BlastRadius, Finding, Position, Report, Subject, Verdict};
 
-use crate::options::PolicyOptions;
-use crate::{Status, print};
+use crate::Status;
 
 /// The most paths of one sort that the text lists. The JSON has all.
 const MAX_PATHS: usize = 12;

@@ -1,12 +1,13 @@
 //! `cofferdam snapshot`, `rollback` and `fork`.
 
 use clap::{Args, Subcommand};
+use cofferdam_options::print;
 use cofferdam_state::{Depth, Listed, check_name};
 use cofferdam_supervisor::Handle;
 use serde_json::{Value, json};
 
+use crate::Status;
 use crate::sandboxes::tell_of_wait;
-use crate::{Status, print};
 
 #[derive(Subcommand)]
 pub enum Command {

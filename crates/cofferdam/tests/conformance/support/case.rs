@@ -28,13 +28,17 @@ pub struct Case {
     _directory: TempDir,
 }
 
+pub const BINARIES: [&str; 2] = ["cofferdam", "cofferdam-server"];
+
 impl Case {
     pub fn new(suite: &Suite, tier: Tier, caller: Caller) -> Self {
         let directory = tempfile::tempdir_in(suite.directory.path()).unwrap();
         let top = directory.path().canonicalize().unwrap();
         let uid = if caller == Caller::Root { 0 } else { suite.uid };
         fs::set_permissions(&top, Permissions::from_mode(0o755)).unwrap();
-        fs::hard_link(suite.directory.path().join("cofferdam"), top.join("cofferdam")).unwrap();
+        for name in BINARIES.iter().filter(|name| suite.directory.path().join(name).exists()) {
+            fs::hard_link(suite.directory.path().join(name), top.join(name)).unwrap();
+        }
         let (workspace, home, binary) =
             (top.join("project"), top.join("home"), format!("{}/cofferdam", top.display()));
         for path in [&top, &workspace, &home] {
@@ -222,7 +226,7 @@ impl Case {
     pub fn processes(&self) -> Vec<u32> {
         let top = self.top.to_str().unwrap();
         let is_ours = |pid: &u32| {
-            fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program == Path::new(&self.binary))
+            fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.parent() == Some(&self.top))
                 || fs::read(format!("/proc/{pid}/cmdline"))
                     .is_ok_and(|line| String::from_utf8_lossy(&line).contains(top))
         };

@@ -100,7 +100,12 @@ impl Suite {
         fs::set_permissions(directory.path(), Permissions::from_mode(0o755)).unwrap();
         let built =
             env::var_os("COFFERDAM_TEST_BINARY").unwrap_or_else(|| env!("CARGO_BIN_EXE_cofferdam").into());
-        fs::copy(built, directory.path().join("cofferdam")).unwrap();
+        for binary in super::case::BINARIES.map(|name| Path::new(&built).with_file_name(name)) {
+            // Only the server's cases need the second, and they say so if it is missing.
+            if binary.exists() {
+                fs::copy(&binary, directory.path().join(binary.file_name().unwrap())).unwrap();
+            }
+        }
         let firecracker = env::split_paths(&env::var_os("PATH").unwrap())
             .map(|path| path.join("firecracker"))
             .find(|path| path.exists());

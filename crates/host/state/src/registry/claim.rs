@@ -5,10 +5,9 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_wire::{Failure, Result, Step, random_hex};
 
 use super::{Folder, Record, Standing, Turn, UPPER, remove_unused};
-use crate::random_hex;
 
 /// Dropping it frees the folder, and clears what is not worth keeping.
 pub struct Claim {

@@ -8,12 +8,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
-use cofferdam_wire::{Result, Step};
+use cofferdam_wire::{Result, Step, random_hex};
 use rustix::fs::{CWD, RenameFlags};
 
 use super::sparse::{Sum, scan};
 use super::{FILES, MANIFEST, Manifest, VERSION};
-use crate::random_hex;
 use crate::registry::remove_tree;
 
 /// Dropping it removes it.

@@ -212,7 +212,7 @@ pub fn list(folder: &Folder) -> Vec<Listed> {
 /// Sandboxes that were restored from it go on: their memory stays mapped.
 pub fn remove(folder: &Folder, name: &str) -> Result<()> {
     let (path, step) = (find(folder, name)?, format_args!("remove the snapshot {name}"));
-    let gone = path.with_file_name(format!(".{}", crate::random_hex(6)?));
+    let gone = path.with_file_name(format!(".{}", cofferdam_wire::random_hex(6)?));
     File::open(&path).and_then(|lock| lock.lock().and_then(|()| fs::rename(path, &gone))).step(step)?;
     remove_unused(&gone);
     Ok(())

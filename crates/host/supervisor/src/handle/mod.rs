@@ -45,7 +45,7 @@ fn start_warden(
 ) -> Result<ControlResponse> {
     let step = "start the sandbox's warden";
     let (channel, socket) = Channel::<StartRequest, ControlResponse>::pair().step(step)?;
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = Command::new(cofferdam_blueprint::Program::role_executable());
     command
         .arg0("cofferdam")
         .arg(warden::daemon::ARGUMENT)

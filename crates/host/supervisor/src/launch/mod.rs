@@ -9,13 +9,15 @@ use std::os::fd::OwnedFd;
 
 use cofferdam_blueprint::{Blueprint, Guards, Spec, environment, narrowing};
 use cofferdam_policy::{Action, defaults};
+use cofferdam_state::State;
 use cofferdam_state::audit::{Copy, Log, Store};
 use cofferdam_state::registry::{Claim, remove_unused};
-use cofferdam_state::{State, random_hex};
-use cofferdam_sys::signal::{self, Signal};
+use cofferdam_sys::signal::{
+    Signal, {self},
+};
 use cofferdam_tiers::{BootError, BootResult, Guest, Tier};
 use cofferdam_wire::init::{Command, Request, Streams};
-use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_wire::{Failure, Result, Step, random_hex};
 use cofferdam_workspace::DiskWatch;
 
 pub(crate) use self::claiming::{RestoreSource, describe, new_layer};
@@ -25,7 +27,9 @@ pub(crate) use self::start_record::shown_policy;
 use crate::egress::{Egress, Published};
 use crate::journal::Journal;
 use crate::learn::Learner;
-use crate::supervise::{self, Progress, Supervisor};
+use crate::supervise::{
+    Progress, Supervisor, {self},
+};
 use crate::watch::{AuditFeed, Coverage, Notifier, Rules, Sensors, effective_rules, escape};
 
 /// All of a launched sandbox that its supervisor does not hold.

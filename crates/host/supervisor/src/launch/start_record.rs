@@ -1,6 +1,5 @@
 //! The first record of a sandbox's log.
 
-
 use cofferdam_blueprint::Blueprint;
 use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::{Policy, UpstreamProxy};

@@ -10,11 +10,10 @@ use std::time::{Duration, Instant};
 use cofferdam_blueprint::narrowing;
 use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::printable;
-use cofferdam_state::random_hex;
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::init::{Command, Ending, Event, Purpose, Request, Streams};
 use cofferdam_wire::job::{JobEvent, JobId, JobRequest, MAX_JOBS, TERM_GRACE, TERMINATE, Transfer};
-use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_wire::{Failure, Result, Step, random_hex};
 
 use super::clients::ClientId;
 use super::{PIPES, Warden};

@@ -14,8 +14,12 @@ use super::foreground::Foreground;
 use crate::hints;
 use crate::journal::Outcome;
 use crate::launch::{Launch, describe};
-use crate::stdio::{self, Relays};
-use crate::supervise::{self, Supervisor};
+use crate::stdio::{
+    Relays, {self},
+};
+use crate::supervise::{
+    Supervisor, {self},
+};
 
 /// A sandbox with every layer in force, whose command has not started. Dropping it destroys it.
 pub struct Sandbox {

@@ -107,7 +107,7 @@ fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
     let inside: Vec<_> = entries(blueprint).into_iter().filter_map(in_guest).collect();
 
     let (staging, image_disk) =
-        (Staging::new(&cofferdam_state::random_hex(6)?)?, disks::image_disk(blueprint)?);
+        (Staging::new(&cofferdam_wire::random_hex(6)?)?, disks::image_disk(blueprint)?);
     let work_disk = blueprint.layer.as_ref().unwrap_or(&staging.path).join(cofferdam_state::registry::DISK);
     let baseline = match &blueprint.origin {
         Origin::Fresh => disks::work_disk(blueprint, &inside, &work_disk, amounts.disk)?,

@@ -115,7 +115,7 @@ impl Draft {
             && let Some(UpstreamProxy::At { credentials, .. }) = &mut after.network.upstream_proxy
             && credentials.take().is_some()
         {
-            crate::print::note(
+            cofferdam_options::print::note(
                 "the upstream proxy's password is not in the policy; `upstream_proxy = \"env\"` takes it from $https_proxy",
             );
         }

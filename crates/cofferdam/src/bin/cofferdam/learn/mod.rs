@@ -6,13 +6,14 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use cofferdam_options::paths::{absolute, path};
+use cofferdam_options::{load, print};
 use cofferdam_policy::{Limits, Policy};
 use cofferdam_supervisor::status;
 use cofferdam_wire::{Failure, Step};
 
 use self::draft::Draft;
-use crate::paths::{absolute, path};
-use crate::{Status, load, print, run};
+use crate::{Status, run};
 
 #[derive(Args)]
 #[group(skip)]

@@ -1,0 +1,214 @@
+//! Runs a build's steps, in a sandbox like any other of its tenant's.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use cofferdam_api::operation::{Instruction, Recipe};
+use cofferdam_api::reply::{Answer, Refusal};
+use cofferdam_api::{BASE, NetworkRequest};
+use cofferdam_blueprint::served;
+use cofferdam_envd::login::shell;
+use cofferdam_policy::printable;
+use cofferdam_state::Depth;
+use cofferdam_supervisor::{Handle, Output};
+
+use super::{Job, MAX_TIME};
+use crate::create::{check_text, check_variable};
+use crate::quota::Account;
+use crate::service::{greet, last_words};
+use crate::state::{Build, Server};
+
+const COPY: &str = include_str!("copy.sh");
+const ADD_USER: &str = r#"id "$0" >/dev/null 2>&1 || useradd -m "$0" || adduser -D "$0""#;
+const MAX_STEPS: usize = 200;
+const MAX_OUTPUT_BYTES: usize = 4 << 20;
+/// Of each of a step's streams.
+const LOGGED_LINES: usize = 50;
+
+fn archive<'a>(step: &Instruction, job: &'a Job) -> Option<&'a Path> {
+    job.uploads.get(step.files_hash.as_ref()?)?.path()
+}
+
+pub(super) fn check(recipe: &Recipe, job: &Job) -> Answer<()> {
+    let is_whole = |step: &Instruction| match (&*step.kind, step.args.len()) {
+        ("COPY", 2..=4) => archive(step, job).is_some(),
+        ("ENV", count) => count % 2 == 0,
+        (kind, count) => matches!((kind, count), ("RUN", 1..=2) | ("WORKDIR" | "USER", 1)),
+    };
+    match recipe.steps.iter().position(|step| !is_whole(step)) {
+        Some(index) => Err(Refusal::bad(format!(
+            "step {} is of an unknown type, or lacks its arguments or its files",
+            index + 1
+        ))),
+        None if recipe.steps.len() > MAX_STEPS => {
+            Err(Refusal::bad(format!("a build may have {MAX_STEPS} steps")))
+        }
+        None => Ok(()),
+    }
+}
+
+struct Builder<'a> {
+    server: &'a Server,
+    job: &'a Job,
+    handle: &'a Handle,
+    build: Build,
+    deadline: Instant,
+}
+
+impl Server {
+    pub(super) fn run_build(&self, account: &Account, job: &Job, recipe: &Recipe) -> Answer<()> {
+        let source = recipe.from_template.as_deref().or(recipe.from_image.as_deref()).unwrap_or(BASE);
+        let (snapshot, mut build) = self.source(&job.tenant, source, job.sizing)?;
+        let policy = self.policy_for(&mut build, &NetworkRequest::default())?;
+        let _promise = self.promise(account, build.usage())?;
+        let handle = self.launch(&job.tenant, snapshot.as_ref(), policy)?.delegated();
+        let builder =
+            Builder { server: self, job, handle: &handle, build, deadline: Instant::now() + MAX_TIME };
+        let built = self.record_sandbox(&job.id, &handle).and_then(|()| builder.run(account, recipe));
+        built.and(self.clear_build(&job.id, &handle).map_err(Refusal::from))
+    }
+}
+
+impl Builder<'_> {
+    fn run(mut self, account: &Account, recipe: &Recipe) -> Answer<()> {
+        let Self { server, job, handle, .. } = self;
+        server.start_service(handle, &self.build)?;
+        for (index, step) in recipe.steps.iter().enumerate() {
+            // A variable's value may be a secret.
+            let title = printable(
+                format!("step {}, {} {}", index + 1, step.kind, step.args.first().map_or("", String::as_str))
+                    .as_bytes(),
+                200,
+            );
+            server.log_build(&job.id, title.clone());
+            self.take(step).map_err(|Refusal(code, cause)| Refusal(code, format!("{title}: {cause}")))?;
+        }
+        let has_commands = recipe.start_cmd.is_some() || recipe.ready_cmd.is_some();
+        if has_commands {
+            server.log_build(
+                &job.id,
+                "running the start command, and waiting up to a minute for the ready command".into(),
+            );
+            (self.build.start_command, self.build.ready_command) =
+                (recipe.start_cmd.clone(), recipe.ready_cmd.clone());
+        }
+        greet(handle, &self.build)?;
+        let start = || if has_commands { server.start_own_command(handle, &self.build) } else { Ok(()) };
+        // Without memory, each sandbox runs the start command itself, and must not find what an earlier run left.
+        handle.tier().has_own_kernel.then(start).transpose()?;
+        handle.snapshot(&job.id, Depth::Whole)?;
+        (!handle.tier().has_own_kernel).then(start).transpose()?;
+        server.keep_template(account, handle, &job.id, &job.names, self.build)
+    }
+
+    fn output(&self, user: Option<&str>, words: &[&str]) -> Answer<Output> {
+        let time = self.deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
+        Ok(self.handle.output(
+            self.server.act(&self.build, user, words, Some(time)),
+            &[],
+            MAX_OUTPUT_BYTES,
+        )?)
+    }
+
+    /// Logs the end of what it prints.
+    fn command(&self, user: Option<&str>, words: &[&str]) -> Answer<()> {
+        let Output { finished, stdout, stderr, .. } = self.output(user, words)?;
+        for stream in [&stdout, &stderr] {
+            let last: Vec<_> = stream
+                .rsplit(|byte| *byte == b'\n')
+                .filter(|line| !line.is_empty())
+                .take(LOGGED_LINES)
+                .collect();
+            last.iter().rev().for_each(|line| self.server.log_build(&self.job.id, printable(line, 300)));
+        }
+        finished.lines.iter().for_each(|line| self.server.log_build(&self.job.id, line.clone()));
+        let causes = || {
+            [last_words(&stderr)]
+                .into_iter()
+                .chain(finished.lines.iter().take(5).cloned())
+                .collect::<Vec<_>>()
+                .join("; ")
+        };
+        (finished.status == 0)
+            .then_some(())
+            .ok_or_else(|| Refusal::bad(format!("it exited with {}: {}", finished.status, causes())))
+    }
+
+    /// What it prints, if it succeeds.
+    fn ask(&self, words: &[&str]) -> Answer<Option<String>> {
+        let Output { finished, stdout, .. } = self.output(None, words)?;
+        Ok(String::from_utf8(stdout)
+            .ok()
+            .filter(|_| finished.status == 0)
+            .and_then(|text| Some(text.strip_suffix('\n')?.into())))
+    }
+
+    /// Fills in `$NAME` and `${NAME}`, where that is set.
+    fn expand(&self, value: &str) -> Answer<String> {
+        let mut parts = value.split('$');
+        let mut text = parts.next().unwrap_or_default().to_owned();
+        for part in parts {
+            let braced = part.strip_prefix('{').and_then(|part| part.split_once('}'));
+            let (name, rest) = braced.unwrap_or_else(|| {
+                part.split_at(
+                    part.find(|next: char| !next.is_ascii_alphanumeric() && next != '_')
+                        .unwrap_or(part.len()),
+                )
+            });
+            let known = self
+                .ask(&["sh", "-c", r#"env | sed -n "s/^$0=//p""#, name])
+                .ok()
+                .flatten()
+                .filter(|_| name.chars().all(|next| next.is_ascii_alphanumeric() || next == '_'));
+            text += &known.map_or_else(|| format!("${part}"), |known| known + rest);
+            if text.len() > 64 << 10 || Instant::now() > self.deadline {
+                return Err(Refusal::bad("the value is too long"));
+            }
+        }
+        Ok(text)
+    }
+
+    fn take(&mut self, step: &Instruction) -> Answer<()> {
+        let argument = |index: usize| step.args.get(index).map_or("", String::as_str);
+        // The SDKs start each Dockerfile with `USER root`. Where there is no root, the one user owns the image's files.
+        let chief = Some(if self.build.has_sudo { "root" } else { served::USER });
+        let named = |index: usize| {
+            if argument(index) == "root" {
+                chief
+            } else {
+                Some(argument(index)).filter(|user| !user.is_empty())
+            }
+        };
+        match (&*step.kind, archive(step, self.job)) {
+            ("RUN", _) => self.command(named(1), &shell(argument(0))),
+            ("COPY", Some(archive)) => {
+                let (inside, start) =
+                    ("/tmp/.cofferdam-copy", self.ask(&["sh", "-c", "pwd"])?.unwrap_or_else(|| "/".into()));
+                let owner = named(2).or(self.build.user.as_deref()).unwrap_or(served::USER);
+                self.handle.copy_in(archive, inside.as_ref())?;
+                self.command(
+                    chief,
+                    &["sh", "-c", COPY, "copy", inside, &start, argument(0), argument(1), owner, argument(3)],
+                )
+            }
+            ("ENV", _) => step.args.as_chunks().0.iter().try_for_each(|[name, value]| {
+                let value = self.expand(value)?;
+                check_variable(name, &value)?;
+                self.build.variables.insert(name.clone(), value);
+                check_text(&self.build.variables)
+            }),
+            ("WORKDIR", _) => {
+                let before = self.ask(&["sh", "-c", "pwd"])?.unwrap_or_else(|| "/".into());
+                self.build.directory = Some(Path::new(&before).join(argument(0)).to_string_lossy().into());
+                self.command(None, &["true"])
+            }
+            ("USER", _) => {
+                let user = named(0).unwrap_or(served::USER);
+                self.command(chief, &["sh", "-c", ADD_USER, user])?;
+                self.build.user = Some(user.into());
+                self.command(None, &["true"])
+            }
+            _ => Err(Refusal::bad("it is of an unknown type")),
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The archives of a build's COPY steps. The host keeps them unread, and the sandbox unpacks them.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use cofferdam_api::reply::{Answer, Refusal};
+use cofferdam_api::{lock, reply};
+use cofferdam_state::state_directory;
+use cofferdam_wire::{Result, Step, random_hex};
+use serde_json::json;
+
+use super::{Job, Status};
+use crate::access::is_same;
+use crate::quota::Account;
+use crate::state::Server;
+
+/// Of all of one tenant's builds.
+const MAX_BYTES: u64 = 4 << 30;
+/// How long an upload may send nothing.
+const PATIENCE: std::time::Duration = std::time::Duration::from_mins(10);
+/// For one build.
+const MAX_ARCHIVES: usize = 200;
+
+/// By tenant, the sizes of the archives that exist.
+static HELD: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
+
+/// The file, and the room that it takes, go with the last of its holders.
+struct Archive {
+    path: PathBuf,
+    tenant: String,
+    bytes: u64,
+}
+
+impl Archive {
+    fn reserve(tenant: &str, bytes: u64) -> Answer<Self> {
+        let (path, mut held) = (directory()?.join(random_hex(16)?), lock(&HELD));
+        let held = held.entry(tenant.into()).or_default();
+        *held = held.checked_add(bytes).filter(|sum| *sum <= MAX_BYTES).ok_or_else(|| {
+            Refusal(
+                413,
+                format!(
+                    "an upload needs a Content-Length, and your builds' may have {} GiB in all",
+                    MAX_BYTES >> 30
+                ),
+            )
+        })?;
+        Ok(Self { path, tenant: tenant.into(), bytes })
+    }
+}
+
+impl Drop for Archive {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+        lock(&HELD).get_mut(&self.tenant).into_iter().for_each(|held| *held -= self.bytes);
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Upload {
+    /// It serves once.
+    token: Option<String>,
+    /// The hash of the key that was given the token.
+    key: String,
+    archive: Option<Arc<Archive>>,
+}
+
+impl Upload {
+    pub fn path(&self) -> Option<&Path> {
+        self.archive.as_ref().map(|archive| archive.path.as_path())
+    }
+}
+
+fn directory() -> Result<PathBuf> {
+    state_directory("server/uploads")
+}
+
+pub(super) fn clear() -> Result<()> {
+    fs::remove_dir_all(directory()?).step("remove old uploads")
+}
+
+impl Server {
+    pub fn offer_upload(&self, account: &Account, origin: &str, id: &str, hash: &str) -> Answer {
+        let token = random_hex(16)?;
+        self.with_job(Some(&account.tenant), id, |job| {
+            if job.status != Status::Waiting || job.uploads.len() >= MAX_ARCHIVES || hash.len() > 200 {
+                return Err(Refusal::bad(format!(
+                    "a build takes up to {MAX_ARCHIVES} archives, before it starts"
+                )));
+            }
+            let upload = job.uploads.entry(hash.into()).or_default();
+            if upload.archive.is_some() {
+                return Ok(reply::json(201, &json!({ "present": true })));
+            }
+            let url = format!("{origin}/cofferdam/v1/uploads/{id}/{token}");
+            (upload.token, upload.key) = (Some(token), account.key.clone());
+            Ok(reply::json(201, &json!({ "present": false, "url": url })))
+        })
+    }
+}
+
+/// Returns the archive's hash, and the key's.
+fn admit(job: &mut Job, token: &str, bytes: u64) -> Answer<(String, String, Archive)> {
+    let is_it = |(_, upload): &(_, &mut Upload)| upload.token.as_ref().is_some_and(|own| is_same(token, own));
+    let (hash, upload) = job.uploads.iter_mut().find(is_it).ok_or_else(|| Refusal::missing("build"))?;
+    let archive = Archive::reserve(&job.tenant, bytes)?;
+    upload.token = None;
+    Ok((hash.clone(), upload.key.clone(), archive))
+}
+
+impl Server {
+    pub fn receive_upload(&self, id: &str, token: &str, bytes: u64, source: UnixStream) -> Answer {
+        let step = "keep the upload";
+        let (hash, key, archive) = self.with_job(None, id, |job| admit(job, token, bytes))?;
+        let mut file = File::create_new(&archive.path).step(step)?;
+        source.set_read_timeout(Some(PATIENCE)).step(step)?;
+        let mut left = bytes;
+        loop {
+            if !self.has_key(&archive.tenant, &key) {
+                return Err(Refusal::missing("build"));
+            } else if left == 0 {
+                break;
+            }
+            match std::io::copy(&mut std::io::Read::take(&source, left.min(1 << 20)), &mut file).step(step)? {
+                0 => return Err(Refusal::bad("the upload broke off")),
+                count => left -= count,
+            }
+        }
+        self.with_job(None, id, |job| {
+            job.uploads.get_mut(&hash).ok_or_else(|| Refusal::missing("build"))?.archive =
+                Some(Arc::new(archive));
+            Ok(reply::json(200, &json!({})))
+        })
+    }
+}

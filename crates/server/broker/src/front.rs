@@ -1,0 +1,99 @@
+//! The front end's process, as the broker sees it.
+
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use cofferdam_api::protocol::{Configuration, Session};
+use cofferdam_api::{lock, tell};
+use cofferdam_frontend::listen::{LAST_WAIT, PATIENCE};
+use cofferdam_jail::{Filter, Jail, JailPlan, Launcher};
+use cofferdam_policy::printable;
+use cofferdam_wire::{Channel, Failure, Result, Step};
+use tokio::sync::oneshot;
+
+use crate::state::Server;
+
+/// Each has a thread. An honest front end has far fewer at once.
+const MAX_SESSIONS: usize = 8192;
+const RESTART_DELAY: Duration = Duration::from_secs(1);
+
+pub(crate) struct Front {
+    jail: Jail,
+    channel: OwnedFd,
+    /// It closes once the front end has ended, or has broken the protocol.
+    gone: oneshot::Receiver<()>,
+}
+
+impl Front {
+    /// Returns once it accepts connections.
+    pub fn start(server: &Arc<Server>, socket: &TcpListener) -> Result<Self> {
+        let (step, door) = ("start the front end", &server.settings.door);
+        let gateways = server.settings.fleet.as_ref().map(|fleet| fleet.gateways.as_path());
+        let configuration = Configuration {
+            tls: door.tls.as_ref().map(|tls| tls.read(gateways)).transpose()?,
+            domain: door.domain.clone(),
+            idle_time: door.idle_time,
+            threads: std::thread::available_parallelism().map_or(1, usize::from).min(64),
+        };
+        let plan = JailPlan::closed(cofferdam_frontend::ROLE, Filter::FrontEnd);
+        let (channel, theirs) = Channel::<Configuration, Session>::pair().step(step)?;
+        let jail = Launcher::new(&plan.resources)?.launch(plan, &[{ theirs }.as_fd(), socket.as_fd()])?;
+        channel.send(&configuration).step(step)?;
+        match channel.receive().step(step)? {
+            Session::Ready => {}
+            Session::Failed(cause) => return Err(Failure::new(step, printable(cause.as_bytes(), 500))),
+            Session::Open => return Err(Failure::new(step, "it spoke out of turn")),
+        }
+        let (copy, (alive, gone), server) =
+            (channel.as_fd().try_clone_to_owned().step(step)?, oneshot::channel(), Arc::clone(server));
+        std::thread::Builder::new()
+            .spawn(move || (take_sessions(&server, &channel), drop(alive)))
+            .step(step)?;
+        Ok(Self { jail, channel: copy, gone })
+    }
+
+    /// Replaces it whenever it ends, until `stop`. The requests that are under way then have a while to finish.
+    pub async fn keep_up(
+        mut self,
+        server: &Arc<Server>,
+        socket: TcpListener,
+        stop: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let mut stop = std::pin::pin!(stop);
+        loop {
+            tokio::select! {
+                () = &mut stop => break,
+                _ = &mut self.gone => {}
+            }
+            let ending = self.jail.end().map_or("ended".into(), |ending| ending.to_string());
+            tell(format_args!("the front end {ending}, and is started again"));
+            tokio::time::sleep(RESTART_DELAY).await;
+            self = Self::start(server, &socket)?;
+        }
+        lock(&server.ledger).is_closing = true;
+        drop(socket);
+        let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Write);
+        let _ = tokio::time::timeout(LAST_WAIT + RESTART_DELAY, self.gone).await;
+        self.jail.end();
+        Ok(())
+    }
+}
+
+fn take_sessions(server: &Arc<Server>, channel: &Channel<Configuration, Session>) {
+    static OPEN: AtomicUsize = AtomicUsize::new(0);
+    while let Ok((Session::Open, mut fds)) = channel.receive_with() {
+        let (Some(socket), server) = (fds.pop(), Arc::clone(server)) else { return };
+        let serve = move || {
+            server.serve(Channel::new(socket).with_patience(PATIENCE));
+            OPEN.fetch_sub(1, Ordering::Relaxed);
+        };
+        if OPEN.fetch_add(1, Ordering::Relaxed) >= MAX_SESSIONS
+            || std::thread::Builder::new().spawn(serve).is_err()
+        {
+            OPEN.fetch_sub(1, Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! What a server knows of the fleet that it is in.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, UNIX_EPOCH};
+
+use cofferdam_api::{Tenant, lock};
+use cofferdam_fleet::keys::Keyring;
+use cofferdam_fleet::objects::{Machine, tag_of};
+
+pub struct Membership {
+    /// The name of its Node.
+    pub node: String,
+    /// The authority of the gateways' certificates.
+    pub gateways: PathBuf,
+    /// It counts as lost once it has been silent for this long.
+    pub lease_time: Duration,
+}
+
+pub(crate) struct Member {
+    pub tag: String,
+    pub(crate) machine: Mutex<Option<Machine>>,
+    tenants: Mutex<Tenants>,
+    /// A token lasts only as long as its key.
+    pub keys: Mutex<Keyring>,
+    /// Of its reports and tallies. It starts at the time, so that it goes on rising after a restart.
+    pub(crate) sequence: AtomicU64,
+}
+
+#[derive(Default)]
+struct Tenants {
+    terms: BTreeMap<String, Tenant>,
+    /// Those whose sandboxes may have an earlier allowlist.
+    outdated: BTreeSet<String>,
+    changes: u64,
+}
+
+/// If the terms change while this is held, what was done by them is checked afterwards.
+pub(crate) struct Reliance<'a>(&'a Member, &'a str, u64);
+
+impl Drop for Reliance<'_> {
+    fn drop(&mut self) {
+        let mut tenants = lock(&self.0.tenants);
+        if tenants.changes != self.2 {
+            tenants.outdated.insert(self.1.into());
+        }
+    }
+}
+
+impl Member {
+    pub fn new(membership: &Membership) -> Self {
+        let now = u64::try_from(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros()).unwrap_or_default();
+        Self {
+            tag: tag_of(&membership.node),
+            machine: Mutex::default(),
+            tenants: Mutex::default(),
+            keys: Mutex::default(),
+            sequence: now.into(),
+        }
+    }
+
+    pub fn terms(&self, tenant: &str) -> Tenant {
+        lock(&self.tenants).terms.get(tenant).cloned().unwrap_or_else(Tenant::nobody)
+    }
+
+    pub fn knows(&self, tenant: &str) -> bool {
+        lock(&self.tenants).terms.contains_key(tenant)
+    }
+
+    pub fn is_for(&self, tenant: &str) -> bool {
+        let terms = self.terms(tenant);
+        lock(&self.machine).as_ref().is_some_and(|machine| machine.is_for(tenant, &terms))
+    }
+
+    pub fn rely_on_terms<'a>(&'a self, tenant: &'a str) -> Reliance<'a> {
+        Reliance(self, tenant, lock(&self.tenants).changes)
+    }
+
+    pub(crate) fn set_terms(&self, tenant: &str, terms: Option<Tenant>) {
+        let mut tenants = lock(&self.tenants);
+        let allow = terms.as_ref().map(|terms| terms.allow.clone());
+        let earlier = match terms {
+            Some(terms) => tenants.terms.insert(tenant.into(), terms),
+            None => tenants.terms.remove(tenant),
+        };
+        if earlier.map(|earlier| earlier.allow) != allow {
+            tenants.changes += 1;
+            tenants.outdated.insert(tenant.into());
+        }
+    }
+
+    pub(crate) fn take_outdated(&self) -> BTreeSet<String> {
+        std::mem::take(&mut lock(&self.tenants).outdated)
+    }
+
+    /// Hold the ledger, so that a later number has the later usage.
+    pub(crate) fn next_in_sequence(&self) -> u64 {
+        self.sequence.fetch_add(1, Ordering::Relaxed) + 1
+    }
+}

@@ -1,0 +1,79 @@
+//! The routes that are Cofferdam's own. `openapi.json` describes them.
+
+use std::io::BufReader;
+use std::time::Duration;
+
+use cofferdam_api::reply;
+use cofferdam_api::reply::{Answer, Refusal};
+use cofferdam_policy::{Egress, Rule};
+use cofferdam_state::audit;
+use cofferdam_state::audit::Store;
+use serde_json::{Value, json};
+
+use crate::quota::Account;
+use crate::state::{Build, Sandbox, Server};
+
+const PAGE: usize = 1000;
+
+/// The records from `?from=SEQ` on, a page at a time. The operator's policy and the host's details are left out.
+pub(crate) fn log(account: &Account, sandbox: &Sandbox, from: usize, kind: Option<&str>) -> Answer {
+    let id = Some(sandbox.handle.id());
+    // A sandbox that is older than its tenant's directory has its log among the operator's.
+    let mut log = Store::open(Some(&account.tenant))?.find(id).or_else(|_| Store::open(None)?.find(id))?;
+    let skipped = log.skip_towards(from);
+    // Parsing each record of a long log would take far longer than this search.
+    let wanted = kind.map(|kind| format!(r#""kind":"{kind}""#));
+    let may_be_wanted = |line: &Vec<u8>| {
+        wanted.as_ref().is_none_or(|text| memchr::memmem::find(line, text.as_bytes()).is_some())
+    };
+    let lines =
+        audit::records(BufReader::new(log)).skip(from - skipped).map_while(Result::ok).filter(may_be_wanted);
+    let records =
+        lines.map_while(|line| serde_json::from_slice::<serde_json::Map<String, Value>>(&line).ok());
+    let shown = records
+        .filter(|record| kind.is_none_or(|kind| record.get("kind").is_some_and(|its| its == kind)))
+        .map(|record| Value::Object(cofferdam_events::tenant_view(record)));
+    Ok(reply::json(200, &shown.take(PAGE).collect()))
+}
+
+pub(crate) fn grants(sandbox: &Sandbox) -> Answer {
+    Ok(reply::json(200, &sandbox.handle.inspect()?.get("grants").cloned().unwrap_or(json!([]))))
+}
+
+/// It ends only grants. The lists are computed afresh at a restart, so a change to those would not last.
+pub(crate) fn revoke(sandbox: &Sandbox, host: &str) -> Answer {
+    let (rule, live): (Rule, _) = (host.parse().map_err(Refusal::bad)?, sandbox.handle.inspect()?);
+    live["grants"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find(|grant| grant["rule"] == json!(rule))
+        .ok_or_else(|| Refusal::missing("grant"))?;
+    sandbox.handle.revoke(&rule).map_err(Refusal::bad).map(|_| reply::done())
+}
+
+impl Server {
+    /// Only what the ceiling allows without end can be granted, so a grant undoes no more than a request's own narrowing.
+    pub fn check_grant(&self, build: &Build, host: &Rule) -> Answer<()> {
+        let mut ceiling = self.ceiling(&build.tenant, &build.origin)?.network;
+        ceiling.allow.retain(|entry| {
+            entry.expires.is_none()
+                && entry.requests.is_none()
+                && entry.hosts.among(host).as_ref() == Some(host)
+        });
+        Egress::new(&ceiling)
+            .decide(&host.example())
+            .map(drop)
+            .map_err(|_| Refusal(403, format!("{host} is outside your allowlist")))
+    }
+
+    pub fn grant(&self, sandbox: &Sandbox, host: &Rule, seconds: u32) -> Answer {
+        let _turn = self.take_turn(sandbox)?;
+        self.check_grant(&sandbox.facts().build, &host)?;
+        let time = Some(Duration::from_secs(seconds.into()))
+            .filter(|time| !time.is_zero())
+            .ok_or("seconds is at least 1")
+            .map_err(Refusal::bad)?;
+        sandbox.handle.grant(&host, time).map_err(Refusal::bad).map(|_| reply::done())
+    }
+}

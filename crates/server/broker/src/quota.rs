@@ -1,0 +1,126 @@
+//! What each tenant may use at once.
+
+use std::collections::BTreeMap;
+
+use cofferdam_api::reply::{Answer, Refusal};
+use cofferdam_api::{Usage, lock};
+use cofferdam_policy::Isolation;
+
+use crate::drain::Drain;
+use crate::state::{Build, Server, State};
+
+#[derive(Default)]
+pub(crate) struct QuotaLedger {
+    /// For what is starting or being built, with its tenant.
+    promised: BTreeMap<u64, (String, Usage)>,
+    last_promise: u64,
+    pub drain: Option<Drain>,
+    /// The server has been told to stop.
+    pub is_closing: bool,
+}
+
+impl QuotaLedger {
+    /// No new sandbox is promised.
+    pub fn is_draining(&self) -> bool {
+        self.is_closing || self.drain.is_some()
+    }
+
+    /// How many sandboxes are starting, or building a template.
+    pub fn starting(&self) -> usize {
+        self.promised.values().filter(|(_, usage)| usage.memory > 0).count()
+    }
+}
+
+/// Room for something, until it is dropped.
+pub(crate) struct Reservation<'a>(&'a Server, u64);
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.ledger).promised.remove(&self.1);
+    }
+}
+
+/// A tenant whose key has been checked.
+#[derive(Clone, Default)]
+pub(crate) struct Account {
+    pub tenant: String,
+    /// The hash of the caller's key.
+    pub key: String,
+    /// What it has on the fleet's other nodes.
+    pub elsewhere: Usage,
+    /// In a fleet, the only tier that it may start a sandbox on.
+    pub isolation: Option<Isolation>,
+}
+
+impl Account {
+    pub fn of(tenant: &str) -> Self {
+        Self { tenant: tenant.into(), ..Self::default() }
+    }
+}
+
+impl Server {
+    /// By tenant.
+    pub fn usage(&self, ledger: &QuotaLedger) -> BTreeMap<String, Usage> {
+        let mut all = BTreeMap::<String, Usage>::new();
+        let mut add = |tenant: &String, more: Usage| match all.get_mut(tenant) {
+            Some(usage) => *usage = *usage + more,
+            None => drop(all.insert(tenant.clone(), more)),
+        };
+        for sandbox in self.all() {
+            sandbox.look(|facts| {
+                add(
+                    &facts.build.tenant,
+                    Usage {
+                        memory: if facts.state == State::Stored { 0 } else { facts.build.memory_bytes },
+                        ..facts.build.usage()
+                    },
+                )
+            });
+        }
+        lock(&self.snapshots).iter().for_each(|snapshot| {
+            add(&snapshot.build.tenant, Usage { disk: snapshot.bytes, ..Usage::default() })
+        });
+        ledger.promised.values().for_each(|(tenant, usage)| add(tenant, *usage));
+        all
+    }
+
+    /// Also refuses a new sandbox on a host that is tainted, draining or full.
+    pub fn promise(&self, account: &Account, more: Usage) -> Answer<Reservation<'_>> {
+        let (is_tainted, quota) = (self.is_tainted(), self.terms(&account.tenant).quota);
+        let mut ledger = lock(&self.ledger);
+        if more.memory > 0 && (is_tainted || ledger.is_draining()) {
+            return Err(Refusal(
+                503,
+                format!(
+                    "this host takes no new sandbox: it is {}",
+                    if is_tainted { "tainted" } else { "draining" }
+                ),
+            ));
+        }
+        let is_suited = self.member.as_ref().is_none_or(|member| member.is_for(&account.tenant))
+            && account.isolation.is_none_or(|tier| tier == self.settings.policy.isolation);
+        if more.memory > 0 && !is_suited {
+            return Err(Refusal(503, "this host is not one of yours now, or not of your tier".into()));
+        }
+        let usage = self.usage(&ledger);
+        let own = usage.get(&account.tenant).copied().unwrap_or_default();
+        if let Some(what) = (own + account.elsewhere).excess(more, quota) {
+            return Err(Refusal(
+                429,
+                format!("that would pass your quota of {what}; free some, or ask the operator"),
+            ));
+        } else if usage.into_values().sum::<Usage>().excess(more, self.capacity).is_some() {
+            return Err(Refusal(503, "this host is full".into()));
+        }
+        ledger.last_promise += 1;
+        let number = ledger.last_promise;
+        ledger.promised.insert(number, (account.tenant.clone(), more));
+        Ok(Reservation(self, number))
+    }
+}
+
+impl Build {
+    pub fn usage(&self) -> Usage {
+        Usage { sandboxes: 1, memory: self.memory_bytes, disk: self.disk_bytes }
+    }
+}

@@ -1,0 +1,168 @@
+//! Snapshots, which E2B treats as templates. Each stays in the folder of the sandbox that it was taken of.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use cofferdam_api::page::Paging;
+use cofferdam_api::reply::{Answer, Refusal};
+use cofferdam_api::{Usage, lock, reply};
+use cofferdam_state::{Depth, state_directory};
+use cofferdam_supervisor::Handle;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::lifecycle::check_not_frozen;
+use crate::quota::Account;
+use crate::state::{Build, Sandbox, Server};
+use crate::store::Table;
+
+/// What one counts for at least, so that their number is bounded too.
+const MIN_BYTES: u64 = 16 << 20;
+
+/// It is stored, so fields are only added.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Snapshot {
+    pub id: String,
+    pub sandbox: String,
+    pub names: Vec<String>,
+    pub build: Build,
+    pub bytes: u64,
+    pub created: SystemTime,
+    /// A template's build made it.
+    is_built: bool,
+}
+
+/// Whether a snapshot of this name was made for a tenant to keep.
+pub(crate) fn is_tenants(name: &str) -> bool {
+    name.starts_with("snapshot-") || name.starts_with("template-")
+}
+
+impl Snapshot {
+    fn new(handle: &Handle, id: &str, names: Vec<String>, build: Build) -> Self {
+        let bytes = handle
+            .snapshots()
+            .iter()
+            .find(|listed| listed.name == id)
+            .map_or(0, |listed| listed.bytes)
+            .max(MIN_BYTES);
+        Self {
+            id: id.into(),
+            sandbox: handle.id().into(),
+            names,
+            build,
+            bytes,
+            created: SystemTime::now(),
+            is_built: false,
+        }
+    }
+
+    fn describe(&self) -> Value {
+        json!({ "snapshotID": self.id, "names": self.names })
+    }
+}
+
+impl Server {
+    /// By its id, or the newest of that name.
+    pub fn find_snapshot(&self, tenant: &str, wanted: &str) -> Option<Snapshot> {
+        let wanted = wanted.strip_suffix(":default").unwrap_or(wanted);
+        let is_wanted = |snapshot: &&Snapshot| {
+            snapshot.build.tenant == tenant
+                && (snapshot.id == wanted || snapshot.names.iter().any(|name| name == wanted))
+        };
+        let found = lock(&self.snapshots).iter().rfind(is_wanted).cloned()?;
+        // The operator may have removed it.
+        let is_gone = state_directory("sandboxes")
+            .is_ok_and(|folders| folders.join(&found.sandbox).try_exists().is_ok_and(|exists| !exists));
+        Some(found).filter(|found| !is_gone || self.drop_snapshot(found).is_err())
+    }
+
+    pub fn take_snapshot(
+        &self,
+        account: &Account,
+        sandbox: &Sandbox,
+        name: Option<String>,
+        keeps_memory: bool,
+    ) -> Answer {
+        let _turn = self.take_turn(sandbox)?;
+        let (facts, id) = (sandbox.facts(), self.new_id("snapshot")?);
+        facts.check_running()?;
+        check_not_frozen(&sandbox.handle)?;
+        drop(self.promise(account, Usage { disk: MIN_BYTES, ..Usage::default() })?);
+        name.iter().try_for_each(|name| self.check_free_name(&account.tenant, name))?;
+        let names = name.into_iter().collect();
+        sandbox.handle.snapshot(&id, if keeps_memory { Depth::Whole } else { Depth::FilesOnly })?;
+        let snapshot = Snapshot::new(&sandbox.handle, &id, names, facts.build);
+        self.keep(account, &snapshot).map(|()| reply::json(201, &snapshot.describe()))
+    }
+
+    fn keep(&self, account: &Account, snapshot: &Snapshot) -> Answer<()> {
+        let keep = || {
+            let _room = self.promise(account, Usage { disk: snapshot.bytes, ..Usage::default() })?;
+            lock(&self.store).put(Table::Snapshots, &snapshot.id, snapshot)?;
+            lock(&self.snapshots).push(snapshot.clone());
+            Ok(())
+        };
+        keep().inspect_err(|_| drop(self.drop_snapshot(snapshot)))
+    }
+
+    /// Earlier builds go, once later ones have taken all their names.
+    pub fn keep_template(
+        &self,
+        account: &Account,
+        handle: &Handle,
+        id: &str,
+        names: &[String],
+        build: Build,
+    ) -> Answer<()> {
+        self.keep(account, &Snapshot { is_built: true, ..Snapshot::new(handle, id, names.into(), build) })?;
+        let (all, mut taken) = (lock(&self.snapshots).clone(), std::collections::BTreeSet::new());
+        for template in
+            all.iter().rev().filter(|other| other.is_built && other.build.tenant == account.tenant)
+        {
+            if template.names.iter().filter(|name| taken.insert(*name)).count() == 0 {
+                self.drop_snapshot(template)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn list_snapshots(
+        &self,
+        account: &Account,
+        sandbox: Option<String>,
+        name: Option<String>,
+        paging: &Paging,
+    ) -> reply::Reply {
+        let is_wanted = |snapshot: &&Snapshot| {
+            snapshot.build.tenant == account.tenant
+                && !snapshot.is_built
+                && sandbox.as_ref().is_none_or(|id| *id == self.public_id(&snapshot.sandbox))
+                && name.as_ref().is_none_or(|name| snapshot.names.contains(name))
+        };
+        let item = |snapshot: &Snapshot| {
+            (snapshot.created.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos(), snapshot.describe())
+        };
+        let items = lock(&self.snapshots).iter().filter(is_wanted).map(item).collect();
+        paging.reply(items)
+    }
+
+    pub fn delete_template(&self, account: &Account, id: &str) -> Answer {
+        if !self.cancel_build(account, id)? {
+            self.drop_snapshot(
+                &self.find_snapshot(&account.tenant, id).ok_or_else(|| Refusal::missing("template"))?,
+            )?;
+        }
+        Ok(reply::done())
+    }
+
+    fn drop_snapshot(&self, snapshot: &Snapshot) -> Answer<()> {
+        // The operator may have removed it already. What is still on the disk must go on counting.
+        if let Some(handle) = Handle::find(&snapshot.sandbox)
+            .ok()
+            .filter(|handle| handle.snapshots().iter().any(|listed| listed.name == snapshot.id))
+        {
+            handle.remove_snapshot(&snapshot.id)?;
+        }
+        lock(&self.snapshots).retain(|other| other.id != snapshot.id);
+        Ok(lock(&self.store).delete(Table::Snapshots, &snapshot.id)?)
+    }
+}

@@ -1,0 +1,154 @@
+//! The host's own upkeep: its advisories, its age, and the file that asks for its reboot.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use cofferdam_advisory::{Root, Standing};
+use cofferdam_api::{RepeatedError, lock, tell};
+use cofferdam_state::audit::Retention;
+use cofferdam_state::{audit, state_path};
+use cofferdam_wire::{Failure, Result, Step};
+
+use crate::drain::Drain;
+use crate::state::Server;
+
+const TICK: Duration = Duration::from_millis(200);
+const DOUBT_TIME: Duration = Duration::from_mins(1);
+const FEED_TIME: Duration = Duration::from_hours(1);
+const PRUNE_TIME: Duration = Duration::from_mins(1);
+/// What tells our sentinel from a package manager's.
+const SENTINEL: &str = "cofferdam has drained this host\n";
+
+pub struct Maintenance {
+    pub root: Root,
+    pub feed: Option<OsString>,
+    pub sentinel: Option<PathBuf>,
+    /// In a fleet, these two are the controller's.
+    pub max_age: Option<Duration>,
+    pub drain_time: Duration,
+}
+
+impl Maintenance {
+    pub(crate) fn check(&self) -> Result<()> {
+        let Some(sentinel) = &self.sentinel else { return Ok(()) };
+        let path = std::path::absolute(sentinel).step("use --reboot-sentinel")?;
+        if path.is_dir() || !path.parent().is_some_and(std::path::Path::is_dir) {
+            let cause = "it is a directory, or is in none that exists";
+            return Err(Failure::new(format_args!("use the sentinel {}", path.display()), cause)
+                .remedy("name a file such as /run/reboot-required"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn standing(&self) -> Result<Standing> {
+        cofferdam_advisory::standing(&self.root, &state_path()?)
+    }
+
+    /// Makes the sentinel, or removes one that is ours.
+    pub(crate) fn ask_for_reboot(&self, is_wanted: bool) -> Result<()> {
+        let Some(path) = &self.sentinel else { return Ok(()) };
+        let step = format!("write the sentinel {}", path.display());
+        match (is_wanted, fs::read(path)) {
+            (true, Err(_)) => {
+                fs::write(path, SENTINEL).step(step).map(|()| tell("drained: asking for a reboot"))
+            }
+            (false, Ok(text)) if text == SENTINEL.as_bytes() => fs::remove_file(path).step(step),
+            _ => Ok(()),
+        }
+    }
+
+    fn follow_feed(&self) {
+        let Some(feed) = &self.feed else { return };
+        match state_path().and_then(|state| cofferdam_advisory::update(&self.root, &state, feed, &[])) {
+            Ok(updated) => updated.conflicts.into_iter().for_each(tell),
+            Err(failure) => tell(failure),
+        }
+    }
+}
+
+fn read_taint() -> Result<bool> {
+    Ok(!cofferdam_advisory::taint::list(&state_path()?)?.is_empty())
+}
+
+impl Server {
+    /// Or it cannot be told.
+    pub fn is_tainted(&self) -> bool {
+        read_taint().unwrap_or(true)
+    }
+
+    /// What cannot be undone waits for this, since a passing shortage of descriptors can also hide the record.
+    pub fn is_surely_tainted(&self) -> bool {
+        let (record, mut since) = (read_taint(), lock(&self.taint_unreadable_since));
+        *since = record.is_err().then(|| since.unwrap_or_else(Instant::now));
+        record.unwrap_or_else(|_| since.is_some_and(|since| since.elapsed() > DOUBT_TIME))
+    }
+
+    fn every(
+        self: &Arc<Self>,
+        time: Duration,
+        mut work: impl FnMut(&Arc<Self>) + Send + 'static,
+    ) -> Result<()> {
+        let server = Arc::clone(self);
+        let repeat = move || {
+            loop {
+                work(&server);
+                std::thread::sleep(time);
+            }
+        };
+        std::thread::Builder::new().spawn(repeat).step("watch the time").map(drop)
+    }
+
+    /// Starts the threads that watch the time.
+    pub fn keep_up(self: &Arc<Self>) -> Result<()> {
+        let upkeep = &self.settings.upkeep;
+        if let Some(age) = upkeep.max_age {
+            let due = UNIX_EPOCH + Duration::from_secs(upkeep.standing()?.boot_time) + age;
+            // Each sandbox has its time, even on a host that was old before it had a limit. No restart puts this off.
+            let newest = self
+                .all()
+                .iter()
+                .map(|sandbox| sandbox.look(|facts| facts.started))
+                .fold(due, SystemTime::max);
+            let (deadline, mut complaint) = (newest + upkeep.drain_time, RepeatedError::default());
+            complaint.of(self.rotate_alone(due, deadline));
+            self.every(TICK, move |server| _ = complaint.of(server.rotate_alone(due, deadline)))?;
+        }
+        if upkeep.feed.is_some() {
+            self.every(FEED_TIME, |server| server.settings.upkeep.follow_feed())?;
+        }
+        self.every(5 * TICK, |server| server.end_unfinished())?;
+        let mut complaint = RepeatedError::default();
+        self.every(PRUNE_TIME, move |server| _ = complaint.of(server.prune_logs()))?;
+        self.every(TICK, |server| server.sweep_streams())?;
+        self.every(TICK, Self::end_those_due)
+    }
+
+    /// Each tenant's logs have their own age and size, so that none can push out another's.
+    fn prune_logs(&self) -> Result<()> {
+        let logs = audit::Store::open(None)?;
+        let usual = logs.retention()?;
+        // A mistake in a Tenant must not shorten what it asked for.
+        let is_known = |tenant: &str| self.member.as_ref().is_none_or(|member| member.knows(tenant));
+        for (tenant, own) in logs.tenants().into_iter().filter(|(tenant, _)| is_known(tenant)) {
+            let terms = self.terms(&tenant);
+            own.prune(Retention {
+                age: terms.log_age.unwrap_or(usual.age),
+                size: terms.log_size.unwrap_or(usual.size),
+            });
+        }
+        logs.prune_if_due()
+    }
+
+    /// A reboot does not make a tainted host fit again, so it asks for none.
+    fn rotate_alone(&self, due: SystemTime, deadline: SystemTime) -> Result<()> {
+        let (upkeep, is_tainted) = (&self.settings.upkeep, self.is_surely_tainted());
+        self.set_drain(match () {
+            () if is_tainted => Some(Drain::AtOnce),
+            () => due.elapsed().is_ok().then_some(Drain::Until(deadline)),
+        });
+        upkeep.ask_for_reboot(!is_tainted && self.is_drained())
+    }
+}

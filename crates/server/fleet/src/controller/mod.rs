@@ -1,0 +1,127 @@
+//! `cofferdam controller`: rotates the hosts. All its state is on the Nodes, so any replica can take over.
+
+mod guards;
+mod plan;
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use cofferdam_api::{RepeatedError, lock, tell};
+use cofferdam_frontend::listen::stop_signal;
+use cofferdam_wire::{Result, Step as _, random_hex};
+use kube::ResourceExt;
+use kube::api::Patch;
+use kube_lease_manager::LeaseManagerBuilder;
+use serde_json::json;
+
+use self::guards::Guards;
+use self::plan::Step;
+pub use self::plan::{Action, Rules};
+use super::cluster::{Cluster, Kind, ask};
+use super::objects::{Machine, ORDER, REPLACE, ROTATION, tag_of};
+use super::view::View;
+
+const TICK: Duration = Duration::from_millis(500);
+
+pub struct ControllerSettings {
+    pub rules: Rules,
+    /// It needs only `sleep`.
+    pub guard_image: String,
+    /// Of the leader's Lease. At least four seconds.
+    pub lease_time: Duration,
+}
+
+/// Runs until SIGTERM or SIGINT.
+pub fn controller(ControllerSettings { rules, guard_image, lease_time }: ControllerSettings) -> Result<()> {
+    cofferdam_frontend::block_on(async {
+        let cluster = Cluster::connect().await?;
+        let (view, guards) = (View::follow(&cluster).await?, Guards::follow(&cluster, guard_image).await?);
+        let name = format!("{}-{}", rustix::system::uname().nodename().to_string_lossy(), random_hex(4)?);
+        let seconds = lease_time.as_secs().max(4);
+        let election = LeaseManagerBuilder::new(cluster.0.clone(), "controller")
+            .with_namespace(cluster.0.default_namespace())
+            .with_parameters(kube_lease_manager::LeaseParams::new(&name, seconds, seconds - seconds / 4));
+        let (is_leader, election) = election.build().await.step("stand for election")?.watch().await;
+        tell(format_args!("standing for election as {name}"));
+        let rule = async {
+            let (mut was_leader, mut spared, mut complaints) =
+                (false, BTreeSet::new(), <[RepeatedError; 2]>::default());
+            loop {
+                let leads = *is_leader.borrow();
+                if std::mem::replace(&mut was_leader, leads) != leads {
+                    tell(if leads { "leading" } else { "no longer leading" });
+                }
+                if leads {
+                    complaints[0].of(rotate(&cluster, &view, &rules, &mut spared).await);
+                    complaints[1].of(guards.mend(&view).await);
+                }
+                tokio::time::sleep(TICK).await;
+            }
+        };
+        let stop = stop_signal()?;
+        tokio::select! {
+            () = rule => {}
+            () = stop => {}
+        }
+        // This gives up the Lease, so that the next leader need not wait.
+        drop(is_leader);
+        let _ = tokio::time::timeout(Duration::from_secs(2), election).await;
+        Ok(())
+    })
+}
+
+async fn rotate(
+    cluster: &Cluster,
+    view: &Mutex<View>,
+    rules: &Rules,
+    spared: &mut BTreeSet<String>,
+) -> Result<()> {
+    let (last, steps): (Vec<_>, Vec<_>) =
+        rules.plan(&lock(view), SystemTime::now()).into_iter().partition(|(_, step)| *step == Step::Spare);
+    let earlier = std::mem::replace(spared, last.into_iter().map(|(name, _)| name).collect());
+    for name in spared.difference(&earlier) {
+        tell(format_args!("{name} is due, but serves on: no other node of its tier and tenant is serving"));
+    }
+    if steps.is_empty() {
+        return Ok(());
+    }
+    // The watch may lag behind our own last change, or another leader's, and so show a place that is not free.
+    let (api, mut fresh) = (cluster.api(Kind::Node), lock(view).without_machines());
+    for node in ask("list the nodes", api.list(&Default::default())).await? {
+        fresh.set_machine(&node.name_any(), Some(Machine::of(&node)));
+    }
+    let mut result = Ok(());
+    for (name, step) in rules.plan(&fresh, SystemTime::now()) {
+        let (mut patch, told) = match step {
+            Step::Cordon(reason, order) => (
+                json!({
+                    "metadata": { "labels": { ROTATION: reason }, "annotations": { ORDER: json!(order).to_string() } },
+                    "spec": { "unschedulable": true },
+                }),
+                format!("is cordoned, as {reason}; its sandboxes have until {}", order.deadline),
+            ),
+            Step::Replace => {
+                (json!({ "metadata": { "labels": { REPLACE: "true" } } }), "is ready to be replaced".into())
+            }
+            Step::Release => (
+                json!({
+                    "metadata": { "labels": { ROTATION: null, REPLACE: null }, "annotations": { ORDER: null } },
+                    "spec": { "unschedulable": null },
+                }),
+                "has been rebooted, and serves again".into(),
+            ),
+            Step::Tidy => (
+                json!({ "metadata": { "labels": { REPLACE: null }, "annotations": { ORDER: null } } }),
+                "is no longer being rotated".into(),
+            ),
+            Step::Spare => continue,
+        };
+        patch["metadata"]["resourceVersion"] =
+            json!(fresh.node(&tag_of(&name)).map(|node| &node.machine.version));
+        let patched =
+            ask(format!("rotate {name}"), api.patch(&name, &Default::default(), &Patch::Merge(patch))).await;
+        result = result.and(patched.map(|_| tell(format_args!("{name} {told}"))));
+    }
+    result
+}
