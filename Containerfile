@@ -3,7 +3,7 @@ FROM rust:1.95-trixie AS build
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY crates crates
-RUN cargo build --release --locked -p cofferdam
+RUN cargo build --profile dist --locked -p cofferdam && cargo build --profile dist --locked -p cofferdam-server
 
 FROM debian:trixie-slim
 # On the container and gVisor tiers with no image, these are also the programs that a sandbox sees.
@@ -14,7 +14,7 @@ RUN apt-get update \
  && apt-get download "$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/.*Depends: //p' | grep -m 1 ^linux-image-)" \
  && mv linux-image-*.deb /usr/share/cofferdam/kernel.deb \
  && rm -rf /var/lib/apt/lists/*
-COPY --from=build /source/target/release/cofferdam /usr/local/bin/
+COPY --from=build /source/target/dist/cofferdam /source/target/dist/cofferdam-server /usr/local/bin/
 COPY deploy/container/cofferdam-node /usr/local/bin/
 USER 65534:65534
 CMD ["cofferdam", "--help"]

@@ -100,6 +100,15 @@ def peak_mib(pid: int) -> float:
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
+def front_end(parent: int) -> Iterator[int]:
+    """The server's other processes."""
+    for task in Path(f"/proc/{parent}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            for child in map(int, (task / "children").read_text().split()):
+                if Path(f"/proc/{child}/exe").readlink().name == "cofferdam-server":
+                    yield from (child, *front_end(child))
+
+
 def upload(client: Client, server: int, mib: int) -> tuple[float, float]:
     # The file is in memory, and counts against the sandbox's.
     box = client.create(memoryMB=2048)
@@ -109,7 +118,7 @@ def upload(client: Client, server: int, mib: int) -> tuple[float, float]:
     if int(size) != mib << 20:
         raise SystemExit("the upload is not whole")
     client.kill(box)
-    return peak_mib(server), int(service.split()[1]) / 1024
+    return max(map(peak_mib, [server, *front_end(server)])), int(service.split()[1]) / 1024
 
 
 def server(binary: Path, runs: int) -> Iterator[Row]:

@@ -10,6 +10,7 @@ mod doctor;
 mod egress;
 mod escapes;
 mod files;
+mod front_end;
 mod full_disk;
 mod grants;
 mod guests;
@@ -46,6 +47,7 @@ mod transparent;
 mod turns;
 mod warm;
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -66,6 +68,7 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("selftest", selftest::CASES),
     ("report", report::CASES),
     ("serve", serve::CASES),
+    ("front_end", front_end::CASES),
     ("mcp", mcp::CASES),
     ("transparent", transparent::CASES),
     ("secrets", secrets::CASES),
@@ -111,6 +114,10 @@ fn runs_only_when_chosen(trial: &str) -> bool {
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
+    if !arguments.list && std::env::var_os("COFFERDAM_TEST_FIXTURES").is_none() {
+        println!("left out: the conformance suite, whose real sandboxes need fixtures; scripts/test runs it");
+        return ExitCode::SUCCESS;
+    }
     // Many trials mostly wait.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     arguments.test_threads.get_or_insert(cores + cores / 2);
@@ -141,6 +148,14 @@ fn main() -> ExitCode {
                 }
             }));
         }
+    }
+    let case_of = |trial: &Trial| trial.name().splitn(3, "::").last().unwrap().to_owned();
+    let unasked: BTreeSet<_> =
+        trials.iter().filter(|trial| !runs_only_when_chosen(trial.name())).map(case_of).collect();
+    let never: BTreeSet<_> = trials.iter().map(case_of).filter(|case| !unasked.contains(case)).collect();
+    assert!(never.is_empty(), "only-when-chosen.txt leaves no trial of {never:?}");
+    if let Ok(tier) = std::env::var("COFFERDAM_TEST_TIER") {
+        trials.retain(|trial| trial.name().starts_with(&format!("{tier}::")));
     }
     // The command line takes one filter. This takes several.
     if let Ok(wanted) = std::env::var("COFFERDAM_TEST_ONLY") {

@@ -18,6 +18,7 @@ crate::cases![
     a_policy_protects_and_releases[Live],
     a_shared_home_keeps_its_start_up_files[Live],
     reported_names_are_escaped,
+    the_servers_binary_is_guarded_even_where_there_is_none[Container],
 ];
 
 const COMMIT: &str = "git -c user.name=Test -c user.email=test@example.com commit -q --allow-empty -m first";
@@ -141,6 +142,14 @@ fn new_paths_are_reported(case: &Case) {
     assert_eq!(reported(case), expected);
     expected.iter().fold(ran, |ran, path| ran.says(&format!("review {path}: it is new")));
     case.sh("", "true").succeeds().never_says("review");
+}
+
+fn the_servers_binary_is_guarded_even_where_there_is_none(case: &Case) {
+    case.host("mkdir bin; cp $CD bin/").succeeds();
+    case.host("bin/cofferdam serve").exits(125).says("cargo install --locked --path crates/server/server");
+    let write = "bin/cofferdam run -- touch bin/other bin/cofferdam-server";
+    case.host(write).succeeds().says("review bin/cofferdam-server: it is new").never_says("other");
+    case.host(write).fails().says("cofferdam-server': Read-only").never_says("other");
 }
 
 fn a_directory_that_hides_its_contents_is_reported(case: &Case) {

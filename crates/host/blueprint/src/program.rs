@@ -53,6 +53,11 @@ impl Program {
         Ok(Self { path: std::env::current_exe().step("find Cofferdam's own binary")? })
     }
 
+    /// The server must be of the same release, so it is looked for only beside this program, and never along `PATH`.
+    pub fn server(&self) -> PathBuf {
+        self.path.with_file_name("cofferdam-server")
+    }
+
     /// Tells one build from another, wherever it is installed.
     pub fn fingerprint(&self) -> Result<String> {
         let sum = std::fs::File::open(&self.path)

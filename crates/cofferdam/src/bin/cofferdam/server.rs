@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use clap::Args;
-use cofferdam_wire::{Failure, Step};
+use cofferdam_wire::Failure;
 
 use crate::Status;
 
@@ -16,10 +16,8 @@ pub struct Arguments {
     _rest: Vec<OsString>,
 }
 
-/// The two must be of one release, so it is looked for only beside this one, and never along `PATH`.
 pub fn hand_over() -> Status {
-    let server =
-        std::env::current_exe().step("find Cofferdam's own binary")?.with_file_name("cofferdam-server");
+    let server = cofferdam_blueprint::Program::own()?.server();
     let error = Command::new(&server).args(std::env::args_os().skip(1)).exec();
     let remedy = "in Cofferdam's source, run `cargo install --locked --path crates/server/server`";
     Err(Failure::new(format_args!("start {}, which has this command", server.display()), error)

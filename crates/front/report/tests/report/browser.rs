@@ -44,6 +44,7 @@ fn elements(document: &str) -> Vec<&str> {
 }
 
 #[test]
+#[ignore = "it needs Chromium; scripts/test runs it"]
 fn hostile_text_makes_no_element_unless_it_is_unescaped() {
     let page = poisoned_page();
     let (document, console) = load(&page);

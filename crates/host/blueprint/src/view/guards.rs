@@ -12,6 +12,7 @@ use cofferdam_workspace::{
 };
 
 use super::View;
+use crate::Program;
 use crate::spec::Spec;
 
 /// Each costs a mount or three.
@@ -33,8 +34,10 @@ pub fn protection(spec: &Spec, view: &View) -> Protection {
     };
     let asked = &spec.policy.workspace;
     let in_home = view.caller_home.iter().flat_map(|home| IN_HOME.iter().map(|name| home.join(name)));
+    // Root runs it, and it need not exist yet.
+    let server = Program::own().ok().map(|own| own.server());
     Protection {
-        add: in_workspace(&asked.protect).into_iter().chain(in_home).collect(),
+        add: in_workspace(&asked.protect).into_iter().chain(in_home).chain(server).collect(),
         release: in_workspace(&asked.unprotect),
     }
 }
@@ -42,7 +45,7 @@ pub fn protection(spec: &Spec, view: &View) -> Protection {
 /// What the next launch depends on. No policy releases these.
 pub fn fixed_paths(spec: &Spec, state: &State) -> Result<Vec<PathBuf>> {
     let mut fixed = Vec::new();
-    let program = std::env::current_exe().ok();
+    let program = Program::own().ok().map(|own| own.path);
     let authorities = spec.policy.network.upstream_ca.iter().map(|path| &path.0);
     for path in spec.policy_files.iter().chain(authorities).chain(&spec.log_copy).chain(&program) {
         let found = resolve(path).step(format_args!("protect {}", quoted(path)))?;
