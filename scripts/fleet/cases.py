@@ -1,6 +1,7 @@
 """Usage: cases.py BINARY [CASE...]. The cases share one fleet, and each leaves it whole but the last."""
 
 import http.server
+import hashlib
 import json
 import os
 import signal
@@ -146,6 +147,10 @@ def the_chart_is_installed_and_refuses_what_is_unsafe():
 
 @case
 def each_role_can_do_only_its_own_work():
+    def filters(pod):
+        return int(Path(f"/proc/{pod.child.pid}/status").read_text().split("Seccomp_filters:")[1].split()[0])
+
+    assert filters(fleet.gateways[0]) == filters(fleet.controllers[0]) + 1
     a, gateway, controller = fleet.nodes["a"].token, fleet.gateways[0].token, fleet.controllers[0].token
     touch, dry = {"metadata": {"labels": {"seen": "yes"}}}, "?dryRun=All"
     guard, own = fleet.pods("guard", 3)[0], fleet.scheduled("gateway")[0]["metadata"]["name"]
@@ -179,7 +184,8 @@ def each_role_can_do_only_its_own_work():
 def nodes_and_gateways_know_each_other_by_certificate():
     box = one_on("a")
     nodes, gateways = fleet.nodes["b"].root / "run/cofferdam/tls", fleet.gateways[0].root / "run/cofferdam/tls"
-    vouched = json.dumps({"tenant": "acme", "elsewhere": {"sandboxes": 0, "memory": 0, "disk": 0}, "origin": ""})
+    caller = {"tenant": "acme", "elsewhere": {"sandboxes": 0, "memory": 0, "disk": 0}, "origin": ""}
+    vouched = json.dumps(caller | {"key": hashlib.sha256(KEY.encode()).hexdigest()})
     token = call(0, "POST", f"/sandboxes/{box.sandbox_id}/connect").json()["envdAccessToken"]
     asked = [
         (f"/sandboxes/{box.sandbox_id}", {"x-cofferdam-vouched": vouched, "X-API-Key": KEY}),

@@ -127,6 +127,7 @@ def installed(binary: Path, values: Json) -> Iterator[Fleet]:
     """In a temporary directory, which is the current one meanwhile. A failure shows the Pods' logs."""
     with tempfile.TemporaryDirectory(prefix="fleet-") as directory, contextlib.ExitStack() as stack:
         copy = shutil.copy(binary, f"{directory}/cofferdam")
+        shutil.copy(f"{binary}-server", directory)
         stack.enter_context(contextlib.chdir(directory))
         fleet = Fleet(copy, Plane())
         stack.callback(fleet.plane.stop)

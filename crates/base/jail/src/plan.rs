@@ -114,6 +114,7 @@ pub enum Filter {
     Runsc,
     Mke2fs,
     FrontEnd,
+    Gateway,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

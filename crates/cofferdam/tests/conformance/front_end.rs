@@ -84,6 +84,8 @@ fn the_front_end_is_jailed_and_is_replaced(case: &Case) {
         let namespace = |pid| fs::read_link(format!("/proc/{pid}/ns/{kind}")).unwrap();
         assert_ne!(namespace(front), namespace(broker));
     }
+    let descriptors = |pid| case.host(&format!("prlimit -p {pid} -n --noheadings -o SOFT")).succeeds().out;
+    assert_eq!(descriptors(front), descriptors(broker));
     let files = |pid| case.host(&format!("find /proc/{pid}/root/{} -type f", case.state().display())).out;
     assert!(files(broker).contains("server.db") && open_files(broker).concat().contains("server.db"));
     assert_eq!((files(front), open_files(front)), Default::default());

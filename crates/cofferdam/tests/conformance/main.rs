@@ -115,7 +115,7 @@ fn runs_only_when_chosen(trial: &str) -> bool {
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     if !arguments.list && std::env::var_os("COFFERDAM_TEST_FIXTURES").is_none() {
-        println!("left out: the conformance suite, whose real sandboxes need fixtures; scripts/test runs it");
+        println!("left out: real sandboxes, and the comparison with libseccomp; scripts/test runs them");
         return ExitCode::SUCCESS;
     }
     // Many trials mostly wait.

@@ -1,7 +1,7 @@
 //! Compiles rules to classic BPF: a binary search over runs of system calls that are treated alike.
 //!
 //! The kernel's cost to install a filter grows with its length, and every launch pays it. A linear filter,
-//! as libraries emit, is several times longer. `tests.rs` holds this one to libseccomp's.
+//! as libraries emit, is several times longer. `tests/reference.rs` holds this one to libseccomp's.
 
 use std::collections::BTreeMap;
 use std::num::TryFromIntError;

@@ -33,6 +33,7 @@ fn sources(Profile { filter, refuse_set_id, refuse_root }: Profile) -> [&'static
         Filter::Proxy => include_str!("../../seccomp/proxy.rules"),
         Filter::Unpacker => include_str!("../../seccomp/unpacker.rules"),
         Filter::FrontEnd => include_str!("../../seccomp/frontend.rules"),
+        Filter::Gateway => include_str!("../../seccomp/gateway.rules"),
         Filter::Shim => include_str!("../../seccomp/shim.rules"),
         Filter::Qemu => {
             concat!(include_str!("../../seccomp/qemu.rules"), include_str!("../../seccomp/program.rules"))

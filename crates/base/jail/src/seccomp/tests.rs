@@ -1,15 +1,14 @@
-//! Runs our programs and libseccomp's through one BPF interpreter, and compares the verdicts.
+//! Runs our programs through a BPF interpreter.
 
-use std::io::{Read, Seek};
+#[cfg(feature = "libseccomp")]
+mod reference;
 
 use cofferdam_sys::confine::Instruction;
-use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
-use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+
 use syscalls::Sysno;
 
 use super::bpf::{ARCHITECTURE, X32_BIT, compile, verdict};
-use super::rules::{Action, Rule, Rules};
+use super::rules::{Action, Rules};
 use super::{Profile, bpf, sources};
 use crate::plan::Filter;
 
@@ -18,7 +17,9 @@ fn rules_of(filter: Filter, strict: bool) -> Rules {
     Rules::parse(&sources(Profile { filter, refuse_set_id: strict, refuse_root })).unwrap()
 }
 
-const ALL: [(Filter, bool); 9] = [
+const ALL: [(Filter, bool); 11] = [
+    (Filter::FrontEnd, false),
+    (Filter::Gateway, false),
     (Filter::Workload, false),
     (Filter::Workload, true),
     (Filter::Proxy, false),
@@ -47,71 +48,6 @@ fn interpret(program: &[Instruction], architecture: u32, number: u32, arguments:
             bpf::RETURN => return operand,
             other => panic!("unknown opcode {other:#x}"),
         }
-    }
-}
-
-/// libseccomp's program that allows exactly the calls that `rule` matches.
-fn reference(rule: &Rule) -> Vec<Instruction> {
-    let mut context = ScmpFilterContext::new(ScmpAction::KillProcess).unwrap();
-    let compare = |condition: &super::rules::Condition| {
-        let operation = ScmpCompareOp::MaskedEqual(condition.mask.into());
-        ScmpArgCompare::new(condition.argument, operation, condition.value.into())
-    };
-    let conditions: Vec<_> = rule.conditions.iter().map(compare).collect();
-    for call in &rule.calls {
-        let call = ScmpSyscall::from_name(call.name()).unwrap_or_else(|_| call.id().into());
-        context.add_rule_conditional(ScmpAction::Allow, call, &conditions).unwrap();
-    }
-    let (mut file, mut bytes) = (tempfile::tempfile().unwrap(), Vec::new());
-    context.export_bpf(&file).unwrap();
-    file.rewind().unwrap();
-    file.read_to_end(&mut bytes).unwrap();
-    let decode = |&[a, b, if_true, if_false, c, d, e, f]: &[u8; 8]| Instruction {
-        code: u16::from_ne_bytes([a, b]),
-        if_true,
-        if_false,
-        operand: u32::from_ne_bytes([c, d, e, f]),
-    };
-    bytes.as_chunks().0.iter().map(decode).collect()
-}
-
-#[test]
-fn verdicts_agree_with_libseccomp() {
-    for (filter, refuse_set_id) in ALL {
-        let rules = rules_of(filter, refuse_set_id);
-        let ours = compile(&rules).unwrap();
-        let references: Vec<_> = rules.rules.iter().map(|rule| (rule.action, reference(rule))).collect();
-        let agree = |number, arguments| {
-            let matches =
-                |program| interpret(program, ARCHITECTURE, number, arguments) == verdict(Action::Allow);
-            let first = references.iter().find(|(_, program)| matches(program));
-            let action = first.map_or(rules.default, |(action, _)| *action);
-            assert_eq!(rules.decide(number, arguments), action);
-            let expected = verdict(action);
-            assert_eq!(
-                interpret(&ours, ARCHITECTURE, number, arguments),
-                expected,
-                "{number} {arguments:x?}"
-            );
-        };
-        (0..600).for_each(|number| agree(number, [0; 6]));
-
-        // Start from arguments that satisfy a rule, with noise in the bits it ignores, and maybe flip one bit.
-        let conditional: Vec<_> = rules.rules.iter().filter(|rule| !rule.conditions.is_empty()).collect();
-        let cases = (0..conditional.len(), any::<[u64; 6]>(), prop::option::of((0..4usize, 0..32u32)));
-        let config = Config { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Config::default() };
-        let check = |(index, mut arguments, flip): (usize, [u64; 6], Option<(usize, u32)>)| {
-            for condition in &conditional[index].conditions {
-                let argument = &mut arguments[condition.argument as usize];
-                *argument = *argument & !u64::from(condition.mask) | u64::from(condition.value);
-            }
-            if let Some((argument, bit)) = flip {
-                arguments[argument] ^= 1 << bit;
-            }
-            conditional[index].calls.iter().for_each(|call| agree(call.id().unsigned_abs(), arguments));
-            Ok(())
-        };
-        TestRunner::new(config).run(&cases, check).unwrap();
     }
 }
 
@@ -167,6 +103,25 @@ fn no_vmm_may_trace_mount_fork_or_open_an_ip_socket() {
             [Sysno::ptrace, Sysno::mount, Sysno::clone, Sysno::execveat, Sysno::unshare, Sysno::socket]
         {
             assert_eq!(run(call, inet), verdict(Action::Kill), "{call}");
+        }
+    }
+}
+
+#[test]
+fn neither_front_door_may_start_a_program_or_write_a_file() {
+    let flags = |flags: i32| [0, 0, flags.unsigned_abs().into(), 0, 0, 0];
+    let allows = |filter, call: Sysno, arguments| {
+        rules_of(filter, false).decide(call.id().unsigned_abs(), arguments) == Action::Allow
+    };
+    for filter in [Filter::FrontEnd, Filter::Gateway] {
+        for call in [Sysno::execve, Sysno::execveat, Sysno::clone, Sysno::ptrace, Sysno::unlinkat, Sysno::kill] {
+            assert!(!allows(filter, call, [0; 6]), "{call}");
+        }
+        for mode in [libc::O_WRONLY, libc::O_RDWR, libc::O_CREAT, libc::O_TRUNC] {
+            assert!(!allows(filter, Sysno::openat, flags(mode)));
+        }
+        for call in [Sysno::openat, Sysno::connect] {
+            assert_eq!(allows(filter, call, flags(libc::O_RDONLY)), filter == Filter::Gateway);
         }
     }
 }
