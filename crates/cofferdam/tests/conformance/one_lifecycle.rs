@@ -8,6 +8,7 @@ crate::cases![
     runs_may_share_a_name[Container],
     a_command_that_joins_a_run_is_watched_too,
     a_finished_run_takes_another_turn[Shell],
+    a_start_loses_neither_the_changes_nor_what_was_reviewed[Shell],
     a_sandbox_with_nothing_kept_starts_afresh[Container],
     an_older_warden_is_named_and_can_be_restarted[Container],
 ];
@@ -71,6 +72,15 @@ fn a_finished_run_takes_another_turn(case: &Case) {
     case.host("$CD stop job; $CD start job; $CD exec job sh -c 'echo three >> file'; $CD stop job; ls")
         .prints("old");
     case.host("$CD apply job > /dev/null; ls; cat file").prints("file\none\ntwo\nthree");
+}
+
+fn a_start_loses_neither_the_changes_nor_what_was_reviewed(case: &Case) {
+    case.host("mkdir ../data").succeeds();
+    case.sh("--workspace-mode review --name job --read ../data", "echo read > file").succeeds();
+    case.host("rmdir ../data; $CD start job").exits(125).says("data");
+    case.host("$CD diff job | tail -n 1").prints("+read");
+    case.host("mkdir ../data; $CD start job; $CD exec job sh -c 'echo unread > file'").succeeds();
+    case.host("$CD apply job > /dev/null || :; cat file").prints("read");
 }
 
 fn a_sandbox_with_nothing_kept_starts_afresh(case: &Case) {

@@ -45,20 +45,11 @@ fn follow(relay: &Channel<Event, Request>, mut leash: UnixStream, profile: Profi
     let refusals = Refusals::new(profile);
     loop {
         let (thread, stop) = trace::next_stop()?;
-        match stop {
-            Stop::Call => {
-                match trace::cancel_call(thread, |number, arguments| refusals.explain(number, arguments)) {
-                    Ok(call) => drop(
-                        relay
-                            .send(&Event::Refused(call))
-                            .and_then(|()| relay.receive())
-                            .map_err(io::Error::other)?,
-                    ),
-                    // It has been killed. If not, it must never go on.
-                    Err(_) => continue,
-                }
-            }
-            _ => {}
+        if matches!(stop, Stop::Call) {
+            let explain = |number, arguments| refusals.explain(number, arguments);
+            // A thread whose call cannot be cancelled has been killed, or else must never go on.
+            let Ok(call) = trace::cancel_call(thread, explain) else { continue };
+            relay.send(&Event::Refused(call)).and_then(|()| relay.receive()).map_err(io::Error::other)?;
         }
         let _ = trace::resume(thread, &stop);
     }

@@ -84,6 +84,24 @@ impl Review {
         diff
     }
 
+    pub fn has_shown(directory: &Path) -> bool {
+        directory.join(MANIFEST).exists()
+    }
+
+    /// Copies what diffs have shown of a stored source, which they read in place.
+    pub fn copy_shown(&mut self, source: Source) -> io::Result<()> {
+        let live = match source {
+            Source::StoredLayer(top) => Source::Layer(top),
+            Source::StoredStream(file) => Source::Stream(Box::new(io::BufReader::new(file))),
+            live => live,
+        };
+        let ((host, ledger), all) = (self.start()?, Selection::new(&[])?);
+        let (_, contents) =
+            self.collect(live, &host, &ledger, Wanted { kept: Some(&all), unlimited: None })?;
+        contents.sync(self.manifest()?.unwrap_or_default().contents())?;
+        self.collect_blobs()
+    }
+
     /// Shows the changes to someone whose reading is no review, so what `apply` would write stays as it was.
     pub fn preview(
         &mut self,

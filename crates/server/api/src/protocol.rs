@@ -109,7 +109,7 @@ pub struct Caller {
     pub isolation: Option<Isolation>,
 }
 
-/// A claim of the right to reach a port in a sandbox.
+/// A claim of the right to reach a port in a sandbox. Which requests then go there is up to the front end.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Ticket {
     Port {

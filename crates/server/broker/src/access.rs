@@ -111,6 +111,10 @@ impl Server {
 
     /// The right that a signed URL gives, and its signature, which proves that.
     pub fn find_signer(&self, signed: &Signed) -> Answer<(Right, [u8; 32])> {
+        // The expiry is hashed again for every token.
+        if signed.expiry.as_ref().is_some_and(|expiry| expiry.len() > u64::MAX.to_string().len()) {
+            return Err(Refusal::bad_signature());
+        }
         let check = signed.checker();
         for sandbox in self.all() {
             let found = sandbox.look(|facts| {

@@ -17,9 +17,12 @@ use crate::state::{Sandbox, Server, State};
 impl Server {
     pub fn serve(self: &Arc<Self>, session: Channel<Response, Request>) {
         let Ok((request, fds)) = session.receive_with() else { return };
-        let session = Arc::new(session);
         let response = match request {
-            Request::Dial(ticket) => return self.dial(self.admit_ticket(&ticket), &session),
+            // Its answers are sent under a lock, so they must not wait for a front end that has filled the socket.
+            Request::Dial(ticket) => {
+                let session = Arc::new(session.with_patience(std::time::Duration::ZERO));
+                return self.dial(self.admit_ticket(&ticket), &session);
+            }
             request => self.respond(request, fds),
         };
         let _ = session.send(&response.unwrap_or_else(Response::Refused));

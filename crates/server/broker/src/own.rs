@@ -69,11 +69,11 @@ impl Server {
 
     pub fn grant(&self, sandbox: &Sandbox, host: &Rule, seconds: u32) -> Answer {
         let _turn = self.take_turn(sandbox)?;
-        self.check_grant(&sandbox.facts().build, &host)?;
+        self.check_grant(&sandbox.facts().build, host)?;
         let time = Some(Duration::from_secs(seconds.into()))
             .filter(|time| !time.is_zero())
             .ok_or("seconds is at least 1")
             .map_err(Refusal::bad)?;
-        sandbox.handle.grant(&host, time).map_err(Refusal::bad).map(|_| reply::done())
+        sandbox.handle.grant(host, time).map_err(Refusal::bad).map(|_| reply::done())
     }
 }

@@ -22,7 +22,7 @@ type Session = Arc<Channel<Response, Request>>;
 
 struct Stream {
     right: Right,
-    /// It gets three messages at most, so sending never waits.
+    /// Sending on it never waits.
     session: Session,
     /// `None` until the dial has succeeded.
     socket: Option<OwnedFd>,

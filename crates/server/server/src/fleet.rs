@@ -8,9 +8,9 @@ use cofferdam_fleet as fleet;
 use cofferdam_fleet::{ControllerSettings, GatewaySettings, Rules};
 use cofferdam_frontend::Tls;
 use cofferdam_jail::{Filter, Hearer, Profile, enforce_filter};
-use cofferdam_wire::Step;
 use cofferdam_options::paths::path;
 use cofferdam_policy::{Isolation, Timeout};
+use cofferdam_wire::Step;
 
 use crate::Status;
 use crate::serve::DoorOptions;
@@ -81,7 +81,10 @@ pub fn lease_time(text: &str) -> Result<Duration, String> {
 pub fn gateway(arguments: Gateway) -> Status {
     // No thread has started yet, so all inherit the filter.
     rustix::thread::set_no_new_privs(true).step("confine the gateway")?;
-    enforce_filter(Profile { filter: Filter::Gateway, refuse_set_id: false, refuse_root: false }, Hearer::Nobody)?;
+    enforce_filter(
+        Profile { filter: Filter::Gateway, refuse_set_id: false, refuse_root: false },
+        Hearer::Nobody,
+    )?;
     fleet::gateway(GatewaySettings {
         door: arguments.door.into(),
         identity: Tls { certificates: arguments.client_cert, key: arguments.client_key },

@@ -114,7 +114,9 @@ fn neither_front_door_may_start_a_program_or_write_a_file() {
         rules_of(filter, false).decide(call.id().unsigned_abs(), arguments) == Action::Allow
     };
     for filter in [Filter::FrontEnd, Filter::Gateway] {
-        for call in [Sysno::execve, Sysno::execveat, Sysno::clone, Sysno::ptrace, Sysno::unlinkat, Sysno::kill] {
+        for call in
+            [Sysno::execve, Sysno::execveat, Sysno::clone, Sysno::ptrace, Sysno::unlinkat, Sysno::kill]
+        {
             assert!(!allows(filter, call, [0; 6]), "{call}");
         }
         for mode in [libc::O_WRONLY, libc::O_RDWR, libc::O_CREAT, libc::O_TRUNC] {

@@ -97,6 +97,7 @@ impl Handle {
     /// Starts a stopped sandbox again, with the changes that await review and the caller's environment.
     pub fn start(&self) -> Result<(Self, Vec<String>)> {
         let _turn = self.folder.take_turn(registry::Use::Alone)?;
+        self.keep_reviewed()?;
         Self::started(start_warden(
             &StartRequest::Restart(self.id().into()),
             Some(&self.record.directory),

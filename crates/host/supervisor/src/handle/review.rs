@@ -36,6 +36,14 @@ impl Handle {
         self.with_changes("count the changes", |review, source| review.pending(source))
     }
 
+    /// Call it before a stopped sandbox can change its files again.
+    pub(super) fn keep_reviewed(&self) -> Result<()> {
+        if self.folder.is_alive()? || !self.may_hold_changes() || !Review::has_shown(&self.folder.review()) {
+            return Ok(());
+        }
+        self.with_changes("keep what has been reviewed", |review, source| review.copy_shown(source))
+    }
+
     /// False only if it is sure that nothing awaits review.
     pub fn may_hold_changes(&self) -> bool {
         self.folder.read().map_or(self.folder.has_record(), |record| {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use cofferdam_blueprint::{Blueprint, Origin, fixed_paths, protection};
 use cofferdam_policy::defaults;
 use cofferdam_review::{Review, Scope};
-use cofferdam_state::registry::{Claim, Folder, Record};
+use cofferdam_state::registry::{CHANGES, Claim, Folder, Record};
 use cofferdam_wire::{Failure, Result, Step};
 
 use crate::protocol;
@@ -49,6 +49,14 @@ pub(crate) fn claim(blueprint: &mut Blueprint, source: Option<RestoreSource>) ->
         _ => Some(new_layer(&claim, blueprint)?),
     };
     Ok(claim)
+}
+
+/// What a microVM saved when it stopped is about to be out of date. Until its next guest has booted, `diff` needs that.
+pub(crate) fn forget_saved_changes(Blueprint { layer, .. }: &Blueprint) -> Result<()> {
+    let Some(layer) = layer.as_ref().filter(|layer| layer.join(CHANGES).exists()) else { return Ok(()) };
+    std::fs::remove_file(layer.join(CHANGES))
+        .and_then(|()| std::fs::File::open(layer)?.sync_all())
+        .step("start the sandbox again")
 }
 
 pub(crate) fn new_layer(claim: &Claim, Blueprint { view, tier, .. }: &Blueprint) -> Result<PathBuf> {

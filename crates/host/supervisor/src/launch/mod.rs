@@ -67,7 +67,8 @@ impl Launch {
         if launch.blueprint.spec.is_long_lived() || launch.blueprint.view.reviews {
             launch.claim = Some(claiming::claim(&mut launch.blueprint, source)?);
         }
-        let (guest, ready) = match launch.boot(tier) {
+        let forget = |launch: &Self| claiming::forget_saved_changes(&launch.blueprint);
+        let (guest, ready) = match launch.boot(tier).and_then(|booted| Ok((booted, forget(&launch)?).0)) {
             Ok(booted) => booted,
             Err(error) => return Err(launch.record_failure(error, copy)),
         };

@@ -4,7 +4,7 @@ use std::io;
 
 use cofferdam_blueprint::{Origin, Spec};
 use cofferdam_state::name_full_disk;
-use cofferdam_state::registry::{CHANGES, Claim, DISK, Folder, may_hold_changes};
+use cofferdam_state::registry::{Claim, DISK, Folder, may_hold_changes};
 use cofferdam_state::snapshot::Restoring;
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::{Channel, Failure, Result, Step};
@@ -110,12 +110,6 @@ fn reopen_layer(Claim { folder, record, .. }: &Claim) -> Result<Origin> {
         if !layer.join(DISK).exists() || record.writes_to_host() {
             return Err(Failure::new(step, "its disk is gone, or holds a copy of a --write path")
                 .remedy(format!("run `cofferdam apply {}` first", record.title())));
-        }
-        // These are about to be out of date. If the start fails, the next `diff` reads them from the disk again.
-        if layer.join(CHANGES).exists() {
-            std::fs::remove_file(layer.join(CHANGES))
-                .and_then(|()| std::fs::File::open(&layer)?.sync_all())
-                .step(step)?;
         }
     }
     Ok(Origin::KeptLayer)

@@ -9,7 +9,9 @@ pub(super) enum Phase {
     Frozen,
     /// It has timed out, and its processes have had SIGTERM.
     Terminating,
-    /// Its workload is over, and its last output and changes are on their way.
+    /// Its workload has ended by itself, and its last output and changes are on their way.
+    Finishing,
+    /// The same, after it was made to end.
     Stopping,
 }
 
@@ -48,25 +50,27 @@ impl Phase {
     #[rustfmt::skip]
     pub fn after(self, trigger: Trigger) -> (Self, Effect) {
         use Effect::{Finish, Freeze, Hold, Kill, Nothing, Refuse, Release, Terminate};
-        use Phase::{Frozen, Paused, Running, Stopping, Terminating};
+        use Phase::{Finishing, Frozen, Paused, Running, Stopping, Terminating};
         use Trigger::{Alert, GraceOver, GuestDone, Pause, Resume, Stop, TimeUp};
         match (self, trigger) {
-            (Running,                Pause)             => (Paused,      Hold),
-            (Paused | Frozen,        Resume)            => (Running,     Release),
-            (Running | Paused,       Alert)             => (Frozen,      Freeze),
-            (Running | Paused,       TimeUp)            => (Terminating, Terminate),
-            (Running | Paused,       Stop)              => (Stopping,    Finish),
-            (Frozen,                 TimeUp | Stop)     => (Stopping,    Kill),
-            (Terminating,            GraceOver | Stop)  => (Stopping,    Finish),
-            (Running | Terminating,  GuestDone)         => (Stopping,    Nothing),
-            (Terminating | Stopping, Alert)             => (Stopping,    Kill),
-            (Terminating | Stopping, Pause | Resume)    => (self,        Refuse),
-            _                                           => (self,        Nothing),
+            (Running,                            Pause)            => (Paused,      Hold),
+            (Paused | Frozen,                    Resume)           => (Running,     Release),
+            (Running | Paused | Finishing,       Alert)            => (Frozen,      Freeze),
+            (Running | Paused,                   TimeUp)           => (Terminating, Terminate),
+            (Running | Paused,                   Stop)             => (Stopping,    Finish),
+            (Frozen,                             TimeUp | Stop)    => (Stopping,    Kill),
+            (Running,                            GuestDone)        => (Finishing,   Nothing),
+            (Finishing,                          Stop)             => (Stopping,    Nothing),
+            (Terminating,                        GraceOver | Stop) => (Stopping,    Finish),
+            (Terminating,                        GuestDone)        => (Stopping,    Nothing),
+            (Terminating | Stopping,             Alert)            => (Stopping,    Kill),
+            (Terminating | Finishing | Stopping, Pause | Resume)   => (self,        Refuse),
+            _                                                      => (self,        Nothing),
         }
     }
 
     pub fn is_ending(self) -> bool {
-        matches!(self, Self::Terminating | Self::Stopping)
+        matches!(self, Self::Terminating | Self::Finishing | Self::Stopping)
     }
 
     /// As `inspect` and `ls` show it.
@@ -75,7 +79,7 @@ impl Phase {
             Self::Running => "running",
             Self::Paused => "paused",
             Self::Frozen => "frozen",
-            Self::Terminating | Self::Stopping => "stopping",
+            Self::Terminating | Self::Finishing | Self::Stopping => "stopping",
         }
     }
 }
@@ -96,6 +100,11 @@ mod tests {
                 "{trigger:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_freeze_at_the_very_end_discards_nothing() {
+        assert_eq!(Running.after(GuestDone).0.after(Alert), (Frozen, Effect::Freeze));
     }
 
     #[test]

@@ -50,7 +50,7 @@ impl Warden {
             }
         }
         // A command's output may wait for its reader for as long as the sandbox has time.
-        if after == Phase::Stopping
+        if matches!(after, Phase::Finishing | Phase::Stopping)
             && before != after
             && (self.foreground.is_none() || trigger == Trigger::Stop)
         {
@@ -122,7 +122,7 @@ impl Warden {
     pub(super) fn watch_time(&mut self) -> Result<()> {
         let is_overdue = self.phase_deadline.is_some_and(|deadline| Instant::now() >= deadline);
         match self.phase {
-            Phase::Stopping if is_overdue => {
+            Phase::Finishing | Phase::Stopping if is_overdue => {
                 Err(Failure::new("stop the sandbox in order", "it took too long, and was killed"))
             }
             Phase::Terminating if is_overdue || self.is_workload_gone && self.have_jobs_ended() => {

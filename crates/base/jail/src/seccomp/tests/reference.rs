@@ -75,4 +75,3 @@ fn verdicts_agree_with_libseccomp() {
         TestRunner::new(config).run(&cases, check).unwrap();
     }
 }
-
