@@ -19,6 +19,7 @@ crate::cases![
     the_front_end_is_jailed_and_is_replaced[Container, RootCaller],
     the_broker_checks_every_credential_itself[Container, RootCaller],
     requests_with_no_credential_are_limited[Container, RootCaller],
+    only_the_server_starts_its_sandboxes[Container, RootCaller],
 ];
 
 struct Server<'a> {
@@ -150,4 +151,13 @@ fn requests_with_no_credential_are_limited(case: &Case) {
     );
     assert_eq!(statuses("wrong", "/sandboxes"), "429 ");
     assert_eq!(statuses(&server.key, "/sandboxes"), "200 ");
+}
+
+fn only_the_server_starts_its_sandboxes(case: &Case) {
+    let server = Server::start(case);
+    server.create();
+    case.host("id=$($CD ls -q); $CD snapshot create $id kept; $CD stop $id; $CD start $id")
+        .exits(125)
+        .says("a server's");
+    case.host("$CD completions bash | grep -q -e --tls-cert; $CD help key create").succeeds();
 }

@@ -53,7 +53,11 @@ fn a_run_without_a_name_is_listed_and_leaves_nothing(case: &Case) {
 fn runs_may_share_a_name(case: &Case) {
     let id = case.create("");
     case.sh("--name box", "echo ran").prints("ran");
+    let run = case.start("--name box", "echo ready; read line; true");
+    case.order("rm box").exits(125).says("give the id");
+    run.finish().succeeds();
     assert_eq!(case.inspect("box")["id"], id);
+    case.order("rm box").succeeds();
 }
 
 fn a_command_that_joins_a_run_is_watched_too(case: &Case) {
@@ -85,7 +89,9 @@ fn a_start_loses_neither_the_changes_nor_what_was_reviewed(case: &Case) {
 
 fn a_sandbox_with_nothing_kept_starts_afresh(case: &Case) {
     case.create("--env FROM=policy");
-    case.host("$CD stop box; $CD start box; $CD exec box sh -c 'echo $FROM'").prints("policy");
+    case.host("$CD stop box; $CD start box; $CD exec box sh -c 'echo $FROM'")
+        .prints("policy")
+        .says("start empty");
 }
 
 fn an_older_warden_is_named_and_can_be_restarted(case: &Case) {

@@ -1,10 +1,10 @@
-//! What the commands `cofferdam` and `cofferdam-server` share: a policy's flags, typed paths, and printing.
+//! What the commands `cofferdam` and `cofferdam-server` share: flags, typed paths, and printing.
 
 pub mod load;
-pub mod manual;
 pub mod options;
 pub mod paths;
 pub mod print;
+pub mod server;
 
 /// A command's exit status, or the error that makes it 125.
 pub type Status = Result<u8, Box<dyn std::error::Error>>;

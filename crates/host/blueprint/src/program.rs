@@ -41,6 +41,10 @@ impl Program {
         let _ = SUBSTITUTE.set(path);
     }
 
+    pub fn is_substituted() -> bool {
+        SUBSTITUTE.get().is_some()
+    }
+
     /// What to execute to start a role. Unlike [`Self::own`], it is still this release after an upgrade, if it can be.
     pub fn role_executable() -> &'static Path {
         SUBSTITUTE.get().map_or("/proc/self/exe".as_ref(), PathBuf::as_path)

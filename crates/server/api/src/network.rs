@@ -99,9 +99,9 @@ mod tests {
             deny: entries(&["no.b.test"]),
             ..Network::default()
         };
-        let open = |wishes: Value| {
+        let open = |asked: Value| {
             let rules = Egress::new(
-                &serde_json::from_value::<NetworkRequest>(wishes).unwrap().narrow(&ceiling).unwrap(),
+                &serde_json::from_value::<NetworkRequest>(asked).unwrap().narrow(&ceiling).unwrap(),
             );
             let passes = |to: &Destination| {
                 rules.decide(to).is_ok() && rules.decide_request(to, "GET", "/other").is_ok()

@@ -88,7 +88,7 @@ impl Server {
         }
         let sandbox = self.by_public_id(id).ok_or_else(Refusal::gone)?;
         let (tenant, may_be_public) = sandbox
-            .look(|facts| (facts.build.tenant.clone(), facts.wishes.allow_public_traffic != Some(false)));
+            .look(|facts| (facts.build.tenant.clone(), facts.network.allow_public_traffic != Some(false)));
         let runs_code = [SERVICE_PORT, INTERPRETER_PORT].contains(&port);
         if !runs_code && may_be_public && self.terms(&tenant).public_ports {
             return Ok(Right { sandbox, port, tenant, keys: None });

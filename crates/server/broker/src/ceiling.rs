@@ -118,9 +118,9 @@ impl Server {
     }
 
     /// Also shrinks the build, if the ceiling has come down since it was made.
-    pub fn policy_for(&self, build: &mut Build, wishes: &NetworkRequest) -> Answer<Policy> {
+    pub fn policy_for(&self, build: &mut Build, network: &NetworkRequest) -> Answer<Policy> {
         let mut policy = self.ceiling(&build.tenant, &build.origin)?;
-        policy.network = wishes.narrow(&policy.network)?;
+        policy.network = network.narrow(&policy.network)?;
         let [cpus, memory_bytes, disk_bytes] = most(&policy);
         (build.cpus, build.memory_bytes, build.disk_bytes) =
             (build.cpus.min(cpus), build.memory_bytes.min(memory_bytes), build.disk_bytes.min(disk_bytes));

@@ -73,10 +73,10 @@ impl Server {
         new.env_vars.iter().flatten().try_for_each(|(name, value)| check_variable(name, value))?;
         let retention_seconds = check_retention(new.paused_retention_seconds)?;
         let template = new.template.clone().unwrap_or_else(|| BASE.into());
-        let mut wishes = new.network.clone().unwrap_or_default();
-        wishes.allow_internet_access = new.allow_internet_access.or(wishes.allow_internet_access);
+        let mut network = new.network.clone().unwrap_or_default();
+        network.allow_internet_access = new.allow_internet_access.or(network.allow_internet_access);
         let (snapshot, mut build) = self.source(&account.tenant, &template, sizing)?;
-        let policy = self.policy_for(&mut build, &wishes)?;
+        let policy = self.policy_for(&mut build, &network)?;
         build.variables.extend(new.env_vars.clone().unwrap_or_default());
         check_text(&build.variables)?;
 
@@ -88,7 +88,7 @@ impl Server {
             rests_as: new.auto_pause.unwrap_or(false).then_some(rests_as),
             resumes_on_traffic: new.auto_resume.is_some_and(|resume| resume.enabled == Some(true)),
             retention_seconds,
-            ..describe(&handle, build, template, wishes, new.timeout.unwrap_or(300))
+            ..describe(&handle, build, template, network, new.timeout.unwrap_or(300))
         };
         Ok(reply::json(201, &self.admit(account, handle, facts, promise)?))
     }
@@ -101,7 +101,7 @@ impl Server {
         }
         facts.check_running()?;
         check_not_frozen(&parent.handle)?;
-        let policy = self.policy_for(&mut facts.build, &facts.wishes)?;
+        let policy = self.policy_for(&mut facts.build, &facts.network)?;
         let promises =
             (0..count).map(|_| self.promise(account, facts.build.usage())).collect::<Answer<Vec<_>>>()?;
         let admit = |(handle, promise): (Handle, _)| {
@@ -109,7 +109,7 @@ impl Server {
                 &handle,
                 facts.build.clone(),
                 facts.template.clone(),
-                facts.wishes.clone(),
+                facts.network.clone(),
                 timeout.unwrap_or(15),
             );
             self.admit(account, handle, Facts { metadata: facts.metadata.clone(), ..own }, promise)
@@ -143,14 +143,14 @@ impl Server {
     }
 }
 
-fn describe(handle: &Handle, build: Build, template: String, wishes: NetworkRequest, seconds: u32) -> Facts {
+fn describe(handle: &Handle, build: Build, template: String, network: NetworkRequest, seconds: u32) -> Facts {
     let started = SystemTime::now();
     Facts {
         id: handle.id().into(),
         build,
         template,
         metadata: BTreeMap::new(),
-        wishes,
+        network,
         tokens: Vec::new(),
         started,
         ends: handle.expires().min(started + Duration::from_secs(seconds.into())),

@@ -47,7 +47,7 @@ impl Server {
             "pausedRetentionSeconds": facts.retention_seconds,
             "expiresAt": (facts.state != State::Running).then(|| date(facts.kept_until())),
             "metadata": facts.metadata,
-            "network": facts.wishes.describe(),
+            "network": facts.network.describe(),
             "lifecycle": { "onTimeout": if facts.rests_as.is_some() { "pause" } else { "kill" }, "autoResume": facts.resumes_on_traffic },
         })
     }

@@ -171,24 +171,24 @@ impl Server {
         Ok(state != State::Running)
     }
 
-    pub fn set_network(&self, account: &Account, sandbox: &Sandbox, mut wishes: NetworkRequest) -> Answer {
+    pub fn set_network(&self, account: &Account, sandbox: &Sandbox, mut network: NetworkRequest) -> Answer {
         let _turn = self.take_turn(sandbox)?;
         let facts = sandbox.facts();
         facts.check_running()?;
-        wishes.allow_public_traffic = wishes.allow_public_traffic.or(facts.wishes.allow_public_traffic);
+        network.allow_public_traffic = network.allow_public_traffic.or(facts.network.allow_public_traffic);
         sandbox
             .handle
-            .set_lists(&wishes.narrow(&self.ceiling(&account.tenant, &facts.build.origin)?.network)?)?;
-        Ok(self.change(sandbox, |facts| facts.wishes = wishes).map(|()| reply::done())?)
+            .set_lists(&network.narrow(&self.ceiling(&account.tenant, &facts.build.origin)?.network)?)?;
+        Ok(self.change(sandbox, |facts| facts.network = network).map(|()| reply::done())?)
     }
 
     /// The operator may have changed the lists since the sandbox got them.
     fn enforce_ceiling(&self, sandbox: &Sandbox) -> Answer<()> {
-        let Facts { build, wishes, .. } = sandbox.facts();
+        let Facts { build, network, .. } = sandbox.facts();
         // A template that has been taken away allows nothing.
         let network = self
             .ceiling(&build.tenant, &build.origin)
-            .and_then(|ceiling| wishes.narrow(&ceiling.network))
+            .and_then(|ceiling| network.narrow(&ceiling.network))
             .unwrap_or_default();
         let live = sandbox.handle.inspect()?;
         let list = |name: &str| live["policy"]["network"].get(name).cloned().unwrap_or(json!([]));

@@ -56,7 +56,8 @@ pub(crate) struct Facts {
     /// As it was asked for.
     pub template: String,
     pub metadata: BTreeMap<String, String>,
-    pub wishes: NetworkRequest,
+    #[serde(rename = "wishes")]
+    pub network: NetworkRequest,
     pub tokens: Vec<Tokens>,
     pub started: SystemTime,
     pub ends: SystemTime,

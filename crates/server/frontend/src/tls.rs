@@ -32,7 +32,7 @@ fn chain(Pem { name, text }: &Pem) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 fn key(Pem { name, text }: &Pem) -> Result<PrivateKeyDer<'static>> {
-    PrivateKeyDer::from_pem_slice(text.as_bytes()).step(format_args!("read {name}"))
+    PrivateKeyDer::from_pem_slice(text.as_bytes()).step(format_args!("read a private key in PEM from {name}"))
 }
 
 fn authority(pem: &Pem) -> Result<RootCertStore> {

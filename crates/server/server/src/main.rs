@@ -7,8 +7,9 @@ mod serve;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
-use cofferdam_options::{Status, manual, print};
+use clap::Parser;
+use cofferdam_options::server::Command;
+use cofferdam_options::{Status, print};
 use cofferdam_supervisor::status::NEVER_STARTED;
 
 /// A sandbox for code that AI agents run
@@ -17,23 +18,6 @@ use cofferdam_supervisor::status::NEVER_STARTED;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-}
-
-// With `defer`, a doc comment on a struct of arguments would replace its command's.
-#[derive(Subcommand)]
-#[command(defer = true)]
-enum Command {
-    /// Serve E2B's API to several tenants
-    Serve(Box<serve::Arguments>),
-    /// Create, list and revoke the server's keys
-    Key(key::Arguments),
-    /// Serve the same API in front of a fleet of servers on Kubernetes
-    Gateway(fleet::Gateway),
-    /// Rotate a fleet's hosts when they are old, vulnerable or tainted
-    Controller(fleet::Controller),
-    /// Write these commands' man pages
-    #[command(hide = true)]
-    Manual { directory: std::path::PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -46,7 +30,6 @@ fn main() -> ExitCode {
         Ok(Command::Key(arguments)) => key::run(arguments),
         Ok(Command::Gateway(arguments)) => fleet::gateway(arguments),
         Ok(Command::Controller(arguments)) => fleet::controller(arguments),
-        Ok(Command::Manual { directory }) => manual::pages(Arguments::command(), &directory, false),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { NEVER_STARTED } else { 0 })

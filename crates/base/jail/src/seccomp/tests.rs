@@ -4,7 +4,6 @@
 mod reference;
 
 use cofferdam_sys::confine::Instruction;
-
 use syscalls::Sysno;
 
 use super::bpf::{ARCHITECTURE, X32_BIT, compile, verdict};

@@ -6,6 +6,7 @@ mod image;
 mod kernel;
 mod learn;
 mod log;
+mod manual;
 mod mcp;
 mod policy;
 mod report;
@@ -19,8 +20,8 @@ mod snapshot;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
-use cofferdam_options::{manual, print};
+use clap::{Parser, Subcommand};
+use cofferdam_options::print;
 use cofferdam_supervisor::status;
 
 /// A sandbox for code that AI agents run
@@ -40,11 +41,11 @@ enum Command {
     Run(run::Arguments),
     /// Start a long-lived sandbox, and print its id
     Create(sandboxes::Create),
-    /// Run a command in a long-lived sandbox
+    /// Run a command in a sandbox
     Exec(exec::Arguments),
     /// Copy files into or out of a sandbox
     Cp(exec::Copy),
-    /// List the long-lived sandboxes, and those that have left snapshots or changes
+    /// List the sandboxes that live, and those that have left snapshots or changes
     #[command(visible_alias = "ps")]
     Ls(sandboxes::List),
     /// Show a sandbox's state, the layers that are in force, and what it is using
@@ -78,14 +79,8 @@ enum Command {
     Apply(review::Apply),
     /// Give an agent a sandbox, as MCP tools on standard input and output
     Mcp(Box<mcp::Arguments>),
-    /// Serve E2B's API to several tenants
-    Serve(server::Arguments),
-    /// Create, list and revoke the server's keys
-    Key(server::Arguments),
-    /// Serve the same API in front of a fleet of servers on Kubernetes
-    Gateway(server::Arguments),
-    /// Rotate a fleet's hosts when they are old, vulnerable or tainted
-    Controller(server::Arguments),
+    #[command(flatten)]
+    Server(cofferdam_options::server::Command),
     /// Run a trusted command, and write the least policy that it needed
     Learn(learn::Arguments),
     /// Import, pull, list and remove root filesystems
@@ -148,9 +143,7 @@ fn main() -> ExitCode {
         Ok(Command::Diff(arguments)) => review::show(&arguments),
         Ok(Command::Apply(arguments)) => review::apply(&arguments),
         Ok(Command::Mcp(arguments)) => mcp::run(*arguments),
-        Ok(Command::Serve(_) | Command::Key(_) | Command::Gateway(_) | Command::Controller(_)) => {
-            server::hand_over()
-        }
+        Ok(Command::Server(_)) => server::hand_over(),
         Ok(Command::Learn(arguments)) => learn::run(arguments),
         Ok(Command::Image(command)) => image::run(command),
         Ok(Command::Policy(command)) => policy::run(command),
@@ -159,8 +152,8 @@ fn main() -> ExitCode {
         Ok(Command::Selftest(arguments)) => selftest::run(arguments),
         Ok(Command::Report(arguments)) => report::run(arguments),
         Ok(Command::Doctor(arguments)) => doctor::run(arguments),
-        Ok(Command::Completions { shell }) => manual::completions(Arguments::command(), shell),
-        Ok(Command::Manual { directory }) => manual::pages(Arguments::command(), &directory, true),
+        Ok(Command::Completions { shell }) => manual::completions(shell),
+        Ok(Command::Manual { directory }) => manual::pages(&directory),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { status::NEVER_STARTED } else { 0 })

@@ -170,10 +170,23 @@ impl Named {
 
 pub fn remove(Remove { named, force }: &Remove) -> Status {
     named.each_name(|name| match Handle::find(name) {
-        Ok(sandbox) => tell_of_wait(&sandbox).remove(*force),
+        Ok(sandbox) => {
+            refuse_shared_name(name, &sandbox).and_then(|()| tell_of_wait(&sandbox).remove(*force))
+        }
         Err(_) if *force => Handle::remove_unreadable(name).map(|()| Default::default()),
         Err(failure) => Err(failure),
     })
+}
+
+/// A `run` may be given a name that is taken.
+fn refuse_shared_name(name: &str, sandbox: &Handle) -> cofferdam_wire::Result<()> {
+    let all = if sandbox.name() == Some(name) { Handle::list()?.0 } else { Vec::new() };
+    let Some(other) = all.iter().find(|other| other.name() == Some(name) && other.id() != sandbox.id())
+    else {
+        return Ok(());
+    };
+    let cause = format!("both {} and {} have that name", sandbox.id(), other.id());
+    Err(cofferdam_wire::Failure::new(format_args!("remove {name}"), cause).remedy("give the id"))
 }
 
 pub fn stop(named: &Named) -> Status {

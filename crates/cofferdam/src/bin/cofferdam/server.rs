@@ -1,20 +1,11 @@
 //! Hands `serve`, `key`, `gateway` and `controller` over to the binary `cofferdam-server`.
 
-use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use clap::Args;
 use cofferdam_wire::Failure;
 
 use crate::Status;
-
-#[derive(Args)]
-#[command(disable_help_flag = true)]
-pub struct Arguments {
-    #[arg(trailing_var_arg = true, allow_hyphen_values = true, hide = true)]
-    _rest: Vec<OsString>,
-}
 
 pub fn hand_over() -> Status {
     let server = cofferdam_blueprint::Program::own()?.server();

@@ -197,6 +197,24 @@ mod tests {
     use crate::audit::{Verdict, verify};
     use crate::directory::State;
 
+    fn start() -> Event {
+        let (name, command, workspace, image, emulated, snapshot, warm) = Default::default();
+        let (policy, layers, sees, webhook) = Default::default();
+        Event::SandboxStart {
+            name,
+            command,
+            workspace,
+            image,
+            emulated,
+            snapshot,
+            warm,
+            policy,
+            layers,
+            sees,
+            webhook,
+        }
+    }
+
     fn denial(port: u16) -> Event {
         Event::ConnectionDeny { host: "a.test".into(), port, reason: "no-rule" }
     }
@@ -208,7 +226,7 @@ mod tests {
     fn written(max_bytes: u64, fill: impl FnOnce(&mut Log)) -> (Vec<Value>, usize) {
         let home = tempfile::tempdir().unwrap();
         let store = Store::within(&State { path: home.path().into() }, None).unwrap();
-        let mut log = Log::start(&store, "id", None, max_bytes, &Event::SandboxResume {}).unwrap();
+        let mut log = Log::start(&store, "id", None, max_bytes, &start()).unwrap();
         log.keep_reserve();
         fill(&mut log);
         log.finish(&Event::SandboxExit { status: 0, reason: "exited", error: None }).unwrap();
@@ -256,7 +274,7 @@ mod tests {
     fn a_reader_skips_whole_segments() {
         let home = tempfile::tempdir().unwrap();
         let store = Store::within(&State { path: home.path().into() }, None).unwrap();
-        let mut log = Log::start(&store, "id", None, 1 << 30, &Event::SandboxResume {}).unwrap();
+        let mut log = Log::start(&store, "id", None, 1 << 30, &start()).unwrap();
         (0..18).for_each(|_| log.record(&command(1 << 20)).unwrap());
         for (wanted, is_skipped) in [(3, false), (18, true), (99, true)] {
             let mut reader = store.find(None).unwrap();

@@ -48,7 +48,7 @@ fn start_warden(
     let mut command = Command::new(cofferdam_blueprint::Program::role_executable());
     command
         .arg0("cofferdam")
-        .arg(warden::daemon::ARGUMENT)
+        .args([warden::daemon::ARGUMENT, &crate::protocol::VERSION.to_string()])
         .stdin(socket)
         .stdout(Stdio::null())
         .stderr(Stdio::null());
@@ -64,7 +64,10 @@ fn start_warden(
     let _ = std::thread::Builder::new()
         .stack_size(64 << 10)
         .spawn(move || cofferdam_sys::signal::block_all().and_then(|()| process.wait()));
-    match channel.send(request).and_then(|()| channel.receive()).step(step)? {
+    let answer = channel.send(request).and_then(|()| channel.receive()).step(step);
+    let remedy = "if Cofferdam has just been upgraded, upgrade `cofferdam-server` too, and restart it";
+    let is_substitute = cofferdam_blueprint::Program::is_substituted();
+    match answer.map_err(|failure| if is_substitute { failure.remedy(remedy) } else { failure })? {
         ControlResponse::Failed(failure) => Err(failure),
         answer => Ok(answer),
     }
@@ -97,12 +100,21 @@ impl Handle {
     /// Starts a stopped sandbox again, with the changes that await review and the caller's environment.
     pub fn start(&self) -> Result<(Self, Vec<String>)> {
         let _turn = self.folder.take_turn(registry::Use::Alone)?;
+        if self.record.is_served {
+            return Err(Failure::new("start the sandbox again", "it is a server's, which has ended it")
+                .remedy("its tenant can create another"));
+        }
         self.keep_reviewed()?;
-        Self::started(start_warden(
-            &StartRequest::Restart(self.id().into()),
-            Some(&self.record.directory),
-            None,
-        )?)
+        let request = StartRequest::Restart(self.id().into());
+        let (sandbox, mut notices) =
+            Self::started(start_warden(&request, Some(&self.record.directory), None)?)?;
+        if self.workspace().is_none() || !self.tier().copies_shares {
+            notices.push(
+                "its home and /tmp start empty; to keep those, use `pause` or a snapshot in place of `stop`"
+                    .into(),
+            );
+        }
+        Ok((sandbox, notices))
     }
 
     fn started(answer: ControlResponse) -> Result<(Self, Vec<String>)> {
@@ -209,7 +221,7 @@ impl Handle {
             reason => format!("it has stopped ({reason})"),
         };
         let changes = cofferdam_state::registry::may_hold_changes(&self.folder, &record)
-            .then(|| format!("`cofferdam diff {title}` shows its unapplied changes"));
+            .then(|| format!("`cofferdam diff {title}` shows its unapplied changes, and `cofferdam start {title}` goes on with them"));
         let snapshots = self.snapshots().pop().map(|last| {
             format!(
                 "`cofferdam rollback {title} {}` starts it from a snapshot, and drops what came after",

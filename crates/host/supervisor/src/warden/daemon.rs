@@ -17,8 +17,12 @@ use crate::protocol::{ControlResponse, StartRequest};
 /// The first argument of the process that runs [`main`].
 pub(crate) const ARGUMENT: &str = "__warden";
 
-/// Standard input is the channel to whoever started it.
+/// Standard input is the channel to whoever started it. The second argument is the version that the starter speaks, since a
+/// server may be of another release.
 pub(crate) fn main() -> io::Result<()> {
+    if std::env::args_os().nth(2).is_none_or(|version| version != *crate::protocol::VERSION.to_string()) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
     cofferdam_sys::process::close_inherited()?;
     rustix::process::setsid()?;
     cofferdam_sys::signal::reset_all()?;

@@ -3,10 +3,11 @@
 use std::io::Write;
 use std::path::Path;
 
+use clap::CommandFactory;
 use clap_complete::Shell;
 use cofferdam_wire::Step;
 
-use crate::Status;
+use crate::{Arguments, Status};
 
 const SEE_ALSO: &str = "\
 .SH SEE ALSO
@@ -15,10 +16,10 @@ The manual, with examples and exit statuses, starts at /usr/share/doc/cofferdam/
 State is kept in $COFFERDAM_HOME, or else in ~/.local/state/cofferdam.
 ";
 
-pub fn completions(mut all: clap::Command, shell: Shell) -> Status {
+pub fn completions(shell: Shell) -> Status {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut all, "cofferdam", &mut script);
+    clap_complete::generate(shell, &mut Arguments::command(), "cofferdam", &mut script);
     let mut script = String::from_utf8_lossy(&script).into_owned();
     if shell == Shell::Zsh {
         // It leaves these unescaped, in the names of values.
@@ -30,14 +31,11 @@ pub fn completions(mut all: clap::Command, shell: Shell) -> Status {
     Ok(0)
 }
 
-/// `with_top` writes the page of `cofferdam` itself too.
-pub fn pages(all: clap::Command, directory: &Path, with_top: bool) -> Status {
-    let mut all = all.disable_help_subcommand(true);
+pub fn pages(directory: &Path) -> Status {
+    let mut all = Arguments::command().disable_help_subcommand(true);
     all.build();
     std::fs::create_dir_all(directory)
-        .and_then(
-            |()| if with_top { write_pages(&all, directory) } else { write_pages_below(&all, directory) },
-        )
+        .and_then(|()| write_pages(&all, directory))
         .step(format_args!("write the man pages to {}", directory.display()))?;
     Ok(0)
 }
@@ -48,10 +46,6 @@ fn write_pages(command: &clap::Command, directory: &Path) -> std::io::Result<()>
     let mut file = std::fs::File::create(directory.join(page.get_filename()))?;
     page.render(&mut file)?;
     file.write_all(SEE_ALSO.as_bytes())?;
-    write_pages_below(command, directory)
-}
-
-fn write_pages_below(command: &clap::Command, directory: &Path) -> std::io::Result<()> {
     command
         .get_subcommands()
         .filter(|below| !below.is_hide_set())
