@@ -20,6 +20,7 @@ crate::cases![
     the_broker_checks_every_credential_itself[Container, RootCaller],
     requests_with_no_credential_are_limited[Container, RootCaller],
     only_the_server_starts_its_sandboxes[Container, RootCaller],
+    the_selftest_takes_its_place[Container],
 ];
 
 struct Server<'a> {
@@ -160,4 +161,17 @@ fn only_the_server_starts_its_sandboxes(case: &Case) {
         .exits(125)
         .says("a server's");
     case.host("$CD completions bash | grep -q -e --tls-cert; $CD help key create").succeeds();
+}
+
+fn the_selftest_takes_its_place(case: &Case) {
+    let ran = case.host("mkdir tmp; TMPDIR=$PWD/tmp $CD selftest --front-end");
+    if case.uid != 0 {
+        ran.exits(125).says("run it as root");
+        return;
+    }
+    let out = ran.succeeds().out;
+    for part in ["6 held, 0 weakened, 0 breached", "killed by the filter", "answered 401", "answered 404"] {
+        assert!(out.contains(part), "{out}");
+    }
+    case.host("rmdir tmp").succeeds();
 }

@@ -23,6 +23,8 @@ pub enum Layer {
     Launcher,
     DeviceModel,
     Watch,
+    /// The server's check of each request's credential.
+    Broker,
 }
 
 impl std::fmt::Display for Layer {

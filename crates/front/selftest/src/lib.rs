@@ -6,6 +6,7 @@
 mod blast_radius;
 mod canaries;
 mod catalogue;
+mod front_end;
 mod launch;
 mod positions;
 mod probes;
@@ -13,6 +14,7 @@ mod verdict;
 
 pub use blast_radius::BlastRadius;
 pub use catalogue::Layer;
+pub use front_end::probe_front_end;
 pub use positions::{Subject, run};
 pub use verdict::{Finding, Position, Report, Verdict};
 

@@ -62,6 +62,11 @@ impl Program {
         self.path.with_file_name("cofferdam-server")
     }
 
+    pub fn no_server(path: &Path, error: &std::io::Error) -> cofferdam_wire::Failure {
+        cofferdam_wire::Failure::new(format_args!("start {}, which has this command", path.display()), error)
+            .remedy("in Cofferdam's source, run `cargo install --locked --path crates/server/server`")
+    }
+
     /// Tells one build from another, wherever it is installed.
     pub fn fingerprint(&self) -> Result<String> {
         let sum = std::fs::File::open(&self.path)

@@ -38,7 +38,7 @@ impl Front {
             idle_time: door.idle_time,
             threads: std::thread::available_parallelism().map_or(1, usize::from).min(64),
         };
-        let plan = JailPlan::closed(cofferdam_frontend::ROLE, Filter::FrontEnd);
+        let plan = plan(cofferdam_frontend::ROLE);
         let (channel, theirs) = Channel::<Configuration, Session>::pair().step(step)?;
         let jail = Launcher::new(&plan.resources)?.launch(plan, &[{ theirs }.as_fd(), socket.as_fd()])?;
         channel.send(&configuration).step(step)?;
@@ -82,7 +82,11 @@ impl Front {
     }
 }
 
-fn take_sessions(server: &Arc<Server>, channel: &Channel<Configuration, Session>) {
+pub(crate) fn plan(role: &str) -> JailPlan {
+    JailPlan::closed(role, Filter::FrontEnd)
+}
+
+pub(crate) fn take_sessions(server: &Arc<Server>, channel: &Channel<Configuration, Session>) {
     static OPEN: AtomicUsize = AtomicUsize::new(0);
     while let Ok((Session::Open, mut fds)) = channel.receive_with() {
         let (Some(socket), server) = (fds.pop(), Arc::clone(server)) else { return };

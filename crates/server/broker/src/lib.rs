@@ -19,6 +19,7 @@ mod member;
 mod node;
 mod own;
 mod quota;
+pub mod selftest;
 mod service;
 mod settings;
 mod snapshots;

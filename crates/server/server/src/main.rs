@@ -8,6 +8,7 @@ mod serve;
 use std::process::ExitCode;
 
 use clap::Parser;
+use cofferdam_broker::selftest;
 use cofferdam_options::server::Command;
 use cofferdam_options::{Status, print};
 use cofferdam_supervisor::status::NEVER_STARTED;
@@ -18,18 +19,27 @@ use cofferdam_supervisor::status::NEVER_STARTED;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// Probe the front end's jail in place of serving
+    #[arg(long, hide = true)]
+    selftest: bool,
 }
 
 fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|word| word == cofferdam_jail::KEEPER_ARGUMENT) {
-        let kept = cofferdam_jail::keep(&[(cofferdam_frontend::ROLE, cofferdam_frontend::main)]);
+        let kept = cofferdam_jail::keep(&[
+            (cofferdam_frontend::ROLE, cofferdam_frontend::main),
+            (selftest::ROLE, selftest::main),
+        ]);
         return kept.map_or(NEVER_STARTED, |()| 0).into();
     }
-    let result = match Arguments::try_parse().map(|arguments| arguments.command) {
-        Ok(Command::Serve(arguments)) => serve::run(*arguments),
-        Ok(Command::Key(arguments)) => key::run(arguments),
-        Ok(Command::Gateway(arguments)) => fleet::gateway(arguments),
-        Ok(Command::Controller(arguments)) => fleet::controller(arguments),
+    let result = match Arguments::try_parse() {
+        Ok(Arguments { command, selftest }) => match command {
+            Command::Serve(arguments) if selftest => serve::selftest(*arguments),
+            Command::Serve(arguments) => serve::run(*arguments),
+            Command::Key(arguments) => key::run(arguments),
+            Command::Gateway(arguments) => fleet::gateway(arguments),
+            Command::Controller(arguments) => fleet::controller(arguments),
+        },
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { NEVER_STARTED } else { 0 })

@@ -28,7 +28,19 @@ pub fn listen_settings(options: ListenOptions) -> ListenSettings {
     }
 }
 
-pub fn run(mut arguments: Arguments) -> Status {
+pub fn run(arguments: Arguments) -> Status {
+    cofferdam_broker::serve(settings(arguments)?)?;
+    Ok(0)
+}
+
+/// For `cofferdam selftest --front-end`, which reads what this prints.
+pub fn selftest(arguments: Arguments) -> Status {
+    let outcomes = cofferdam_broker::selftest::run(settings(arguments)?)?;
+    cofferdam_options::print::line(serde_json::to_string(&outcomes)?)?;
+    Ok(0)
+}
+
+fn settings(mut arguments: Arguments) -> Result<Settings, Box<dyn Error>> {
     let core = std::env::current_exe().step("find the server's binary")?.with_file_name("cofferdam");
     core.metadata().step(format_args!("find {}, which runs the sandboxes", core.display()))?;
     cofferdam_blueprint::Program::substitute(core);
@@ -42,7 +54,7 @@ pub fn run(mut arguments: Arguments) -> Status {
         let bytes = load::read(path).step(format_args!("read the tenants file {}", path.display()))?;
         Ok(Tenancy::parse(&bytes).map_err(|error| Fault { file: path.clone(), error })?)
     };
-    let settings = Settings {
+    Ok(Settings {
         door: listen_settings(arguments.door),
         allows_unpatched_host: arguments.allow_unpatched_host,
         upkeep: Maintenance {
@@ -63,7 +75,5 @@ pub fn run(mut arguments: Arguments) -> Status {
         policy: arguments.options.resolve()?,
         templates: arguments.template.iter().map(template).collect::<Result<_, _>>()?,
         tenancy: arguments.tenants.as_ref().map(read).transpose()?.unwrap_or_default(),
-    };
-    cofferdam_broker::serve(settings)?;
-    Ok(0)
+    })
 }

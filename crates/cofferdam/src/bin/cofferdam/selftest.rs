@@ -16,6 +16,9 @@ pub struct Arguments {
     /// Test another sandbox: a shell command to which the probe's words are added, or '' for none
     #[arg(long, value_name = "COMMAND", allow_hyphen_values = true)]
     wrap: Option<String>,
+    /// Take the place of a server's front end, as code that had taken it over would; needs root
+    #[arg(long, conflicts_with = "wrap")]
+    front_end: bool,
     /// Report as JSON
     #[arg(long)]
     json: bool,
@@ -39,18 +42,22 @@ impl SandboxOptions {
     }
 }
 
-pub fn run(Arguments { wrap, json, sandbox }: Arguments) -> Status {
-    let subject = match (wrap, sandbox.resolve()?) {
-        (None, subject) => subject,
-        (Some(wrapper), Subject::Cofferdam { policy, emulate: false }) if *policy == Policy::default() => {
-            Subject::Wrapped(wrapper)
+pub fn run(Arguments { wrap, front_end, json, sandbox }: Arguments) -> Status {
+    let subject = sandbox.resolve()?;
+    let is_plain =
+        matches!(&subject, Subject::Cofferdam { policy, emulate: false } if **policy == Policy::default());
+    let report = match wrap {
+        Some(wrapper) if is_plain => cofferdam_selftest::run(Subject::Wrapped(wrapper))?,
+        Some(_) => {
+            let cause = "--wrap tests another sandbox, so a policy has no effect; put that sandbox's flags in COMMAND";
+            return Err(cause.into());
         }
-        _ => return Err(
-            "--wrap tests another sandbox, so a policy has no effect; put that sandbox's flags in COMMAND"
-                .into(),
-        ),
+        None if front_end && is_plain => cofferdam_selftest::probe_front_end()?,
+        None if front_end => {
+            return Err("no policy changes the front end's jail; leave those flags out".into());
+        }
+        None => cofferdam_selftest::run(subject)?,
     };
-    let report = cofferdam_selftest::run(subject)?;
     if json {
         print::line(serde_json::to_string_pretty(&report)?)?;
     } else {

@@ -3,15 +3,12 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use cofferdam_wire::Failure;
+use cofferdam_blueprint::Program;
 
 use crate::Status;
 
 pub fn hand_over() -> Status {
-    let server = cofferdam_blueprint::Program::own()?.server();
+    let server = Program::own()?.server();
     let error = Command::new(&server).args(std::env::args_os().skip(1)).exec();
-    let remedy = "in Cofferdam's source, run `cargo install --locked --path crates/server/server`";
-    Err(Failure::new(format_args!("start {}, which has this command", server.display()), error)
-        .remedy(remedy)
-        .into())
+    Err(Program::no_server(&server, &error).into())
 }
