@@ -75,9 +75,8 @@ impl Sandbox {
 
     /// Leaves a command running, with no streams. It may have no timeout. Returns its pid inside.
     pub fn detach(&self, command: &Command) -> Result<u32> {
-        let job = self.0.spawn(command.exec.clone(), None).map_err(Error)?;
-        job.map(|job| job.pid)
-            .map_err(|ended| Error(Failure::new("start the command", ended.lines.join("; "))))
+        let started = self.0.detach(command.exec.clone()).map_err(Error)?;
+        started.map_err(|ended| Error(Failure::new("start the command", ended.lines.join("; "))))
     }
 
     /// Copies a file or a tree in, as `cp -r` would.

@@ -18,6 +18,7 @@ use crate::seccomp::{Listener, Profile};
 use crate::usage::Usage;
 
 const PATIENCE: Duration = Duration::from_mins(1);
+const PACKING: &str = "pack the sandbox's files";
 
 /// A keeper process. Dropping it ends its jail, and waits until that is gone.
 struct Keeper {
@@ -175,12 +176,9 @@ impl Jail {
         self.started
     }
 
-    /// An archive of what the jail has written at or beneath `top`. Hold it still until that has been read.
-    pub fn pack(&self, top: &str) -> Result<io::PipeReader> {
-        let step = "pack the sandbox's files";
-        let (reader, writer) = io::pipe().step(step)?;
-        self.keeper.channel.send_with(&KeeperRequest::Pack(top.into()), &[writer.as_fd()]).step(step)?;
-        Ok(reader)
+    pub fn packer(&self) -> Result<Packer> {
+        let socket = self.keeper.channel.as_fd().try_clone_to_owned().step(PACKING)?;
+        Ok(Packer(Channel::new(socket).with_patience(PATIENCE)))
     }
 
     /// By its answer, every earlier order has been carried out.
@@ -209,6 +207,18 @@ impl Jail {
             Report::Failed(error) => Err(error),
             Report::Started(_) => Err(io::Error::from(io::ErrorKind::InvalidData)).step(step),
         }
+    }
+}
+
+/// Asks a jail's keeper for archives, from any thread.
+pub struct Packer(Channel<KeeperRequest, Report>);
+
+impl Packer {
+    /// An archive of what the jail has written at or beneath `top`. Hold the jail still until that has been read.
+    pub fn pack(&self, top: &str) -> Result<io::PipeReader> {
+        let (reader, writer) = io::pipe().step(PACKING)?;
+        self.0.send_with(&KeeperRequest::Pack(top.into()), &[writer.as_fd()]).step(PACKING)?;
+        Ok(reader)
     }
 }
 

@@ -24,7 +24,7 @@ mod written;
 
 pub use init::drop_privileges;
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
-pub use launcher::{Jail, Launcher, Notice, Sensors};
+pub use launcher::{Jail, Launcher, Notice, Packer, Sensors};
 pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources, Restore};
 pub use report::{Ending, Enforcement, Layers, Resource};
 pub use seccomp::{

@@ -41,7 +41,7 @@ pub struct JailPlan {
     pub audits_files: bool,
     /// Files among the entries whose opening waits until the owner has heard of it.
     pub decoys: Vec<String>,
-    /// The launch's last descriptor is an archive from [`crate::Jail::pack`], for the jail to start with.
+    /// The launch's last descriptor is an archive from [`crate::Packer::pack`], for the jail to start with.
     pub restores: Option<Restore>,
     /// Layers to leave out, for the tests of the self-test. A release build has no such field.
     #[cfg(debug_assertions)]

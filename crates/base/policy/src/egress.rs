@@ -117,7 +117,7 @@ pub struct Egress {
     deny: Index,
     pins: HashMap<String, IpAddr>,
     with_secrets: Vec<Host>,
-    is_learning: bool,
+    allows_public_hosts: bool,
 }
 
 fn index(entries: &[Entry]) -> Index {
@@ -148,14 +148,14 @@ impl Egress {
             deny: index(&network.deny),
             pins: network.resolve.iter().map(|pin| (pin.name.clone(), pin.address)).collect(),
             with_secrets: network.secrets.iter().map(|secret| secret.host.clone()).collect(),
-            is_learning: false,
+            allows_public_hosts: false,
         }
     }
 
     /// While learning, every name and every public address that is not denied is allowed too.
     #[must_use]
-    pub fn learning(self, is_learning: bool) -> Self {
-        Self { is_learning, ..self }
+    pub fn open_to_public_hosts(self, allows_public_hosts: bool) -> Self {
+        Self { allows_public_hosts, ..self }
     }
 
     fn allows(&self, destination: &Destination) -> impl Iterator<Item = &Entry> + Clone {
@@ -194,7 +194,7 @@ impl Egress {
         let rule = match best {
             Some(entry) => entry.hosts.clone(),
             None if covering.next().is_some() => return Err(Refusal::Expired),
-            None if self.is_learning && is_outside(&destination.rule()) => destination.rule(),
+            None if self.allows_public_hosts && is_outside(&destination.rule()) => destination.rule(),
             None if about(&self.allow, destination).next().is_some() => return Err(Refusal::PortNotAllowed),
             None => return Err(Refusal::HostNotAllowed),
         };
@@ -249,8 +249,10 @@ impl Egress {
     pub fn ports(&self, host: &Host) -> Result<Vec<u16>, Refusal> {
         let at = |port| Destination { host: host.clone(), port };
         let named = about(&self.allow, &at(0)).filter_map(|entry| entry.hosts.port);
-        let mut ports: Vec<_> =
-            named.chain([443, 80]).chain(WELL_KNOWN_PORTS.into_iter().filter(|_| self.is_learning)).collect();
+        let mut ports: Vec<_> = named
+            .chain([443, 80])
+            .chain(WELL_KNOWN_PORTS.into_iter().filter(|_| self.allows_public_hosts))
+            .collect();
         let refusal = self.decide(&at(ports[0])).err();
         ports.sort_unstable();
         ports.dedup();
@@ -366,7 +368,7 @@ mod tests {
 
     #[test]
     fn learning_opens_only_what_is_public_and_not_denied() {
-        let egress = egress("deny = ['b.test']").learning(true);
+        let egress = egress("deny = ['b.test']").open_to_public_hosts(true);
         assert_eq!(egress.decide(&at("a.test:22")).unwrap().route, Route::LookUp("a.test".into()));
         for target in ["b.test", "10.0.0.1", "127.0.0.1:5432", "[::ffff:169.254.169.254]", LOOPBACK_NAME] {
             assert!(egress.decide(&at(target)).is_err(), "{target}");

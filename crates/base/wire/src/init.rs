@@ -80,6 +80,11 @@ pub struct Streams {
     pub terminal: Option<Terminal>,
 }
 
+impl Streams {
+    pub const PIPES: Self =
+        Self { input: Stream::Pipe, output: Stream::Pipe, error: Some(Stream::Pipe), terminal: None };
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stream {
     Pipe,

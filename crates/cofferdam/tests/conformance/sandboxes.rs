@@ -13,6 +13,7 @@ crate::cases![
     a_pause_holds_every_process[Shell],
     a_sandbox_ends_when_its_time_is_up[Container],
     every_command_is_watched[Shell],
+    a_command_that_is_frozen_as_it_starts_goes_on[Container],
     names_and_misuse_are_explained[Container],
     the_control_socket_is_the_owners_alone[Container],
     the_library_example_runs[Container],
@@ -144,6 +145,22 @@ fn every_command_is_watched(case: &Case) {
     eventually("the freeze", || (case.inspect("box")["state"] == "frozen").then_some(()));
     case.order("resume box").succeeds();
     child.finish().succeeds().says("high alert [decoy]").says("the sandbox is frozen");
+}
+
+fn a_command_that_is_frozen_as_it_starts_goes_on(case: &Case) {
+    case.create("--on-alert freeze");
+    case.host("$CD exec -d box sh -c 'until [ -e go ]; do sleep 0.05; done; cat /home/ci-deploy/.env'")
+        .succeeds();
+    // A stopped init cannot say that the next command has started.
+    let init = case.inspect("box")["layers"]["pid"].to_string().parse().unwrap();
+    kill(init, Signal::STOP);
+    let child = case.exec_command("box", "echo ran").spawn().unwrap();
+    eventually("the request", || (case.records("exec.start").len() == 2).then_some(()));
+    case.write("go", "");
+    eventually("the freeze", || (case.inspect("box")["state"] == "frozen").then_some(()));
+    case.order("resume box").succeeds();
+    kill(init, Signal::CONT);
+    child.finish().prints("ran").says("the sandbox is frozen");
 }
 
 fn names_and_misuse_are_explained(case: &Case) {

@@ -10,6 +10,7 @@ crate::cases![
     a_counter_in_memory_continues_and_diverges[Shell, Guest],
     a_damaged_snapshot_is_refused_and_its_files_recovered[Shell],
     an_alert_rolls_back[Shell],
+    a_slow_vmm_holds_up_only_what_needs_it[Shell, Guest],
     forks_keep_their_trust_and_secrets[HostDirectories],
     a_full_disk_costs_only_the_snapshot[Container, Privilege],
     what_root_installed_comes_back[Image, HostKernel, RootCaller],
@@ -22,6 +23,37 @@ pub fn add(amount: u32) -> String {
     format!(
         "wait_for() {{ until [ -s $1 ]; do sleep 0.1; done; read got < $1; }}; : > /tmp/sum; echo {amount} > /tmp/add; wait_for /tmp/pid; kill -USR1 $got; wait_for /tmp/sum; echo $got"
     )
+}
+
+fn a_slow_vmm_holds_up_only_what_needs_it(case: &Case) {
+    use rustix::process::Signal;
+    case.create("--workspace-mode none");
+    let vmm = case.inspect("box")["layers"]["pid"].to_string().parse().unwrap();
+    let mut stopped = vec![vmm];
+    for index in 0.. {
+        let Some(&parent) = stopped.get(index) else { break };
+        crate::support::kill(parent, Signal::STOP);
+        stopped.extend(crate::support::children(parent));
+    }
+    let spawn = |words: &str| case.command(&[], &case.binary).args(words.split(' ')).spawn().unwrap();
+    let snapshot = spawn("snapshot create box slow");
+    eventually("the snapshot", || (case.inspect("box")["task"] == "snapshot").then_some(()));
+    let command = case.exec_command("box", "echo ran").spawn().unwrap();
+    for words in ["grant box example.com --for 1m", "revoke box example.com", "extend box 1m", "ls"] {
+        case.order(words).succeeds();
+    }
+    assert_eq!(case.inspect("box")["task"], "snapshot");
+    for pid in stopped {
+        crate::support::kill(pid, Signal::CONT);
+    }
+    snapshot.finish().succeeds();
+    command.finish().prints("ran");
+
+    let mut rollback = spawn("rollback box slow");
+    while case.inspect("box")["task"] != "rollback" {
+        assert!(rollback.try_wait().unwrap().is_none(), "no answer came during the rollback");
+    }
+    rollback.finish().succeeds();
 }
 
 fn place(case: &Case, name: &str) -> PathBuf {

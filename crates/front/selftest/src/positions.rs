@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use cofferdam_blueprint::{Spec, Trial};
+use cofferdam_blueprint::Spec;
 use cofferdam_jail::Ending;
 use cofferdam_policy::{
     Isolation, Limits, Network, Policy, PolicyPath, Programs, Syscalls, Watch, WorkspaceMode,
@@ -68,7 +68,6 @@ fn spec(policy: Policy, emulate: bool, workspace: &Path, command: &[String]) -> 
         workspace: Some(workspace.into()),
         command: command.iter().map(Into::into).collect(),
         emulate,
-        trial: Some(Trial::default()),
         ..Spec::default()
     }
 }
@@ -252,7 +251,7 @@ impl Ours<'_> {
         let (cpu, others) = wanted.into_iter().partition(|probe| probe.id == "exhaustion.cpu");
         let slowed = self.inside(spec.clone(), cpu)?;
         spec.policy.limits = Limits { cpus: None, ..limits };
-        spec.trial.iter_mut().for_each(|trial| trial.limits_fall_back = true);
+        spec.limits_fall_back = true;
         Ok(self.inside(spec, others)?.into_iter().chain(slowed).collect())
     }
 
@@ -299,6 +298,6 @@ fn without_layers(mut spec: Spec, targets: &Targets) -> Result<Spec> {
     if names.contains("launcher") {
         spec.policy.env.set.push(probes::VARIABLE.parse().step(step)?);
     }
-    spec.trial = Some(Trial { without, ..Trial::default() });
+    spec.without = without;
     Ok(spec)
 }

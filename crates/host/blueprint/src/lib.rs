@@ -20,5 +20,5 @@ pub use capabilities::{Capabilities, OwnBinary};
 pub use decoys::all_paths as decoy_paths;
 pub use program::{GuestFiles, LOADER, Program, host_file, portable_program};
 pub use rootfs::entries;
-pub use spec::{Spec, Trial};
+pub use spec::Spec;
 pub use view::{Guards, View, check_hidden, fixed_paths, is_program_path, protection};

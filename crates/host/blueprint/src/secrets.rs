@@ -41,7 +41,7 @@ pub fn prepare(
         .map(|text| Mark { name: "a decoy".into(), text });
     let mut configuration = Configuration {
         network: Network { upstream_proxy: None, ..network.clone() },
-        is_learning: spec.is_learning,
+        allows_public_hosts: spec.allows_public_hosts,
         marks: decoys.into(),
         via: via(network)?,
         ..Configuration::default()

@@ -29,14 +29,10 @@ pub struct Spec {
     pub is_served: bool,
     /// Where to write a copy of the audit log.
     pub log_copy: Option<PathBuf>,
-    pub trial: Option<Trial>,
-    /// Egress is open to every public host, and the outcome has what it used.
-    pub is_learning: bool,
-}
-
-/// Marks a sandbox of the self-test's, whose log is kept apart.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Trial {
+    /// Egress is open to every public host, whatever the policy allows.
+    pub allows_public_hosts: bool,
+    /// The jail's listener is shown the calls that are allowed, in place of those that are refused.
+    pub shows_calls: bool,
     /// The policy's limits fall back, as the default ones do, where the host has no cgroup.
     pub limits_fall_back: bool,
     /// Layers to leave out, for the tests of the self-test. A release build has no such field.
@@ -66,7 +62,7 @@ impl Spec {
 
     #[cfg(debug_assertions)]
     pub fn is_weakened(&self) -> bool {
-        self.trial.iter().any(|trial| !trial.without.is_empty())
+        !self.without.is_empty()
     }
 
     #[cfg(not(debug_assertions))]
@@ -74,10 +70,10 @@ impl Spec {
         false
     }
 
-    /// Takes out of the workload's or the VMM's plan the layers that a trial is to go without.
+    /// Takes out of the workload's or the VMM's plan the layers that the sandbox is to go without.
     #[cfg(debug_assertions)]
     pub fn weaken(&self, plan: &mut JailPlan) {
-        plan.without = self.trial.iter().flat_map(|trial| trial.without.clone()).collect();
+        plan.without.clone_from(&self.without);
         plan.reports_calls &= plan.has("watch");
         if !plan.has("network-namespace") {
             plan.network = cofferdam_jail::Network::Host;

@@ -46,9 +46,7 @@ pub(crate) fn seal(root: &Path, config: &Config, limits: Limits) -> io::Result<(
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{
-        Permissions, {self},
-    };
+    use std::fs::{self, Permissions};
     use std::os::unix::fs::PermissionsExt;
 
     use super::*;

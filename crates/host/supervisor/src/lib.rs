@@ -5,17 +5,15 @@ mod handle;
 mod hints;
 mod journal;
 mod launch;
-mod learn;
 mod protocol;
-mod stdio;
 mod supervise;
 mod warden;
 mod watch;
 
 use cofferdam_jail::{KEEPER_ARGUMENT, Role};
-pub use handle::{Exec, Finished, Handle, Job, Output};
+pub use handle::{Exec, Finished, Handle, Output};
 pub use journal::{Outcome, status};
-pub use learn::Lessons;
+pub use launch::{Observer, Oversight};
 pub use warden::Sandbox;
 pub use watch::effective_rules;
 
@@ -36,14 +34,16 @@ pub fn play_internal_role() -> Option<u8> {
         return Some(status::NEVER_STARTED);
     }
     let argument = std::env::args_os().nth(1).filter(|word| {
-        [KEEPER_ARGUMENT, stdio::GUARD_ARGUMENT, warden::daemon::ARGUMENT].iter().any(|role| word == role)
+        [KEEPER_ARGUMENT, cofferdam_stdio::GUARD_ARGUMENT, protocol::WARDEN_ARGUMENT]
+            .iter()
+            .any(|role| word == role)
     })?;
     // Started through /proc/self/exe, it would be listed as "exe".
     let _ = rustix::thread::set_name(c"cofferdam");
     let result = match argument.to_str() {
         Some(KEEPER_ARGUMENT) => cofferdam_jail::keep(&roles),
-        Some(warden::daemon::ARGUMENT) => warden::daemon::main(),
-        _ => stdio::guard_terminal(),
+        Some(protocol::WARDEN_ARGUMENT) => warden::daemon::main(),
+        _ => cofferdam_stdio::guard_terminal(),
     };
     Some(result.map_or(status::NEVER_STARTED, |()| 0))
 }

@@ -14,6 +14,9 @@ use serde::{Deserialize, Serialize};
 /// The version that this release's wardens speak. Each writes it in its sandbox's record.
 pub(crate) const VERSION: u32 = 2;
 
+/// The first argument of a warden's own process. The second is the version that its starter speaks.
+pub(crate) const WARDEN_ARGUMENT: &str = "__warden";
+
 /// A new warden's first message.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum StartRequest {

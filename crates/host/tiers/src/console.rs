@@ -1,9 +1,7 @@
 //! What a VMM or runsc prints.
 
 use std::cell::OnceCell;
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cofferdam_blueprint::{Blueprint, Guards};
-use cofferdam_jail::{Ending, Jail};
+use cofferdam_jail::{Ending, Jail, Packer};
 use cofferdam_state::snapshot::Draft;
 use cofferdam_wire::init::{Event, Request};
 use cofferdam_wire::{Channel, Failure, Result};
@@ -17,7 +17,7 @@ use crate::resources::OVERTIME;
 pub const COPY_BACK_TIME: Duration = Duration::from_mins(5);
 
 /// Brings the changes of a guest that works on a copy to the host, once the guest is gone.
-pub trait CopyBack {
+pub trait CopyBack: Send {
     /// Stores the changes that await review, and applies the others. Returns what was not applied, and the directory
     /// in which that is kept.
     fn deliver(
@@ -28,9 +28,9 @@ pub trait CopyBack {
 }
 
 /// Writes a running guest to a snapshot. Its link is parked meanwhile.
-pub trait Snapshotter {
+pub trait Snapshotter: Send {
     /// Returns what can run the memory, if that was asked for. The guest goes on afterwards, even after an error.
-    fn save(&mut self, jail: &Jail, draft: &mut Draft, with_memory: bool) -> BootResult<Option<String>>;
+    fn save(&mut self, packer: &Packer, draft: &mut Draft, with_memory: bool) -> BootResult<Option<String>>;
 }
 
 /// A sandbox that is starting. Dropping it destroys it.

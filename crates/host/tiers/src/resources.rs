@@ -37,7 +37,7 @@ impl Amounts {
 /// The resources of a jail in which the workload's own processes and memory count.
 pub(crate) fn resources(spec: &Spec) -> Resources {
     let (asked, Amounts { memory, pids, disk, time }) = (spec.policy.limits, Amounts::of(spec));
-    let falls_back = spec.trial.as_ref().is_some_and(|trial| trial.limits_fall_back);
+    let falls_back = spec.limits_fall_back;
     let limit = |value, asked| {
         Some(Limit {
             value,

@@ -83,11 +83,19 @@ impl<I: Internet> Gate<I> {
         internet: I,
         record: impl Fn(Event) + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        let Configuration { network, is_learning, substitutions, marks, authority, roots, via, uploaded } =
-            configuration;
+        let Configuration {
+            network,
+            allows_public_hosts,
+            substitutions,
+            marks,
+            authority,
+            roots,
+            via,
+            uploaded,
+        } = configuration;
         let (egress, meter) = (Egress::new(&network), Arc::new(Meter::new(&network, uploaded, record)));
         Ok(Self {
-            rules: watch::Sender::new(Arc::new(egress.learning(is_learning))),
+            rules: watch::Sender::new(Arc::new(egress.open_to_public_hosts(allows_public_hosts))),
             secrets: Secrets::new(substitutions, marks, Arc::clone(&meter)),
             tls: authority.map(|authority| Tls::new(&authority, roots)).transpose()?,
             via,

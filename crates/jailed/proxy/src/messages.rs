@@ -14,7 +14,7 @@ use crate::{Authority, Mark, Substitution, Via};
 pub struct Configuration {
     #[serde(serialize_with = "as_json", deserialize_with = "from_json")]
     pub network: Network,
-    pub is_learning: bool,
+    pub allows_public_hosts: bool,
     pub substitutions: Vec<Substitution>,
     pub marks: Vec<Mark>,
     /// Only where some host's requests must be read.

@@ -118,7 +118,7 @@ impl Server {
 }
 
 fn detach(handle: &Handle, exec: Exec) -> Answer<()> {
-    handle.spawn(exec, None)?.map(drop).map_err(|ended| Refusal(500, ended.lines.join("; ")))
+    handle.detach(exec)?.map(drop).map_err(|ended| Refusal(500, ended.lines.join("; ")))
 }
 
 /// Waits until the service answers, and gives it its variables, which so are in no log and on no command line.

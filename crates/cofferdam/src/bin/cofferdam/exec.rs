@@ -62,8 +62,8 @@ pub fn run(
             }
         })?);
     }
-    match sandbox.spawn(exec, None)? {
-        Ok(job) => Ok(print::line(job.pid).map(|()| 0)?),
+    match sandbox.detach(exec)? {
+        Ok(pid) => Ok(print::line(pid).map(|()| 0)?),
         Err(finished) => {
             finished.lines.iter().for_each(print::note);
             Ok(finished.status)

@@ -9,7 +9,7 @@ use cofferdam_options::load::Loaded;
 use cofferdam_options::options::PolicyOptions;
 use cofferdam_options::paths::{absolute, path};
 use cofferdam_options::print;
-use cofferdam_supervisor::{Outcome, Sandbox};
+use cofferdam_supervisor::{Outcome, Oversight, Sandbox};
 
 use crate::Status;
 
@@ -90,11 +90,11 @@ impl LaunchOptions {
 
 pub fn run(arguments: Arguments) -> Status {
     let quiet = arguments.launch.quiet;
-    Ok(supervise(arguments.into_spec()?, quiet)?.status)
+    Ok(supervise(arguments.into_spec()?, Oversight::default(), quiet)?.status)
 }
 
-pub fn supervise(spec: Spec, quiet: bool) -> cofferdam_wire::Result<Outcome> {
-    let sandbox = Sandbox::start(spec)?;
+pub fn supervise(spec: Spec, oversight: Oversight, quiet: bool) -> cofferdam_wire::Result<Outcome> {
+    let sandbox = Sandbox::start(spec, oversight)?;
     let notices = if quiet { Vec::new() } else { sandbox.notices() };
     let outcome = sandbox.run();
     outcome.errors.iter().for_each(print::note);

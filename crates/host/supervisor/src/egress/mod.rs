@@ -72,9 +72,10 @@ impl Egress {
 
     /// The ports on which a name may be reached. No query leaves the machine for this.
     pub fn look_up(&mut self, name: &str) -> std::result::Result<Vec<u16>, Refusal> {
-        let Configuration { network, is_learning, .. } = &self.configuration;
-        let rules =
-            self.rules.get_or_insert_with(|| cofferdam_policy::Egress::new(network).learning(*is_learning));
+        let Configuration { network, allows_public_hosts, .. } = &self.configuration;
+        let rules = self.rules.get_or_insert_with(|| {
+            cofferdam_policy::Egress::new(network).open_to_public_hosts(*allows_public_hosts)
+        });
         match name.parse() {
             Ok(host @ Host::Name(_)) => rules.ports(&host),
             _ => Err(Refusal::HostNotAllowed),

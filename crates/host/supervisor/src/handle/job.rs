@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 
 use cofferdam_policy::Terminal;
+use cofferdam_stdio::{LAST_BYTES, Relays};
 use cofferdam_sys::signal::Signal;
 use cofferdam_sys::wait::{readable, ready};
 use cofferdam_wire::init::{Ending, Streams, WindowSize};
@@ -14,10 +15,8 @@ use rustix::io::Errno;
 use super::{ControlChannel, Exec, Handle, out_of_turn};
 use crate::journal::{interrupt_caller, not_started, status, status_of};
 use crate::protocol::{ControlRequest, ControlResponse};
-use crate::stdio::{LAST_BYTES, Relays};
+use crate::supervise;
 use crate::supervise::TICK;
-use crate::warden::PIPES;
-use crate::{stdio, supervise};
 
 /// How a command ended.
 #[derive(Clone, Debug)]
@@ -38,12 +37,12 @@ pub struct Output {
 }
 
 /// A running command. It is readable when [`Job::hear`] has something. Dropping it kills the command.
-pub struct Job {
+struct Job {
     line: ControlChannel,
     program: Option<OsString>,
-    pub pid: u32,
+    pid: u32,
     /// In the order of [`cofferdam_wire::init::Event::Ready`].
-    pub streams: Vec<OwnedFd>,
+    streams: Vec<OwnedFd>,
 }
 
 fn finished(answer: ControlResponse, program: Option<&OsString>) -> Result<Finished> {
@@ -67,12 +66,12 @@ fn finished(answer: ControlResponse, program: Option<&OsString>) -> Result<Finis
 }
 
 impl Job {
-    pub fn signal(&self, number: i32) {
+    fn signal(&self, number: i32) {
         // If the warden has gone, `hear` says so.
         let _ = self.line.send(&ControlRequest::Signal(number));
     }
 
-    pub fn resize(&self, size: WindowSize) {
+    fn resize(&self, size: WindowSize) {
         let _ = self.line.send(&ControlRequest::Resize(size));
     }
 
@@ -83,7 +82,7 @@ impl Job {
     }
 
     /// The command's end, by which all its output is in its streams. Or else news, which `tell` gets.
-    pub fn hear(&self, tell: impl FnMut(String)) -> Option<Finished> {
+    fn hear(&self, tell: impl FnMut(String)) -> Option<Finished> {
         let ended = match self.line.receive().step("hear from the sandbox's warden") {
             Ok(ControlResponse::Done(lines)) => {
                 lines.into_iter().for_each(tell);
@@ -105,21 +104,40 @@ impl AsFd for Job {
 }
 
 impl Handle {
-    /// With no streams the command is detached. One that cannot be executed has finished at once.
-    pub fn spawn(&self, exec: Exec, streams: Option<Streams>) -> Result<std::result::Result<Job, Finished>> {
-        // The turn is for its start. A command that runs holds up no other.
-        let _turn = self.folder.take_turn(cofferdam_state::registry::Use::Shared)?;
+    /// Starts a command in the background, and returns its process's id inside. One that cannot be executed has finished.
+    pub fn detach(&self, exec: Exec) -> Result<std::result::Result<u32, Finished>> {
+        Ok(self.spawn(exec, None, drop)?.map(|job| job.pid))
+    }
+
+    /// `tell` gets the news that comes before the start, as when an alert freezes the sandbox just then.
+    fn spawn(
+        &self,
+        exec: Exec,
+        streams: Option<Streams>,
+        mut tell: impl FnMut(String),
+    ) -> Result<std::result::Result<Job, Finished>> {
+        // The turn is for the first answer. A command that runs, or that waits for a thaw, holds up no other.
+        let turn = self.folder.take_turn(cofferdam_state::registry::Use::Shared)?;
         let (line, program) = (self.connect()?, exec.arguments.first().cloned());
-        match self.ask_on(&line, &ControlRequest::Exec(exec, streams))? {
-            (ControlResponse::Started(pid), streams) => Ok(Ok(Job { line, program, pid, streams })),
-            (answer, _) => finished(answer, program.as_ref()).map(Err),
+        let mut answer = self.ask_on(&line, &ControlRequest::Exec(exec, streams))?;
+        drop(turn);
+        loop {
+            match answer {
+                (ControlResponse::Done(lines), _) => lines.into_iter().for_each(&mut tell),
+                (ControlResponse::Started(pid), streams) => {
+                    return Ok(Ok(Job { line, program, pid, streams }));
+                }
+                (ControlResponse::Failed(failure), _) => return Err(failure),
+                (answer, _) => return finished(answer, program.as_ref()).map(Err),
+            }
+            answer = line.receive_with().step("hear from the sandbox's warden")?;
         }
     }
 
     /// Takes over this process's signals and standard streams, as `run` does. `tell` gets each line for the caller.
     pub fn attach(&self, exec: Exec, mode: Option<Terminal>, mut tell: impl FnMut(String)) -> Result<u8> {
-        let (streams, signals) = (stdio::plan(), supervise::watch_signals().step("watch signals")?);
-        let mut job = match self.spawn(exec, Some(streams))? {
+        let (streams, signals) = (cofferdam_stdio::plan(), supervise::watch_signals().step("watch signals")?);
+        let mut job = match self.spawn(exec, Some(streams), &mut tell)? {
             Ok(job) => job,
             Err(Finished { status, lines }) => {
                 lines.into_iter().for_each(tell);
@@ -172,16 +190,17 @@ impl Handle {
     pub fn output(&self, exec: Exec, mut input: &[u8], max_bytes: usize) -> Result<Output> {
         let (step, mut kept, mut is_truncated) =
             ("read the command's output", [Vec::new(), Vec::new()], false);
-        let mut job = match self.spawn(exec, Some(PIPES))? {
+        let mut news = Vec::new();
+        let mut job = match self.spawn(exec, Some(Streams::PIPES), |line| news.push(line))? {
             Ok(job) => job,
-            Err(finished) => {
+            Err(mut finished) => {
+                finished.lines.splice(..0, news);
                 return Ok(Output { finished, stdout: Vec::new(), stderr: Vec::new(), is_truncated });
             }
         };
         let fds: [OwnedFd; 3] = std::mem::take(&mut job.streams).try_into().map_err(|_| out_of_turn())?;
         fds.iter().try_for_each(|fd| rustix::io::ioctl_fionbio(fd, true)).step(step)?;
-        let ([mut stdin, stdout, stderr], mut buffer, mut news) =
-            (fds.map(Some), vec![0; 64 << 10], Vec::new());
+        let ([mut stdin, stdout, stderr], mut buffer) = (fds.map(Some), vec![0; 64 << 10]);
         let mut outputs = [stdout, stderr];
         let mut finished = loop {
             stdin.take_if(|_| input.is_empty());

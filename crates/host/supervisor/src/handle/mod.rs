@@ -18,14 +18,13 @@ use cofferdam_policy::{Isolation, Network, Rule};
 use cofferdam_state::registry::{Folder, Record};
 use cofferdam_state::{State, registry};
 use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
-pub use job::{Finished, Job, Output};
+pub use job::{Finished, Output};
 use serde_json::{Value, json};
 
 pub use crate::protocol::Exec;
 use crate::protocol::{ControlRequest, ControlResponse, StartRequest};
-use crate::warden;
 
-/// For what a warden answers at once, unless it is busy with a snapshot.
+/// How long to wait for an answer that a warden gives at once.
 const BRIEF: Duration = Duration::from_secs(2);
 
 type ControlChannel = Channel<ControlRequest, ControlResponse>;
@@ -48,7 +47,7 @@ fn start_warden(
     let mut command = Command::new(cofferdam_blueprint::Program::role_executable());
     command
         .arg0("cofferdam")
-        .args([warden::daemon::ARGUMENT, &crate::protocol::VERSION.to_string()])
+        .args([crate::protocol::WARDEN_ARGUMENT, &crate::protocol::VERSION.to_string()])
         .stdin(socket)
         .stdout(Stdio::null())
         .stderr(Stdio::null());
@@ -334,6 +333,13 @@ impl Handle {
 
     /// Puts off the timeout, and returns when it now falls.
     pub fn extend(&self, by: Duration) -> Result<SystemTime> {
+        if self.record.is_served {
+            return Err(Failure::new(
+                "put off the timeout",
+                "the server's policy sets the longest that this sandbox lives",
+            )
+            .remedy("its tenant can move its end within that, with `set_timeout`"));
+        }
         let (ControlResponse::Expires(expires), _) =
             self.ask_on(&self.connect()?, &ControlRequest::Extend(by))?
         else {

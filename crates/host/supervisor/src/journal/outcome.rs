@@ -34,7 +34,6 @@ pub struct Outcome {
     pub errors: Vec<String>,
     /// What was refused and what to check, with remedies.
     pub summary: Vec<String>,
-    pub lessons: Option<crate::Lessons>,
     interrupted: bool,
 }
 
@@ -133,6 +132,6 @@ impl Journal {
         );
         let interrupted =
             self.interrupt_typed && reason == "signalled" && i32::from(status) == 128 + Signal::INT.as_raw();
-        Outcome { status, reason, errors, summary, lessons: None, interrupted }
+        Outcome { status, reason, errors, summary, interrupted }
     }
 }

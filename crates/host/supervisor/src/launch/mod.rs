@@ -3,18 +3,17 @@
 mod claiming;
 mod ending;
 mod handshake;
+mod oversight;
 mod start_record;
 
 use std::os::fd::OwnedFd;
 
 use cofferdam_blueprint::{Blueprint, Guards, Spec, environment, narrowing};
-use cofferdam_policy::{Action, defaults};
+use cofferdam_policy::{Action, AlertRule, defaults};
 use cofferdam_state::State;
 use cofferdam_state::audit::{Copy, Log, Store};
 use cofferdam_state::registry::{Claim, remove_unused};
-use cofferdam_sys::signal::{
-    Signal, {self},
-};
+use cofferdam_sys::signal::{self, Signal};
 use cofferdam_tiers::{BootError, BootResult, Guest, Tier};
 use cofferdam_wire::init::{Command, Request, Streams};
 use cofferdam_wire::{Failure, Result, Step, random_hex};
@@ -23,13 +22,11 @@ use cofferdam_workspace::DiskWatch;
 pub(crate) use self::claiming::{RestoreSource, describe, new_layer};
 use self::handshake::Ready;
 pub(crate) use self::handshake::await_ready;
+pub use self::oversight::{Observer, Oversight};
 pub(crate) use self::start_record::shown_policy;
 use crate::egress::{Egress, Published};
 use crate::journal::Journal;
-use crate::learn::Learner;
-use crate::supervise::{
-    Progress, Supervisor, {self},
-};
+use crate::supervise::{self, Progress, Supervisor};
 use crate::watch::{AuditFeed, Coverage, Notifier, Rules, Sensors, effective_rules, escape};
 
 /// All of a launched sandbox that its supervisor does not hold.
@@ -41,8 +38,8 @@ pub(crate) struct Launch {
     pub claim: Option<Claim>,
     /// The command, or what the commands of a long-lived sandbox start from.
     pub command: Command,
-    pub learner: Option<Learner>,
-    pub coverage: Coverage,
+    pub rules: Vec<AlertRule>,
+    pub observer: Option<Box<dyn Observer>>,
     /// What the rules will miss on this host.
     blind_spot: Option<&'static str>,
 }
@@ -53,6 +50,7 @@ impl Launch {
         spec: Spec,
         streams: Streams,
         source: Option<RestoreSource>,
+        oversight: Oversight,
     ) -> Result<(Self, Supervisor, Vec<OwnedFd>)> {
         // A caller that ignores it would pass that on, and no child could then be waited for.
         signal::reset(Signal::CHILD);
@@ -62,13 +60,12 @@ impl Launch {
         }
         let published = Published::open(&spec.policy.network.publish)?;
         let tier = cofferdam_tiers::choose(&spec)?;
-        let (mut launch, feed) = Self::resolve(spec, state, streams, source.as_ref())?;
+        let (mut launch, feed) = Self::resolve(spec, state, streams, source.as_ref(), oversight)?;
         let copy = launch.open_log_copy()?;
         if launch.blueprint.spec.is_long_lived() || launch.blueprint.view.reviews {
             launch.claim = Some(claiming::claim(&mut launch.blueprint, source)?);
         }
-        let forget = |launch: &Self| claiming::forget_saved_changes(&launch.blueprint);
-        let (guest, ready) = match launch.boot(tier).and_then(|booted| Ok((booted, forget(&launch)?).0)) {
+        let (guest, ready) = match launch.boot(tier) {
             Ok(booted) => booted,
             Err(error) => return Err(launch.record_failure(error, copy)),
         };
@@ -82,11 +79,12 @@ impl Launch {
         state: State,
         streams: Streams,
         source: Option<&RestoreSource>,
+        Oversight { logs, observer, .. }: Oversight,
     ) -> Result<(Self, Option<AuditFeed>)> {
         let tier = cofferdam_tiers::capabilities(spec.policy.isolation);
         let (rules, filter) = (effective_rules(&spec.policy.watch)?, narrowing::filter(&spec.policy, tier)?);
-        let store = match spec.trial {
-            Some(_) => Store::for_trials(&state)?,
+        let store = match logs {
+            Some(store) => store,
             None => Store::within(&state, spec.tenant.as_deref())?,
         };
         let id = match source.and_then(|source| source.claim.as_ref()) {
@@ -110,20 +108,7 @@ impl Launch {
             filter,
             programs: narrowing::programs(&spec.policy, view)?,
         };
-        let coverage = Coverage { syscalls: false, decoys: false, file_denials: false };
-        Ok((
-            Self {
-                blueprint,
-                guards,
-                store,
-                claim: None,
-                command,
-                learner: None,
-                coverage,
-                blind_spot: None,
-            },
-            feed,
-        ))
+        Ok((Self { blueprint, guards, store, claim: None, command, rules, observer, blind_spot: None }, feed))
     }
 
     fn open_log_copy(&self) -> Result<Option<Copy>> {
@@ -135,13 +120,12 @@ impl Launch {
     fn boot(&mut self, tier: Box<dyn Tier>) -> BootResult<(Guest, Ready)> {
         let Blueprint { spec, origin, .. } = &self.blueprint;
         let mut guest = tier.boot(&self.blueprint, &self.guards)?;
-        if spec.is_learning
-            && let Some(listener) = guest.jail.sensors.calls.take()
-        {
-            self.learner = Some(Learner::start(listener, guest.jail.layers())?);
+        if let Some(observer) = &mut self.observer {
+            observer.booted(&mut guest.jail)?;
         }
         let first = if spec.is_long_lived() { Request::Stay } else { Request::Start(self.command.clone()) };
         let ready = await_ready(&guest, origin.memory().is_none().then_some(&first))?;
+        claiming::forget_saved_changes(&self.blueprint)?;
         Ok((guest, ready))
     }
 
@@ -154,20 +138,20 @@ impl Launch {
         feed: Option<AuditFeed>,
         copy: Option<Copy>,
     ) -> Result<(Supervisor, Vec<OwnedFd>)> {
-        let (watch, is_learning) = (&self.blueprint.spec.policy.watch, self.blueprint.spec.is_learning);
-        self.coverage = coverage(&guest, &self.blueprint);
-        let blind_spot = self.coverage.check(&effective_rules(watch)?, watch.decoys)?;
-        self.blind_spot = if is_learning { None } else { blind_spot };
+        let coverage = coverage(&guest, &self.blueprint);
+        let blind_spot = coverage.check(&self.rules, self.blueprint.spec.policy.watch.decoys)?;
+        // An observer may have taken a sensor, which says nothing of the host.
+        self.blind_spot = blind_spot.filter(|_| self.observer.is_none());
         let disks = watch_disks(&self.blueprint)?;
         let signals = supervise::watch_signals().step("watch signals")?;
         let sensors = Sensors::take_from(&mut guest.jail, &self.blueprint.decoys, feed)?;
-        let mut journal = self.open_journal(Some(&guest), copy)?;
+        let mut journal = self.open_journal(Some((&guest, coverage)), copy)?;
         if let Some(claim) = &mut self.claim
             && let Some(old_layer) = claim.adopt_layer(self.blueprint.layer.as_deref())?
         {
             remove_unused(&old_layer);
         }
-        journal.reached = is_learning.then(Default::default);
+        journal.reached = self.observer.is_some().then(Default::default);
         for hit in ready.hits {
             journal.hit(hit);
         }
@@ -178,6 +162,7 @@ impl Launch {
             disks,
             journal,
             sensors,
+            coverage,
             decoys: self.blueprint.decoys.clone(),
             escape: None,
             progress: Progress::default(),
@@ -185,15 +170,15 @@ impl Launch {
         Ok((supervisor, ready.streams))
     }
 
-    fn open_journal(&self, guest: Option<&Guest>, copy: Option<Copy>) -> Result<Journal> {
+    fn open_journal(&self, walls: Option<(&Guest, Coverage)>, copy: Option<Copy>) -> Result<Journal> {
         let Blueprint { id, spec, layer, .. } = &self.blueprint;
         let max_bytes = spec.policy.limits.log.unwrap_or(defaults::LOG).bytes();
-        let first = start_record::build(&self.blueprint, guest.map(|guest| (guest, self.coverage)));
+        let first = start_record::build(&self.blueprint, walls);
         let mut log = Log::start(&self.store, id, copy, max_bytes, &first)?;
         if layer.is_some() {
             log.keep_reserve();
         }
-        let rules = Rules::new(effective_rules(&spec.policy.watch)?);
+        let rules = Rules::new(self.rules.clone());
         let notifier = Notifier::new(id, spec.name.clone(), spec.policy.watch.webhook.clone());
         Ok(Journal::new(log, spec.policy.effective_limits(), rules, notifier))
     }
@@ -259,7 +244,7 @@ impl Launch {
 pub(crate) fn coverage(guest: &Guest, blueprint: &Blueprint) -> Coverage {
     let (layers, is_guest) = (guest.jail.layers(), guest.virtualizer.is_some());
     Coverage {
-        syscalls: is_guest || layers.reports_calls && !blueprint.spec.is_learning,
+        syscalls: is_guest || guest.jail.sensors.calls.is_some(),
         decoys: is_guest && !blueprint.decoys.is_empty() || layers.leases_decoys,
         file_denials: blueprint.audits_files,
     }

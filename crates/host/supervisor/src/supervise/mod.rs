@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use cofferdam_jail::Notice;
 use cofferdam_policy::{Action, printable};
+use cofferdam_stdio::Relays;
 use cofferdam_sys::signal;
 use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_sys::wait::readable;
@@ -18,8 +19,7 @@ use cofferdam_workspace::DiskWatch;
 
 use crate::egress::{Egress, OWNERS_TICKETS};
 use crate::journal::{Hit, Journal};
-use crate::stdio::Relays;
-use crate::watch::{Attempt, Sensors};
+use crate::watch::{Attempt, Coverage, Sensors};
 
 pub(crate) const TICK: Duration = Duration::from_millis(250);
 
@@ -51,6 +51,7 @@ pub(crate) struct Supervisor {
     pub disks: Vec<DiskWatch>,
     pub journal: Journal,
     pub sensors: Sensors,
+    pub coverage: Coverage,
     pub decoys: Vec<String>,
     /// A process on the host's side that has broken its filter, and is gone.
     pub escape: Option<Escape>,

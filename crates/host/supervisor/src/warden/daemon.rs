@@ -9,13 +9,10 @@ use cofferdam_state::snapshot::Restoring;
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::{Channel, Failure, Result, Step};
 
+use super::Warden;
 use super::lifecycle::Trigger;
-use super::{PIPES, Warden};
-use crate::launch::{Launch, RestoreSource};
+use crate::launch::{Launch, Oversight, RestoreSource};
 use crate::protocol::{ControlResponse, StartRequest};
-
-/// The first argument of the process that runs [`main`].
-pub(crate) const ARGUMENT: &str = "__warden";
 
 /// Standard input is the channel to whoever started it. The second argument is the version that the starter speaks, since a
 /// server may be of another release.
@@ -34,37 +31,36 @@ pub(crate) fn main() -> io::Result<()> {
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
     let request = starter.receive().map_err(io::Error::other)?;
     let is_recovering = matches!(request, StartRequest::Recover(_));
-    let mut warden = match start(request) {
-        Ok(warden) => warden,
+    let (mut warden, mut launch) = match start(request) {
+        Ok(started) => started,
         Err(failure) => {
             return starter.send(&ControlResponse::Failed(name_full_disk(failure))).map_err(io::Error::other);
         }
     };
     // The warden must not keep a filesystem of the caller's busy.
     let _ = std::env::set_current_dir("/");
-    let ready = ControlResponse::Ready(
-        warden.claim.record.id.clone(),
-        warden.launch.notices(&warden.supervisor.guest),
-    );
+    let ready =
+        ControlResponse::Ready(warden.claim.record.id.clone(), launch.notices(&warden.supervisor.guest));
     // Nobody would know of a sandbox whose id was never heard.
     let is_unwanted = is_recovering || starter.send(&ready).is_err();
     let starter = is_recovering.then_some(starter);
     let stopped = if is_unwanted { warden.apply(Trigger::Stop) } else { Ok(()) };
-    warden.launch.do_chores(&mut warden.supervisor.journal);
-    let attended = stopped.and_then(|()| warden.attend());
-    let (_, last) = warden.conclude(attended);
+    launch.do_chores(&mut warden.supervisor.journal);
+    let attended = stopped.and_then(|()| warden.attend(&mut launch));
+    let (_, last) = warden.conclude(launch, attended);
     starter.map_or(Ok(()), |starter| starter.send(&last)).map_err(io::Error::other)
 }
 
-fn start(request: StartRequest) -> Result<Warden> {
+fn start(request: StartRequest) -> Result<(Warden, Launch)> {
     let (spec, source) = read_request(request)?;
-    let (mut launch, mut supervisor, _) = Launch::start(spec, PIPES, source)?;
+    let (mut launch, mut supervisor, _) =
+        Launch::start(spec, cofferdam_wire::init::Streams::PIPES, source, Oversight::default())?;
     let claim = launch.claim.take().ok_or("it has a command").step("keep the sandbox")?;
     launch.blueprint.origin.release();
     supervisor.journal.keep_news(claim.record.title());
-    let mut warden = Warden::new(supervisor, launch, claim);
+    let mut warden = Warden::new(supervisor, &launch, claim);
     warden.clients.listen(&warden.claim.folder)?;
-    Ok(warden)
+    Ok((warden, launch))
 }
 
 fn read_request(request: StartRequest) -> Result<(Spec, Option<RestoreSource>)> {

@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
+use cofferdam_stdio::Relays;
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::init::Request;
 use cofferdam_wire::{Result, Step};
 use rustix::process::{getpid, kill_current_process_group, kill_process};
 
 use super::lifecycle::Phase;
-use crate::stdio::Relays;
 use crate::supervise::Supervisor;
 
 pub(super) struct Foreground {

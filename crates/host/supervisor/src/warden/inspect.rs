@@ -28,11 +28,12 @@ fn observe(jail: &Jail) -> Value {
 
 impl Warden {
     pub(super) fn inspect(&self) -> Result<Value> {
-        let (guest, blueprint) = (&self.supervisor.guest, &self.launch.blueprint);
+        let guest = &self.supervisor.guest;
         let Usage { processes, memory_bytes, cpu, scratch_bytes } = guest.jail.measure()?;
-        let disk = blueprint
-            .layer
-            .as_ref()
+        let disk = self
+            .claim
+            .folder
+            .layer(&self.claim.record)
             .and_then(|layer| layer.join(cofferdam_state::registry::DISK).metadata().ok());
         let until = |time| humantime::format_rfc3339_seconds(time).to_string();
         let grants: Vec<_> = self
@@ -42,12 +43,13 @@ impl Warden {
             .collect();
         Ok(json!({
             "state": self.phase.name(),
+            "task": self.task,
             "expires": until(self.claim.record.expires),
             "pid": std::process::id(),
             "warm": guest.is_warm,
             "layers": observe(&guest.jail),
             "shim": guest.virtualizer.as_ref().map(|virtualizer| observe(&virtualizer.shim)),
-            "sees": self.launch.coverage,
+            "sees": self.supervisor.coverage,
             "grants": grants,
             "egress_stop": self.supervisor.journal.egress_stop(),
             "usage": {

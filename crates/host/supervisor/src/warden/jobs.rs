@@ -15,10 +15,11 @@ use cofferdam_wire::init::{Command, Ending, Event, Purpose, Request, Streams};
 use cofferdam_wire::job::{JobEvent, JobId, JobRequest, MAX_JOBS, TERM_GRACE, TERMINATE, Transfer};
 use cofferdam_wire::{Failure, Result, Step, random_hex};
 
+use super::Warden;
 use super::clients::ClientId;
-use super::{PIPES, Warden};
 use crate::egress::OWNERS_TICKETS;
 use crate::journal::status;
+use crate::launch::Launch;
 use crate::protocol::{ControlResponse, Exec};
 
 /// For a frozen sandbox. Past these, only kills are kept.
@@ -55,6 +56,16 @@ fn label(id: JobId) -> String {
     format!("{id:016x}")
 }
 
+/// A relative path starts where commands do, and `~` is the sandbox's home.
+fn path_inside(launch: &Launch, path: &OsStr) -> std::ffi::OsString {
+    let in_home =
+        path.as_bytes().strip_prefix(b"~").filter(|rest| rest.first().is_none_or(|byte| *byte == b'/'));
+    match in_home {
+        Some(rest) => [launch.blueprint.view.home.as_os_str(), OsStr::from_bytes(rest)].join(OsStr::new("")),
+        None => Path::new(&launch.command.directory).join(path).into(),
+    }
+}
+
 impl Warden {
     fn admit(&mut self, step: &str, job: Job) -> Result<JobId> {
         self.admit_as(JobId::from_str_radix(&random_hex(8)?, 16).step(step)?, step, job)
@@ -70,8 +81,14 @@ impl Warden {
         Ok(id)
     }
 
-    pub(super) fn exec(&mut self, client: ClientId, exec: Exec, streams: Option<Streams>) -> Result<()> {
-        let (base, step) = (&self.launch.command, "run the command");
+    pub(super) fn exec(
+        &mut self,
+        launch: &Launch,
+        client: ClientId,
+        exec: Exec,
+        streams: Option<Streams>,
+    ) -> Result<()> {
+        let (base, step) = (&launch.command, "run the command");
         let words = exec.arguments.iter().chain(exec.environment.iter().map(|(_, value)| value));
         if self
             .supervisor
@@ -87,14 +104,16 @@ impl Warden {
                 .remedy("run it under `timeout`"));
         }
         let placeholders =
-            self.launch.blueprint.inside.placeholders.iter().map(|(name, text)| (name.into(), text.into()));
+            launch.blueprint.inside.placeholders.iter().map(|(name, text)| (name.into(), text.into()));
         let environment: BTreeMap<_, _> =
             base.environment.iter().cloned().chain(exec.environment).chain(placeholders).collect();
         let command = Command {
             arguments: exec.arguments,
             environment: environment.into_iter().collect(),
-            directory: exec.directory.map_or_else(|| base.directory.clone(), |path| self.path_inside(&path)),
-            streams: streams.unwrap_or(PIPES),
+            directory: exec
+                .directory
+                .map_or_else(|| base.directory.clone(), |path| path_inside(launch, &path)),
+            streams: streams.unwrap_or(Streams::PIPES),
             filter: base.filter.clone(),
             programs: base.programs.clone(),
         };
@@ -117,28 +136,21 @@ impl Warden {
         Ok(())
     }
 
-    /// A relative path starts where commands do, and `~` is the sandbox's home.
-    fn path_inside(&self, path: &OsStr) -> std::ffi::OsString {
-        let in_home =
-            path.as_bytes().strip_prefix(b"~").filter(|rest| rest.first().is_none_or(|byte| *byte == b'/'));
-        match in_home {
-            Some(rest) => {
-                [self.launch.blueprint.view.home.as_os_str(), OsStr::from_bytes(rest)].join(OsStr::new(""))
-            }
-            None => Path::new(&self.launch.command.directory).join(path).into(),
-        }
-    }
-
     /// Nothing runs that is not in the log.
     fn record_start(&mut self, id: JobId, event: LogEvent) -> Result<()> {
         self.supervisor.journal.record_order(event).inspect_err(|_| _ = self.jobs.remove(&id))
     }
 
-    pub(super) fn start_transfer(&mut self, client: ClientId, mut transfer: Transfer) -> Result<()> {
+    pub(super) fn start_transfer(
+        &mut self,
+        launch: &Launch,
+        client: ClientId,
+        mut transfer: Transfer,
+    ) -> Result<()> {
         let id = self.admit("reach the sandbox's files", Job::brief(client))?;
         let direction = if matches!(transfer, Transfer::Pack(_)) { "out" } else { "in" };
         if let Transfer::Pack(path) | Transfer::Unpack(path) = &mut transfer {
-            *path = self.path_inside(path);
+            *path = path_inside(launch, path);
             self.record_start(
                 id,
                 LogEvent::FileCopy { direction, path: path.to_string_lossy().to_string() },
@@ -265,8 +277,7 @@ impl Warden {
                 }
                 let mut lines = self.supervisor.journal.take_news();
                 lines.extend(
-                    narrowing::hint(&self.launch.blueprint.spec.policy)
-                        .filter(|_| ending != Ending::Exited(0)),
+                    narrowing::hint(&self.claim.record.policy).filter(|_| ending != Ending::Exited(0)),
                 );
                 (ControlResponse::Ended { ending, is_late, lines }, Some(status))
             }

@@ -8,38 +8,36 @@ mod grants;
 mod inspect;
 mod jobs;
 mod lifecycle;
+mod requests;
 mod run;
 mod snapshots;
 mod transitions;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
 use cofferdam_policy::{Action, Entry};
-use cofferdam_state::name_full_disk;
 use cofferdam_state::registry::Claim;
 use cofferdam_sys::signal::Signal;
-use cofferdam_wire::init::{Event, Request, Stream, Streams};
-use cofferdam_wire::job::{JobId, JobRequest};
+use cofferdam_wire::init::{Event, Request};
+use cofferdam_wire::job::JobId;
 use cofferdam_wire::{Failure, Result};
 
-use self::clients::{ClientId, Clients};
+use self::clients::Clients;
 use self::foreground::Foreground;
 use self::jobs::Job;
 use self::lifecycle::{Phase, Trigger};
 pub use self::run::Sandbox;
 use crate::journal::Outcome;
 use crate::launch::Launch;
-use crate::protocol::{ControlRequest, ControlResponse};
+use crate::protocol::ControlResponse;
 use crate::supervise::Supervisor;
-
-pub(crate) const PIPES: Streams =
-    Streams { input: Stream::Pipe, output: Stream::Pipe, error: Some(Stream::Pipe), terminal: None };
 
 struct Warden {
     supervisor: Supervisor,
-    launch: Launch,
     claim: Claim,
+    /// Whether what the sandbox writes outlasts it, on the host or for review.
+    keeps_changes: bool,
     phase: Phase,
     /// When the grace after SIGTERM ends, or the time for stopping in order.
     phase_deadline: Option<Instant>,
@@ -47,8 +45,12 @@ struct Warden {
     is_workload_gone: bool,
     /// The command of a `run`.
     foreground: Option<Foreground>,
-    has_tried_listing: bool,
+    /// A `run` is yet to be listed, so that other commands can reach it.
+    awaits_listing: bool,
     clients: Clients,
+    queue: VecDeque<requests::Queued>,
+    /// The slow work that the queue waits for, as `inspect` names it.
+    task: Option<&'static str>,
     jobs: BTreeMap<JobId, Job>,
     /// Requests for a sandbox that is held still.
     postponed: Vec<Request>,
@@ -58,16 +60,19 @@ struct Warden {
 }
 
 impl Warden {
-    fn new(supervisor: Supervisor, launch: Launch, claim: Claim) -> Self {
+    fn new(supervisor: Supervisor, launch: &Launch, claim: Claim) -> Self {
+        let view = &launch.blueprint.view;
         Self {
             supervisor,
-            launch,
+            keeps_changes: view.reviews || view.has_writable_share(),
             claim,
             phase: Phase::Running,
             phase_deadline: None,
             is_workload_gone: false,
             foreground: None,
-            has_tried_listing: false,
+            awaits_listing: false,
+            queue: VecDeque::new(),
+            task: None,
             clients: Clients::default(),
             jobs: BTreeMap::new(),
             postponed: Vec::new(),
@@ -76,24 +81,28 @@ impl Warden {
         }
     }
 
-    fn attend(&mut self) -> Result<()> {
+    fn attend(&mut self, launch: &mut Launch) -> Result<()> {
         while self.supervisor.is_alive() {
             match self.supervisor.journal.verdict() {
-                Action::Rollback => self.roll_back_for_alert(),
+                Action::Rollback => self.roll_back_for_alert(launch),
                 Action::Freeze if self.phase != Phase::Frozen => self.apply(Trigger::Alert)?,
-                _ => drop(self.turn(true)?),
+                _ => match self.queue.pop_front() {
+                    Some(queued) => self.serve_queued(launch, queued),
+                    None => drop(self.turn()?),
+                },
             }
         }
         Ok(())
     }
 
     /// Waits a tick at most, and deals with what has happened. Returns an event that is not about a job.
-    fn turn(&mut self, takes_requests: bool) -> Result<Option<Event>> {
+    fn turn(&mut self) -> Result<Option<Event>> {
         if self.supervisor.journal.verdict() == Action::Log && !self.supervisor.progress.is_frozen {
             self.supervisor.release();
         }
-        let (control, deadline) =
-            if takes_requests { (self.clients.source(), self.next_deadline()) } else { (None, None) };
+        let is_free = self.task.is_none();
+        let control = self.clients.source().filter(|_| self.has_room_in_queue());
+        let deadline = if is_free { self.next_deadline() } else { None };
         let turn = self.supervisor.turn(control, deadline)?;
         let event = turn.event.map(|(event, fds)| self.on_event(event, fds)).transpose()?.flatten();
         match (&event, &mut self.foreground) {
@@ -104,7 +113,7 @@ impl Warden {
         }
         // An alert is answered before any time, signal or request.
         let verdict = self.supervisor.journal.verdict();
-        if verdict == Action::Freeze && takes_requests {
+        if verdict == Action::Freeze && is_free {
             self.apply(Trigger::Alert)?;
         }
         if turn.has_ticked {
@@ -116,14 +125,14 @@ impl Warden {
         for signal in turn.signals {
             self.on_signal(signal)?;
         }
-        if takes_requests {
+        if is_free {
             self.watch_time()?;
         } else if self.time_left().is_zero() {
             // A guest that is parked for a snapshot takes no request, so its SIGTERM must wait.
             self.supervisor.close_egress();
         }
         if turn.is_called && self.supervisor.is_alive() {
-            self.serve_client();
+            self.take_request();
         }
         Ok(event)
     }
@@ -155,61 +164,6 @@ impl Warden {
         self.expire_grants()
     }
 
-    fn serve_client(&mut self) {
-        match self.clients.next() {
-            Some((client, Some(request))) => match self.obey(client, request) {
-                Ok(Some(response)) => self.clients.answer(client, &response, &[]),
-                Ok(None) => {}
-                Err(failure) => {
-                    self.clients.answer(client, &ControlResponse::Failed(name_full_disk(failure)), &[])
-                }
-            },
-            Some((client, None)) => self.abandon(client),
-            None => {}
-        }
-    }
-
-    /// With no response, one follows later.
-    fn obey(&mut self, client: ClientId, request: ControlRequest) -> Result<Option<ControlResponse>> {
-        use ControlRequest as Asked;
-        let done = |lines| Some(ControlResponse::Done(lines));
-        let (later, silent) = (|()| None, |()| done(Vec::new()));
-        match request {
-            Asked::Stop => self.stop().map(later),
-            Asked::TimeOut => self.apply(Trigger::TimeUp).map(later),
-            Asked::MendRecord => self.claim.folder.write(&self.claim.record, true).map(silent),
-            Asked::UnlessFrozen(_) if self.phase == Phase::Frozen => {
-                Err(Failure::new("use the sandbox", "an alert has frozen it").remedy("ask its owner"))
-            }
-            Asked::UnlessFrozen(request) => self.obey(client, *request),
-            Asked::Discard => Ok(None),
-            Asked::Inspect => Ok(Some(ControlResponse::Text(self.inspect()?.to_string()))),
-            Asked::Pause => self.apply(Trigger::Pause).and_then(|()| self.await_keeper()).map(silent),
-            Asked::Resume => self.apply(Trigger::Resume).and_then(|()| self.await_keeper()).map(silent),
-            Asked::Signal(_) | Asked::Resize(_) if self.phase.is_ending() => Ok(None),
-            _ if self.phase.is_ending() => Err(transitions::stopping()),
-            Asked::Extend(by) => Ok(Some(ControlResponse::Expires(self.extend(by)?))),
-            Asked::Exec(exec, streams) => self.exec(client, exec, streams).map(later),
-            Asked::Transfer(transfer) => self.start_transfer(client, transfer).map(later),
-            Asked::Dial(port) => self.dial(client, port).map(later),
-            Asked::SetLists(lists) => self.set_lists(&lists).map(silent),
-            Asked::Signal(number) => Ok(self.steer(client, JobRequest::Signal(number))),
-            Asked::Resize(size) => Ok(self.steer(client, JobRequest::Resize(size))),
-            Asked::Snapshot(name, depth) => {
-                Ok(Some(ControlResponse::Text(self.snapshot(client, name, depth)?)))
-            }
-            Asked::Rollback(name, depth) => self.roll_back(&name, depth, "asked").map(silent),
-            Asked::Grant(rule, time) => self.grant(&rule, time).map(done),
-            Asked::Revoke(rule) => self.revoke(&rule).map(done),
-            Asked::Environment => Ok(Some(ControlResponse::Environment(std::env::vars_os().collect()))),
-        }
-    }
-
-    /// The keeper takes its requests in order, so its answer shows that a freeze or a thaw is done.
-    fn await_keeper(&self) -> Result<()> {
-        self.supervisor.guest.jail.measure().map(drop)
-    }
-
     fn check_awake(&self, step: &str) -> Result<()> {
         if self.supervisor.progress.is_frozen {
             let remedy = format!("run `cofferdam resume {}` first", self.claim.record.title());
@@ -219,16 +173,14 @@ impl Warden {
     }
 
     /// Destroys the sandbox, closes its log, and tells every client. Returns what they were told too.
-    fn conclude(self, attended: Result<()>) -> (Outcome, ControlResponse) {
-        let Self { supervisor, mut launch, mut claim, clients, foreground, .. } = self;
+    fn conclude(self, mut launch: Launch, attended: Result<()>) -> (Outcome, ControlResponse) {
+        let Self { supervisor, mut claim, clients, foreground, .. } = self;
         let is_run = foreground.is_some();
         let (mut journal, escape) = launch.conclude(supervisor, &mut claim, attended);
         let hints = foreground.map(|foreground| run::close(foreground, &launch, &mut journal));
-        let learnt = launch.learner.take().zip(journal.reached.take());
-        let lessons = learnt.and_then(|(learner, reached)| learner.finish(reached, &launch.blueprint));
+        let reached = journal.reached.take().unwrap_or_default();
         let mut news = journal.take_alerts();
         let mut outcome = journal.close(&launch.blueprint.spec.command, hints.unwrap_or_default());
-        outcome.lessons = lessons;
         outcome.errors.extend(escape.map(|escape| launch.keep_evidence(&escape)));
         if !is_run {
             claim.folder.linger();
@@ -246,6 +198,9 @@ impl Warden {
             },
         };
         clients.answer_all(&last);
+        if let Some(observer) = launch.observer {
+            observer.ended(&launch.blueprint, reached);
+        }
         (outcome, last)
     }
 }

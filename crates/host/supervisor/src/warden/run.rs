@@ -6,6 +6,7 @@ use cofferdam_blueprint::{Spec, narrowing};
 use cofferdam_policy::defaults;
 use cofferdam_state::name_full_disk;
 use cofferdam_state::registry::Claim;
+use cofferdam_stdio::Relays;
 use cofferdam_wire::init::{Ending, Request};
 use cofferdam_wire::{Result, Step};
 
@@ -13,13 +14,8 @@ use super::Warden;
 use super::foreground::Foreground;
 use crate::hints;
 use crate::journal::Outcome;
-use crate::launch::{Launch, describe};
-use crate::stdio::{
-    Relays, {self},
-};
-use crate::supervise::{
-    Supervisor, {self},
-};
+use crate::launch::{Launch, Oversight, describe};
+use crate::supervise::{self, Supervisor};
 
 /// A sandbox with every layer in force, whose command has not started. Dropping it destroys it.
 pub struct Sandbox {
@@ -27,6 +23,7 @@ pub struct Sandbox {
     relays: Relays,
     launch: Launch,
     claim: Claim,
+    is_reachable: bool,
 }
 
 /// The folder of a sandbox that can never start again, so its record holds no value of the caller's.
@@ -43,15 +40,17 @@ fn passing_claim(launch: &Launch) -> Result<Claim> {
 
 impl Sandbox {
     /// Takes over this process's signals and standard streams. After an error, the command has not run.
-    pub fn start(spec: Spec) -> Result<Self> {
-        let (streams, mode) = (stdio::plan(), spec.policy.terminal);
-        let (mut launch, supervisor, fds) = Launch::start(spec, streams, None).map_err(name_full_disk)?;
+    pub fn start(spec: Spec, oversight: Oversight) -> Result<Self> {
+        let (streams, mode, is_reachable) =
+            (cofferdam_stdio::plan(), spec.policy.terminal, !oversight.is_unlisted);
+        let (mut launch, supervisor, fds) =
+            Launch::start(spec, streams, None, oversight).map_err(name_full_disk)?;
         let connect = || {
             let claim = launch.claim.take().map_or_else(|| passing_claim(&launch), Ok)?;
             Ok((claim, Relays::start(&streams, mode, fds.into_iter()).step("connect the standard streams")?))
         };
         match { connect }() {
-            Ok((claim, relays)) => Ok(Self { supervisor, relays, launch, claim }),
+            Ok((claim, relays)) => Ok(Self { supervisor, relays, launch, claim, is_reachable }),
             Err(failure) => {
                 supervisor.journal.close_unstarted(&failure);
                 Err(failure)
@@ -66,7 +65,7 @@ impl Sandbox {
 
     /// Runs the command to its end, and destroys the sandbox.
     pub fn run(self) -> Outcome {
-        let Self { supervisor, relays, launch, mut claim } = self;
+        let Self { supervisor, relays, mut launch, mut claim, is_reachable } = self;
         let (spec, tier) = (&launch.blueprint.spec, launch.blueprint.tier);
         // A microVM's boot may be slow, and is not the command's time.
         let start = if tier.copies_shares { Instant::now() } else { supervisor.guest.jail.started() };
@@ -74,24 +73,24 @@ impl Sandbox {
         claim.record.expires = SystemTime::now() + timeout.saturating_sub(start.elapsed());
         let is_expected = spec.name.is_some() || claim.is_listed();
 
-        let mut warden = Warden::new(supervisor, launch, claim);
+        let mut warden = Warden::new(supervisor, &launch, claim);
+        warden.awaits_listing = is_reachable;
         warden.foreground = Some(Foreground { relays, deadline: start + timeout });
         // Any other is listed at its first tick, so that a brief command pays nothing for that.
         if is_expected {
             warden.list_run();
         }
         warden.supervisor.tell(&Request::Go);
-        warden.launch.do_chores(&mut warden.supervisor.journal);
-        let attended = warden.attend();
-        warden.conclude(attended).0
+        launch.do_chores(&mut warden.supervisor.journal);
+        let attended = warden.attend(&mut launch);
+        warden.conclude(launch, attended).0
     }
 }
 
 impl Warden {
     /// Lets other commands reach a `run`. One that cannot be listed, as on a full disk, still runs.
     pub(super) fn list_run(&mut self) {
-        if !std::mem::replace(&mut self.has_tried_listing, true) && self.launch.blueprint.spec.trial.is_none()
-        {
+        if std::mem::take(&mut self.awaits_listing) {
             let _ = self.claim.list().and_then(|()| self.clients.listen(&self.claim.folder));
         }
     }

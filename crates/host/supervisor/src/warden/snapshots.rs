@@ -8,16 +8,16 @@ use cofferdam_policy::Action;
 use cofferdam_state::registry::{check_name, remove_unused};
 use cofferdam_state::snapshot;
 use cofferdam_state::snapshot::{Depth, Draft, Restoring};
-use cofferdam_tiers::{BootError, BootResult};
+use cofferdam_tiers::BootResult;
 use cofferdam_wire::init::{Event, Request};
 use cofferdam_wire::{Failure, Result, Step};
 
 use super::Warden;
 use super::clients::ClientId;
 use crate::journal::status;
-use crate::launch::{await_ready, coverage, watch_disks};
+use crate::launch::{Launch, await_ready, coverage, watch_disks};
 use crate::supervise::Progress;
-use crate::watch::{Sensors, effective_rules};
+use crate::watch::Sensors;
 
 /// For a guest to write out what it has cached.
 const PARKING: Duration = Duration::from_mins(2);
@@ -28,13 +28,14 @@ const ROLLBACK_WINDOW: Duration = Duration::from_mins(10);
 impl Warden {
     pub(super) fn snapshot(
         &mut self,
+        launch: &Launch,
         client: ClientId,
         name: Option<String>,
         depth: Depth,
     ) -> Result<String> {
         let (step, parent) =
             (if name.is_some() { "take a snapshot" } else { "fork" }, self.claim.folder.snapshots());
-        self.launch.blueprint.check_snapshots().step(step)?;
+        launch.blueprint.check_snapshots().step(step)?;
         if name
             .as_deref()
             .map(check_name)
@@ -52,7 +53,7 @@ impl Warden {
             .map(|size| size.bytes())
             .fold(0, u64::saturating_add);
         let mut draft = Draft::new(&parent, room.saturating_mul(2))?;
-        let engine = self.save(&mut draft, depth, step).map_err(|error| self.note(error))?;
+        let engine = self.busy_with("snapshot", |warden| warden.save(&mut draft, depth, step))?;
         let has_memory = engine.is_some();
         draft.seal(engine, name.is_some())?;
         let Some(name) = name else {
@@ -69,22 +70,24 @@ impl Warden {
     }
 
     fn save(&mut self, draft: &mut Draft, depth: Depth, step: &str) -> BootResult<Option<String>> {
-        let guest = &self.supervisor.guest;
-        if guest.virtualizer.is_none() {
-            guest.jail.set_frozen(true);
-            let packed = guest.jail.pack("/").and_then(|archive| draft.add_archive(archive));
-            guest.jail.set_frozen(self.supervisor.progress.is_frozen);
+        let packer = self.supervisor.guest.jail.packer()?;
+        if self.supervisor.guest.virtualizer.is_none() {
+            self.supervisor.guest.jail.set_frozen(true);
+            let packed =
+                packer.pack("/").and_then(|archive| self.meanwhile(|| draft.add_archive(archive))?);
+            self.supervisor.guest.jail.set_frozen(self.supervisor.progress.is_frozen);
             return Ok(packed.map(|()| None)?);
         }
         self.check_awake(step)?;
         self.pass(&Request::Park, &Event::Parked)?;
-        let guest = &mut self.supervisor.guest;
-        let saved = guest
-            .snapshotter
-            .as_mut()
-            .map_or(Ok(None), |snapshotter| snapshotter.save(&guest.jail, draft, depth == Depth::Whole));
+        let mut snapshotter = self.supervisor.guest.snapshotter.take();
+        let saved = self.meanwhile(|| match &mut snapshotter {
+            Some(snapshotter) => snapshotter.save(&packer, draft, depth == Depth::Whole),
+            None => Ok(None),
+        });
+        self.supervisor.guest.snapshotter = snapshotter;
         let woken = self.pass(&Request::Wake, &Event::Awake);
-        saved.and_then(|engine| Ok(woken.map(|()| engine)?))
+        saved?.and_then(|engine| Ok(woken.map(|()| engine)?))
     }
 
     /// Parks or wakes the link. A guest that does not follow is ended, and so is one that raises an alert
@@ -93,8 +96,7 @@ impl Warden {
         self.supervisor.tell(request);
         let deadline = Instant::now() + PARKING;
         while self.supervisor.is_alive() && Instant::now() < deadline {
-            let event =
-                self.turn(false).inspect_err(|failure| self.supervisor.journal.fail(failure.clone()))?;
+            let event = self.turn().inspect_err(|failure| self.supervisor.journal.fail(failure.clone()))?;
             self.supervisor.journal.settle(Action::Kill);
             if event.as_ref() == Some(answer) && self.supervisor.is_alive() {
                 return Ok(());
@@ -106,32 +108,50 @@ impl Warden {
         Err(failure)
     }
 
-    /// An attack ends the sandbox, even if it came from a VMM that was only helping.
-    fn note(&mut self, error: BootError) -> Failure {
-        let (failure, escape, malformed) = error.into_parts();
-        self.supervisor.escape = escape.or(self.supervisor.escape.take());
-        malformed.iter().for_each(|cause| self.supervisor.journal.malformed(cause));
-        failure
+    /// Runs a task, during which requests for the guest stay in the queue. An attack ends the sandbox, even if it came
+    /// from a VMM that was only helping.
+    fn busy_with<T>(
+        &mut self,
+        task: &'static str,
+        work: impl FnOnce(&mut Self) -> BootResult<T>,
+    ) -> Result<T> {
+        self.task = Some(task);
+        let result = work(self);
+        self.task = None;
+        result.map_err(|error| {
+            let (failure, escape, malformed) = error.into_parts();
+            self.supervisor.escape = escape.or(self.supervisor.escape.take());
+            if let Some(cause) = malformed {
+                self.supervisor.journal.malformed(&cause);
+            }
+            failure
+        })
     }
 
     /// The new sandbox is ready before the old one ends, so a failure changes nothing.
-    pub(super) fn roll_back(&mut self, name: &str, depth: Depth, cause: &'static str) -> Result<()> {
-        self.launch.blueprint.check_snapshots().step("roll back")?;
+    pub(super) fn roll_back(
+        &mut self,
+        launch: &mut Launch,
+        name: &str,
+        depth: Depth,
+        cause: &'static str,
+    ) -> Result<()> {
+        launch.blueprint.check_snapshots().step("roll back")?;
         let origin = Origin::Snapshot(Restoring::open(&self.claim.folder, name, depth)?);
-        let layer = crate::launch::new_layer(&self.claim, &self.launch.blueprint)?;
-        let (blueprint, has_memory) = (&mut self.launch.blueprint, origin.memory().is_some());
+        let layer = crate::launch::new_layer(&self.claim, &launch.blueprint)?;
+        let (blueprint, has_memory) = (&mut launch.blueprint, origin.memory().is_some());
         let before = blueprint.layer.replace(layer.clone());
         blueprint.origin = origin;
-        // Nobody attends the old sandbox meanwhile.
+        // Nobody hears the old sandbox meanwhile.
         let was_frozen = self.supervisor.progress.is_frozen;
         self.supervisor.set_frozen(true);
-        let replaced = self.replace();
-        self.launch.blueprint.origin.release();
-        if let Err(error) = replaced {
-            self.launch.blueprint.layer = before;
+        let replaced = self.busy_with("rollback", |warden| warden.replace(launch));
+        launch.blueprint.origin.release();
+        if let Err(failure) = replaced {
+            launch.blueprint.layer = before;
             self.supervisor.set_frozen(was_frozen);
             remove_unused(&layer);
-            return Err(self.note(error));
+            return Err(failure);
         }
         self.supervisor.journal.record(LogEvent::SandboxRollback {
             snapshot: name.into(),
@@ -143,12 +163,14 @@ impl Warden {
         Ok(())
     }
 
-    fn replace(&mut self) -> BootResult<()> {
-        let (blueprint, supervisor) = (&self.launch.blueprint, &mut self.supervisor);
-        let mut guest = cofferdam_tiers::choose(&blueprint.spec)?.boot(blueprint, &self.launch.guards)?;
-        let ready = await_ready(&guest, blueprint.origin.memory().is_none().then_some(&Request::Stay))?;
-        let (watch, coverage) = (&blueprint.spec.policy.watch, coverage(&guest, blueprint));
-        coverage.check(&effective_rules(watch)?, watch.decoys)?;
+    fn replace(&mut self, Launch { blueprint, guards, rules, .. }: &Launch) -> BootResult<()> {
+        let (mut guest, ready) = self.meanwhile(|| {
+            let guest = cofferdam_tiers::choose(&blueprint.spec)?.boot(blueprint, guards)?;
+            await_ready(&guest, blueprint.origin.memory().is_none().then_some(&Request::Stay))
+                .map(|ready| (guest, ready))
+        })??;
+        let (supervisor, coverage) = (&mut self.supervisor, coverage(&guest, blueprint));
+        coverage.check(rules, blueprint.spec.policy.watch.decoys)?;
         let (disks, mut sensors) =
             (watch_disks(blueprint)?, Sensors::take_from(&mut guest.jail, &blueprint.decoys, None)?);
         let old_layer = self.claim.adopt_layer(blueprint.layer.as_deref())?;
@@ -163,7 +185,7 @@ impl Warden {
         if let Some(egress) = &mut supervisor.egress {
             egress.move_to(ready.listener);
         }
-        (supervisor.sensors, supervisor.disks, supervisor.progress, self.launch.coverage) =
+        (supervisor.sensors, supervisor.disks, supervisor.progress, supervisor.coverage) =
             (sensors, disks, Progress::default(), coverage);
         supervisor.guest.set_time_left(self.claim.record.time_left());
         supervisor.journal.start_afresh();
@@ -173,7 +195,7 @@ impl Warden {
     }
 
     /// Where that cannot be done, the alert kills.
-    pub(super) fn roll_back_for_alert(&mut self) {
+    pub(super) fn roll_back_for_alert(&mut self, launch: &mut Launch) {
         self.supervisor.set_frozen(true);
         self.rollbacks.retain(|time| time.elapsed() < ROLLBACK_WINDOW);
         self.rollbacks.push(Instant::now());
@@ -184,7 +206,7 @@ impl Warden {
                 step,
                 format_args!("that has been done {MAX_ROLLBACKS} times in ten minutes"),
             )),
-            Some(last) => self.roll_back(&last.name, Depth::Whole, "alert"),
+            Some(last) => self.roll_back(launch, &last.name, Depth::Whole, "alert"),
             None => Err(Failure::new(step, "the sandbox has no snapshot")),
         };
         if let Err(failure) = done {

@@ -88,9 +88,7 @@ impl Warden {
     /// The guest is asked to finish only if it has changes or a command's output to send.
     fn finish(&mut self) -> Result<()> {
         self.supervisor.close_egress();
-        let view = &self.launch.blueprint.view;
-        let has_changes =
-            self.supervisor.guest.copy_back.is_some() && (view.reviews || view.has_writable_share());
+        let has_changes = self.supervisor.guest.copy_back.is_some() && self.keeps_changes;
         if has_changes || self.foreground.is_some() {
             self.release()?;
             self.supervisor.tell(&Request::Finish);
@@ -135,10 +133,6 @@ impl Warden {
 
     pub(super) fn extend(&mut self, by: Duration) -> Result<SystemTime> {
         let step = "put off the timeout";
-        if self.claim.record.is_served {
-            return Err(Failure::new(step, "the server's policy sets the longest that this sandbox lives")
-                .remedy("its tenant can move its end within that, with `set_timeout`"));
-        }
         if self.time_left().saturating_add(by) > MAX_TIME_LEFT {
             return Err(Failure::new(step, "the end would be over 365 days away").remedy("ask for less"));
         }

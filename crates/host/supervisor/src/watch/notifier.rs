@@ -90,7 +90,7 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> Option<JoinHandle<()>> {
 fn print(text: &str) {
     let is_raw = tcgetattr(stderr()).is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
     let line = format!("cofferdam: {text}{}\n", if is_raw { "\r" } else { "" });
-    let _ = crate::stdio::write_all(stderr(), line.as_bytes());
+    let _ = cofferdam_stdio::write_all(stderr(), line.as_bytes());
 }
 
 /// So that a flood of lesser alerts cannot use up the time.

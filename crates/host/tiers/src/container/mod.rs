@@ -37,7 +37,7 @@ fn plan(blueprint: &Blueprint, guards: &Guards) -> JailPlan {
     plan.entries.extend(["/proc/keys", "/proc/cmdline"].map(|path| Entry::new(path, Kind::Hide)));
     plan.resources = resources(&blueprint.spec);
     (plan.reports_calls, plan.audits_files) = (true, blueprint.audits_files);
-    plan.shows_calls = blueprint.spec.is_learning;
+    plan.shows_calls = blueprint.spec.shows_calls;
     plan.decoys.clone_from(&blueprint.decoys);
     blueprint.spec.weaken(&mut plan);
     plan

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cofferdam_blueprint::Program;
-use cofferdam_jail::Jail;
+use cofferdam_jail::Packer;
 use cofferdam_policy::printable;
 use cofferdam_state::registry::check_name;
 use cofferdam_state::snapshot::Draft;
@@ -62,8 +62,8 @@ impl Checkpointer {
         errors.first().map_or(Ok(()), |error| Err(Failure::new(step, printable(error.as_bytes(), 400))))
     }
 
-    fn save_paused(&self, jail: &Jail, draft: &mut Draft, with_memory: bool) -> Result<Option<String>> {
-        draft.add_archive(jail.pack(ROOT)?)?;
+    fn save_paused(&self, packer: &Packer, draft: &mut Draft, with_memory: bool) -> Result<Option<String>> {
+        draft.add_archive(packer.pack(ROOT)?)?;
         if !with_memory {
             return Ok(None);
         }
@@ -110,9 +110,9 @@ impl Checkpointer {
 }
 
 impl Snapshotter for Checkpointer {
-    fn save(&mut self, jail: &Jail, draft: &mut Draft, with_memory: bool) -> BootResult<Option<String>> {
+    fn save(&mut self, packer: &Packer, draft: &mut Draft, with_memory: bool) -> BootResult<Option<String>> {
         self.order(&["pause"])?;
-        let saved = self.save_paused(jail, draft, with_memory);
+        let saved = self.save_paused(packer, draft, with_memory);
         self.order(&["resume"])?;
         Ok(saved?)
     }

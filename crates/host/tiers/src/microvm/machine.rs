@@ -11,7 +11,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use cofferdam_blueprint::{Spec, host_file};
-use cofferdam_jail::{Access, Jail, JailPlan, Launcher};
+use cofferdam_jail::{Access, JailPlan, Launcher, Packer};
 use cofferdam_kernel::{Cpio, Kernel};
 use cofferdam_policy::Vmm;
 use cofferdam_state::snapshot::{Draft, FILES};
@@ -207,7 +207,7 @@ pub(super) struct Live {
 }
 
 impl Snapshotter for Live {
-    fn save(&mut self, _: &Jail, draft: &mut Draft, with_memory: bool) -> BootResult<Option<String>> {
+    fn save(&mut self, _: &Packer, draft: &mut Draft, with_memory: bool) -> BootResult<Option<String>> {
         let Self { machine, control, engine } = self;
         machine.set_paused(control, true)?;
         let mut save = || {

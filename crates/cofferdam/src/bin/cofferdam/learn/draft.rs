@@ -4,8 +4,9 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 
 use cofferdam_policy::{Egress, Files, Policy, PolicyPath, Size, Timeout, UpstreamProxy, printable};
-use cofferdam_supervisor::Lessons;
 use toml_edit::{Array, DocumentMut, Item, TableLike, Value};
+
+use super::learner::Lessons;
 
 const START: &str =
     "# Learned by `cofferdam learn` from what a command did. Review it before you rely on it.\nversion = 1\n";

@@ -1,6 +1,7 @@
 //! `cofferdam learn`.
 
 mod draft;
+mod learner;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use clap::Args;
 use cofferdam_options::paths::{absolute, path};
 use cofferdam_options::{load, print};
 use cofferdam_policy::{Limits, Policy};
-use cofferdam_supervisor::status;
+use cofferdam_supervisor::{Oversight, status};
 use cofferdam_wire::{Failure, Step};
 
 use self::draft::Draft;
@@ -86,15 +87,17 @@ pub fn run(Arguments { output, mut run }: Arguments) -> Status {
     };
     spec.policy =
         Policy { limits, syscalls: Default::default(), programs: Default::default(), ..asked.clone() };
-    spec.is_learning = true;
+    (spec.allows_public_hosts, spec.shows_calls) = (true, true);
     spec.policy_files.push(output.clone());
-    let outcome = run::supervise(spec, quiet)?;
+    let (learner, lessons) = learner::Learner::new();
+    let outcome =
+        run::supervise(spec, Oversight { observer: Some(Box::new(learner)), ..Oversight::default() }, quiet)?;
 
-    let Some(lessons) = outcome.lessons.as_ref().filter(|_| !(122..=127).contains(&outcome.status)) else {
+    let Some(lessons) = lessons.try_recv().ok().filter(|_| !(122..=127).contains(&outcome.status)) else {
         print::note("the command did not run its course, so nothing was learned");
         return Ok(if outcome.status == 0 { status::FAILED_AFTER_START } else { outcome.status });
     };
-    let added = draft.add_lessons(&Policy { isolation: before.isolation, ..asked.clone() }, lessons);
+    let added = draft.add_lessons(&Policy { isolation: before.isolation, ..asked.clone() }, &lessons);
     if let Err(failure) = save(&output, &draft.to_string()).step(step) {
         print::note(failure);
         return Ok(status::FAILED_AFTER_START);

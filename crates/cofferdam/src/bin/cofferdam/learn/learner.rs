@@ -8,12 +8,14 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use cofferdam_blueprint::Blueprint;
-use cofferdam_jail::{Enforcement, Layers, Listener, call_name};
+use cofferdam_jail::{Enforcement, Jail, Listener, call_name};
 use cofferdam_policy::Destination;
+use cofferdam_supervisor::Observer;
 use cofferdam_sys::confine::{continue_notification, next_notification};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::{Result, Step};
@@ -53,25 +55,38 @@ pub struct Lessons {
     pub has_cgroups: bool,
 }
 
-pub(crate) struct Learner(JoinHandle<Lessons>);
+pub struct Learner {
+    watcher: Option<JoinHandle<Lessons>>,
+    lessons: Sender<Lessons>,
+}
 
 impl Learner {
-    /// The jail's calls wait for this, so start it at once.
-    pub fn start(listener: Listener, layers: &Layers) -> Result<Self> {
+    /// The receiver has the lessons once the sandbox has ended.
+    pub fn new() -> (Self, Receiver<Lessons>) {
+        let (lessons, receiver) = channel();
+        (Self { watcher: None, lessons }, receiver)
+    }
+}
+
+impl Observer for Learner {
+    fn booted(&mut self, jail: &mut Jail) -> Result<()> {
+        let Some(listener) = jail.sensors.calls.take() else { return Ok(()) };
+        let layers = jail.layers();
         let has_cgroups = [layers.memory, layers.pids].iter().all(|how| *how != Enforcement::Rlimit);
         let init = layers.pid.unsigned_abs();
         let work = move || {
             let _ = cofferdam_sys::signal::block_all();
             Lessons { has_cgroups, ..watch(&listener, init) }
         };
-        std::thread::Builder::new().spawn(work).map(Self).step("start learning")
+        self.watcher = Some(std::thread::Builder::new().spawn(work).step("start learning")?);
+        Ok(())
     }
 
-    /// Call it once the sandbox is gone.
-    pub fn finish(self, destinations: BTreeMap<Destination, u64>, blueprint: &Blueprint) -> Option<Lessons> {
-        let lessons = self.0.join().ok()?;
-        let programs = lessons.programs.iter().map(|path| as_rule(path, blueprint)).collect();
-        Some(Lessons { destinations, programs, ..lessons })
+    fn ended(self: Box<Self>, blueprint: &Blueprint, destinations: BTreeMap<Destination, u64>) {
+        if let Some(Ok(lessons)) = self.watcher.map(JoinHandle::join) {
+            let programs = lessons.programs.iter().map(|path| as_rule(path, blueprint)).collect();
+            let _ = self.lessons.send(Lessons { destinations, programs, ..lessons });
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use super::terminal::ScreenFilter;
 use super::{Done, write_all};
 
 /// More than a pipe holds. A process that the command left behind may write for ever.
-pub(crate) const LAST_BYTES: usize = 2 << 20;
+pub const LAST_BYTES: usize = 2 << 20;
 const TAIL_BYTES: usize = 4 << 10;
 
 pub(super) type Copied = (Vec<u8>, Option<OwnedFd>);

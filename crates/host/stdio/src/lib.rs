@@ -17,16 +17,16 @@ use cofferdam_sys::signal;
 use cofferdam_sys::signal::Signal;
 use cofferdam_sys::wait::ready;
 use cofferdam_wire::init::{Stream, Streams, Terminal};
-pub(crate) use output::LAST_BYTES;
+pub use output::LAST_BYTES;
 use rustix::event::PollFlags;
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{LocalModes, isatty, tcgetattr};
-pub(crate) use terminal::{CallerTerminal, GUARD_ARGUMENT, guard_terminal};
+pub use terminal::{CallerTerminal, GUARD_ARGUMENT, guard_terminal};
 
 /// Mirrors the caller's streams: a terminal for each that is one, and a pipe for each that is not.
-pub(crate) fn plan() -> Streams {
+pub fn plan() -> Streams {
     let kind = |fd| if isatty(fd) { Stream::Terminal } else { Stream::Pipe };
     let identity = |fd| fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
     let input = kind(stdin());
@@ -73,7 +73,7 @@ impl Done {
     }
 }
 
-pub(crate) fn write_all(to: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
+pub fn write_all(to: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(&to, bytes) {
             Ok(written) => bytes = &bytes[written..],
@@ -85,7 +85,7 @@ pub(crate) fn write_all(to: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
 }
 
 /// The threads that copy the streams.
-pub(crate) struct Relays {
+pub struct Relays {
     done: PipeWriter,
     input: Option<JoinHandle<()>>,
     /// The last one carries the command's errors.

@@ -16,7 +16,7 @@ use rustix::stdio::stderr;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
 /// The first argument of the process that runs [`guard_terminal`].
-pub(crate) const GUARD_ARGUMENT: &str = "__terminal-guard";
+pub const GUARD_ARGUMENT: &str = "__terminal-guard";
 
 #[derive(Default)]
 pub(super) struct Keys {
@@ -24,7 +24,7 @@ pub(super) struct Keys {
     pub interrupt_typed: AtomicBool,
 }
 
-pub(crate) struct CallerTerminal {
+pub struct CallerTerminal {
     screen: BorrowedFd<'static>,
     /// Whether it should be raw.
     pub(super) interactive: bool,
@@ -170,7 +170,7 @@ impl Drop for CallerTerminal {
 
 /// Holds the terminal on standard error raw until standard input closes, and then writes that input's last line
 /// to it. It is a process of its own so that the terminal comes back even when the supervisor is killed.
-pub(crate) fn guard_terminal() -> io::Result<()> {
+pub fn guard_terminal() -> io::Result<()> {
     signal::block(&[Signal::TTOU, Signal::TERM, Signal::INT, Signal::HUP])?;
     let saved = tcgetattr(stderr())?;
     let mut raw = saved.clone();
