@@ -2,7 +2,7 @@
 //!
 //! Run it in an empty directory: `cargo run --example attempts`.
 
-use cofferdam::{Builder, Command};
+use cofferdam::{Builder, Command, ErrorKind};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     cofferdam::init();
@@ -20,6 +20,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             println!("applied {:?}", attempt.apply()?.applied);
         }
         attempt.remove()?;
+    }
+    match base.rollback("before") {
+        Err(error) if error.kind() == ErrorKind::NotFound => println!("there is no snapshot to go back to"),
+        other => other?,
     }
     Ok(base.remove()?)
 }

@@ -28,6 +28,7 @@ mod sandbox;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use builder::Builder;
+pub use cofferdam_wire::ErrorKind;
 use cofferdam_wire::Failure;
 pub use command::{Command, Output};
 pub use sandbox::{Applied, Sandbox};
@@ -58,6 +59,13 @@ fn check_ready() -> Result<(), Error> {
 /// What failed. Its text names the step, the cause and, where one is known, the remedy.
 #[derive(Debug)]
 pub struct Error(Failure);
+
+impl Error {
+    /// The sort of error, for a caller that acts on it.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind()
+    }
+}
 
 impl std::fmt::Display for Error {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::fd::OwnedFd;
 
-use cofferdam_sys::process::fork;
+use cofferdam_sys::process::run_in_child;
 use cofferdam_wire::{Failure, Result, Step};
 use rustix::process::{Gid, Pid, Uid, WaitOptions, getegid, geteuid, getpid};
 use rustix::thread::UnshareFlags;
@@ -83,7 +83,7 @@ impl Identity {
         use std::os::fd::AsRawFd;
         let step = "make a user namespace for an id-mapped mount";
         let (reader, writer) = std::io::pipe().step(step)?;
-        let holder = fork(UnshareFlags::NEWUSER, None, &[reader.as_raw_fd()], || {
+        let holder = run_in_child(UnshareFlags::NEWUSER, None, &[reader.as_raw_fd()], || {
             i32::from(rustix::io::read(&reader, &mut [0]).is_err())
         })
         .step(step)?;

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use cofferdam_sys::process::{Forked, close_inherited, fork, release_code};
+use cofferdam_sys::process::{Forked, close_inherited, release_code, run_in_child};
 use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::{Channel, Failure, Result, Step};
@@ -88,14 +88,15 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
     namespaces.set(UnshareFlags::NEWPID, plan.has("pid-namespace"));
     namespaces.set(UnshareFlags::NEWIPC, plan.has("ipc-namespace"));
     namespaces.set(UnshareFlags::NEWNET, plan.network == Network::Loopback);
-    let forked = fork(namespaces, cgroups.unified(), &kept, || if init.confine() { role(fds) } else { 1 })
-        // The kernel's own words for this would blame a disk.
-        .map_err(|error| match error.kind() {
-            std::io::ErrorKind::StorageFull => "a limit on their number is reached".into(),
-            _ => error.to_string(),
-        })
-        .step("make the jail's namespaces")
-        .map_err(|error| error.remedy(namespace_remedy()))?;
+    let forked =
+        run_in_child(namespaces, cgroups.unified(), &kept, || if init.confine() { role(fds) } else { 1 })
+            // The kernel's own words for this would blame a disk.
+            .map_err(|error| match error.kind() {
+                std::io::ErrorKind::StorageFull => "a limit on their number is reached".into(),
+                _ => error.to_string(),
+            })
+            .step("make the jail's namespaces")
+            .map_err(|error| error.remedy(namespace_remedy()))?;
     let (pid, exited) = (forked.pid, forked.pidfd.try_clone());
     let mut first = FirstProcess(Some(forked));
     let exited = exited.step("watch the jail")?;

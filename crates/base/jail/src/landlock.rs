@@ -17,16 +17,22 @@ const OLDEST_ABI: i32 = 2;
 /// The newest ABI whose rights the rules below have been weighed against.
 const NEWEST_ABI: i32 = 9;
 
-/// Confines the calling thread, which is inside the finished root. Returns the kernel's ABI version.
-pub(crate) fn enforce(plan: &JailPlan) -> Result<i32> {
-    let remedy = "Cofferdam needs Linux 5.19 or later, with `landlock` in the `lsm=` boot parameter";
+const REMEDY: &str = "Cofferdam needs Linux 5.19 or later, with `landlock` in the `lsm=` boot parameter";
+
+fn version() -> Result<i32> {
     let version =
-        cofferdam_sys::confine::landlock_abi().step("use Landlock").map_err(|error| error.remedy(remedy))?;
+        cofferdam_sys::confine::landlock_abi().step("use Landlock").map_err(|error| error.remedy(REMEDY))?;
     if version < OLDEST_ABI {
         return Err(
-            Failure::new("use Landlock", format_args!("this kernel has ABI {version}")).remedy(remedy)
+            Failure::new("use Landlock", format_args!("this kernel has ABI {version}")).remedy(REMEDY)
         );
     }
+    Ok(version)
+}
+
+/// Confines the calling thread, which is inside the finished root. Returns the kernel's ABI version.
+pub(crate) fn enforce(plan: &JailPlan) -> Result<i32> {
+    let version = version()?;
     let abi = ABI::from(version.min(NEWEST_ABI));
 
     let step = "make the Landlock ruleset";
@@ -72,7 +78,7 @@ pub(crate) fn enforce(plan: &JailPlan) -> Result<i32> {
     match ruleset.restrict_self().step("enforce Landlock")?.ruleset {
         RulesetStatus::FullyEnforced => Ok(version),
         status => {
-            Err(Failure::new("enforce Landlock", format_args!("the ruleset is {status:?}")).remedy(remedy))
+            Err(Failure::new("enforce Landlock", format_args!("the ruleset is {status:?}")).remedy(REMEDY))
         }
     }
 }
@@ -91,4 +97,16 @@ fn rights(kind: &Kind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         Kind::Proc => Some(contents),
         Kind::Symlink(_) | Kind::Pin | Kind::Lock | Kind::Hide => None,
     }
+}
+
+/// For a process that has no jail: it can then only read, and only beneath those of `paths` that exist.
+pub(crate) fn allow_only_reading(paths: &[std::path::PathBuf]) -> Result<()> {
+    let (abi, step) = (ABI::from(version()?.min(NEWEST_ABI)), "enforce Landlock");
+    let rules = landlock::path_beneath_rules(paths, AccessFs::ReadFile | AccessFs::ReadDir);
+    let ruleset = Ruleset::default().handle_access(AccessFs::from_all(abi)).and_then(Ruleset::create);
+    let status = ruleset.and_then(|ruleset| ruleset.add_rules(rules)?.restrict_self()).step(step)?.ruleset;
+    if status == RulesetStatus::NotEnforced {
+        return Err(Failure::new(step, "the kernel did not take the ruleset").remedy(REMEDY));
+    }
+    Ok(())
 }

@@ -10,6 +10,7 @@ mod family;
 mod freezer;
 mod id_range;
 mod identity;
+mod in_place;
 mod init;
 mod keeper;
 mod landlock;
@@ -22,13 +23,14 @@ mod seccomp;
 mod usage;
 mod written;
 
+pub use in_place::confine_in_place;
 pub use init::drop_privileges;
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
 pub use launcher::{Jail, Launcher, Notice, Packer, Sensors};
-pub use plan::{Access, Enforce, Entry, Filter, JailPlan, Kind, Limit, Network, Resources, Restore};
+pub use plan::{Access, Enforce, Entry, JailPlan, Kind, Limit, Network, Resources, Restore};
 pub use report::{Ending, Enforcement, Layers, Resource};
 pub use seccomp::{
-    Hearer, Imported, Listener, Narrowed, Profile, Refusals, Waiting, call_name, enforce as enforce_filter,
-    import_oci, is_always_allowed, is_ever_allowed, reported_as,
+    Filter, Hearer, Imported, Listener, Narrowed, Profile, Refusals, Waiting, call_name,
+    enforce as enforce_filter, import_oci, is_always_allowed, is_ever_allowed, reported_as,
 };
 pub use usage::Usage;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use cofferdam_wire::path_bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::seccomp::Profile;
+use crate::seccomp::{Filter, Profile};
 
 /// Everything about one jail. Some layers have no field because no plan can loosen them: the user, mount, pid,
 /// ipc, uts and cgroup namespaces, an unprivileged host user, and `no_new_privs`.
@@ -100,21 +100,6 @@ pub enum Restore {
     Whole,
     /// A damaged archive is read as far as it goes.
     Salvage,
-}
-
-/// A seccomp allowlist, from the files in `seccomp/`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Filter {
-    Workload,
-    Proxy,
-    Unpacker,
-    Shim,
-    Qemu,
-    Firecracker,
-    Runsc,
-    Mke2fs,
-    FrontEnd,
-    Gateway,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -48,7 +48,7 @@ impl Written<'_> {
             .collect();
         let pack =
             || i32::from(Packer::write(out, Fidelity::Exact, |packer| self.fill(top, packer)).is_err());
-        let child = cofferdam_sys::process::fork(UnshareFlags::empty(), None, &kept, pack)?;
+        let child = cofferdam_sys::process::run_in_child(UnshareFlags::empty(), None, &kept, pack)?;
         Ok(rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(child.pid), WaitOptions::empty()))
             .map(drop)?)
     }

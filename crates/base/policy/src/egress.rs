@@ -1,83 +1,16 @@
 //! The egress decision, which is made from the name alone, before any look-up.
 
 use std::collections::HashMap;
-use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
-
+use crate::destination::Destination;
 use crate::entry::Entry;
-use crate::host::{Host, split_port};
+use crate::host::Host;
 use crate::network::Network;
 use crate::path::RequestPath;
 use crate::refusal::Refusal;
-use crate::rule::{Rule, url_authority};
-use crate::text::InvalidValue;
-
-/// The name by which a sandbox reaches the host's loopback, since its own `localhost` is private.
-pub const LOOPBACK_NAME: &str = "host.cofferdam.internal";
-
-/// Where a connection is meant to go.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Destination {
-    pub host: Host,
-    pub port: u16,
-}
-
-impl Destination {
-    /// Parses `HOST[:PORT]`.
-    pub fn parse(authority: &str, default_port: u16) -> Result<Self, InvalidValue> {
-        let (host, port) = split_port(authority)?;
-        Ok(Self { host: host.parse()?, port: port.unwrap_or(default_port) })
-    }
-
-    /// Parses `HOST[:PORT]` or a URL, as a person would type it.
-    pub fn parse_leniently(text: &str) -> Result<Self, InvalidValue> {
-        Self::parse(url_authority(text).unwrap_or(text), if text.starts_with("http://") { 80 } else { 443 })
-    }
-
-    pub(crate) fn is_web(&self) -> bool {
-        matches!(self.port, 80 | 443)
-    }
-
-    /// The hosts whose rules cover this destination.
-    fn identities(&self) -> Vec<Host> {
-        match &self.host {
-            Host::Name(name) if name == LOOPBACK_NAME => {
-                vec![Host::Address(Ipv4Addr::LOCALHOST.into()), Host::Address(Ipv6Addr::LOCALHOST.into())]
-            }
-            host => vec![host.clone()],
-        }
-    }
-
-    /// The narrowest rule that covers this destination.
-    pub fn rule(&self) -> Rule {
-        self.rule_with(!self.is_web())
-    }
-
-    fn rule_with(&self, name_port: bool) -> Rule {
-        let host = match &self.host {
-            Host::Name(name) if name == LOOPBACK_NAME || name == "localhost" => {
-                Host::Address(Ipv4Addr::LOCALHOST.into())
-            }
-            host => host.clone(),
-        };
-        Rule { host, subdomains: false, port: name_port.then_some(self.port) }
-    }
-
-    /// The `--allow` flag for this destination, ready for a shell.
-    pub(crate) fn allow_flag(&self, name_port: bool) -> String {
-        let rule = self.rule_with(name_port).to_string();
-        if rule.starts_with('[') { format!("--allow '{rule}'") } else { format!("--allow {rule}") }
-    }
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}:{}", self.host, self.port)
-    }
-}
+use crate::rule::Rule;
 
 /// Leave to connect.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -272,6 +205,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::host::LOOPBACK_NAME;
 
     fn decide(allow: &[&str], resolve: &[&str], target: &str) -> Result<Permit, Refusal> {
         let network = Network {

@@ -80,6 +80,9 @@ pub(crate) fn split_port(text: &str) -> Result<(&str, Option<u16>), InvalidValue
     }
 }
 
+/// The name by which a sandbox reaches the host's loopback, since its own `localhost` is private.
+pub const LOOPBACK_NAME: &str = "host.cofferdam.internal";
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

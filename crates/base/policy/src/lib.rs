@@ -2,6 +2,7 @@
 
 mod address;
 mod compose;
+mod destination;
 mod egress;
 mod entry;
 mod host;
@@ -10,6 +11,7 @@ mod network;
 mod parse;
 mod path;
 mod policy;
+mod policy_path;
 mod refusal;
 mod rule;
 mod text;
@@ -18,15 +20,17 @@ mod watch;
 
 pub use address::is_public;
 pub use compose::Layers;
-pub use egress::{Destination, Egress, LOOPBACK_NAME, Permit, Route};
+pub use destination::Destination;
+pub use egress::{Egress, Permit, Route};
 pub use entry::Entry;
-pub use host::Host;
+pub use host::{Host, LOOPBACK_NAME};
 pub use network::{Network, Publish, Secret, UpstreamProxy};
 pub use parse::{MAX_FILE_BYTES, ParseError, parse_versioned, toml_text};
 pub use policy::{
-    Environment, Files, HostRequirements, Isolation, Limits, Policy, PolicyPath, Programs, Syscalls,
-    Terminal, Variable, Vmm, Workspace, WorkspaceMode, WorkspacePath, defaults,
+    Environment, Files, HostRequirements, Isolation, Limits, Policy, Programs, Syscalls, Terminal, Variable,
+    Vmm, Workspace, WorkspaceMode, WorkspacePath, defaults,
 };
+pub use policy_path::PolicyPath;
 pub use refusal::Refusal;
 pub use rule::{Pin, Rule};
 pub use text::{InvalidValue, decode, printable};

@@ -7,10 +7,10 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::egress::Destination;
+use crate::destination::Destination;
 use crate::entry::Entry;
 use crate::host::Host;
-use crate::policy::PolicyPath;
+use crate::policy_path::PolicyPath;
 use crate::rule::{Pin, Rule};
 use crate::text::{InvalidValue, text_value};
 use crate::units::Size;

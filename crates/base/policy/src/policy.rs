@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::network::Network;
+use crate::policy_path::PolicyPath;
 use crate::text::{InvalidValue, keywords, text_value};
 use crate::units::{Cpus, Pids, Size, Timeout};
 use crate::watch::Watch;
@@ -208,22 +209,6 @@ impl Policy {
     }
 }
 
-impl PolicyPath {
-    /// Makes it absolute: `~` becomes `home`, and a relative path starts at `base`.
-    pub fn anchor(&mut self, base: &Path, home: Option<&Path>) -> Result<(), InvalidValue> {
-        let full = match (self.0.strip_prefix("~"), home) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            (Ok(_), None) => {
-                let problem = "starts with `~`, but HOME is not set; set it, or write the whole path";
-                return Err(InvalidValue::new(&self.to_string(), problem));
-            }
-            (Err(_), _) => base.join(&self.0),
-        };
-        self.0 = full.components().collect();
-        Ok(())
-    }
-}
-
 keywords!(
     /// What stands between the workload and the host's kernel.
     Isolation, "an isolation tier", { Container = "container", Gvisor = "gvisor", Microvm = "microvm" }
@@ -243,36 +228,6 @@ keywords!(
     /// Which escape sequences reach the caller's terminal: those that draw, or all.
     Terminal, "a terminal mode", { Filtered = "filtered", Raw = "raw" }
 );
-
-/// A path on the host.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PolicyPath(pub PathBuf);
-
-impl FromStr for PolicyPath {
-    type Err = InvalidValue;
-
-    fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        let problem = if text.is_empty() || text.contains('\0') {
-            "is not a path; write one such as `data` or `~/.pyenv`"
-        } else if text.contains('*') {
-            // Taken literally, `hide = ["*.pem"]` would hide nothing and say nothing.
-            "is a pattern, but only plain paths work here; list each path, or the directory that holds them"
-        } else if text.starts_with('$') {
-            "starts with a variable, which is not expanded; write `~` for the home directory"
-        } else {
-            return Ok(Self(text.into()));
-        };
-        Err(InvalidValue::new(text, problem))
-    }
-}
-
-impl fmt::Display for PolicyPath {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.display().fmt(formatter)
-    }
-}
-
-text_value!(PolicyPath, "a path in quotes");
 
 /// A path inside the workspace, relative to its top.
 #[derive(Clone, Debug, PartialEq, Eq)]

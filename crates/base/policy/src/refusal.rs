@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::egress::Destination;
+use crate::destination::Destination;
 use crate::host::Host;
 use crate::text::printable;
 

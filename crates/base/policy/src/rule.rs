@@ -4,8 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use crate::egress::LOOPBACK_NAME;
-use crate::host::{Host, split_port};
+use crate::host::{Host, LOOPBACK_NAME, split_port};
 use crate::text::{InvalidValue, text_value};
 
 /// `HOST[:PORT]` or `*.DOMAIN[:PORT]`.
@@ -30,15 +29,6 @@ impl Rule {
             (_, true) => Some(Self { port: self.port, ..other.clone() }),
             _ => None,
         }
-    }
-
-    /// A destination that this covers.
-    pub fn example(&self) -> crate::Destination {
-        let host = match &self.host {
-            Host::Name(domain) if self.subdomains => Host::Name(format!("any.{domain}")),
-            host => host.clone(),
-        };
-        crate::Destination { host, port: self.port.unwrap_or(443) }
     }
 
     /// Whatever the port.

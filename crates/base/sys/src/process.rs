@@ -11,7 +11,7 @@ use rustix::thread::UnshareFlags;
 
 use crate::{check, signal};
 
-/// A child made by [`fork`].
+/// A child made by [`run_in_child`].
 pub struct Forked {
     pub pid: Pid,
     pub pidfd: OwnedFd,
@@ -22,7 +22,7 @@ pub struct Forked {
 /// The copy exits with the status that `child` returns. Of the descriptors above 2 it has only those in
 /// `keep`, so `child` must use no other that it captured. What `child` owns is dropped in the parent.
 /// A process with several threads is refused.
-pub fn fork(
+pub fn run_in_child(
     namespaces: UnshareFlags,
     cgroup: Option<BorrowedFd<'_>>,
     keep: &[RawFd],
@@ -34,7 +34,8 @@ pub fn fork(
 
     let mut pidfd: RawFd = -1;
     let flags = u64::from(namespaces.bits() | libc::CLONE_PIDFD.unsigned_abs());
-    let pid = check(clone(flags, cgroup, &mut pidfd))?;
+    // SAFETY: the `unshare` above has shown that there is one thread, and only this one could have started another.
+    let pid = check(unsafe { fork(flags, cgroup, &mut pidfd) })?;
     let Some(pid) = Pid::from_raw(i32::try_from(pid).map_err(io::Error::other)?) else {
         let status = match close_all_but(keep) {
             Ok(()) => catch_unwind(AssertUnwindSafe(child)).unwrap_or(1),
@@ -48,7 +49,12 @@ pub fn fork(
 }
 
 /// Uses `clone3` only when it must, because container runtimes commonly refuse it.
-fn clone(flags: u64, cgroup: Option<BorrowedFd<'_>>, pidfd: &mut RawFd) -> libc::c_long {
+///
+/// # Safety
+///
+/// The process must have one thread. The child would otherwise inherit locks, the allocator's among them, that no thread
+/// of its own will release. `flags` must not share memory or descriptors.
+unsafe fn fork(flags: u64, cgroup: Option<BorrowedFd<'_>>, pidfd: &mut RawFd) -> libc::c_long {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
     let exit_signal = u64::from(libc::SIGCHLD.unsigned_abs());
     let pidfd = std::ptr::from_mut(pidfd);
@@ -81,7 +87,7 @@ fn close_all_but(keep: &[RawFd]) -> io::Result<()> {
     for stop in stops {
         if first < stop {
             // SAFETY: no owner of these descriptors runs again: either none exists yet (`close_inherited`),
-            // or it lives in a stack frame that the child of `fork` never returns to.
+            // or it lives in a stack frame that the child of `run_in_child` never returns to.
             check(unsafe { libc::syscall(libc::SYS_close_range, first, stop - 1, 0) })?;
         }
         first = stop.saturating_add(1);

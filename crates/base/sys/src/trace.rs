@@ -79,7 +79,7 @@ pub fn cancel_call<T>(_: Pid, _: impl FnOnce(u32, [u64; 6]) -> (i32, T)) -> io::
     Err(io::ErrorKind::Unsupported.into())
 }
 
-/// Runs `child` in a copy of this process, which keeps every descriptor. Unlike `process::fork`, it needs nothing
+/// Runs `child` in a copy of this process, which keeps every descriptor. Unlike `process::run_in_child`, it needs nothing
 /// that gVisor lacks. A process with several threads is refused. Returns the copy's pid.
 pub fn fork_tracer(child: impl FnOnce() -> i32) -> io::Result<i32> {
     if std::fs::read_dir("/proc/self/task")?.count() != 1 {

@@ -4,27 +4,61 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The step that failed, why, and what to do about it. It is text, so that it can cross a channel.
+/// The sorts of error that a caller can act on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Any other. The text says more.
+    #[default]
+    Other,
+    /// No sandbox or snapshot has that name.
+    NotFound,
+    /// A sandbox or a snapshot has that name already.
+    AlreadyExists,
+    /// The sandbox has ended, or is ending.
+    Stopped,
+    /// The sandbox is paused, or an alert has frozen it.
+    Paused,
+    /// A disk, or a quota on one, is full.
+    StorageFull,
+}
+
+/// The step that failed, why, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub struct Failure {
     step: String,
     cause: String,
     remedy: Option<String>,
     detail: String,
+    /// The first release's messages have no room for it, so one that needs it carries it alongside.
+    #[serde(skip)]
+    kind: ErrorKind,
 }
 
 impl Failure {
     pub fn new(step: impl fmt::Display, cause: impl fmt::Display) -> Self {
-        Self { step: step.to_string(), cause: cause.to_string(), remedy: None, detail: String::new() }
+        Self {
+            step: step.to_string(),
+            cause: cause.to_string(),
+            remedy: None,
+            detail: String::new(),
+            kind: ErrorKind::Other,
+        }
     }
 
     pub fn failed_step(&self) -> &str {
         &self.step
     }
 
-    /// Whether a disk, or a quota on one, was full. The cause is text by now, so this goes by the error's number.
-    pub fn is_out_of_space(&self) -> bool {
-        ["(os error 28)", "(os error 122)"].iter().any(|number| self.cause.contains(number))
+    /// A full disk is told by the error's number, since it may have come from another process as text.
+    pub fn kind(&self) -> ErrorKind {
+        let is_full = ["(os error 28)", "(os error 122)"].iter().any(|number| self.cause.contains(number));
+        if is_full { ErrorKind::StorageFull } else { self.kind }
+    }
+
+    #[must_use]
+    pub fn of_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
     }
 
     #[must_use]

@@ -7,11 +7,10 @@
 //!
 //! Snapshots hold inits of earlier releases. So a variant is only ever appended, and no field changes.
 
-use std::ffi::OsString;
-
 use serde::{Deserialize, Serialize};
 
 use crate::Message;
+pub use crate::command::{Bpf, Command, Ending, Stream, Streams, Terminal, WindowSize};
 use crate::job::{JobEvent, JobId, JobRequest, Transfer};
 
 /// The port on the sandbox's loopback that leads to the proxy. It is above Linux's ephemeral range, and far
@@ -53,55 +52,6 @@ pub enum Request {
 
 impl Message for Request {
     const MAX_BYTES: usize = 8 << 20;
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Command {
-    pub arguments: Vec<OsString>,
-    pub environment: Vec<(OsString, OsString)>,
-    pub directory: OsString,
-    pub streams: Streams,
-    /// A further seccomp filter, for the command alone.
-    pub filter: Option<Bpf>,
-    /// If given, the only files and directories from which the command may execute.
-    pub programs: Option<Vec<OsString>>,
-}
-
-/// Instructions, as `code`, `jt`, `jf` and `k`.
-pub type Bpf = Vec<(u16, u8, u8, u32)>;
-
-/// How the command's standard streams are connected.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Streams {
-    pub input: Stream,
-    pub output: Stream,
-    /// `None` shares the output's stream, which keeps the two in order.
-    pub error: Option<Stream>,
-    pub terminal: Option<Terminal>,
-}
-
-impl Streams {
-    pub const PIPES: Self =
-        Self { input: Stream::Pipe, output: Stream::Pipe, error: Some(Stream::Pipe), terminal: None };
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stream {
-    Pipe,
-    Terminal,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Terminal {
-    pub size: WindowSize,
-    /// The caller's terminal is raw, so this one does the echoing and the output processing.
-    pub interactive: bool,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct WindowSize {
-    pub rows: u16,
-    pub columns: u16,
 }
 
 /// A claim by init. The host bounds it, and escapes its text before showing it.
@@ -183,12 +133,4 @@ pub enum Limit {
 
 impl Message for Event {
     const MAX_BYTES: usize = 16 << 10;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ending {
-    Exited(u8),
-    Signalled(u8),
-    /// The command could not be executed, for this `errno`.
-    NotStarted(i32),
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
-use crate::init::{Command, Ending, WindowSize};
+use crate::command::{Command, Ending, WindowSize};
 
 /// Random, so that no job that lives on in a snapshot is taken for a later one.
 pub type JobId = u64;

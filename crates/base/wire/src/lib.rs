@@ -5,6 +5,7 @@
 
 mod bytes;
 mod channel;
+mod command;
 mod failure;
 pub mod init;
 pub mod job;
@@ -13,5 +14,5 @@ mod sinks;
 
 pub use bytes::{hex, random_hex, read_within};
 pub use channel::{Channel, ChannelError, Message};
-pub use failure::{Failure, Result, Step};
+pub use failure::{ErrorKind, Failure, Result, Step};
 pub use sinks::Sinks;

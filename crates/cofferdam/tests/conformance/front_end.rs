@@ -16,6 +16,7 @@ use serde_json::Value;
 use crate::support::{Case, Ran, children, eventually, kill, status_field, unused_address};
 
 crate::cases![
+    a_warden_refuses_a_starter_of_another_release[Container, RootCaller],
     the_front_end_is_jailed_and_is_replaced[Container, RootCaller],
     the_broker_checks_every_credential_itself[Container, RootCaller],
     requests_with_no_credential_are_limited[Container, RootCaller],
@@ -174,4 +175,21 @@ fn the_selftest_takes_its_place(case: &Case) {
         assert!(out.contains(part), "{out}");
     }
     case.host("rmdir tmp").succeeds();
+}
+
+fn a_warden_refuses_a_starter_of_another_release(case: &Case) {
+    use std::io::Read;
+    let answer = |version: &str| {
+        let (mut ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+        ours.shutdown(std::net::Shutdown::Write).unwrap();
+        case.command(&[], &case.binary)
+            .args(["__warden", version])
+            .stdin(std::os::fd::OwnedFd::from(theirs))
+            .finish();
+        let mut bytes = Vec::new();
+        ours.read_to_end(&mut bytes).unwrap();
+        String::from_utf8_lossy(&bytes).into_owned()
+    };
+    assert!(answer("1").contains("from one release"));
+    assert_eq!(answer("2"), "");
 }

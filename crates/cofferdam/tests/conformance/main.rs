@@ -104,8 +104,14 @@ const GROUPS: &[(&str, &[Definition])] = &[
 /// In CI, a skip is a failure unless this page gives its reason.
 const LISTED_SKIPS: &str = include_str!("../../../../docs/testing.md");
 
+/// A case that this page names always runs.
+const CLAIMS: &str = include_str!("../../../../SECURITY.md");
+
 fn runs_only_when_chosen(trial: &str) -> bool {
     let (tier, rest) = trial.split_once("::").unwrap();
+    if CLAIMS.contains(&format!("`{}`", rest.rsplit("::").next().unwrap())) {
+        return false;
+    }
     let mut lines = include_str!("only-when-chosen.txt")
         .lines()
         .filter_map(|line| line.strip_prefix(tier)?.strip_prefix(' '));

@@ -197,5 +197,6 @@ fn the_library_example_runs(case: &Case) {
     std::fs::copy(built, case.top.join("attempts")).unwrap();
     let out = case.host("../attempts").succeeds().out;
     assert!(out.starts_with("guess 41: status 1\nguess 42: status 0\ndiff --git a/answer.txt"), "{out}");
+    assert!(out.contains("there is no snapshot to go back to"), "{out}");
     assert_eq!((case.read("answer.txt"), case.order("ls -q").out), ("42\n".into(), String::new()));
 }

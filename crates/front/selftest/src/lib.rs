@@ -9,6 +9,7 @@ mod catalogue;
 mod front_end;
 mod launch;
 mod positions;
+mod prober;
 mod probes;
 mod verdict;
 
@@ -22,7 +23,7 @@ pub use verdict::{Finding, Position, Report, Verdict};
 pub fn play_internal_role() -> Option<u8> {
     let mut arguments = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
     match arguments.next()?.as_str() {
-        probes::ARGUMENT => Some(probes::main(&arguments.collect::<Vec<_>>())),
+        probes::ARGUMENT => Some(prober::main(&arguments.collect::<Vec<_>>())),
         launch::ARGUMENT => Some(launch::supervise(&arguments.next()?)),
         _ => None,
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::accounts::Account;
 use crate::error::{Code, Context, Result};
-use crate::server::USUAL_USER;
+use crate::service::USUAL_USER;
 
 /// The words after it are the user, the directory, which is made if need be, and the command.
 pub const ARGUMENT: &str = "__act";

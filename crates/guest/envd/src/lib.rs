@@ -5,6 +5,7 @@
 mod accounts;
 pub mod act;
 mod body;
+mod children;
 mod connect;
 mod error;
 mod files;
@@ -12,6 +13,7 @@ pub mod login;
 mod options;
 mod process;
 mod server;
+mod service;
 mod sudo;
 
 use std::io::Write;

@@ -11,7 +11,7 @@ use cofferdam_wire::{Result, Step};
 use rustix::time::{ClockId, Timespec};
 
 use crate::VSOCK_PORT;
-use crate::root::mount;
+use crate::mount::mount;
 
 pub(crate) const CGROUP: &str = "/cgroup/workload";
 const SETTINGS: [(&str, &str); 3] = [

@@ -3,6 +3,7 @@
 mod boot;
 mod gvisor;
 mod microvm;
+mod mount;
 mod root;
 mod thrash;
 mod tracer;

@@ -1,6 +1,5 @@
 //! A microVM's filesystem: the image and each share under a writable layer, all on the two disks.
 
-use std::ffi::CString;
 use std::fs::{File, Permissions};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, PermissionsExt, chown, symlink};
@@ -13,6 +12,7 @@ use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
 
 use crate::boot::{await_device, switch_disks};
+use crate::mount::mount;
 use crate::{Setup, WORK_LABEL, share_path, shares};
 
 pub(crate) const WORK: &str = "/work";
@@ -29,15 +29,6 @@ pub(crate) struct Layered {
     pub lower: PathBuf,
     pub merged: PathBuf,
     pub upper: PathBuf,
-}
-
-pub(crate) fn mount(kind: &str, source: &str, target: impl AsRef<Path>, options: &str) -> Result<()> {
-    let target = target.as_ref();
-    let step = format_args!("mount {}", target.display());
-    let mut flags = MountFlags::NOSUID | MountFlags::NOATIME;
-    flags.set(MountFlags::RDONLY, options == "ro");
-    fs::create_dir_all(target).step(step)?;
-    rustix::mount::mount(source, target, kind, flags, CString::new(options).step(step)?.as_c_str()).step(step)
 }
 
 fn overlay(lower: &str, name: &str, setup: &Setup) -> Result<()> {

@@ -1,21 +1,13 @@
 //! What a launch asks about the host.
 
-use std::fs;
-use std::fs::TryLockError;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::Duration;
 
 use cofferdam_wire::{Failure, Result};
 
 use crate::host::Host;
-use crate::list::{DIRECTORY, List};
-use crate::private::Private;
+use crate::list::List;
+use crate::stamp::{claim_today, was_checked_today};
 use crate::{Root, Status, checks, some_of, taint};
-
-/// Its modification time is when the host was last looked at for a warning.
-const STAMP: &str = "checked";
-const DAY: Duration = Duration::from_hours(24);
 
 /// Fails unless the host is untainted, and its kernel is known to be safe from every advisory.
 pub fn require_patched(state: &Path) -> Result<()> {
@@ -38,13 +30,6 @@ pub fn refuse_vulnerable(root: &Root, state: &Path) -> Result<Option<String>> {
 /// One line if the host is tainted or not known to be patched, at most once a day.
 pub fn daily_warning(state: &Path) -> Option<String> {
     warn(&Root::LIVE, state)
-}
-
-/// Makes the next launch look again.
-pub(crate) fn rearm(state: &Path) {
-    if let Ok(Some(directory)) = Private::existing(state, DIRECTORY) {
-        let _ = directory.remove(STAMP.as_ref());
-    }
 }
 
 /// What is most wrong, and its remedy.
@@ -83,38 +68,16 @@ fn warn(root: &Root, state: &Path) -> Option<String> {
     }
 }
 
-/// A stamp from the future does not count.
-fn was_checked_today(state: &Path) -> bool {
-    fs::symlink_metadata(state.join(DIRECTORY).join(STAMP)).is_ok_and(|stamp| {
-        let age = stamp.modified().ok().and_then(|time| time.elapsed().ok());
-        stamp.is_file()
-            && stamp.uid() == rustix::process::geteuid().as_raw()
-            && age.is_some_and(|age| age < DAY)
-    })
-}
-
-/// Stamps before the look, so that a taint that comes during it re-arms the warning. False if another launch
-/// got there first. Where no stamp can be kept, every launch looks.
-fn claim_today(state: &Path) -> bool {
-    let Ok(directory) = Private::make(state, DIRECTORY) else { return true };
-    if matches!(directory.handle.try_lock(), Err(TryLockError::WouldBlock)) {
-        return false;
-    }
-    let is_first = !was_checked_today(state);
-    if is_first {
-        let _ = directory.remove(STAMP.as_ref()).and_then(|()| directory.create(STAMP));
-    }
-    // Closing would not release it while a child that another thread is starting holds a copy.
-    let _ = directory.handle.unlock();
-    is_first
-}
-
 #[cfg(test)]
 mod tests {
     use std::time::SystemTime;
 
     use super::*;
+    use crate::list::DIRECTORY;
+    use crate::private::Private;
     use crate::root::fixture;
+    use crate::stamp::{DAY, STAMP};
+    use std::fs;
 
     fn host(release: &str) -> (tempfile::TempDir, Root) {
         fixture(&[("proc/sys/kernel/osrelease", release)])

@@ -1,9 +1,12 @@
 //! The kernel that a host runs, and the one that it would boot next.
 
-use crate::judge::{Status, judge, upgrade_commands};
+use serde::Serialize;
+
+use crate::judge::{judge, upgrade_commands};
 use crate::kernel::{Kernel, Origin, System, split_banner};
 use crate::list::{Advisory, List};
-use crate::{Finding, Reach, Root, dpkg, shown};
+use crate::status::Status;
+use crate::{Exposure, Reach, Root, dpkg, shown};
 
 pub(crate) struct Host {
     pub running: Kernel,
@@ -81,6 +84,19 @@ impl Host {
             remedy,
         }
     }
+}
+
+/// How the running kernel stands on one advisory.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub id: String,
+    pub status: Status,
+    pub title: Option<String>,
+    pub detail: String,
+    /// `tiers` as a sentence.
+    pub exposure: String,
+    pub tiers: Exposure,
+    pub remedy: Option<String>,
 }
 
 #[cfg(test)]

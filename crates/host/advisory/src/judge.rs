@@ -1,39 +1,11 @@
 //! One kernel against one advisory.
 
-use serde::{Deserialize, Serialize};
-
 use crate::dpkg::PackageVersion;
 use crate::kernel::{DEBIAN, Kernel, Origin, Ubuntu};
 use crate::list::{Advisory, Fix};
 use crate::shown;
+use crate::status::Status;
 use crate::version::{Branch, Version};
-
-/// In order of urgency.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Status {
-    Vulnerable,
-    RebootNeeded,
-    Unknown,
-    Fixed,
-    NotAffected,
-}
-
-impl Status {
-    pub fn is_safe(self) -> bool {
-        matches!(self, Self::Fixed | Self::NotAffected)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Vulnerable => "vulnerable",
-            Self::RebootNeeded => "reboot-needed",
-            Self::Unknown => "unknown",
-            Self::Fixed => "fixed",
-            Self::NotAffected => "not-affected",
-        }
-    }
-}
 
 pub(crate) struct Verdict {
     pub status: Status,

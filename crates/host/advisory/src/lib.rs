@@ -16,7 +16,9 @@ mod list;
 mod private;
 mod report;
 mod root;
+mod stamp;
 mod standing;
+mod status;
 pub mod taint;
 mod update;
 mod upstream;
@@ -24,11 +26,12 @@ mod version;
 
 pub use checks::{Check, Health};
 pub use gate::{daily_warning, refuse_vulnerable, require_patched};
-pub use judge::Status;
+pub use host::Finding;
 pub use list::{Exposure, Reach};
-pub use report::{Finding, Report, examine};
+pub use report::{Report, examine};
 pub use root::Root;
 pub use standing::{Standing, standing};
+pub use status::Status;
 pub use update::{Updated, update};
 
 const MIB: u64 = 1 << 20;

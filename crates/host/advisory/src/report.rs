@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use cofferdam_wire::Result;
 use serde::Serialize;
 
-use crate::host::Host;
+use crate::host::{Finding, Host};
 use crate::list::List;
-use crate::{Check, Exposure, Health, Root, Status, checks};
+use crate::{Check, Health, Root, Status, checks};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -15,19 +15,6 @@ pub struct Report {
     pub checks: Vec<Check>,
     pub kernel: String,
     pub list_date: String,
-}
-
-/// How the running kernel stands on one advisory.
-#[derive(Debug, Serialize)]
-pub struct Finding {
-    pub id: String,
-    pub status: Status,
-    pub title: Option<String>,
-    pub detail: String,
-    /// `tiers` as a sentence.
-    pub exposure: String,
-    pub tiers: Exposure,
-    pub remedy: Option<String>,
 }
 
 /// `guest_kernels` gives the paths of the stored ELF kernels.

@@ -15,7 +15,7 @@ use cofferdam_wire::{Result, Step};
 use serde::{Deserialize, Serialize};
 
 use crate::private::{Private, decode};
-use crate::{MIB, gate, shown, shown_path};
+use crate::{MIB, shown, shown_path};
 
 const DIRECTORY: &str = "taint";
 const FORMAT: u32 = 1;
@@ -63,7 +63,7 @@ pub fn mark(state: &Path, sandbox: &str, cause: &str, evidence: &Path) -> Result
         file.sync_all()?;
         directory.handle.sync_all()
     });
-    gate::rearm(state);
+    crate::stamp::rearm(state);
     written.step("mark the host as tainted").map_err(|failure| failure.remedy("take the host out of service"))
 }
 

@@ -10,7 +10,7 @@ use crate::host::Host;
 use crate::judge::judge;
 use crate::list::{Advisory, DIRECTORY, Fix, List};
 use crate::private::Private;
-use crate::{Root, Status, feed, fetch, gate, shown};
+use crate::{Root, Status, feed, fetch, shown};
 
 /// A feed with more advisories than this is a whole database, which nobody chose one by one. Those always
 /// hold flaws that have no fix, so taking everything would leave every host vulnerable for good.
@@ -69,7 +69,7 @@ pub fn update(root: &Root, state: &Path, source: &OsStr, tracked: &[String]) -> 
     // Closing would not release it while a child that another thread is starting holds a copy.
     let _ = directory.handle.unlock();
     let (before, after, offered) = merged?;
-    gate::rearm(state);
+    crate::stamp::rearm(state);
 
     let mut updated = Updated { left_out: offered - fed.len(), ..Updated::default() };
     for (id, said) in &fed {

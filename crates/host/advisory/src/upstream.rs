@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::judge::Status;
+use crate::status::Status;
 use crate::version::{Branch, Version};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ mod rootfs;
 mod secrets;
 pub mod served;
 mod spec;
+mod system;
 mod trust;
 mod view;
 
@@ -21,4 +22,5 @@ pub use decoys::all_paths as decoy_paths;
 pub use program::{GuestFiles, LOADER, Program, host_file, portable_program};
 pub use rootfs::entries;
 pub use spec::Spec;
-pub use view::{Guards, View, check_hidden, fixed_paths, is_program_path, protection};
+pub use system::is_program_path;
+pub use view::{Guards, View, check_hidden, fixed_paths, protection};

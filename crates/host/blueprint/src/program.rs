@@ -6,8 +6,6 @@ use std::process::{Command, Stdio};
 use cofferdam_jail::{Access, Entry, Kind};
 use cofferdam_wire::{Result, Step};
 
-use crate::view::View;
-
 pub const LOADER: &str =
     if cfg!(target_arch = "aarch64") { "/lib/ld-linux-aarch64.so.1" } else { "/lib64/ld-linux-x86-64.so.2" };
 
@@ -20,7 +18,7 @@ pub struct Program {
 
 impl Program {
     /// Looks along PATH, except where a sandbox could have put a program of its own.
-    pub fn find(name: &str, view: &View) -> Option<Self> {
+    pub fn find(name: &str, untrusted: &[PathBuf]) -> Option<Self> {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let directories =
             std::env::split_paths(&path).chain(["/usr/bin", "/usr/sbin", "/sbin"].map(PathBuf::from));
@@ -30,7 +28,7 @@ impl Program {
                 .links
                 .iter()
                 .chain([&resolved.path])
-                .all(|path| !view.untrusted.iter().any(|top| path.starts_with(top)));
+                .all(|path| !untrusted.iter().any(|top| path.starts_with(top)));
             is_safe.then_some(resolved.path)
         });
         found.into_iter().find(|path| path.is_file()).map(|path| Self { path })
@@ -39,10 +37,6 @@ impl Program {
     /// For the server, whose own binary is neither a warden nor process 1. It holds for the rest of the process.
     pub fn substitute(path: PathBuf) {
         let _ = SUBSTITUTE.set(path);
-    }
-
-    pub fn is_substituted() -> bool {
-        SUBSTITUTE.get().is_some()
     }
 
     /// What to execute to start a role. Unlike [`Self::own`], it is still this release after an upgrade, if it can be.
@@ -108,6 +102,6 @@ pub fn portable_program(directory: &str) -> Result<(GuestFiles, Vec<String>)> {
 pub fn host_file(inside: impl Into<PathBuf>, source: &Path, access: Access) -> Result<Entry> {
     let source = source.canonicalize().step(format_args!("find {}", source.display()))?;
     let as_owner =
-        access == Access::Write || access == Access::Read && !crate::view::is_program_path(&source);
+        access == Access::Write || access == Access::Read && !crate::system::is_program_path(&source);
     Ok(Entry::new(inside, Kind::Host { source, access, as_owner }))
 }

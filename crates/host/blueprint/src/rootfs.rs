@@ -10,7 +10,8 @@ use rustix::fs::OFlags;
 use crate::account::open_in;
 use crate::blueprint::{Blueprint, HOSTNAME, Origin};
 use crate::decoys;
-use crate::view::{PROGRAMS, View, is_system_path};
+use crate::system::{PROGRAMS, is_system_path};
+use crate::view::View;
 
 /// What programs need from /etc. Nothing here holds credentials or names the machine, as `gitconfig`,
 /// `pip.conf`, `npmrc` and `machine-id` may. A final `*` matches the rest of a name.

@@ -67,7 +67,11 @@ pub fn full_disk_remedy() -> String {
 
 /// For a step that writes to the state directory. If that is full, no other remedy is the right one.
 pub fn name_full_disk(failure: Failure) -> Failure {
-    if failure.is_out_of_space() { failure.without_remedy().remedy(full_disk_remedy()) } else { failure }
+    if failure.kind() == cofferdam_wire::ErrorKind::StorageFull {
+        failure.without_remedy().remedy(full_disk_remedy())
+    } else {
+        failure
+    }
 }
 
 pub fn state_path() -> Result<PathBuf> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use cofferdam_state::snapshot::Depth;
 use cofferdam_wire::init::{Ending, Streams, WindowSize};
 use cofferdam_wire::job::Transfer;
-use cofferdam_wire::{Failure, Message};
+use cofferdam_wire::{ErrorKind, Failure, Message};
 use serde::{Deserialize, Serialize};
 
 /// The version that this release's wardens speak. Each writes it in its sandbox's record.
@@ -128,6 +128,17 @@ pub(crate) enum ControlResponse {
     /// To a request: the sandbox's id, and lines for the caller.
     Ready(String, Vec<String>),
     Expires(std::time::SystemTime),
+    /// A failure that a caller can act on.
+    Refused(ErrorKind, Failure),
+}
+
+impl ControlResponse {
+    pub fn refusal(failure: Failure) -> Self {
+        match failure.kind() {
+            ErrorKind::Other => Self::Failed(failure),
+            kind => Self::Refused(kind, failure),
+        }
+    }
 }
 
 impl Message for ControlResponse {

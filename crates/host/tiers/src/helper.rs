@@ -44,5 +44,5 @@ pub(crate) fn start_helper(socket: OwnedFd) -> io::Result<()> {
         }
         0
     };
-    cofferdam_sys::process::fork(rustix::thread::UnshareFlags::empty(), None, &kept, serve).map(drop)
+    cofferdam_sys::process::run_in_child(rustix::thread::UnshareFlags::empty(), None, &kept, serve).map(drop)
 }

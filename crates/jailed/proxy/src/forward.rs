@@ -13,7 +13,6 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::body::{Masked, Scanned, mask_headers};
 use crate::gate::{Closed, Gate, Internet, Use, within};
-use crate::http::{MAX_HEAD_BYTES, WINDOW_BYTES};
 use crate::secrets::Given;
 use crate::{Event, PATIENCE, tls};
 
@@ -312,3 +311,8 @@ fn remove_hop_headers(headers: &mut HeaderMap) {
         headers.remove(header::CONTENT_LENGTH);
     }
 }
+
+/// For a head, and for what either side has sent ahead.
+pub(crate) const MAX_HEAD_BYTES: u32 = 64 << 10;
+
+pub(crate) const WINDOW_BYTES: u32 = 512 << 10;

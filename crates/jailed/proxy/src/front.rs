@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use crate::client::Client;
 use crate::gate::{Closed, Gate, Internet, within};
 use crate::tunnel::Tunnel;
-use crate::{Event, PATIENCE, http, socks};
+use crate::{Event, PATIENCE, socks};
 
 /// A connection to the proxy's own port.
 pub(crate) async fn serve(mut client: TcpStream, gate: Arc<Gate<impl Internet>>) {
@@ -20,7 +20,7 @@ pub(crate) async fn serve(mut client: TcpStream, gate: Arc<Gate<impl Internet>>)
     let opened = match seen.first() {
         None => None,
         Some(&socks::VERSION) => open_by_socks(Client::new(client, seen), &gate).await,
-        Some(_) => http::serve_proxy(Client::new(client, seen), Arc::clone(&gate)).await,
+        Some(_) => crate::connect::serve_proxy(Client::new(client, seen), Arc::clone(&gate)).await,
     };
     if let Some((tunnel, client)) = opened {
         tunnel.run(client.stream, client.seen.into(), gate).await;

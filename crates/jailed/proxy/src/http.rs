@@ -1,81 +1,36 @@
 //! A client's HTTP: to the proxy itself, or inside a tunnel to what it takes for the server.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use cofferdam_policy::{Destination, Refusal};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::header::HeaderValue;
-use hyper::http::uri::Scheme;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
-use tokio::net::TcpStream;
 
+use crate::PATIENCE;
 use crate::body::Masked;
 use crate::client::Client;
-use crate::forward::{Failed, Origin};
+use crate::forward::{Failed, MAX_HEAD_BYTES, Origin, WINDOW_BYTES};
 use crate::gate::{Closed, Gate, Internet, within};
-use crate::tunnel::Tunnel;
-use crate::{Event, PATIENCE};
 
-/// For a head, and for what either side has sent ahead.
-pub(crate) const MAX_HEAD_BYTES: u32 = 64 << 10;
-pub(crate) const WINDOW_BYTES: u32 = 512 << 10;
 const MAX_STREAMS: u32 = 100;
 const HTTP2_PREFACE_BYTES: usize = 24;
 
-type Reply = Response<Either<Masked, Full<Bytes>>>;
+pub(crate) type Reply = Response<Either<Masked, Full<Bytes>>>;
 
-fn http1_server() -> http1::Builder {
+pub(crate) fn http1_server() -> http1::Builder {
     let mut server = http1::Builder::new();
     server.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES as usize);
     server.preserve_header_case(true).auto_date_header(false).half_close(true);
     server
-}
-
-/// Forwards requests for whole URLs. Returns the tunnel that a CONNECT has opened, if one has.
-pub(crate) async fn serve_proxy(
-    mut client: Client<TcpStream>,
-    gate: Arc<Gate<impl Internet>>,
-) -> Option<(Tunnel, Client<TcpStream>)> {
-    let (opened, is_ambiguous, gate) = (Mutex::new(None), client.watch_framing(), &gate);
-    let service = service_fn(|request: Request<Incoming>| async {
-        let destination = match destination_of(&request) {
-            Ok(destination) => destination,
-            Err(problem) => {
-                gate.record(Event::Malformed);
-                return Ok(text(
-                    StatusCode::BAD_REQUEST,
-                    &format!("Cofferdam's proxy cannot read this request: {problem}."),
-                ));
-            }
-        };
-        if request.method() != Method::CONNECT {
-            // A connection for each request, so that none can ride on another's permission.
-            return answer(request, &Origin::new(destination, false), &is_ambiguous, gate).await;
-        }
-        Ok(match Tunnel::open(destination.clone(), gate).await {
-            Ok(tunnel) => {
-                let _ = opened.lock().map(|mut opened| *opened = Some((tunnel, hyper::upgrade::on(request))));
-                Response::new(Either::Right(Full::default()))
-            }
-            Err(closed) => explain(&destination, closed),
-        })
-    });
-    let served = http1_server().serve_connection(TokioIo::new(client), service).with_upgrades().await;
-    if served.is_err_and(|error| error.is_parse()) {
-        gate.record(Event::Malformed);
-    }
-    let (tunnel, upgrade) = opened.into_inner().ok()??;
-    let parts = upgrade.await.ok()?.downcast::<TokioIo<Client<TcpStream>>>().ok()?;
-    let client = parts.io.into_inner();
-    Some((tunnel, Client::new(client.stream, [parts.read_buf, client.seen].concat())))
 }
 
 /// Forwards requests that must all be for `origin`.
@@ -138,7 +93,7 @@ fn names_only(request: &Request<Incoming>, destination: &Destination) -> bool {
 }
 
 /// An error makes hyper close the connection, or reset the stream.
-async fn answer(
+pub(crate) async fn answer(
     request: Request<Incoming>,
     origin: &Origin,
     is_ambiguous: &AtomicBool,
@@ -158,7 +113,7 @@ async fn answer(
     }
 }
 
-fn explain(destination: &Destination, closed: Closed) -> Reply {
+pub(crate) fn explain(destination: &Destination, closed: Closed) -> Reply {
     let refusal = match closed {
         Closed::Denied(refusal) => refusal,
         Closed::Unreachable(cause) => {
@@ -178,18 +133,7 @@ fn explain(destination: &Destination, closed: Closed) -> Reply {
     text(status, &format!("Cofferdam blocked {destination}: {refusal}.{}", remedy.unwrap_or_default()))
 }
 
-fn destination_of(request: &Request<Incoming>) -> Result<Destination, String> {
-    let uri = request.uri();
-    let default_port = match (request.method(), uri.scheme()) {
-        (&Method::CONNECT, None) => 443,
-        (method, Some(scheme)) if method != Method::CONNECT && *scheme == Scheme::HTTP => 80,
-        _ => return Err("it takes `CONNECT HOST:PORT`, or a request for a whole http:// URL".into()),
-    };
-    let authority = uri.authority().ok_or("it names no host")?;
-    Destination::parse(authority.as_str(), default_port).map_err(|invalid| invalid.to_string())
-}
-
-fn text(status: StatusCode, message: &str) -> Reply {
+pub(crate) fn text(status: StatusCode, message: &str) -> Reply {
     let mut response = Response::new(Either::Right(Full::from(format!("{message}\n"))));
     *response.status_mut() = status;
     response

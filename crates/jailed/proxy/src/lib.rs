@@ -4,6 +4,7 @@
 
 mod body;
 mod client;
+mod connect;
 mod forward;
 mod front;
 #[cfg(feature = "fuzz")]
@@ -29,8 +30,7 @@ use std::time::Duration;
 
 use cofferdam_policy::{Egress, Refusal};
 use cofferdam_wire::Channel;
-pub use messages::{Configuration, Event, ProxyRequest};
-pub use secrets::{Mark, Substitution};
+pub use messages::{Configuration, Event, Mark, ProxyRequest, Substitution};
 pub use tls::Authority;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, oneshot};

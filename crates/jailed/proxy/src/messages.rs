@@ -7,7 +7,7 @@ use cofferdam_wire::Message;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Authority, Mark, Substitution, Via};
+use crate::{Authority, Via};
 
 /// The first message that the proxy receives.
 #[derive(Default, Serialize, Deserialize)]
@@ -103,4 +103,19 @@ pub enum Event {
 
 impl Message for Event {
     const MAX_BYTES: usize = 64 << 10;
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Substitution {
+    pub name: String,
+    pub host: Host,
+    pub placeholder: String,
+    pub value: Vec<u8>,
+}
+
+/// Random text, from a placeholder or a decoy, that nothing else would hold.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Mark {
+    pub name: String,
+    pub text: String,
 }

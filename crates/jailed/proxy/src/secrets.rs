@@ -8,25 +8,10 @@ use cofferdam_policy::{Destination, Host};
 use hyper::Request;
 use hyper::header::{HeaderMap, HeaderValue};
 use memchr::memmem;
-use serde::{Deserialize, Serialize};
 
 use crate::Event;
+use crate::messages::{Mark, Substitution};
 use crate::meter::Meter;
-
-#[derive(Serialize, Deserialize)]
-pub struct Substitution {
-    pub name: String,
-    pub host: Host,
-    pub placeholder: String,
-    pub value: Vec<u8>,
-}
-
-/// Random text, from a placeholder or a decoy, that nothing else would hold.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Mark {
-    pub name: String,
-    pub text: String,
-}
 
 pub(crate) struct Secrets {
     substitutions: Vec<Substitution>,

@@ -3,7 +3,6 @@
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use cofferdam_api::operation::{OnSandbox, Operation, Sizing};
 use cofferdam_api::protocol::{Caller, Configuration, Request, Response, Session, Ticket};
@@ -11,14 +10,14 @@ use cofferdam_api::reply::Refusal;
 use cofferdam_api::{Keys, SERVICE_PORT, Usage, hash};
 use cofferdam_frontend::listen::PATIENCE;
 use cofferdam_jail::{Ending, Launcher};
+use cofferdam_manager::{Account, Settings, Store};
 use cofferdam_wire::{Channel, Failure, Message, Result, Step};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::quota::Account;
-use crate::state::Server;
-use crate::{Settings, Store, front};
+use crate::dispatch::Broker;
+use crate::front;
 
 pub const ROLE: &str = "frontend-probe";
 const STEP: &str = "probe the front end's jail";
@@ -76,16 +75,16 @@ pub fn main(fds: Vec<OwnedFd>) -> i32 {
     i32::from(outcome.is_none_or(|outcome| own.send(&outcome).is_err()))
 }
 
-fn channel_to(server: &Arc<Server>) -> Result<OwnedFd> {
-    let ((channel, theirs), server) = (Channel::pair().step(STEP)?, Arc::clone(server));
-    std::thread::Builder::new().spawn(move || front::take_sessions(&server, &channel)).step(STEP)?;
+fn channel_to(broker: &Broker) -> Result<OwnedFd> {
+    let ((channel, theirs), broker) = (Channel::pair().step(STEP)?, broker.clone());
+    std::thread::Builder::new().spawn(move || front::take_sessions(&broker, &channel)).step(STEP)?;
     Ok(theirs)
 }
 
-fn in_jail(server: &Arc<Server>, probe: &Probe) -> Result<Outcome> {
+fn in_jail(broker: &Broker, probe: &Probe) -> Result<Outcome> {
     let (plan, (channel, theirs)) = (front::plan(ROLE), Channel::<Probe, Outcome>::pair().step(STEP)?);
     let jail =
-        Launcher::new(&plan.resources)?.launch(plan, &[channel_to(server)?.as_fd(), { theirs }.as_fd()])?;
+        Launcher::new(&plan.resources)?.launch(plan, &[channel_to(broker)?.as_fd(), { theirs }.as_fd()])?;
     let channel = channel.with_patience(PATIENCE);
     match (channel.send(probe).and_then(|()| channel.receive()), jail.end()) {
         (Err(_), Some(Ending::Signalled(signal))) if signal == Signal::SYS.as_raw() => {
@@ -97,7 +96,8 @@ fn in_jail(server: &Arc<Server>, probe: &Probe) -> Result<Outcome> {
 
 /// The state directory must be one that is thrown away. Returns each probe's id and outcome.
 pub fn run(settings: Settings) -> Result<Vec<(&'static str, Outcome)>> {
-    let (server, store) = (Arc::new(Server::open(settings)?), Store::open()?);
+    let (broker, store) = (Broker::open(settings)?, Store::open()?);
+    let server = &broker.server;
     let keys = [hash(store.create_key("canary")?), hash(store.create_key("other")?)];
     let account = Account {
         tenant: "canary".into(),
@@ -108,13 +108,13 @@ pub fn run(settings: Settings) -> Result<Vec<(&'static str, Outcome)>> {
     let made = server
         .create(&account, serde_json::from_value(json!({})).step(STEP)?, Sizing::default())
         .map_err(|Refusal(_, cause)| Failure::new("start a sandbox to probe", cause))?;
-    let outcomes = probe_all(&server, &serde_json::from_str(&made.body).step(STEP)?, &keys);
+    let outcomes = probe_all(&broker, &serde_json::from_str(&made.body).step(STEP)?, &keys);
     server.all().iter().try_for_each(|sandbox| server.discard(&sandbox.handle))?;
     outcomes
 }
 
 fn probe_all(
-    server: &Arc<Server>,
+    broker: &Broker,
     made: &Value,
     [own, other]: &[String; 2],
 ) -> Result<Vec<(&'static str, Outcome)>> {
@@ -143,13 +143,13 @@ fn probe_all(
         ("broker.other-tenant", describe(other), Some(describe(own))),
         ("broker.no-token", dial("none"), Some(dial("envdAccessToken"))),
     ];
-    let unjailed = Channel::new(channel_to(server)?);
+    let unjailed = Channel::new(channel_to(broker)?);
     let attempt = |(id, probe, control): (&'static str, Probe, Option<Probe>)| {
         let control = control.as_ref().unwrap_or(&probe).run(&unjailed)?;
         if !control.is_reached {
             return Err(Failure::new(format_args!("run the control of {id}"), control.detail));
         }
-        Ok((id, in_jail(server, &probe)?))
+        Ok((id, in_jail(broker, &probe)?))
     };
     probes.into_iter().map(attempt).collect()
 }

@@ -9,11 +9,11 @@ use std::time::Duration;
 use cofferdam_api::protocol::{Request, Response};
 use cofferdam_api::reply::{Answer, Refusal};
 use cofferdam_api::{INTERPRETER_PORT, lock};
+use cofferdam_manager::{Server, State};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::Channel;
 
 use crate::access::Right;
-use crate::state::{Server, State};
 
 /// Four times the front end's connections, since one that has closed stays here until the next tick.
 const MAX_STREAMS: usize = 16_384;
@@ -41,16 +41,14 @@ impl Streams {
             }
         }
     }
-}
 
-impl Server {
-    pub fn dial(&self, right: Answer<Right>, session: &Session) {
-        let number = right.and_then(|right| Ok((self.register(&right, session)?, right)));
+    pub fn dial(&self, server: &Server, right: Answer<Right>, session: &Session) {
+        let number = right.and_then(|right| Ok((self.register(server, &right, session)?, right)));
         let (number, socket) = match number {
-            Ok((number, right)) => (number, self.connect_to(&right)),
+            Ok((number, right)) => (number, Self::connect_to(server, &right)),
             Err(refusal) => return drop(session.send(&Response::Refused(refusal))),
         };
-        let mut streams = lock(&self.streams.0);
+        let mut streams = lock(&self.0);
         match (socket, streams.1.get_mut(&number)) {
             (Ok(socket), Some(stream)) => {
                 let _ = session.send_with(&Response::Connected, &[socket.as_fd()]);
@@ -64,14 +62,14 @@ impl Server {
     }
 
     /// Until a stream is registered a pause is no refusal, since the request may wake its sandbox.
-    fn register(&self, right: &Right, session: &Session) -> Answer<u64> {
+    fn register(&self, server: &Server, right: &Right, session: &Session) -> Answer<u64> {
         if right.sandbox.look(|facts| facts.state == State::Paused && facts.resumes_on_traffic) {
-            self.wake_for_traffic(&right.sandbox)?;
+            server.wake_for_traffic(&right.sandbox)?;
         }
-        if lock(&self.streams.0).1.len() >= MAX_STREAMS {
-            self.sweep_streams();
+        if lock(&self.0).1.len() >= MAX_STREAMS {
+            self.sweep(server);
         }
-        let (last, streams) = &mut *lock(&self.streams.0);
+        let (last, streams) = &mut *lock(&self.0);
         if streams.len() >= MAX_STREAMS {
             return Err(Refusal(503, "this host has too many streams open".into()));
         }
@@ -86,16 +84,16 @@ impl Server {
         Ok(*last)
     }
 
-    fn connect_to(&self, Right { sandbox, port, .. }: &Right) -> Answer<OwnedFd> {
+    fn connect_to(server: &Server, Right { sandbox, port, .. }: &Right) -> Answer<OwnedFd> {
         if sandbox.look(|facts| facts.state != State::Running) {
             return Err(Refusal::paused());
         }
         let dial = || sandbox.handle.dial(*port).map_err(|_| Refusal::gone());
         let mut socket = dial()?;
         if socket.is_none() && *port == INTERPRETER_PORT {
-            let _turn = self.take_turn(sandbox).map_err(|_| Refusal::gone())?;
+            let _turn = server.take_turn(sandbox).map_err(|_| Refusal::gone())?;
             if dial()?.is_none() {
-                self.start_interpreter(&sandbox.handle, &sandbox.facts().build)?;
+                server.start_interpreter(&sandbox.handle, &sandbox.facts().build)?;
             }
             socket = dial()?;
         }
@@ -103,14 +101,14 @@ impl Server {
     }
 
     /// Cuts the streams whose session has closed, or whose key has been revoked.
-    pub fn sweep_streams(&self) {
+    pub fn sweep(&self, server: &Server) {
         let mut verdicts = BTreeMap::new();
-        lock(&self.streams.0).1.retain(|_, Stream { right, session, socket, .. }| {
+        lock(&self.0).1.retain(|_, Stream { right, session, socket, .. }| {
             let Some(socket) = socket else { return true };
             let is_valid = right.keys.as_ref().is_none_or(|keys| {
                 *verdicts
                     .entry((right.tenant.clone(), keys.clone()))
-                    .or_insert_with(|| self.has_keys(&right.tenant, keys))
+                    .or_insert_with(|| server.has_keys(&right.tenant, keys))
             });
             if !is_valid {
                 let _ = session.send(&Response::Revoked);

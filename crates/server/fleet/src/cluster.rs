@@ -15,6 +15,7 @@ use kube::runtime::watcher::Event;
 use kube::{Client, Config, ResourceExt};
 use serde_json::Value;
 
+const FINDING: &str = "find the Kubernetes cluster";
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A watch that has been cut off in silence is noticed soon after this many seconds.
 const WATCH_SECONDS: u32 = 60;
@@ -84,13 +85,21 @@ fn explain(step: impl std::fmt::Display, error: &(dyn Error + 'static)) -> Failu
 impl Cluster {
     /// By `KUBECONFIG`, or a Pod's service account. Either also gives the namespace.
     pub async fn connect() -> Result<Self> {
+        Self::with(Self::find().await?)
+    }
+
+    /// Reads the settings, and dials nothing.
+    pub(crate) async fn find() -> Result<Config> {
         let _ = std::sync::Arc::unwrap_or_clone(cofferdam_https::provider()).install_default();
-        let step = "find the Kubernetes cluster";
-        let found = Config::infer().await.step(step);
+        let found = Config::infer().await.step(FINDING);
         let mut config = found.map_err(|failure| failure.remedy("set KUBECONFIG, or run it in a Pod"))?;
         (config.connect_timeout, config.default_retry) = (Some(PATIENCE), false);
         config.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + PATIENCE);
-        Client::try_from(config).map(Self).step(step)
+        Ok(config)
+    }
+
+    pub(crate) fn with(config: Config) -> Result<Self> {
+        Client::try_from(config).map(Self).step(FINDING)
     }
 
     pub fn api(&self, kind: Kind) -> Api<DynamicObject> {

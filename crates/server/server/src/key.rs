@@ -1,8 +1,8 @@
 //! `cofferdam key`.
 
 use cofferdam_api::{Key, Keys};
-use cofferdam_broker::Store;
 use cofferdam_fleet::ClusterKeys;
+use cofferdam_manager::Store;
 use cofferdam_options::print;
 use cofferdam_options::server::key::{Arguments, Command};
 use serde_json::{Value, json};

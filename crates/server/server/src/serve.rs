@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use cofferdam_advisory::Root;
 use cofferdam_api::Tenancy;
-use cofferdam_broker::{Maintenance, Membership, Settings};
 use cofferdam_frontend::{ListenSettings, Tls};
+use cofferdam_manager::{Maintenance, Membership, Settings};
 use cofferdam_options::load;
 use cofferdam_options::load::{Fault, load};
 use cofferdam_options::paths::typed_path;

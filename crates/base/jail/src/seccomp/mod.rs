@@ -15,8 +15,7 @@ use cofferdam_wire::{Failure, Result, Step};
 pub use listener::{Listener, Refusals, Waiting, call_name, reported_as};
 pub use narrow::{Narrowed, is_always_allowed, is_ever_allowed};
 pub use oci::{Imported, import as import_oci};
-
-use crate::plan::Filter;
+use serde::{Deserialize, Serialize};
 
 /// An allowlist, and the refusals that go before it.
 #[derive(Clone, Copy, Debug)]
@@ -92,4 +91,19 @@ pub fn enforce(profile: Profile, hearer: Hearer) -> Result<Option<OwnedFd>> {
         compile(&rules.unreported())?
     };
     install_seccomp(&program).map(|()| None).map_err(failed)
+}
+
+/// A seccomp allowlist, from the files in `seccomp/`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Filter {
+    Workload,
+    Proxy,
+    Unpacker,
+    Shim,
+    Qemu,
+    Firecracker,
+    Runsc,
+    Mke2fs,
+    FrontEnd,
+    Gateway,
 }

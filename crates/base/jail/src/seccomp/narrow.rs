@@ -9,7 +9,7 @@ use syscalls::Sysno;
 
 use super::rules::{Action, Rule, Rules};
 use super::{Profile, bpf, oci, sources};
-use crate::plan::Filter;
+use crate::seccomp::Filter;
 
 /// Calls that no list removes. Starting and ending need some. Whether a program makes the others depends on its
 /// timing, its memory and the machine's clock, so no run could learn them.

@@ -9,7 +9,7 @@ use syscalls::Sysno;
 use super::bpf::{ARCHITECTURE, X32_BIT, compile, verdict};
 use super::rules::{Action, Rules};
 use super::{Profile, bpf, sources};
-use crate::plan::Filter;
+use crate::seccomp::Filter;
 
 fn rules_of(filter: Filter, strict: bool) -> Rules {
     let refuse_root = strict && filter == Filter::Workload;

@@ -25,7 +25,7 @@ use crate::accounts::Account;
 use crate::body::{Request, Response};
 use crate::connect::Timing;
 use crate::error::{Code, Context, Result};
-use crate::server::Service;
+use crate::service::Service;
 use crate::{blocking, body, connect};
 
 const LARGEST_LISTING: usize = 32 << 20;
@@ -43,7 +43,12 @@ struct FileRequest {
     watcher_id: String,
 }
 
-pub(crate) async fn call(service: Arc<Service>, method: &str, request: Request) -> Result<Response> {
+pub(crate) async fn call(
+    service: Arc<Service>,
+    watchers: &Watchers,
+    method: &str,
+    request: Request,
+) -> Result<Response> {
     let (head, body) = request.into_parts();
     let order: FileRequest = match method {
         "WatchDir" => connect::only_message(body).await?,
@@ -63,9 +68,9 @@ pub(crate) async fn call(service: Arc<Service>, method: &str, request: Request) 
         "Remove" => blocking(move || remove(&named(&account, &order.path)?)).await?,
         "ListDir" => return blocking(move || list(&path, order.depth)).await,
         "WatchDir" => return Ok(watchers::stream(watch(path).await?, Timing::of(&head.headers))),
-        "CreateWatcher" => json!({"watcherId": service.watchers.insert(watch(path).await?)?}),
-        "GetWatcherEvents" => json!({"events": service.watchers.get(&order.watcher_id)?.take().await?}),
-        "RemoveWatcher" => service.watchers.remove(&order.watcher_id).map(|()| json!({}))?,
+        "CreateWatcher" => json!({"watcherId": watchers.insert(watch(path).await?)?}),
+        "GetWatcherEvents" => json!({"events": watchers.get(&order.watcher_id)?.take().await?}),
+        "RemoveWatcher" => watchers.remove(&order.watcher_id).map(|()| json!({}))?,
         _ => return Err(Code::NoRoute.because(format_args!("the Filesystem service has no method {method}"))),
     };
     Ok(body::json(&answer))

@@ -26,7 +26,7 @@ use super::stage::Stage;
 use crate::accounts::Account;
 use crate::body::{Request, Response, header};
 use crate::error::{Code, Context, Result};
-use crate::server::Service;
+use crate::service::Service;
 use crate::{blocking, body};
 
 const BINARY: &str = "application/octet-stream";

@@ -17,10 +17,10 @@ use rustix::thread::set_thread_res_uid;
 use serde::{Deserialize, Serialize};
 use tokio::io::unix::AsyncFd;
 
-use super::children::Child;
 use crate::accounts::Account;
+use crate::children::Child;
 use crate::error::{Code, Context, Result};
-use crate::server::Service;
+use crate::service::Service;
 use crate::{lock, login, register};
 
 /// The service's end of a pipe or terminal.

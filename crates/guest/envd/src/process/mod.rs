@@ -1,6 +1,5 @@
 //! The Process service.
 
-mod children;
 mod launch;
 mod running;
 
@@ -11,13 +10,12 @@ use cofferdam_sys::signal::Signal;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-pub(crate) use self::children::Children;
 use self::launch::{Pty, Start};
 use self::running::Process;
 use crate::body::{Request, Response};
 use crate::connect::{Messages, Timing};
 use crate::error::{Code, Context, Result};
-use crate::server::Service;
+use crate::service::Service;
 use crate::{body, connect, lock};
 
 /// How long a kill waits for its effect, so that the caller's next command does not see the process.
@@ -89,7 +87,12 @@ impl Processes {
     }
 }
 
-pub(crate) async fn call(service: Arc<Service>, method: &str, request: Request) -> Result<Response> {
+pub(crate) async fn call(
+    service: Arc<Service>,
+    processes: Arc<Processes>,
+    method: &str,
+    request: Request,
+) -> Result<Response> {
     let (head, body) = request.into_parts();
     let timing = Timing::of(&head.headers);
     let follow = |process: &Process| timing.stream(process.subscribe(), &json!({"event": {"keepalive": {}}}));
@@ -98,25 +101,25 @@ pub(crate) async fn call(service: Arc<Service>, method: &str, request: Request) 
             let start: Start = connect::only_message(body).await?;
             let (child, ends) = launch::launch(&service, &service.caller(&head.headers)?, &start)?;
             let process = Process::supervise(child, ends, start, timing.deadline);
-            service.processes.running().push(process.clone());
+            processes.running().push(process.clone());
             let response = follow(&process);
             tokio::spawn(async move {
                 process.child.ended().await;
-                drop(service.processes.running());
+                drop(processes.running());
             });
             Ok(response)
         }
         "Connect" => {
             let order: ProcessRequest = connect::only_message(body).await?;
-            Ok(follow(&*service.processes.find(&order.process)?))
+            Ok(follow(&*processes.find(&order.process)?))
         }
-        "List" => body::collect(body).await.map(|_| body::json(&service.processes.list())),
+        "List" => body::collect(body).await.map(|_| body::json(&processes.list())),
         "StreamInput" => {
-            stream_input(&service, Messages::new(body)).await.map(|()| connect::acknowledgement())
+            stream_input(&processes, Messages::new(body)).await.map(|()| connect::acknowledgement())
         }
         "SendInput" | "CloseStdin" | "SendSignal" | "Update" => {
             let order: ProcessRequest = body::parse(&body::collect(body).await?)?;
-            let process = service.processes.find(&order.process)?;
+            let process = processes.find(&order.process)?;
             match method {
                 "SendInput" => send_input(&process, order.input).await?,
                 "CloseStdin" => close_stdin(&process)?,
@@ -145,11 +148,11 @@ async fn send_input(process: &Process, input: Option<Input>) -> Result<()> {
     process.write(&end, &connect::decode(&text)?).await
 }
 
-async fn stream_input(service: &Service, mut messages: Messages) -> Result<()> {
+async fn stream_input(processes: &Processes, mut messages: Messages) -> Result<()> {
     let mut target = None;
     while let Some(event) = messages.next().await? {
         match (event, &target) {
-            (InputEvent::Start { process }, _) => target = Some(service.processes.find(&process)?),
+            (InputEvent::Start { process }, _) => target = Some(processes.find(&process)?),
             (InputEvent::Data { input }, Some(process)) => send_input(process, Some(input)).await?,
             (InputEvent::Data { .. }, None) => return Err(Code::Invalid.because("data comes before start")),
             (InputEvent::Keepalive {}, _) => {}

@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use tokio::io::Interest;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::children::Child;
 use super::launch::{Config, End, Ends, Start};
+use crate::children::Child;
 use crate::connect::{Receiver, Sender};
 use crate::error::{Code, Context, Result};
 use crate::{connect, lock};

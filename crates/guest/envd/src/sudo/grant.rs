@@ -18,7 +18,7 @@ use super::{FORWARDED, Petition, Verdict, address};
 use crate::accounts::{Account, Table};
 use crate::body::LARGEST_MESSAGE;
 use crate::error::{Context, Result};
-use crate::server::{ACCEPT_PAUSE, Service};
+use crate::service::{ACCEPT_PAUSE, Service};
 
 /// Added to the caller's `PATH`, which may lack the administrator's programs.
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

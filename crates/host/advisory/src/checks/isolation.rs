@@ -66,7 +66,8 @@ pub(super) fn user_namespaces(root: &Root) -> Outcome {
 /// own new UTS namespace. None if this process cannot tell, as when it has threads and must not fork.
 fn try_namespace() -> Option<bool> {
     let child = || i32::from(rustix::system::sethostname(b"cofferdam").is_err());
-    match cofferdam_sys::process::fork(UnshareFlags::NEWUSER | UnshareFlags::NEWUTS, None, &[], child) {
+    match cofferdam_sys::process::run_in_child(UnshareFlags::NEWUSER | UnshareFlags::NEWUTS, None, &[], child)
+    {
         Ok(forked) => {
             let ended = rustix::io::retry_on_intr(|| {
                 rustix::process::waitpid(Some(forked.pid), WaitOptions::empty())

@@ -1,7 +1,6 @@
 //! Which of the host's paths a sandbox sees, whatever its tier.
 
 mod guards;
-mod system;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,10 +10,9 @@ use cofferdam_state::{State, caller_home, quoted};
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::{Resolved, resolve, shared_repository};
 pub use guards::{Guards, fixed_paths, protection};
-pub(crate) use system::is_system_path;
-pub use system::{PROGRAMS, is_program_path};
 
 use crate::spec::Spec;
+use crate::system::is_system_path;
 
 /// Every path here is free of symbolic links, and is the same inside as outside.
 pub struct View {

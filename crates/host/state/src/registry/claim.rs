@@ -36,6 +36,7 @@ impl Claim {
                 format_args!("name the sandbox {name}"),
                 format_args!("the sandbox {} has that name", other.id()),
             )
+            .of_kind(cofferdam_wire::ErrorKind::AlreadyExists)
             .remedy("pick another"));
         }
         let mut claim = Self { folder: Folder { path: turn.parent.join(&record.id) }, record, lock: None };

@@ -56,6 +56,7 @@ fn is_id(text: &str) -> bool {
 
 fn not_found(shown: &str) -> Failure {
     Failure::new(format_args!("find the sandbox `{shown}`"), "there is none of that name or id")
+        .of_kind(cofferdam_wire::ErrorKind::NotFound)
         .remedy(format!("see `cofferdam ls`, or if it has ended, `cofferdam log show {shown}`"))
 }
 

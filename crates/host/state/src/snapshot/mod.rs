@@ -170,6 +170,7 @@ fn find(folder: &Folder, name: &str) -> Result<PathBuf> {
             format_args!("find the snapshot `{}`", cofferdam_policy::printable(name.as_bytes(), 80)),
             "the sandbox has none of that name",
         )
+        .of_kind(cofferdam_wire::ErrorKind::NotFound)
         .remedy(format!("see `cofferdam snapshot ls {}`", folder.id()))
     })
 }

@@ -17,7 +17,7 @@ use cofferdam_blueprint::Spec;
 use cofferdam_policy::{Isolation, Network, Rule};
 use cofferdam_state::registry::{Folder, Record};
 use cofferdam_state::{State, registry};
-use cofferdam_wire::{Channel, ChannelError, Failure, Result, Step};
+use cofferdam_wire::{Channel, ChannelError, ErrorKind, Failure, Result, Step};
 pub use job::{Finished, Output};
 use serde_json::{Value, json};
 
@@ -63,11 +63,11 @@ fn start_warden(
     let _ = std::thread::Builder::new()
         .stack_size(64 << 10)
         .spawn(move || cofferdam_sys::signal::block_all().and_then(|()| process.wait()));
-    let answer = channel.send(request).and_then(|()| channel.receive()).step(step);
-    let remedy = "if Cofferdam has just been upgraded, upgrade `cofferdam-server` too, and restart it";
-    let is_substitute = cofferdam_blueprint::Program::is_substituted();
-    match answer.map_err(|failure| if is_substitute { failure.remedy(remedy) } else { failure })? {
+    // A warden that refuses this version has answered without reading.
+    let sent = channel.send(request);
+    match channel.receive().or_else(|error| sent.and(Err(error))).step(step)? {
         ControlResponse::Failed(failure) => Err(failure),
+        ControlResponse::Refused(kind, failure) => Err(failure.of_kind(kind)),
         answer => Ok(answer),
     }
 }
@@ -211,7 +211,9 @@ impl Handle {
         let step = format!("reach the sandbox {title}");
         if !self.folder.path.exists() {
             return Some(
-                Failure::new(step, "it has been removed").remedy(format!("see `cofferdam log show {title}`")),
+                Failure::new(step, "it has been removed")
+                    .of_kind(ErrorKind::Stopped)
+                    .remedy(format!("see `cofferdam log show {title}`")),
             );
         }
         let record = self.folder.read().unwrap_or_else(|_| self.record.clone());
@@ -232,7 +234,7 @@ impl Handle {
             .chain(snapshots)
             .chain([format!("`cofferdam log show {title}` tells what happened")])
             .collect();
-        Some(Failure::new(step, cause).remedy(remedies.join("; ")))
+        Some(Failure::new(step, cause).of_kind(ErrorKind::Stopped).remedy(remedies.join("; ")))
     }
 
     fn ask_on(
@@ -252,14 +254,14 @@ impl Handle {
         }
         match line.send(order).and_then(|()| line.receive_with()) {
             Ok((ControlResponse::Failed(failure), _)) => Err(failure),
+            Ok((ControlResponse::Refused(kind, failure), _)) => Err(failure.of_kind(kind)),
             Ok((ControlResponse::Over { lines, .. }, _))
                 if !matches!(order, ControlRequest::Stop | ControlRequest::TimeOut) =>
             {
-                Err(lines
-                    .iter()
-                    .fold(Failure::new("use the sandbox", "it ended meanwhile"), |failure, line| {
-                        failure.detail(&format!("\ncofferdam: {line}"))
-                    }))
+                Err(lines.iter().fold(
+                    Failure::new("use the sandbox", "it ended meanwhile").of_kind(ErrorKind::Stopped),
+                    |failure, line| failure.detail(&format!("\ncofferdam: {line}")),
+                ))
             }
             Ok(answer) => Ok(answer),
             Err(ChannelError::Closed) => Err(self.explain_absence(BRIEF).unwrap_or_else(|| {

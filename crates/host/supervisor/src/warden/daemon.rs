@@ -17,9 +17,6 @@ use crate::protocol::{ControlResponse, StartRequest};
 /// Standard input is the channel to whoever started it. The second argument is the version that the starter speaks, since a
 /// server may be of another release.
 pub(crate) fn main() -> io::Result<()> {
-    if std::env::args_os().nth(2).is_none_or(|version| version != *crate::protocol::VERSION.to_string()) {
-        return Err(io::ErrorKind::Unsupported.into());
-    }
     cofferdam_sys::process::close_inherited()?;
     rustix::process::setsid()?;
     cofferdam_sys::signal::reset_all()?;
@@ -29,12 +26,19 @@ pub(crate) fn main() -> io::Result<()> {
         3,
     )?);
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
+    if std::env::args_os().nth(2).is_none_or(|version| version != *crate::protocol::VERSION.to_string()) {
+        let failure = Failure::new("start the sandbox's warden", "it is of another release than its starter")
+            .remedy("install `cofferdam` and `cofferdam-server` from one release, and restart the server");
+        return starter.send(&ControlResponse::Failed(failure)).map_err(io::Error::other);
+    }
     let request = starter.receive().map_err(io::Error::other)?;
     let is_recovering = matches!(request, StartRequest::Recover(_));
     let (mut warden, mut launch) = match start(request) {
         Ok(started) => started,
         Err(failure) => {
-            return starter.send(&ControlResponse::Failed(name_full_disk(failure))).map_err(io::Error::other);
+            return starter
+                .send(&ControlResponse::refusal(name_full_disk(failure)))
+                .map_err(io::Error::other);
         }
     };
     // The warden must not keep a filesystem of the caller's busy.

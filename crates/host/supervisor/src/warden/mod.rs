@@ -167,7 +167,9 @@ impl Warden {
     fn check_awake(&self, step: &str) -> Result<()> {
         if self.supervisor.progress.is_frozen {
             let remedy = format!("run `cofferdam resume {}` first", self.claim.record.title());
-            return Err(Failure::new(step, "the sandbox is paused").remedy(remedy));
+            return Err(Failure::new(step, "the sandbox is paused")
+                .of_kind(cofferdam_wire::ErrorKind::Paused)
+                .remedy(remedy));
         }
         Ok(())
     }

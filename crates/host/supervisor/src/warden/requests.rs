@@ -60,7 +60,7 @@ impl Warden {
     /// With no response, one follows later.
     fn respond(&self, client: ClientId, response: Result<Option<ControlResponse>>) {
         if let Some(response) =
-            response.unwrap_or_else(|failure| Some(ControlResponse::Failed(name_full_disk(failure))))
+            response.unwrap_or_else(|failure| Some(ControlResponse::refusal(name_full_disk(failure))))
         {
             self.clients.answer(client, &response, &[]);
         }
@@ -78,7 +78,9 @@ impl Warden {
             Asked::Stop => self.stop().map(later),
             Asked::TimeOut => self.apply(Trigger::TimeUp).map(later),
             Asked::UnlessFrozen(_) if self.phase == Phase::Frozen => {
-                Err(Failure::new("use the sandbox", "an alert has frozen it").remedy("ask its owner"))
+                Err(Failure::new("use the sandbox", "an alert has frozen it")
+                    .of_kind(cofferdam_wire::ErrorKind::Paused)
+                    .remedy("ask its owner"))
             }
             Asked::UnlessFrozen(request) => self.obey(launch, client, *request),
             Asked::Pause => self.apply(Trigger::Pause).and_then(|()| self.await_keeper()).map(silent),

@@ -44,6 +44,7 @@ impl Warden {
             .is_some_and(|name| parent.join(name).exists())
         {
             return Err(Failure::new(step, "one has that name already")
+                .of_kind(cofferdam_wire::ErrorKind::AlreadyExists)
                 .remedy("pick another, or remove it with `cofferdam snapshot rm`"));
         }
         let limits = self.claim.record.policy.effective_limits();

@@ -18,7 +18,7 @@ use crate::journal::Hit;
 const MAX_TIME_LEFT: Duration = Duration::from_hours(365 * 24);
 
 pub(super) fn stopping() -> Failure {
-    Failure::new("use the sandbox", "it is stopping")
+    Failure::new("use the sandbox", "it is stopping").of_kind(cofferdam_wire::ErrorKind::Stopped)
 }
 
 impl Warden {

@@ -99,7 +99,7 @@ struct Prepared {
 }
 
 fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
-    let runsc = Program::find("runsc", &blueprint.view)
+    let runsc = Program::find("runsc", &blueprint.view.untrusted)
         .ok_or_else(|| Failure::new("use the gvisor tier", "runsc is not on PATH").remedy(GET_RUNSC))?;
     check_age(&runsc, &blueprint.state)?;
     let (mut program, command) = guest_program(cofferdam_relay::ON_GVISOR)?;

@@ -120,7 +120,7 @@ fn format(
     room: u64,
 ) -> Result<()> {
     let step = format_args!("copy files to the guest's {label} disk");
-    let mke2fs = Program::find("mke2fs", &blueprint.view)
+    let mke2fs = Program::find("mke2fs", &blueprint.view.untrusted)
         .ok_or_else(|| Failure::new(step, "mke2fs is not installed").remedy("install e2fsprogs"))?;
     let inodes = (content.files + room / BYTES_PER_INODE + 1024).min(u64::from(u32::MAX) / 2);
     // Changes that await review must outlast a crash.

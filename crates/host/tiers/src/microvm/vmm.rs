@@ -88,7 +88,8 @@ impl Monitor {
         // With several CPUs, emulation can panic a guest while its kernel patches its own code.
         let cpus = if spec.emulate { 1 } else { cpus };
         let find = |vmm| {
-            let program = Program::find(if vmm == Vmm::Qemu { QEMU } else { "firecracker" }, view)?;
+            let program =
+                Program::find(if vmm == Vmm::Qemu { QEMU } else { "firecracker" }, &view.untrusted)?;
             Some(Self { vmm, program, emulates: spec.emulate, memory_mib, cpus })
         };
         let (found, missing) = match (spec.policy.vmm, spec.emulate) {

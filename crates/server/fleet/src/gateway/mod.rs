@@ -1,6 +1,7 @@
 //! `cofferdam gateway`: the same API as a server's, in front of the nodes. It keeps nothing.
 
 mod admission;
+mod confine;
 mod control;
 mod link;
 mod place;
@@ -61,8 +62,12 @@ struct Gateway {
 pub fn gateway(settings: GatewaySettings) -> Result<()> {
     settings.door.check()?;
     let link = Link::new(settings.identity.client(&settings.nodes)?)?;
+    let acceptor = settings.door.tls.as_ref().map(|own| tls::acceptor(&own.read(None)?)).transpose()?;
+    // The port may need a capability.
+    let socket = settings.door.bind()?;
+    let config = confine::confine()?;
     cofferdam_frontend::block_on(async {
-        let cluster = Cluster::connect().await?;
+        let cluster = Cluster::with(config)?;
         let gateway = Gateway {
             view: View::follow(&cluster).await?,
             settings,
@@ -86,8 +91,6 @@ pub fn gateway(settings: GatewaySettings) -> Result<()> {
             })
             .await?;
         let (door, stop) = (&gateway.settings.door, listen::stop_signal()?);
-        let acceptor = door.tls.as_ref().map(|own| tls::acceptor(&own.read(None)?)).transpose()?;
-        let socket = door.bind()?;
         door.announce(socket.local_addr().step("listen")?);
         Listener::new(socket, acceptor, door.idle_time)?.run(Arc::new(gateway), stop).await;
         Ok(())

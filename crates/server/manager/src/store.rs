@@ -107,7 +107,7 @@ impl Store {
     }
 
     /// So that a copy of `server.db` alone has everything.
-    pub(crate) fn checkpoint(&self) -> Result<()> {
+    pub fn checkpoint(&self) -> Result<()> {
         self.told(self.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)"))
     }
 

@@ -9,7 +9,8 @@ use cofferdam_policy::{Policy, Size, WorkspaceMode, defaults};
 use cofferdam_state::state_directory;
 use cofferdam_tiers::capabilities;
 
-use crate::state::{Build, Server};
+use crate::records::Build;
+use crate::state::Server;
 
 const MIN_LOG_BYTES: u64 = 64 << 20;
 const USUAL_DISK_BYTES: u64 = 4 << 30;

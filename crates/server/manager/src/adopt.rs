@@ -7,9 +7,8 @@ use cofferdam_state::state_directory;
 use cofferdam_supervisor::Handle;
 use cofferdam_wire::{Failure, Result};
 
-use crate::lifecycle::STORED;
-use crate::snapshots;
-use crate::state::{Facts, Sandbox, Server, State};
+use crate::records::{Facts, STORED, State};
+use crate::state::{Sandbox, Server};
 use crate::store::Table;
 
 impl Server {
@@ -57,7 +56,7 @@ impl Server {
         let is_stray =
             !has_row && (handle.is_alive().unwrap_or(true) || names.iter().any(|name| name == STORED));
         names.retain(|name| {
-            snapshots::is_tenants(name) && lock(&self.snapshots).iter().all(|known| known.id != *name)
+            crate::records::is_tenants(name) && lock(&self.snapshots).iter().all(|known| known.id != *name)
         });
         let sandbox = is_stray.then(|| format!("found the sandbox {id} of the tenant {tenant}"));
         let snapshot = |name| format!("found the snapshot {name} in the sandbox {id} of the tenant {tenant}");

@@ -13,7 +13,8 @@ use cofferdam_supervisor::{Exec, Handle};
 use cofferdam_wire::Step;
 use serde_json::json;
 
-use crate::state::{Build, Server};
+use crate::records::Build;
+use crate::state::Server;
 
 const INTERPRETER: &[u8] = include_bytes!("interpreter.py");
 /// The workload's directory must not shadow a library.

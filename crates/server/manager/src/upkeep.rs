@@ -1,73 +1,20 @@
 //! The host's own upkeep: its advisories, its age, and the file that asks for its reboot.
 
-use std::ffi::OsString;
-use std::fs;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use cofferdam_advisory::{Root, Standing};
-use cofferdam_api::{RepeatedError, lock, tell};
+use cofferdam_api::{RepeatedError, lock};
 use cofferdam_state::audit::Retention;
 use cofferdam_state::{audit, state_path};
-use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_wire::{Result, Step};
 
-use crate::drain::Drain;
+use crate::ledger::Drain;
 use crate::state::Server;
 
 const TICK: Duration = Duration::from_millis(200);
 const DOUBT_TIME: Duration = Duration::from_mins(1);
 const FEED_TIME: Duration = Duration::from_hours(1);
 const PRUNE_TIME: Duration = Duration::from_mins(1);
-/// What tells our sentinel from a package manager's.
-const SENTINEL: &str = "cofferdam has drained this host\n";
-
-pub struct Maintenance {
-    pub root: Root,
-    pub feed: Option<OsString>,
-    pub sentinel: Option<PathBuf>,
-    /// In a fleet, these two are the controller's.
-    pub max_age: Option<Duration>,
-    pub drain_time: Duration,
-}
-
-impl Maintenance {
-    pub(crate) fn check(&self) -> Result<()> {
-        let Some(sentinel) = &self.sentinel else { return Ok(()) };
-        let path = std::path::absolute(sentinel).step("use --reboot-sentinel")?;
-        if path.is_dir() || !path.parent().is_some_and(std::path::Path::is_dir) {
-            let cause = "it is a directory, or is in none that exists";
-            return Err(Failure::new(format_args!("use the sentinel {}", path.display()), cause)
-                .remedy("name a file such as /run/reboot-required"));
-        }
-        Ok(())
-    }
-
-    pub(crate) fn standing(&self) -> Result<Standing> {
-        cofferdam_advisory::standing(&self.root, &state_path()?)
-    }
-
-    /// Makes the sentinel, or removes one that is ours.
-    pub(crate) fn ask_for_reboot(&self, is_wanted: bool) -> Result<()> {
-        let Some(path) = &self.sentinel else { return Ok(()) };
-        let step = format!("write the sentinel {}", path.display());
-        match (is_wanted, fs::read(path)) {
-            (true, Err(_)) => {
-                fs::write(path, SENTINEL).step(step).map(|()| tell("drained: asking for a reboot"))
-            }
-            (false, Ok(text)) if text == SENTINEL.as_bytes() => fs::remove_file(path).step(step),
-            _ => Ok(()),
-        }
-    }
-
-    fn follow_feed(&self) {
-        let Some(feed) = &self.feed else { return };
-        match state_path().and_then(|state| cofferdam_advisory::update(&self.root, &state, feed, &[])) {
-            Ok(updated) => updated.conflicts.into_iter().for_each(tell),
-            Err(failure) => tell(failure),
-        }
-    }
-}
 
 fn read_taint() -> Result<bool> {
     Ok(!cofferdam_advisory::taint::list(&state_path()?)?.is_empty())
@@ -122,7 +69,6 @@ impl Server {
         self.every(5 * TICK, |server| server.end_unfinished())?;
         let mut complaint = RepeatedError::default();
         self.every(PRUNE_TIME, move |server| _ = complaint.of(server.prune_logs()))?;
-        self.every(TICK, |server| server.sweep_streams())?;
         self.every(TICK, Self::end_those_due)
     }
 

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant, SystemTime};
 use cofferdam_api::reply::{Answer, Refusal};
 use cofferdam_api::{lock, reply, tell};
 
-use crate::drain::Drain;
+use crate::ledger::Drain;
 use crate::lifecycle::{MAX_TURN, USUAL_SECONDS};
 use crate::quota::Account;
-use crate::state::{Facts, Sandbox, Server, State};
+use crate::records::{Facts, State};
+use crate::state::{Sandbox, Server};
 
 /// Between tries at saving a sandbox's files.
 const RETRY_TIME: Duration = Duration::from_secs(30);

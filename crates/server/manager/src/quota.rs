@@ -6,33 +6,12 @@ use cofferdam_api::reply::{Answer, Refusal};
 use cofferdam_api::{Usage, lock};
 use cofferdam_policy::Isolation;
 
-use crate::drain::Drain;
-use crate::state::{Build, Server, State};
-
-#[derive(Default)]
-pub(crate) struct QuotaLedger {
-    /// For what is starting or being built, with its tenant.
-    promised: BTreeMap<u64, (String, Usage)>,
-    last_promise: u64,
-    pub drain: Option<Drain>,
-    /// The server has been told to stop.
-    pub is_closing: bool,
-}
-
-impl QuotaLedger {
-    /// No new sandbox is promised.
-    pub fn is_draining(&self) -> bool {
-        self.is_closing || self.drain.is_some()
-    }
-
-    /// How many sandboxes are starting, or building a template.
-    pub fn starting(&self) -> usize {
-        self.promised.values().filter(|(_, usage)| usage.memory > 0).count()
-    }
-}
+use crate::ledger::QuotaLedger;
+use crate::records::{Build, State};
+use crate::state::Server;
 
 /// Room for something, until it is dropped.
-pub(crate) struct Reservation<'a>(&'a Server, u64);
+pub struct Reservation<'a>(&'a Server, u64);
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
@@ -42,7 +21,7 @@ impl Drop for Reservation<'_> {
 
 /// A tenant whose key has been checked.
 #[derive(Clone, Default)]
-pub(crate) struct Account {
+pub struct Account {
     pub tenant: String,
     /// The hash of the caller's key.
     pub key: String,

@@ -15,8 +15,9 @@ use cofferdam_supervisor::{Handle, Output};
 use super::{Job, MAX_TIME};
 use crate::create::{check_text, check_variable};
 use crate::quota::Account;
+use crate::records::Build;
 use crate::service::{greet, last_words};
-use crate::state::{Build, Server};
+use crate::state::Server;
 
 const COPY: &str = include_str!("copy.sh");
 const ADD_USER: &str = r#"id "$0" >/dev/null 2>&1 || useradd -m "$0" || adduser -D "$0""#;

@@ -8,8 +8,8 @@ use cofferdam_frontend::ListenSettings;
 use cofferdam_policy::{Policy, Size};
 use cofferdam_wire::{Failure, Result, Step};
 
+use crate::maintenance::Maintenance;
 use crate::member::Membership;
-use crate::upkeep::Maintenance;
 
 pub struct Settings {
     pub door: ListenSettings,
@@ -40,7 +40,7 @@ impl Settings {
         }
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.door.check()?;
         self.upkeep.check()?;
         for policy in self.templates.values().chain([&self.policy]) {

@@ -7,9 +7,9 @@ use cofferdam_api::reply::Answer;
 use cofferdam_api::{date, reply};
 use serde_json::{Value, json};
 
-use crate::access::Tokens;
 use crate::quota::Account;
-use crate::state::{Facts, Sandbox, Server, State};
+use crate::records::{Facts, State, Tokens};
+use crate::state::{Sandbox, Server};
 
 /// The SDKs choose features by this.
 const ENVD_VERSION: &str = "0.6.4";

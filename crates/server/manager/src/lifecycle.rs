@@ -11,10 +11,9 @@ use cofferdam_supervisor::Handle;
 use serde_json::{Value, json};
 
 use crate::quota::Account;
-use crate::state::{Facts, Sandbox, Server, State};
+use crate::records::{Facts, STORED, State};
+use crate::state::{Sandbox, Server};
 
-/// The snapshot of a sandbox that is paused without its memory.
-pub(crate) const STORED: &str = "paused";
 /// How long one request waits for another about the same sandbox.
 pub(crate) const MAX_TURN: Duration = Duration::from_mins(2);
 pub(crate) const USUAL_SECONDS: u32 = 300;

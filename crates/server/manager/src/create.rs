@@ -13,13 +13,12 @@ use cofferdam_supervisor::Handle;
 use cofferdam_wire::Step;
 use serde_json::{Value, json};
 
-use crate::access::Tokens;
 use crate::ceiling::check_same;
 use crate::expiry::check_retention;
 use crate::lifecycle::check_not_frozen;
 use crate::quota::{Account, Reservation};
-use crate::snapshots::Snapshot;
-use crate::state::{Build, Facts, Sandbox, Server, State};
+use crate::records::{Build, Facts, Snapshot, State, Tokens};
+use crate::state::{Sandbox, Server};
 const MAX_TEXT_BYTES: usize = 64 << 10;
 
 /// Of metadata or of variables.

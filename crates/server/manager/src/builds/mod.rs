@@ -13,9 +13,9 @@ use cofferdam_api::{Sizing, date, lock, reply};
 use cofferdam_state::check_name;
 use cofferdam_supervisor::Handle;
 use cofferdam_wire::{Result, Step};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::job::{Job, Status};
 use crate::quota::Account;
 use crate::state::Server;
 use crate::store::Table;
@@ -27,40 +27,6 @@ const MAX_UNFINISHED: usize = 4;
 const MAX_REMEMBERED: usize = 20;
 const MAX_LOG_LINES: usize = 2000;
 const MAX_TAGS: usize = 16;
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Status {
-    Waiting,
-    Building,
-    Ready,
-    Error,
-}
-
-/// One build. It is stored, so fields are only added.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Job {
-    /// The template's too.
-    id: String,
-    tenant: String,
-    names: Vec<String>,
-    sizing: Sizing,
-    created: SystemTime,
-    status: Status,
-    log: Vec<(SystemTime, String)>,
-    reason: Option<String>,
-    /// The one in which its steps run.
-    sandbox: Option<String>,
-    /// By the hash that the steps name them by.
-    #[serde(skip)]
-    uploads: BTreeMap<String, upload::Upload>,
-}
-
-impl Job {
-    fn is_finished(&self) -> bool {
-        matches!(self.status, Status::Ready | Status::Error)
-    }
-}
 
 impl Server {
     /// Those that the last server had not finished have failed.

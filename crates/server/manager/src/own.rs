@@ -11,12 +11,13 @@ use cofferdam_state::audit::Store;
 use serde_json::{Value, json};
 
 use crate::quota::Account;
-use crate::state::{Build, Sandbox, Server};
+use crate::records::Build;
+use crate::state::{Sandbox, Server};
 
 const PAGE: usize = 1000;
 
 /// The records from `?from=SEQ` on, a page at a time. The operator's policy and the host's details are left out.
-pub(crate) fn log(account: &Account, sandbox: &Sandbox, from: usize, kind: Option<&str>) -> Answer {
+pub fn log(account: &Account, sandbox: &Sandbox, from: usize, kind: Option<&str>) -> Answer {
     let id = Some(sandbox.handle.id());
     // A sandbox that is older than its tenant's directory has its log among the operator's.
     let mut log = Store::open(Some(&account.tenant))?.find(id).or_else(|_| Store::open(None)?.find(id))?;
@@ -36,12 +37,12 @@ pub(crate) fn log(account: &Account, sandbox: &Sandbox, from: usize, kind: Optio
     Ok(reply::json(200, &shown.take(PAGE).collect()))
 }
 
-pub(crate) fn grants(sandbox: &Sandbox) -> Answer {
+pub fn grants(sandbox: &Sandbox) -> Answer {
     Ok(reply::json(200, &sandbox.handle.inspect()?.get("grants").cloned().unwrap_or(json!([]))))
 }
 
 /// It ends only grants. The lists are computed afresh at a restart, so a change to those would not last.
-pub(crate) fn revoke(sandbox: &Sandbox, host: &str) -> Answer {
+pub fn revoke(sandbox: &Sandbox, host: &str) -> Answer {
     let (rule, live): (Rule, _) = (host.parse().map_err(Refusal::bad)?, sandbox.handle.inspect()?);
     live["grants"]
         .as_array()

@@ -1,81 +1,31 @@
 //! The archives of a build's COPY steps. The host keeps them unread, and the sandbox unpacks them.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::fs::File;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::path::Path;
+use std::sync::Arc;
 
+use cofferdam_api::reply;
 use cofferdam_api::reply::{Answer, Refusal};
-use cofferdam_api::{lock, reply};
-use cofferdam_state::state_directory;
 use cofferdam_wire::{Result, Step, random_hex};
 use serde_json::json;
 
 use super::{Job, Status};
-use crate::access::is_same;
+use crate::archive::{Archive, Upload, directory};
+use crate::keys::is_same;
 use crate::quota::Account;
 use crate::state::Server;
 
-/// Of all of one tenant's builds.
-const MAX_BYTES: u64 = 4 << 30;
 /// How long an upload may send nothing.
 const PATIENCE: std::time::Duration = std::time::Duration::from_mins(10);
 /// For one build.
 const MAX_ARCHIVES: usize = 200;
 
-/// By tenant, the sizes of the archives that exist.
-static HELD: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
-
-/// The file, and the room that it takes, go with the last of its holders.
-struct Archive {
-    path: PathBuf,
-    tenant: String,
-    bytes: u64,
-}
-
-impl Archive {
-    fn reserve(tenant: &str, bytes: u64) -> Answer<Self> {
-        let (path, mut held) = (directory()?.join(random_hex(16)?), lock(&HELD));
-        let held = held.entry(tenant.into()).or_default();
-        *held = held.checked_add(bytes).filter(|sum| *sum <= MAX_BYTES).ok_or_else(|| {
-            Refusal(
-                413,
-                format!(
-                    "an upload needs a Content-Length, and your builds' may have {} GiB in all",
-                    MAX_BYTES >> 30
-                ),
-            )
-        })?;
-        Ok(Self { path, tenant: tenant.into(), bytes })
-    }
-}
-
-impl Drop for Archive {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-        lock(&HELD).get_mut(&self.tenant).into_iter().for_each(|held| *held -= self.bytes);
-    }
-}
-
-#[derive(Clone, Default)]
-pub(super) struct Upload {
-    /// It serves once.
-    token: Option<String>,
-    /// The hash of the key that was given the token.
-    key: String,
-    archive: Option<Arc<Archive>>,
-}
-
 impl Upload {
     pub fn path(&self) -> Option<&Path> {
         self.archive.as_ref().map(|archive| archive.path.as_path())
     }
-}
-
-fn directory() -> Result<PathBuf> {
-    state_directory("server/uploads")
 }
 
 pub(super) fn clear() -> Result<()> {

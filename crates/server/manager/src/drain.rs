@@ -5,16 +5,9 @@ use std::time::SystemTime;
 use cofferdam_api::{date, lock, tell};
 use cofferdam_supervisor::Handle;
 
-use crate::state::{Facts, Server, State};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Drain {
-    /// Each sandbox has its own time.
-    Patient,
-    Until(SystemTime),
-    /// The host is suspect, so nothing on it is worth keeping.
-    AtOnce,
-}
+use crate::ledger::Drain;
+use crate::records::{Facts, State};
+use crate::state::Server;
 
 impl Drain {
     /// Once it is overdue.

@@ -7,34 +7,16 @@ use cofferdam_api::reply::{Answer, Refusal};
 use cofferdam_api::{Usage, lock, reply};
 use cofferdam_state::{Depth, state_directory};
 use cofferdam_supervisor::Handle;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::lifecycle::check_not_frozen;
 use crate::quota::Account;
-use crate::state::{Build, Sandbox, Server};
+use crate::records::{Build, Snapshot};
+use crate::state::{Sandbox, Server};
 use crate::store::Table;
 
 /// What one counts for at least, so that their number is bounded too.
 const MIN_BYTES: u64 = 16 << 20;
-
-/// It is stored, so fields are only added.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Snapshot {
-    pub id: String,
-    pub sandbox: String,
-    pub names: Vec<String>,
-    pub build: Build,
-    pub bytes: u64,
-    pub created: SystemTime,
-    /// A template's build made it.
-    is_built: bool,
-}
-
-/// Whether a snapshot of this name was made for a tenant to keep.
-pub(crate) fn is_tenants(name: &str) -> bool {
-    name.starts_with("snapshot-") || name.starts_with("template-")
-}
 
 impl Snapshot {
     fn new(handle: &Handle, id: &str, names: Vec<String>, build: Build) -> Self {

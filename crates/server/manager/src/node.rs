@@ -14,14 +14,14 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Config;
 use serde_json::json;
 
-use crate::drain::Drain;
+use crate::ledger::Drain;
 use crate::member::{Member, Membership};
 use crate::state::Server;
 
 /// A report that has changed is published at most this often.
 const TICK: Duration = Duration::from_secs(1);
 
-pub(crate) struct Joined {
+pub struct Joined {
     server: Arc<Server>,
     cluster: Cluster,
 }
@@ -31,7 +31,7 @@ fn membership(server: &Server) -> Option<(&Member, &Membership)> {
 }
 
 /// Returns once the Node, the Tenants and the keys are known, if the server is to be in a fleet.
-pub(crate) async fn join(server: &Arc<Server>) -> Result<Option<Joined>> {
+pub async fn join(server: &Arc<Server>) -> Result<Option<Joined>> {
     let Some((_, Membership { node, .. })) = membership(server) else { return Ok(None) };
     let cluster = Cluster::connect().await?;
     let one = kube::api::ListParams::default().fields(&format!("metadata.name={node}"));

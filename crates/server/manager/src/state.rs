@@ -6,74 +6,19 @@ use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use cofferdam_api::reply::{Answer, Refusal};
-use cofferdam_api::{NetworkRequest, Tenant, Usage, lock};
+use cofferdam_api::{Tenant, Usage, lock};
 use cofferdam_state::state_directory;
 use cofferdam_supervisor::Handle;
 use cofferdam_wire::{Failure, Result, Step, random_hex};
-use serde::{Deserialize, Serialize};
 
-use crate::access::Tokens;
-use crate::builds::Job;
+use crate::job::Job;
+use crate::ledger::QuotaLedger;
 use crate::member::Member;
-use crate::quota::QuotaLedger;
+use crate::records::{Facts, Snapshot, State};
 use crate::settings::Settings;
-use crate::snapshots;
-use crate::snapshots::Snapshot;
 use crate::store::{Store, Table};
-use crate::streams::Streams;
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum State {
-    Running,
-    /// Its processes are held still.
-    Paused,
-    /// Only a snapshot of its files is left.
-    Stored,
-}
-
-/// What a sandbox passes on to its forks and snapshots. This and [`Facts`] are stored, so fields are only added.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Build {
-    pub tenant: String,
-    /// The template whose policy is its ceiling.
-    pub origin: String,
-    pub variables: BTreeMap<String, String>,
-    pub cpus: u64,
-    pub memory_bytes: u64,
-    pub disk_bytes: u64,
-    pub has_sudo: bool,
-    /// These four come from a template's build.
-    pub user: Option<String>,
-    pub directory: Option<String>,
-    pub start_command: Option<String>,
-    pub ready_command: Option<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Facts {
-    pub id: String,
-    pub build: Build,
-    /// As it was asked for.
-    pub template: String,
-    pub metadata: BTreeMap<String, String>,
-    #[serde(rename = "wishes")]
-    pub network: NetworkRequest,
-    pub tokens: Vec<Tokens>,
-    pub started: SystemTime,
-    pub ends: SystemTime,
-    /// By the policy's timeout. No pause puts it off.
-    pub expires: SystemTime,
-    pub state: State,
-    /// The state that it takes at its end, if it is not to be killed.
-    pub rests_as: Option<State>,
-    pub resumes_on_traffic: bool,
-    /// How long it is kept once it is paused, if not until it expires.
-    pub retention_seconds: Option<u32>,
-    /// When that time began.
-    pub retained_since: Option<SystemTime>,
-}
-
-pub(crate) struct Sandbox {
+pub struct Sandbox {
     pub handle: Handle,
     facts: Mutex<Facts>,
     /// Held through each change of state.
@@ -94,7 +39,7 @@ impl Sandbox {
     }
 }
 
-pub(crate) struct Server {
+pub struct Server {
     pub settings: Settings,
     /// If it is a node of a fleet.
     pub member: Option<Member>,
@@ -102,7 +47,8 @@ pub(crate) struct Server {
     pub store: Mutex<Store>,
     /// A second connection, so that checking a key never waits for a write.
     pub keys: Mutex<Store>,
-    pub streams: Streams,
+    /// Is told the id of each sandbox that is paused.
+    on_pause: Box<dyn Fn(&str) + Send + Sync>,
     sandboxes: Mutex<BTreeMap<String, Arc<Sandbox>>>,
     pub snapshots: Mutex<Vec<Snapshot>>,
     pub builds: Mutex<Vec<Job>>,
@@ -114,7 +60,7 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub fn open(settings: Settings) -> Result<Self> {
+    pub fn open(settings: Settings, on_pause: impl Fn(&str) + Send + Sync + 'static) -> Result<Self> {
         let alone = File::open(state_directory("server")?).step("open the server's directory")?;
         alone.try_lock().map_err(|_| {
             Failure::new("serve", "another server has this state directory").remedy("set COFFERDAM_HOME")
@@ -127,7 +73,7 @@ impl Server {
             snapshots: Mutex::new(store.all(Table::Snapshots)?),
             store: Mutex::new(store),
             keys: Mutex::new(Store::open()?),
-            streams: Streams::default(),
+            on_pause: Box::new(on_pause),
             sandboxes: Mutex::default(),
             builds: Mutex::default(),
             ledger: Mutex::default(),
@@ -212,7 +158,7 @@ impl Server {
         lock(&self.store).put(Table::Sandboxes, &facts.id, &facts)?;
         *lock(&sandbox.facts) = facts;
         if rests {
-            self.streams.tell_of_pause(sandbox.handle.id());
+            (self.on_pause)(sandbox.handle.id());
         }
         Ok(())
     }
@@ -227,11 +173,11 @@ impl Server {
     /// Ends a sandbox. Its folder stays for as long as a tenant's snapshot is in it.
     pub fn discard(&self, handle: &Handle) -> Result<()> {
         let is_listed = lock(&self.snapshots).iter().any(|snapshot| snapshot.sandbox == handle.id());
-        if !is_listed && !handle.snapshots().iter().any(|listed| snapshots::is_tenants(&listed.name)) {
+        if !is_listed && !handle.snapshots().iter().any(|listed| crate::records::is_tenants(&listed.name)) {
             return handle.remove(false).or_else(|_| handle.remove(true)).map(drop);
         }
         handle.stop().map(drop).or_else(|_| handle.kill())?;
-        let _ = handle.remove_snapshot(crate::lifecycle::STORED);
+        let _ = handle.remove_snapshot(crate::records::STORED);
         Ok(())
     }
 }

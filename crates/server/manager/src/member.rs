@@ -19,7 +19,7 @@ pub struct Membership {
     pub lease_time: Duration,
 }
 
-pub(crate) struct Member {
+pub struct Member {
     pub tag: String,
     pub(crate) machine: Mutex<Option<Machine>>,
     tenants: Mutex<Tenants>,
@@ -38,7 +38,7 @@ struct Tenants {
 }
 
 /// If the terms change while this is held, what was done by them is checked afterwards.
-pub(crate) struct Reliance<'a>(&'a Member, &'a str, u64);
+pub struct Reliance<'a>(&'a Member, &'a str, u64);
 
 impl Drop for Reliance<'_> {
     fn drop(&mut self) {
@@ -96,7 +96,7 @@ impl Member {
     }
 
     /// Hold the ledger, so that a later number has the later usage.
-    pub(crate) fn next_in_sequence(&self) -> u64 {
+    pub fn next_in_sequence(&self) -> u64 {
         self.sequence.fetch_add(1, Ordering::Relaxed) + 1
     }
 }
