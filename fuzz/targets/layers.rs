@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
 use cofferdam_fuzz::{Line, Site, is_set_id, is_special, script, walk};
-use cofferdam_image::Limits;
-use cofferdam_image::fuzz::{add_entry, unpack};
+use cofferdam_unpacker::Limits;
+use cofferdam_unpacker::fuzz::{add_entry, unpack};
 
 const LIMITS: Limits = Limits { bytes: 256 << 10, files: 200 };
 

@@ -179,6 +179,8 @@ fn the_selftest_takes_its_place(case: &Case) {
 
 fn a_warden_refuses_a_starter_of_another_release(case: &Case) {
     use std::io::Read;
+
+    use crate::support::Finish;
     let answer = |version: &str| {
         let (mut ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
         ours.shutdown(std::net::Shutdown::Write).unwrap();

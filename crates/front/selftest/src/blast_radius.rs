@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use cofferdam_jail::{Ending, Kind};
-use cofferdam_policy::{Isolation, Policy, printable};
+use cofferdam_policy::{Policy, printable};
 use cofferdam_tiers::StandIn;
 use cofferdam_wire::{Failure, Result};
 use serde::Serialize;
@@ -77,15 +77,9 @@ fn describe(stand_in: &StandIn, path: &Path, workspace: &Path) -> String {
 }
 
 fn reach(stand_in: &StandIn, policy: &Policy) -> Vec<String> {
-    let kernel = match policy.isolation {
-        Isolation::Container => "the host's kernel, through the workload's filter",
-        Isolation::Gvisor => {
-            "the host's kernel, through a filter that also allows namespaces, mounts and ptrace"
-        }
-        Isolation::Microvm => "the host's kernel, through the VMM's filter",
-    };
     let has_kvm = stand_in.contents().any(|entry| entry.path == Path::new("/dev/kvm"));
     let tier = cofferdam_tiers::capabilities(policy.isolation);
+    let kernel = &*format!("the host's kernel, through {}", tier.outer_filter);
     let guards_sockets = tier.copies_shares
         || tier.has_landlock && cofferdam_sys::confine::landlock_abi().is_ok_and(|abi| abi >= SOCKET_ABI);
     let fixed = [

@@ -9,7 +9,7 @@ use std::{fs, io};
 use cofferdam_jail::{Hearer, Listener};
 use cofferdam_link::Present;
 use cofferdam_link::relay::{Machine, Relay};
-use cofferdam_sys::process::{Forked, fork};
+use cofferdam_sys::process::{Forked, run_in_child};
 use cofferdam_wire::init::{Event, Limit, Request};
 use cofferdam_wire::{Channel, Result, Step};
 use cofferdam_workspace::changes;
@@ -45,7 +45,7 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Resul
         ),
     };
     let namespaces = UnshareFlags::NEWPID | UnshareFlags::NEWNS;
-    let process = fork(namespaces, Some(cgroup.as_fd()), &kept, enter).step("start init")?;
+    let process = run_in_child(namespaces, Some(cgroup.as_fd()), &kept, enter).step("start init")?;
     // A busy workload must not make the guest look dead.
     let _ = rustix::process::nice(-20);
     let limit = setup.memory_bytes;

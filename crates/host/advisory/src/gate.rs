@@ -70,6 +70,7 @@ fn warn(root: &Root, state: &Path) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::time::SystemTime;
 
     use super::*;
@@ -77,7 +78,6 @@ mod tests {
     use crate::private::Private;
     use crate::root::fixture;
     use crate::stamp::{DAY, STAMP};
-    use std::fs;
 
     fn host(release: &str) -> (tempfile::TempDir, Root) {
         fixture(&[("proc/sys/kernel/osrelease", release)])

@@ -4,6 +4,8 @@
 pub struct Capabilities {
     /// The process on the host that a workload would have to take over first, as a report names it.
     pub outer_process: &'static str,
+    /// What stands between that process and the host's kernel, in a report's words.
+    pub outer_filter: &'static str,
     /// The workload's calls go to a kernel of its own, whose memory a snapshot can hold.
     pub has_own_kernel: bool,
     /// The sandbox works on a disk with a copy of the shares. Its files take no memory, it enforces its own limits,

@@ -26,7 +26,7 @@ pub fn play_internal_role() -> Option<u8> {
         (cofferdam_tiers::program::ROLE, cofferdam_tiers::program::main),
         (cofferdam_init::ROLE, cofferdam_init::main),
         (cofferdam_proxy::ROLE, cofferdam_proxy::main),
-        (cofferdam_image::ROLE, cofferdam_image::main),
+        (cofferdam_unpacker::ROLE, cofferdam_unpacker::main),
     ];
     if std::env::args_os().nth(1)? == cofferdam_relay::ARGUMENT {
         let _ = cofferdam_relay::main(std::env::args_os().nth(2))

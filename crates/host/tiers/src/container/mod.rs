@@ -13,6 +13,7 @@ use crate::tier::{JailTemplate, Tier, restore_files};
 
 pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     outer_process: "the workload",
+    outer_filter: "the workload's filter",
     has_own_kernel: false,
     copies_shares: false,
     needs_image: false,

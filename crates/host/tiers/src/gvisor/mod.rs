@@ -38,6 +38,7 @@ const GET_RUNSC: &str =
 
 pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     outer_process: "runsc",
+    outer_filter: "a filter that also allows namespaces, mounts and ptrace",
     has_own_kernel: true,
     copies_shares: false,
     needs_image: false,

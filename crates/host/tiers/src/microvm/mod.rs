@@ -44,6 +44,7 @@ fn machine_bytes(workload: u64) -> u64 {
 
 pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     outer_process: machine::NAME,
+    outer_filter: "the VMM's filter",
     has_own_kernel: true,
     copies_shares: true,
     needs_image: true,

@@ -6,10 +6,9 @@ use std::path::Path;
 use rustix::fs::CWD;
 use tar::EntryType;
 
-use crate::Limits;
 use crate::pack::{append, record};
-use crate::unpack::{Tree, apply};
 use crate::walk::open_directory;
+use crate::{Limits, Tree, apply};
 
 pub fn unpack(root: &Path, layers: &[Vec<u8>], mut limits: Limits) -> io::Result<()> {
     let mut tree = Tree::new(open_directory(CWD, root)?, limits.files)?;

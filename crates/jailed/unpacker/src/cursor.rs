@@ -12,12 +12,12 @@ use crate::walk::{MAX_DEPTH, open_directory, too_deep};
 const MAX_LINKS: usize = 40;
 
 /// The names in a path, without the empty ones and ".".
-pub(super) fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+pub(crate) fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
 }
 
 /// Opens the directory at `path`. `prepare` is called before each step, and may make what is missing.
-pub(super) fn descend(
+pub(crate) fn descend(
     root: BorrowedFd<'_>,
     path: &[u8],
     mut prepare: impl FnMut(BorrowedFd<'_>, &[u8], usize) -> io::Result<()>,

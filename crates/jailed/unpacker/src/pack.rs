@@ -9,7 +9,7 @@ use tar::{EntryType, Header};
 use crate::invalid;
 use crate::walk::{Found, walk};
 
-pub(crate) fn pack(directory: BorrowedFd<'_>, output: &mut dyn Write) -> io::Result<()> {
+pub fn pack(directory: BorrowedFd<'_>, output: &mut dyn Write) -> io::Result<()> {
     walk(directory, |path, stat, found| {
         let (kind, target, file): (_, &[u8], _) = match found {
             Found::Directory => (EntryType::Directory, b"", None),
@@ -31,13 +31,13 @@ pub(crate) fn pack(directory: BorrowedFd<'_>, output: &mut dyn Write) -> io::Res
 }
 
 /// A PAX record, whose length counts its own digits.
-pub(crate) fn record(key: &str, value: &[u8]) -> Vec<u8> {
+pub fn record(key: &str, value: &[u8]) -> Vec<u8> {
     let rest = key.len() + value.len() + 3;
     let digits = |number: usize| number.to_string().len();
     [format!("{} {key}=", rest + digits(rest + digits(rest))).as_bytes(), value, b"\n"].concat()
 }
 
-pub(crate) fn append(
+pub fn append(
     output: &mut dyn Write,
     kind: EntryType,
     mode: u32,

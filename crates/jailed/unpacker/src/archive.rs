@@ -15,7 +15,7 @@ const MAX_PATH_BYTES: usize = 4096;
 /// From this size on, a POSIX header cannot hold it.
 const LARGE: u64 = 8 << 30;
 
-pub(super) enum Kind {
+pub(crate) enum Kind {
     File,
     Directory,
     Symlink(Vec<u8>),
@@ -24,7 +24,7 @@ pub(super) enum Kind {
     Special,
 }
 
-pub(super) struct Entry {
+pub(crate) struct Entry {
     pub path: Vec<u8>,
     pub kind: Kind,
     pub mode: u32,
@@ -41,7 +41,7 @@ struct Overrides {
 }
 
 /// Hands over each entry with its content. Returns whether the archive had its end marker.
-pub(super) fn read(
+pub(crate) fn read(
     stream: &mut impl BufRead,
     mut add: impl FnMut(&Entry, &mut dyn Read) -> io::Result<()>,
 ) -> io::Result<bool> {

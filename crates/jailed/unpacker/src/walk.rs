@@ -10,9 +10,9 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, fstat, openat, read
 use crate::{invalid, shown};
 
 /// How deep directories may nest. It bounds every recursion, and the descriptors that one holds.
-pub(crate) const MAX_DEPTH: usize = 128;
+pub const MAX_DEPTH: usize = 128;
 
-pub(crate) fn open_directory(parent: impl AsFd, name: impl rustix::path::Arg) -> rustix::io::Result<OwnedFd> {
+pub fn open_directory(parent: impl AsFd, name: impl rustix::path::Arg) -> rustix::io::Result<OwnedFd> {
     openat(
         parent,
         name,
@@ -21,7 +21,7 @@ pub(crate) fn open_directory(parent: impl AsFd, name: impl rustix::path::Arg) ->
     )
 }
 
-pub(crate) fn names(directory: impl AsFd) -> io::Result<Vec<Vec<u8>>> {
+pub fn names(directory: impl AsFd) -> io::Result<Vec<Vec<u8>>> {
     let names = Dir::read_from(directory)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
     names.retain(|name| name != b"." && name != b"..");
@@ -29,7 +29,7 @@ pub(crate) fn names(directory: impl AsFd) -> io::Result<Vec<Vec<u8>>> {
     Ok(names)
 }
 
-pub(crate) enum Found<'a> {
+pub enum Found<'a> {
     Directory,
     File(File),
     Symlink(&'a [u8]),
@@ -40,7 +40,7 @@ pub(crate) enum Found<'a> {
 }
 
 /// Visits `top` as ".", and then all beneath it, parents first. It does not enter other filesystems.
-pub(crate) fn walk(
+pub fn walk(
     top: BorrowedFd<'_>,
     visit: impl FnMut(&[u8], &Stat, Found<'_>) -> io::Result<()>,
 ) -> io::Result<()> {
@@ -106,6 +106,6 @@ impl<V: FnMut(&[u8], &Stat, Found<'_>) -> io::Result<()>> Walk<V> {
     }
 }
 
-pub(crate) fn too_deep() -> io::Error {
+pub fn too_deep() -> io::Error {
     invalid(format!("directories nest more than {MAX_DEPTH} deep"))
 }

@@ -12,8 +12,8 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::archive::{Entry, Kind};
-use super::cursor::{components, descend};
+use crate::archive::{Entry, Kind};
+use crate::cursor::{components, descend};
 use crate::walk::{MAX_DEPTH, names, open_directory, too_deep};
 use crate::{invalid, shown};
 
@@ -66,7 +66,7 @@ impl Tree {
         Ok(Self { root, ledger, waiting: BTreeMap::new(), dropped: HashSet::new() })
     }
 
-    pub(super) fn add(&mut self, entry: &Entry, content: &mut dyn Read) -> io::Result<()> {
+    pub(crate) fn add(&mut self, entry: &Entry, content: &mut dyn Read) -> io::Result<()> {
         self.ledger.count()?;
         let place = Place::new(&entry.path)?;
         if place.name.starts_with(WHITEOUT) {

@@ -12,7 +12,7 @@ use crate::{invalid, shown};
 /// Always 64 lower-case hexadecimal digits, so it is safe in a path or a URL.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub(crate) struct Digest(String);
+pub struct Digest(String);
 
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
@@ -66,7 +66,7 @@ impl fmt::Display for Digest {
 }
 
 /// Hashes and counts what is read through it, and fails past a limit.
-pub(crate) struct Measured<R> {
+pub struct Measured<R> {
     source: R,
     hasher: Sha256,
     limit: u64,
