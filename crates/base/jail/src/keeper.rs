@@ -1,6 +1,6 @@
 //! The keeper: the process outside a jail that makes it, watches it and clears it away.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use cofferdam_sys::process::{Forked, close_inherited, release_code, run_in_child};
@@ -44,10 +44,15 @@ pub fn keep(roles: &[(&str, Role)]) -> std::io::Result<()> {
     owner.send(&last).map_err(std::io::Error::other)
 }
 
-/// The jail's first process. Killing it makes the kernel kill all the others before it can be reaped.
-struct FirstProcess(Option<Forked>);
+/// A child of the keeper's, which ends when this is dropped. Killing the jail's first process makes the kernel kill all
+/// the others before it can be reaped.
+struct Child(Option<Forked>);
 
-impl FirstProcess {
+impl Child {
+    fn source(&self) -> Option<BorrowedFd<'_>> {
+        self.0.as_ref().map(|process| process.pidfd.as_fd())
+    }
+
     fn end(&mut self) -> Result<Ending> {
         let step = "wait for the jail";
         let process = self.0.take().ok_or("it has ended already").step(step)?;
@@ -61,7 +66,7 @@ impl FirstProcess {
     }
 }
 
-impl Drop for FirstProcess {
+impl Drop for Child {
     fn drop(&mut self) {
         let _ = self.end();
     }
@@ -98,7 +103,7 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
             .step("make the jail's namespaces")
             .map_err(|error| error.remedy(namespace_remedy()))?;
     let (pid, exited) = (forked.pid, forked.pidfd.try_clone());
-    let mut first = FirstProcess(Some(forked));
+    let mut first = Child(Some(forked));
     let exited = exited.step("watch the jail")?;
 
     identity.map(pid)?;
@@ -122,26 +127,32 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
     let mut hits = Hits { owner, cgroups: &cgroups, scratch, reported: Vec::new() };
     // It runs by the clock, so that no stream of orders puts off the check of a freeze.
     let mut next_tick = Instant::now() + TICK;
+    let mut packer = Child(None);
     loop {
         let left = deadline
             .map_or(next_tick, |deadline| deadline.min(next_tick))
             .saturating_duration_since(Instant::now());
-        let reasons = [Some(exited.as_fd()), Some(owner.as_fd()), Some(signals.as_fd())];
+        let reasons = [Some(exited.as_fd()), Some(owner.as_fd()), Some(signals.as_fd()), packer.source()];
         match readable(reasons, Some(left)).step("watch the jail")? {
-            [false, false, false] => {}
-            [false, true, false] => match owner.receive_with().map(|(order, mut fds)| (order, fds.pop())) {
-                Ok((KeeperRequest::Freeze, _)) if frozen.is_none() => {
-                    frozen = Some(Frozen::new(pid, cgroups.unified())?)
+            [false, false, false, false] => {}
+            [false, false, false, true] => packer = Child(None),
+            [false, true, false, _] => {
+                match owner.receive_with().map(|(order, mut fds)| (order, fds.pop())) {
+                    Ok((KeeperRequest::Freeze, _)) if frozen.is_none() => {
+                        frozen = Some(Frozen::new(pid, cgroups.unified())?)
+                    }
+                    Ok((KeeperRequest::Freeze, _)) => {}
+                    Ok((KeeperRequest::Thaw, _)) => frozen.take().map_or(Ok(()), Frozen::thaw)?,
+                    Ok((KeeperRequest::Pack(top), Some(out))) => {
+                        packer = Child(written.pack(top.as_ref(), &out.into()).ok())
+                    }
+                    Ok((KeeperRequest::Measure, Some(out))) => {
+                        drop(Channel::<Usage, Usage>::new(out).send(&usage::measure(pid, scratch)))
+                    }
+                    Ok((KeeperRequest::SetLifetime(time), _)) => deadline = Some(Instant::now() + time),
+                    _ => break,
                 }
-                Ok((KeeperRequest::Freeze, _)) => {}
-                Ok((KeeperRequest::Thaw, _)) => frozen.take().map_or(Ok(()), Frozen::thaw)?,
-                Ok((KeeperRequest::Pack(top), Some(out))) => drop(written.pack(top.as_ref(), &out.into())),
-                Ok((KeeperRequest::Measure, Some(out))) => {
-                    drop(Channel::<Usage, Usage>::new(out).send(&usage::measure(pid, scratch)))
-                }
-                Ok((KeeperRequest::SetLifetime(time), _)) => deadline = Some(Instant::now() + time),
-                _ => break,
-            },
+            }
             _ => break,
         }
         let now = Instant::now();
@@ -164,10 +175,7 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
     Ok(ending)
 }
 
-fn await_layers(
-    channel: &Channel<Mapped, Outcome>,
-    first: &mut FirstProcess,
-) -> Result<(Layers, Vec<OwnedFd>)> {
+fn await_layers(channel: &Channel<Mapped, Outcome>, first: &mut Child) -> Result<(Layers, Vec<OwnedFd>)> {
     // If the process has died, the receive says so.
     let _ = channel.send(&Mapped);
     match channel.receive_with() {

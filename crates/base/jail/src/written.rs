@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use cofferdam_archive::{Fidelity, Packer, Unpacker};
-use rustix::process::WaitOptions;
+use cofferdam_sys::process::{Forked, run_in_child};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
 use crate::identity::Identity;
@@ -38,7 +38,7 @@ pub(crate) struct Written<'a> {
 impl Written<'_> {
     /// Packs in a child that is the jail's own user, with rights over the jail's files and no others.
     /// Only the scratch directories at or beneath `top` count. Any failure shows in the archive.
-    pub fn pack(&self, top: &Path, out: &File) -> io::Result<()> {
+    pub fn pack(&self, top: &Path, out: &File) -> io::Result<Forked> {
         let kept: Vec<_> = self
             .scratch
             .into_iter()
@@ -48,9 +48,7 @@ impl Written<'_> {
             .collect();
         let pack =
             || i32::from(Packer::write(out, Fidelity::Exact, |packer| self.fill(top, packer)).is_err());
-        let child = cofferdam_sys::process::run_in_child(UnshareFlags::empty(), None, &kept, pack)?;
-        Ok(rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(child.pid), WaitOptions::empty()))
-            .map(drop)?)
+        run_in_child(UnshareFlags::empty(), None, &kept, pack)
     }
 
     fn fill(&self, top: &Path, packer: &mut Packer<impl io::Write>) -> io::Result<()> {

@@ -55,7 +55,8 @@ pub fn main(fds: Vec<OwnedFd>) -> i32 {
 fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
     let [channel, listener] = fds.try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
     let supervisor = Channel::<Event, Configuration>::new(channel);
-    let configuration = supervisor.receive().map_err(io::Error::other)?;
+    let configuration: Configuration = supervisor.receive().map_err(io::Error::other)?;
+    let allows_public_hosts = configuration.allows_public_hosts;
     let orders = Arc::new(supervisor.retype::<Event, ProxyRequest>());
     let supervisor = Arc::clone(&orders);
     // Sending blocks the whole proxy, so nothing leaves faster than the supervisor can record it.
@@ -82,7 +83,8 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
             orders.receive_with()
         {
             if let ProxyRequest::Update(network) = order {
-                gate.rules.send_replace(Arc::new(Egress::new(&network)));
+                gate.rules
+                    .send_replace(Arc::new(Egress::new(&network).open_to_public_hosts(allows_public_hosts)));
                 let gate = Arc::clone(&gate);
                 runtime.spawn(async move { gate.record(Event::Updated) });
                 continue;

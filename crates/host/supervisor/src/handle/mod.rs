@@ -256,7 +256,10 @@ impl Handle {
             Ok((ControlResponse::Failed(failure), _)) => Err(failure),
             Ok((ControlResponse::Refused(kind, failure), _)) => Err(failure.of_kind(kind)),
             Ok((ControlResponse::Over { lines, .. }, _))
-                if !matches!(order, ControlRequest::Stop | ControlRequest::TimeOut) =>
+                if !matches!(
+                    order,
+                    ControlRequest::Stop | ControlRequest::TimeOut | ControlRequest::Exec(..)
+                ) =>
             {
                 Err(lines.iter().fold(
                     Failure::new("use the sandbox", "it ended meanwhile").of_kind(ErrorKind::Stopped),

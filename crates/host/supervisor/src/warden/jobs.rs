@@ -31,6 +31,8 @@ pub(super) struct Job {
     client: ClientId,
     /// Its start is all that will be heard of it.
     is_brief: bool,
+    /// It is no copy and no dial.
+    is_command: bool,
     /// When it goes on to its next stage.
     deadline: Option<Instant>,
     stage: Stage,
@@ -48,7 +50,7 @@ enum Stage {
 
 impl Job {
     fn brief(client: ClientId) -> Self {
-        Self { client, is_brief: true, deadline: None, stage: Stage::Running }
+        Self { client, is_brief: true, is_command: false, deadline: None, stage: Stage::Running }
     }
 }
 
@@ -118,8 +120,10 @@ impl Warden {
             programs: base.programs.clone(),
         };
         let deadline = exec.timeout.and_then(|time| Instant::now().checked_add(time));
-        let id =
-            self.admit(step, Job { client, is_brief: streams.is_none(), deadline, stage: Stage::Running })?;
+        let id = self.admit(
+            step,
+            Job { client, is_brief: streams.is_none(), is_command: true, deadline, stage: Stage::Running },
+        )?;
         let words: Vec<_> = command.arguments.iter().map(|word| word.to_string_lossy().into()).collect();
         self.record_start(
             id,
@@ -223,13 +227,16 @@ impl Warden {
         self.jobs.values().all(|job| job.is_brief || job.stage == Stage::Over)
     }
 
-    pub(super) fn tell_jobs_of_freeze(&mut self) {
-        let (mut lines, title) = (self.supervisor.journal.take_alerts(), self.claim.record.title());
-        lines.push(format!("the sandbox is frozen; go on with `cofferdam resume {title}`, or end it with `cofferdam rm {title}`"));
-        self.jobs
-            .values()
-            .filter(|job| !job.is_brief)
-            .for_each(|job| self.clients.answer(job.client, &ControlResponse::Done(lines.clone()), &[]));
+    /// A pause has no line, but its answer still lets a command that has not started give up its turn.
+    pub(super) fn tell_commands_of_hold(&mut self) {
+        let (mut lines, title) = (Vec::new(), self.claim.record.title());
+        if self.phase == super::Phase::Frozen {
+            lines = self.supervisor.journal.take_alerts();
+            lines.push(format!("the sandbox is frozen; go on with `cofferdam resume {title}`, or end it with `cofferdam rm {title}`"));
+        }
+        for job in self.jobs.values().filter(|job| job.is_command) {
+            self.clients.answer(job.client, &ControlResponse::Done(lines.clone()), &[]);
+        }
     }
 
     /// Their sandbox has been replaced.
@@ -239,7 +246,11 @@ impl Warden {
         for (id, job) in std::mem::take(&mut self.jobs) {
             (!job.is_brief)
                 .then(|| self.supervisor.journal.record(LogEvent::ExecExit { job: label(id), status }));
-            self.clients.answer(job.client, &ControlResponse::Over { status, lines: lines.clone() }, &[]);
+            let answer = match job.is_command {
+                true => ControlResponse::Over { status, lines: lines.clone() },
+                false => ControlResponse::Failed(Failure::new("use the sandbox", lines.join("; "))),
+            };
+            self.clients.answer(job.client, &answer, &[]);
         }
     }
 

@@ -86,10 +86,15 @@ impl Warden {
             match self.supervisor.journal.verdict() {
                 Action::Rollback => self.roll_back_for_alert(launch),
                 Action::Freeze if self.phase != Phase::Frozen => self.apply(Trigger::Alert)?,
-                _ => match self.queue.pop_front() {
-                    Some(queued) => self.serve_queued(launch, queued),
-                    None => drop(self.turn()?),
-                },
+                _ => {
+                    // Each request has a turn before it, so that none is served ahead of an alert or the timeout.
+                    self.turn()?;
+                    let may_serve =
+                        self.supervisor.is_alive() && self.supervisor.journal.verdict() <= Action::Freeze;
+                    if let Some(queued) = self.queue.pop_front_if(|_| may_serve) {
+                        self.serve_queued(launch, queued);
+                    }
+                }
             }
         }
         Ok(())
@@ -102,7 +107,11 @@ impl Warden {
         }
         let is_free = self.task.is_none();
         let control = self.clients.source().filter(|_| self.has_room_in_queue());
-        let deadline = if is_free { self.next_deadline() } else { None };
+        let deadline = match (is_free, self.queue.is_empty()) {
+            (true, true) => self.next_deadline(),
+            (true, false) => Some(Instant::now()),
+            (false, _) => None,
+        };
         let turn = self.supervisor.turn(control, deadline)?;
         let event = turn.event.map(|(event, fds)| self.on_event(event, fds)).transpose()?.flatten();
         match (&event, &mut self.foreground) {

@@ -62,9 +62,7 @@ impl Warden {
     fn hold(&mut self, event: LogEvent) {
         self.supervisor.set_frozen(true);
         self.supervisor.journal.record(event);
-        if self.phase == Phase::Frozen {
-            self.tell_jobs_of_freeze();
-        }
+        self.tell_commands_of_hold();
         if let Some(foreground) = &mut self.foreground {
             foreground.announce_hold(self.phase, &mut self.supervisor);
         }
@@ -133,6 +131,10 @@ impl Warden {
 
     pub(super) fn extend(&mut self, by: Duration) -> Result<SystemTime> {
         let step = "put off the timeout";
+        // Its egress may be closed already.
+        if self.time_left().is_zero() {
+            return Err(stopping());
+        }
         if self.time_left().saturating_add(by) > MAX_TIME_LEFT {
             return Err(Failure::new(step, "the end would be over 365 days away").remedy("ask for less"));
         }

@@ -31,10 +31,15 @@ pub(super) fn confine() -> Result<Config> {
     let runtime = tokio::runtime::Builder::new_current_thread().build().step("confine the gateway")?;
     let config = { runtime }.block_on(Cluster::find())?;
     let own = &config.auth_info;
-    // Kubernetes replaces these two, so a rule for the file itself would lapse.
-    let replaced = own.token_file.iter().map(Path::new).chain(config.root_cert_file.as_deref());
-    let fixed = [&own.client_certificate, &own.client_key].into_iter().flatten().map(Path::new);
-    let readable: Vec<PathBuf> =
-        replaced.filter_map(Path::parent).chain(fixed).chain(SYSTEM.map(Path::new)).map(Into::into).collect();
+    let named =
+        [&own.token_file, &own.client_certificate, &own.client_key].into_iter().flatten().map(Path::new);
+    let named = named.chain(config.root_cert_file.as_deref()).map(|file| {
+        // Kubernetes replaces the files in a volume of its own, so a rule for one of them would lapse.
+        file.parent().filter(|volume| volume.join("..data").exists()).unwrap_or(file)
+    });
+    let mut readable: Vec<PathBuf> = named.chain(SYSTEM.map(Path::new)).map(Into::into).collect();
+    for paths in ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(std::env::var_os) {
+        readable.extend(std::env::split_paths(&paths));
+    }
     cofferdam_jail::confine_in_place(Filter::Gateway, &readable).map(|()| config)
 }
