@@ -39,7 +39,7 @@ fn a_slow_vmm_holds_up_only_what_needs_it(case: &Case) {
     let snapshot = spawn("snapshot create box slow");
     eventually("the snapshot", || (case.inspect("box")["task"] == "snapshot").then_some(()));
     let command = case.exec_command("box", "echo ran").spawn().unwrap();
-    for words in ["grant box example.com --for 1m", "revoke box example.com", "extend box 1m", "ls"] {
+    for words in ["grant box example.com --for 1m", "revoke box example.com", "extend box --by 1m", "ls"] {
         case.order(words).succeeds();
     }
     assert_eq!(case.inspect("box")["task"], "snapshot");
