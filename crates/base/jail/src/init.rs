@@ -9,6 +9,7 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Cgroups, Controller};
+use crate::gate::Parcel;
 use crate::identity::{Identity, namespace_remedy};
 use crate::plan::{Access, JailPlan, Kind, Network};
 use crate::report::{Enforcement, Layers};
@@ -39,13 +40,15 @@ pub(crate) struct Init<'a> {
     pub trees: Vec<Option<OwnedFd>>,
     pub archive: Option<OwnedFd>,
     pub keeper: Channel<Outcome, Mapped>,
+    pub gate: Option<Channel<Parcel, Parcel>>,
 }
 
 impl Init<'_> {
     /// The descriptors that must survive the fork. `confine` closes them all.
     pub fn descriptors(&self) -> Vec<RawFd> {
         let trees = self.trees.iter().flatten().chain(&self.archive).map(AsRawFd::as_raw_fd);
-        trees.chain([self.keeper.as_fd().as_raw_fd()]).collect()
+        let gate = self.gate.iter().map(|gate| gate.as_fd().as_raw_fd());
+        trees.chain(gate).chain([self.keeper.as_fd().as_raw_fd()]).collect()
     }
 
     /// Builds every layer and tells the keeper. Only if this returns true may the role run.
@@ -72,6 +75,15 @@ impl Init<'_> {
         self.enter_namespaces().map_err(restricted)?;
         let root =
             rootfs::build(plan, std::mem::take(&mut self.trees), self.archive.take()).map_err(restricted)?;
+        let send = |fds: &[OwnedFd]| match &self.gate {
+            Some(gate) => gate
+                .send_with(&Parcel, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+                .step("start the gate"),
+            None => Ok(()),
+        };
+        for mounts in root.gated {
+            send(&mounts)?;
+        }
         self.limit_resources()?;
 
         if plan.has("capabilities") {
@@ -83,7 +95,12 @@ impl Init<'_> {
         let landlock_abi =
             (!plan.nests && plan.has("landlock")).then(|| landlock::enforce(plan)).transpose()?;
         let writes_as_owner = |kind: &Kind| {
-            matches!(kind, Kind::Host { access: Access::Write, as_owner: true, .. } | Kind::Layered { .. })
+            matches!(
+                kind,
+                Kind::Host { access: Access::Write, as_owner: true, .. }
+                    | Kind::Layered { .. }
+                    | Kind::Gated(_)
+            )
         };
         let set_id_refused =
             self.identity.from_root && plan.entries.iter().any(|entry| writes_as_owner(&entry.kind));
@@ -99,8 +116,11 @@ impl Init<'_> {
             (_, true) => Hearer::Listener,
             _ => Hearer::Nobody,
         };
-        let filter = || seccomp::enforce(plan.profile(set_id_refused), hearer);
+        let enforce = if self.gate.is_some() { seccomp::enforce_with_gate } else { seccomp::enforce };
+        let filter = || enforce(plan.profile(set_id_refused), hearer);
         let listener = plan.has("seccomp").then(filter).transpose()?.flatten();
+        send(listener.as_slice())?;
+        let listener = listener.filter(|_| hearer != Hearer::Nobody);
 
         let layers = Layers {
             pid: 0,

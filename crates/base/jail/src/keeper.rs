@@ -12,6 +12,7 @@ use rustix::thread::UnshareFlags;
 
 use crate::cgroup::Cgroups;
 use crate::freezer::Frozen;
+use crate::gate::{GateReport, GateRole, Parcel};
 use crate::identity::{Identity, namespace_remedy};
 use crate::init::{Init, Mapped, Outcome};
 use crate::plan::{JailPlan, Network};
@@ -29,10 +30,13 @@ pub type Role = fn(Vec<OwnedFd>) -> i32;
 /// How often the limits' counters are read.
 const TICK: Duration = Duration::from_millis(250);
 
+/// How long the gate may take to show what is held, or to put it away.
+const GATE_TIME: Duration = Duration::from_secs(50);
+
 type Owner = Channel<Report, KeeperRequest>;
 
 /// The keeper's `main`. Its standard input is the channel to its owner.
-pub fn keep(roles: &[(&str, Role)]) -> std::io::Result<()> {
+pub fn keep(roles: &[(&str, Role)], gate: Option<GateRole>) -> std::io::Result<()> {
     close_inherited()?;
     let owner = Owner::new(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
     // The jail inherits standard input, and must not be able to speak as the keeper.
@@ -40,7 +44,7 @@ pub fn keep(roles: &[(&str, Role)]) -> std::io::Result<()> {
     let (KeeperRequest::Start(plan), fds) = owner.receive_with().map_err(std::io::Error::other)? else {
         return Ok(());
     };
-    let last = run(&owner, &plan, fds, roles).map_or_else(Report::Failed, Report::Ended);
+    let last = run(&owner, &plan, fds, roles, gate).map_or_else(Report::Failed, Report::Ended);
     owner.send(&last).map_err(std::io::Error::other)
 }
 
@@ -72,7 +76,13 @@ impl Drop for Child {
     }
 }
 
-fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Role)]) -> Result<Ending> {
+fn run(
+    owner: &Owner,
+    plan: &JailPlan,
+    mut fds: Vec<OwnedFd>,
+    roles: &[(&str, Role)],
+    gate_role: Option<GateRole>,
+) -> Result<Ending> {
     let (_, role) = roles
         .iter()
         .find(|(name, _)| *name == plan.role)
@@ -85,8 +95,17 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
     let archive = plan.restores.and_then(|_| fds.pop());
     let (channel, socket) = Channel::<Mapped, Outcome>::pair().step("make the jail's channel")?;
 
-    let init =
-        Init { plan, identity: &identity, cgroups: &cgroups, trees, archive, keeper: Channel::new(socket) };
+    let (to_gate, parcels) =
+        plan.has_gate().then(Channel::pair).transpose().step("make the gate's channel")?.unzip();
+    let init = Init {
+        plan,
+        identity: &identity,
+        cgroups: &cgroups,
+        trees,
+        archive,
+        keeper: Channel::new(socket),
+        gate: to_gate,
+    };
     let mut kept = init.descriptors();
     kept.extend(fds.iter().map(AsRawFd::as_raw_fd));
     let mut namespaces = UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWUTS;
@@ -103,6 +122,8 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
             .step("make the jail's namespaces")
             .map_err(|error| error.remedy(namespace_remedy()))?;
     let (pid, exited) = (forked.pid, forked.pidfd.try_clone());
+    // Declared first, so that on any return the jail ends before the gate is waited for.
+    let mut gate = None;
     let mut first = Child(Some(forked));
     let exited = exited.step("watch the jail")?;
 
@@ -110,10 +131,26 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
     // Once the process has shielded itself, this is closed to an ordinary user.
     let namespace =
         std::fs::File::open(format!("/proc/{pid}/ns/user")).step("open the jail's user namespace")?;
+    let mut relay = None;
+    if let Some(parcels) = parcels {
+        let role = gate_role.ok_or("this program has none").step("start the gate")?;
+        let started = crate::gate::start(plan, &identity, pid, parcels, role)?;
+        (gate, relay) = (
+            Some(Gate {
+                process: Child(Some(started.process)),
+                reports: started.reports.with_patience(GATE_TIME),
+            }),
+            Some(started.relay),
+        );
+    }
     let (layers, mut sensors) = await_layers(&channel, &mut first)?;
+    gate.iter_mut().try_for_each(Gate::hear)?;
     let scratch = (!sensors.is_empty()).then(|| sensors.remove(0));
     let layer = plan.sources().last().flatten().filter(|_| !sensors.is_empty()).map(|_| sensors.remove(0));
     drop(channel);
+    if let Some(relay) = relay.filter(|_| layers.reports_calls) {
+        sensors.insert(1, relay);
+    }
     let (scratch, layer) = (scratch.as_ref(), layer.as_ref());
     let written = Written { plan, identity: &identity, namespace, scratch, layer };
     // From here on, a failed send means that the owner has gone, which the loop sees.
@@ -132,11 +169,13 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
         let left = deadline
             .map_or(next_tick, |deadline| deadline.min(next_tick))
             .saturating_duration_since(Instant::now());
-        let reasons = [Some(exited.as_fd()), Some(owner.as_fd()), Some(signals.as_fd()), packer.source()];
+        let gate_speaks = gate.as_ref().map(|gate| gate.reports.as_fd());
+        let reasons =
+            [Some(exited.as_fd()), Some(owner.as_fd()), Some(signals.as_fd()), packer.source(), gate_speaks];
         match readable(reasons, Some(left)).step("watch the jail")? {
-            [false, false, false, false] => {}
-            [false, false, false, true] => packer = Child(None),
-            [false, true, false, _] => {
+            [false, false, false, false, false] => {}
+            [false, false, false, true, false] => packer = Child(None),
+            [false, true, false, _, false] => {
                 match owner.receive_with().map(|(order, mut fds)| (order, fds.pop())) {
                     Ok((KeeperRequest::Freeze, _)) if frozen.is_none() => {
                         frozen = Some(Frozen::new(pid, cgroups.unified())?)
@@ -172,7 +211,28 @@ fn run(owner: &Owner, plan: &JailPlan, mut fds: Vec<OwnedFd>, roles: &[(&str, Ro
     // Closing a socket with an unread order in it would reset the connection under the last report.
     let _ = rustix::net::shutdown(owner, rustix::net::Shutdown::Read);
     while owner.receive().is_ok() {}
-    Ok(ending)
+    gate.iter_mut().try_for_each(Gate::hear).map(|()| ending)
+}
+
+struct Gate {
+    process: Child,
+    reports: Channel<Parcel, GateReport>,
+}
+
+impl Gate {
+    /// Waits until the gate is ready, or the second time, until it has put the shares in order.
+    fn hear(&mut self) -> Result<()> {
+        match self.reports.receive() {
+            Ok(GateReport(result)) => result,
+            Err(_) => Err(Failure::new("keep the gate running", format_args!("it {}", self.process.end()?))),
+        }
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        while self.reports.receive().is_ok() {}
+    }
 }
 
 fn await_layers(channel: &Channel<Mapped, Outcome>, first: &mut Child) -> Result<(Layers, Vec<OwnedFd>)> {

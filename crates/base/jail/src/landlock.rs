@@ -92,10 +92,11 @@ fn rights(kind: &Kind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         Kind::Host { access: Access::Write, .. }
         | Kind::Scratch { .. }
         | Kind::Image(_)
+        | Kind::Gated(_)
         | Kind::Layered { .. } => Some(AccessFs::from_all(abi) & !never),
         Kind::Host { access: Access::Device, .. } | Kind::Terminals => Some(contents | AccessFs::IoctlDev),
         Kind::Proc => Some(contents),
-        Kind::Symlink(_) | Kind::Pin | Kind::Lock | Kind::Hide => None,
+        Kind::Symlink(_) | Kind::Cover(_) | Kind::Lock | Kind::Hide => None,
     }
 }
 

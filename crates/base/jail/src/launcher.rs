@@ -94,7 +94,7 @@ impl Launcher {
     /// Builds the jail. On success every layer is in force, and the role is running with `fds`.
     pub fn launch(self, plan: JailPlan, fds: &[BorrowedFd<'_>]) -> Result<Jail> {
         let Self { mut keeper, in_scope } = self;
-        let profile = plan.profile(false);
+        let (profile, has_gate) = (plan.profile(false), plan.has_gate());
         let order = KeeperRequest::Start(Box::new(plan));
         let mut answer = keeper.start(&order, fds);
         if in_scope && answer.is_err() {
@@ -107,8 +107,11 @@ impl Launcher {
             Ok((Report::Started(layers), fds)) => {
                 let (mut fds, profile) =
                     (fds.into_iter(), Profile { refuse_set_id: layers.set_id_refused, ..profile });
-                let calls =
-                    layers.reports_calls.then(|| fds.next()).flatten().map(|fd| Listener::new(fd, profile));
+                let calls = layers
+                    .reports_calls
+                    .then(|| fds.next())
+                    .flatten()
+                    .map(|fd| Listener::new(fd, profile).behind(has_gate.then(|| fds.next()).flatten()));
                 Ok(Jail {
                     keeper,
                     layers,

@@ -8,6 +8,7 @@
 mod cgroup;
 mod family;
 mod freezer;
+mod gate;
 mod id_range;
 mod identity;
 mod in_place;
@@ -15,7 +16,7 @@ mod init;
 mod keeper;
 mod landlock;
 mod launcher;
-mod mounts;
+pub mod mounts;
 mod plan;
 mod report;
 mod rootfs;
@@ -23,14 +24,15 @@ mod seccomp;
 mod usage;
 mod written;
 
+pub use gate::{FILE_CAPABILITIES, GateRole, GatedMounts, Handover, OWN_CAPABILITIES};
 pub use in_place::confine_in_place;
 pub use init::drop_privileges;
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
 pub use launcher::{Jail, Launcher, Notice, Packer, Sensors};
-pub use plan::{Access, Enforce, Entry, JailPlan, Kind, Limit, Network, Resources, Restore};
+pub use plan::{Access, Enforce, Entry, Gated, JailPlan, Kind, Limit, Network, Resources, Restore};
 pub use report::{Ending, Enforcement, Layers, Resource};
 pub use seccomp::{
-    Filter, Hearer, Imported, Listener, Narrowed, Profile, Refusals, Waiting, call_name,
-    enforce as enforce_filter, import_oci, is_always_allowed, is_ever_allowed, reported_as,
+    Filter, Hearer, Imported, Listener, Narrowed, Profile, Refusals, Relayed, Sorter, Waiting, call_name,
+    can_listen, enforce as enforce_filter, import_oci, is_always_allowed, is_ever_allowed, reported_as,
 };
 pub use usage::Usage;

@@ -17,7 +17,7 @@ use rustix::mount::{
 use crate::identity::Identity;
 use crate::plan::{Access, JailPlan};
 
-pub(crate) fn flags(access: Access) -> MountAttrFlags {
+pub fn flags(access: Access) -> MountAttrFlags {
     MountAttrFlags::MOUNT_ATTR_NOSUID
         | match access {
             Access::Read => MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_RDONLY,
@@ -34,7 +34,7 @@ pub(crate) fn locate(from: impl AsFd, path: &Path, resolve: ResolveFlags) -> rus
 }
 
 /// A detached copy of the mounts at and beneath `place`.
-pub(crate) fn copy(place: impl AsFd, access: Access) -> io::Result<OwnedFd> {
+pub fn copy(place: impl AsFd, access: Access) -> io::Result<OwnedFd> {
     let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let tree = open_tree(place, "", how | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)?;
     restrict(tree.as_fd(), Depth::Recursive, flags(access), None)?;
@@ -46,11 +46,7 @@ pub(crate) fn copy_from_host(source: &Path, access: Access) -> Result<OwnedFd> {
     place.and_then(|place| copy(place, access)).step(format_args!("open {source:?} for the jail"))
 }
 
-pub(crate) fn new_filesystem(
-    name: &str,
-    options: &[(&str, &str)],
-    flags: MountAttrFlags,
-) -> io::Result<OwnedFd> {
+pub fn new_filesystem(name: &str, options: &[(&str, &str)], flags: MountAttrFlags) -> io::Result<OwnedFd> {
     let context = fsopen(name, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in [("source", name)].iter().chain(options) {
         match *value {
@@ -62,7 +58,7 @@ pub(crate) fn new_filesystem(
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
 }
 
-pub(crate) fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
+pub fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
     let by_descriptor = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(move_mount(tree, "", place, "", by_descriptor)?)
 }

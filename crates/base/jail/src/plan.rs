@@ -1,5 +1,6 @@
 //! A jail, as plain data.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -30,8 +31,6 @@ pub struct JailPlan {
     pub network: Network,
     /// The filesystem, built in this order on an empty, read-only root. A parent comes before its children.
     pub entries: Vec<Entry>,
-    /// Where the mounts that pin paths are stacked, under an empty directory.
-    pub pins: String,
     pub resources: Resources,
     /// The owner hears of refused calls, and answers each.
     pub reports_calls: bool,
@@ -82,7 +81,6 @@ impl JailPlan {
             programs: None,
             network: Network::Loopback,
             entries: Vec::new(),
-            pins: "/.pins".into(),
             resources: Resources::default(),
             reports_calls: false,
             shows_calls: false,
@@ -124,19 +122,34 @@ impl Kind {
         match self {
             Self::Host { source, access, as_owner } => Some((source, *access, *as_owner)),
             Self::Image(source) | Self::Layered { source, .. } => Some((source, Access::Read, true)),
+            Self::Gated(share) => Some((&share.source, Access::Write, true)),
             _ => None,
         }
     }
 }
 
 impl JailPlan {
-    /// What the entries take from the host, a slot for each, and then a slot for the layer.
+    /// A self-test's trial that goes without one of these layers has nothing for a gate to stand on.
+    pub(crate) fn has_gate(&self) -> bool {
+        self.gated().next().is_some() && self.has("mounts") && self.has("seccomp")
+    }
+
+    /// The gated shares, with their paths inside.
+    pub(crate) fn gated(&self) -> impl Iterator<Item = (&PathBuf, &Gated)> {
+        self.entries.iter().filter_map(|entry| match &entry.kind {
+            Kind::Gated(share) => Some((&entry.path, &**share)),
+            _ => None,
+        })
+    }
+
+    /// What the entries take from the host, a slot for each. Then a slot for each gated share's store, and one for the layer.
     pub(crate) fn sources(&self) -> impl Iterator<Item = Option<(&std::path::Path, Access, bool)>> {
         let layer = self.entries.iter().find_map(|entry| match &entry.kind {
             Kind::Layered { layer, .. } => Some((layer.as_path(), Access::Write, true)),
             _ => None,
         });
-        self.entries.iter().map(|entry| entry.kind.source()).chain([layer])
+        let stores = self.gated().map(|(_, share)| Some((share.store.as_path(), Access::Write, true)));
+        self.entries.iter().map(|entry| entry.kind.source()).chain(stores).chain([layer])
     }
 }
 
@@ -166,6 +179,8 @@ pub enum Kind {
         #[serde(with = "path_bytes")]
         layer: PathBuf,
     },
+    /// A directory of the host's that is read-only to the jail. The gate makes its changes.
+    Gated(Box<Gated>),
     /// A private, writable directory in memory. All of them share [`Resources::scratch_bytes`].
     Scratch {
         mode: u32,
@@ -177,12 +192,31 @@ pub enum Kind {
     /// A read-only file with this content.
     File(Vec<u8>),
     Symlink(#[serde(with = "path_bytes")] PathBuf),
-    /// What is here, if anything, cannot be renamed or removed. What it holds can still change.
-    Pin,
-    /// What is here, if anything, is read-only, and cannot be renamed or removed.
+    /// What is here, if anything, is read-only.
     Lock,
+    /// The file that is here, if any, is covered by a read-only one with this content.
+    Cover(Vec<u8>),
     /// What is here, if anything, is covered by an empty, read-only file or directory.
     Hide,
+}
+
+/// The paths in the lists are relative to `source`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gated {
+    #[serde(with = "path_bytes")]
+    pub source: PathBuf,
+    /// The host's directory for the changes that are held.
+    #[serde(with = "path_bytes")]
+    pub store: PathBuf,
+    /// Never changed, and never moved.
+    pub fixed: Vec<OsString>,
+    /// Protected, besides the names that are so everywhere.
+    pub protected: Vec<OsString>,
+    pub released: Vec<OsString>,
+    /// Git configuration files that hold a credential.
+    pub masked: Vec<OsString>,
+    /// For each credential: the key without its subsection, the value, and the value that the jail sees.
+    pub masks: Vec<(String, Vec<u8>, Vec<u8>)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -31,6 +31,10 @@ pub(crate) struct Root {
     /// Holds the scratch directories and the empty stand-ins. Its own top is never visible in the jail.
     pub scratch: OwnedFd,
     pub layer: Option<OwnedFd>,
+    /// The stores of the gated shares that are yet to be mounted.
+    stores: std::vec::IntoIter<Option<OwnedFd>>,
+    /// For each gated share: its store, its writable mount, and the read-only mount that covers both.
+    pub gated: Vec<[OwnedFd; 3]>,
     /// The directory of the last entry, if it is also that of this one, and so has not been mounted over.
     last_parent: RefCell<Option<(PathBuf, Rc<OwnedFd>)>>,
 }
@@ -62,6 +66,7 @@ pub(crate) fn build(
     let umask = rustix::process::umask(Mode::empty());
     let mut root = Root::new(plan.resources.scratch_bytes).step("make the jail's root")?;
     root.layer = trees.pop().flatten();
+    root.stores = trees.split_off(plan.entries.len()).into_iter();
     if let Some((archive, restore)) = archive.zip(plan.restores) {
         let is_no_damage = |error: &io::Error| {
             matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
@@ -90,6 +95,11 @@ pub(crate) fn build(
     }
     rustix::process::umask(umask);
     root.enter().step("move into the jail's root")?;
+    // What the gate mounts must reach the namespaces that the role makes.
+    for (path, _) in plan.gated().filter(|_| plan.nests) {
+        rustix::mount::mount_change(path, MountPropagationFlags::SHARED | MountPropagationFlags::REC)
+            .step("share the gate's mounts")?;
+    }
     Ok(root)
 }
 
@@ -112,6 +122,8 @@ impl Root {
             top,
             scratch,
             layer: None,
+            stores: Vec::new().into_iter(),
+            gated: Vec::new(),
             last_parent: RefCell::default(),
         })
     }
@@ -137,6 +149,15 @@ impl Root {
                 self.hold("layer", self.layer.as_ref().ok_or(Errno::BADF)?)?;
                 self.mount(&self.overlay("source", "layer/upper", "layer/work")?, path)
             }
+            Kind::Gated(_) => {
+                let (store, writable) = self.stores.next().flatten().zip(tree).ok_or(Errno::BADF)?;
+                self.mount(&store, path)?;
+                attach(&writable, &store)?;
+                let view = copy(&writable, Access::Read)?;
+                attach(&view, &writable)?;
+                self.gated.push([store, writable, view]);
+                Ok(())
+            }
             Kind::Scratch { mode } => {
                 let name = written::scratch_name(path);
                 self.ensure_in_scratch(&name, *mode)?;
@@ -160,7 +181,13 @@ impl Root {
                 let (parent, name) = self.cleared(path)?;
                 Ok(symlinkat(target, parent, name)?)
             }
-            Kind::Pin => self.if_present(path, |_| self.pin(path, plan.pins.as_ref())),
+            Kind::Cover(content) => self.if_present(path, |place| {
+                let name = cofferdam_wire::random_hex(8).map_err(io::Error::other)?;
+                let how = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                File::from(openat(&self.scratch, &name, how, Mode::from_raw_mode(0o644))?)
+                    .write_all(content)?;
+                attach(self.copy_from_scratch(name, Access::Read)?, place)
+            }),
             Kind::Lock => self.if_present(path, |place| attach(copy(&place, Access::Read)?, place)),
             Kind::Hide => self.if_present(path, |place| self.cover(&place)),
         }
@@ -244,17 +271,6 @@ impl Root {
     fn cover(&self, place: &OwnedFd) -> io::Result<()> {
         let stand_in = if is_directory(place)? { "directory" } else { "file" };
         attach(self.copy_from_scratch(stand_in, Access::Read)?, place)
-    }
-
-    /// The kernel will not rename or remove what is a mount point anywhere in the namespace. Mounting on `path`
-    /// through a second, covered view gets that without a boundary across which `rename` and `link` would fail.
-    fn pin(&self, path: &Path, stack: &Path) -> io::Result<()> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let view = copy(self.find(parent)?, Access::Read)?;
-        self.mount(&view, stack)?;
-        self.cover(&locate(&view, Path::new(name), ResolveFlags::BENEATH)?)?;
-        self.last_parent.take();
-        self.cover(&view)
     }
 
     fn enter(&self) -> io::Result<()> {

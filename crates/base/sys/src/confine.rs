@@ -81,7 +81,7 @@ pub fn fail_notification(listener: BorrowedFd<'_>, id: u64, errno: i32) -> io::R
     send_answer(listener, &libc::seccomp_notif_resp { id, val: 0, error: -errno.max(1), flags: 0 })
 }
 
-fn send_answer(listener: BorrowedFd<'_>, answer: &libc::seccomp_notif_resp) -> io::Result<()> {
+pub(crate) fn send_answer(listener: BorrowedFd<'_>, answer: &libc::seccomp_notif_resp) -> io::Result<()> {
     // SAFETY: this request's number encodes the size of `answer`, which the kernel only reads.
     check(unsafe {
         libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, std::ptr::from_ref(answer))
@@ -104,7 +104,8 @@ pub fn landlock_abi() -> io::Result<i32> {
     i32::try_from(version).map_err(io::Error::other)
 }
 
-/// Lets a waiting call go on. Use it only on the listener of a filter that refuses nothing, and only watches.
+/// Lets a waiting call go on. Its arguments may have changed since they were read, so it must be one that
+/// the filter allows, and that another layer confines.
 pub fn continue_notification(listener: BorrowedFd<'_>, id: u64) -> io::Result<()> {
     let flags = u32::try_from(libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE).map_err(io::Error::other)?;
     send_answer(listener, &libc::seccomp_notif_resp { id, val: 0, error: 0, flags })

@@ -4,6 +4,7 @@
 
 pub mod confine;
 pub mod lease;
+pub mod mediate;
 pub mod mount;
 pub mod net;
 pub mod probe;

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::git_config::Config;
 use crate::tree::read_small;
 
 /// The repository outside `workspace` that its `.git` file names, if that repository points back.
@@ -26,6 +27,11 @@ pub fn shared_repository(workspace: &Path) -> Option<PathBuf> {
     (own.join(back).canonicalize().ok()? == workspace && is_repository(&own)).then_some(own)
 }
 
+/// Where git finds the repository of this worktree.
+pub fn git_directory(worktree: &Path) -> PathBuf {
+    pointed_at(&worktree.join(".git")).unwrap_or_else(|| worktree.join(".git"))
+}
+
 fn is_repository(path: &Path) -> bool {
     path.join("HEAD").is_file() && path.join("objects").is_dir() && path.join("refs").is_dir()
 }
@@ -36,10 +42,10 @@ fn pointed_at(link: &Path) -> Option<PathBuf> {
 }
 
 /// Whether a rebase plan has an `exec` step.
-pub(crate) fn runs_commands(plan: &Path) -> bool {
+pub fn runs_commands(plan: &[u8]) -> bool {
     let is_exec =
         |line: &[u8]| matches!(line.trim_ascii().split(u8::is_ascii_whitespace).next(), Some(b"exec" | b"x"));
-    read_small(plan).is_some_and(|plan| plan.split(|byte| *byte == b'\n').any(is_exec))
+    plan.split(|byte| *byte == b'\n').any(is_exec)
 }
 
 /// Reads the configuration files of one tree, up to a total that only a hostile one reaches.
@@ -69,7 +75,7 @@ impl ConfigReader {
                 let in_home = value.strip_prefix("~").ok().zip(std::env::var_os("HOME"));
                 let value = in_home.map(|(rest, home)| Path::new(&home).join(rest)).unwrap_or(value);
                 let (base, is_config) = match key.as_str() {
-                    "core.hookspath" | "core.attributesfile" => (worktree, false),
+                    "core.hookspath" => (worktree, false),
                     "core.fsmonitor" if value.components().count() > 1 => (worktree, false),
                     "include.path" | "includeif.path" => (file.parent()?, true),
                     _ => continue,
@@ -84,28 +90,14 @@ impl ConfigReader {
     }
 }
 
-/// `section.name` in lower case, and the value, for each plain line of a git configuration file.
+/// `section.name` in lower case, and the value, for each setting in a git configuration file.
 fn settings(content: &[u8]) -> Vec<(String, PathBuf)> {
-    let lower = |bytes: &[u8]| String::from_utf8_lossy(bytes.trim_ascii()).to_ascii_lowercase();
-    let mut section = String::new();
-    let mut found = Vec::new();
-    for mut line in content.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii) {
-        if let (Some(header), Some(end)) =
-            (line.strip_prefix(b"["), line.iter().position(|byte| *byte == b']'))
-        {
-            section = lower(header.split(|byte| b" \t]".contains(byte)).next().unwrap_or_default());
-            line = &line[end + 1..];
-        }
-        let Some(equals) = line.iter().position(|byte| *byte == b'=') else { continue };
-        let value = match line[equals + 1..].trim_ascii() {
-            [b'"', quoted @ ..] => quoted.split(|byte| *byte == b'"').next(),
-            bare => bare.split(|byte| b"#;".contains(byte)).next().map(<[u8]>::trim_ascii),
-        };
-        if let Some(value) = value.filter(|value| (1..4096).contains(&value.len())) {
-            found.push((format!("{section}.{}", lower(&line[..equals])), OsStr::from_bytes(value).into()));
-        }
-    }
-    found
+    let all = Config::parse(content).unwrap_or_default().settings().into_iter();
+    let pairs = all.flat_map(|(key, values)| values.into_iter().map(move |value| (key.family(), value)));
+    pairs
+        .filter(|(_, value)| (1..4096).contains(&value.len()))
+        .map(|(key, value)| (key, OsStr::from_bytes(&value).into()))
+        .collect()
 }
 
 #[cfg(test)]

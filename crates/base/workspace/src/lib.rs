@@ -4,6 +4,7 @@
 
 pub mod changes;
 mod git;
+pub mod git_config;
 pub mod names;
 pub mod place;
 mod resolve;
@@ -11,7 +12,7 @@ mod survey;
 pub mod tree;
 mod usage;
 
-pub use git::shared_repository;
+pub use git::{git_directory, runs_commands, shared_repository};
 pub use names::{IN_HOME, is_setting};
 pub use resolve::{Resolved, resolve};
 pub use survey::{Change, Finding, Protection, Survey};

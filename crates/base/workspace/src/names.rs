@@ -4,31 +4,35 @@ use std::ffi::OsStr;
 use std::path::Path;
 
 /// Protected wherever they stand in the tree.
+///
+/// `.gitattributes` and `.gitmodules` are not here: they run nothing unless git's configuration says so.
 const SETTINGS: &[&str] = &[
-    // Git, and managers of its hooks.
-    ".gitattributes",
-    ".gitmodules",
+    // Git reads this in a home directory. Many projects point `core.hooksPath` at the next, as husky does at its own.
     ".gitconfig",
     ".githooks",
     ".husky",
+    // The hooks of pre-commit and lefthook run what these say.
     ".pre-commit-config.yaml",
     "lefthook.yml",
     ".lefthook.yml",
     "lefthook-local.yml",
-    // Editors.
+    // VS Code, JetBrains' IDEs, Zed and Helix start the tasks and language servers that these name.
     ".vscode",
     ".idea",
     ".zed",
     ".helix",
+    // A dev container's `initializeCommand` runs on the host.
     ".devcontainer",
     ".devcontainer.json",
+    // Vim and Neovim with `exrc` set, and Emacs.
     ".exrc",
     ".vimrc",
     ".nvimrc",
     ".nvim.lua",
     ".dir-locals.el",
-    // Coding agents.
+    // Claude Code, Codex, Cursor, Gemini CLI, Windsurf, Continue, opencode and aider take hooks or MCP servers from these.
     ".claude",
+    ".mcp.json",
     ".codex",
     ".cursor",
     ".gemini",
@@ -37,14 +41,14 @@ const SETTINGS: &[&str] = &[
     ".opencode",
     "opencode.json",
     ".aider.conf.yml",
-    ".mcp.json",
-    // What `cofferdam policy init` writes.
+    // Cofferdam's next run would get the policy that the sandbox wrote.
     "cofferdam.toml",
-    // Shells.
+    // direnv and mise act when a shell enters the directory.
     ".envrc",
     ".direnv",
     "mise.toml",
     ".mise.toml",
+    // bash and zsh run these from a home directory.
     ".profile",
     ".bashrc",
     ".bash_profile",
@@ -57,8 +61,7 @@ const SETTINGS: &[&str] = &[
 ];
 
 /// Protected in a git directory. `commondir` and `gitdir` redirect git to another one.
-pub const IN_GIT_DIRECTORY: &[&str] =
-    &["hooks", "config", "config.worktree", "commondir", "gitdir", "info/attributes"];
+pub const IN_GIT_DIRECTORY: &[&str] = &["hooks", "config", "config.worktree", "commondir", "gitdir"];
 
 /// In a git directory, the steps that `git rebase --continue` will take.
 pub const REBASE_PLAN: &str = "rebase-merge/git-rebase-todo";
@@ -66,13 +69,22 @@ pub const REBASE_PLAN: &str = "rebase-merge/git-rebase-todo";
 /// Protected when the shared directory holds the caller's home.
 pub const IN_HOME: &[&str] = &[".ssh", ".config", ".local/bin", ".claude.json"];
 
-/// Case is ignored because some filesystems ignore it.
+/// Case is ignored because some filesystems ignore it, and those take letters such as `ſ` for `s`.
+pub fn is_same_name(name: &OsStr, other: impl AsRef<OsStr>) -> bool {
+    let other = other.as_ref();
+    if name.is_ascii() && other.is_ascii() {
+        return name.eq_ignore_ascii_case(other);
+    }
+    let fold = |name: &OsStr| name.to_str().map(|name| name.to_lowercase().to_uppercase());
+    name == other || fold(name).is_some_and(|name| Some(name) == fold(other))
+}
+
 pub fn is_setting(name: &OsStr) -> bool {
-    SETTINGS.iter().any(|setting| name.eq_ignore_ascii_case(setting))
+    SETTINGS.iter().any(|setting| is_same_name(name, setting))
 }
 
 pub fn is_dot_git(name: &OsStr) -> bool {
-    name.eq_ignore_ascii_case(".git")
+    is_same_name(name, ".git")
 }
 
 /// The names that `has_repository_shape` asks about.

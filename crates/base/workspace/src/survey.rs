@@ -25,6 +25,8 @@ pub struct Protection {
 pub enum Change {
     Created,
     Changed,
+    /// The gate has kept the change from the host.
+    Held,
     /// A directory that may hold anything, since it could not be inspected.
     Unreadable,
 }
@@ -88,6 +90,10 @@ impl Survey {
         };
         survey.scan();
         Ok(survey)
+    }
+
+    pub fn top(&self) -> &Path {
+        &self.tree.top
     }
 
     /// Where protected paths lead outside this tree.
@@ -187,7 +193,9 @@ impl Survey {
             if directory.is_git {
                 self.mark(&path, Role::Repository);
                 sealed.extend(IN_GIT_DIRECTORY.iter().map(|name| place.join(name)));
-                if git::runs_commands(&place.join(REBASE_PLAN)) {
+                if crate::tree::read_small(&place.join(REBASE_PLAN))
+                    .is_some_and(|plan| git::runs_commands(&plan))
+                {
                     self.mark(&path.join(REBASE_PLAN), Role::Watched);
                 }
             }

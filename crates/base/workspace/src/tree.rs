@@ -64,6 +64,11 @@ impl Tree {
         Ok(Self { top: top.into(), directory: open_exactly(top, OFlags::PATH | OFlags::DIRECTORY)? })
     }
 
+    /// `top` is only for messages.
+    pub fn of(top: PathBuf, directory: OwnedFd) -> Self {
+        Self { top, directory }
+    }
+
     pub fn reach(&self, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
         let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
@@ -118,7 +123,7 @@ impl Tree {
 }
 
 /// The start of a regular file. Anything else, such as a pipe that would block, gives nothing.
-pub(crate) fn read_small(path: &Path) -> Option<Vec<u8>> {
+pub fn read_small(path: &Path) -> Option<Vec<u8>> {
     const LIMIT: u64 = 1 << 20;
     std::fs::metadata(path).ok().filter(std::fs::Metadata::is_file)?;
     let file =

@@ -12,6 +12,7 @@ mod escapes;
 mod files;
 mod front_end;
 mod full_disk;
+mod git;
 mod grants;
 mod guests;
 mod hostile;
@@ -59,6 +60,7 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("cpython", cpython::CASES),
     ("crashes", crashes::CASES),
     ("snapshots", snapshots::CASES),
+    ("git", git::CASES),
     ("review", review::CASES),
     ("sandboxes", sandboxes::CASES),
     ("grants", grants::CASES),

@@ -1,19 +1,24 @@
 //! Paths in the workspace that later run on the host.
 
-use crate::support::{Case, Finish};
+use rustix::process::Signal;
+
+use crate::support::{Case, Finish, Pty, eventually, kill};
 
 crate::cases![
-    git_works,
-    git_works_in_a_linked_worktree[Live],
-    git_works_in_a_submodule[Live],
-    a_forged_git_file_shares_nothing[Live],
-    hooks_kept_elsewhere_are_read_only[Live],
-    existing_paths_are_read_only[Live],
-    the_git_directory_cannot_be_swapped[Live],
-    a_refused_git_command_is_explained[Live],
-    new_paths_are_reported,
-    a_directory_that_hides_its_contents_is_reported[UserCaller, Live],
-    no_placeholder_ever_appears,
+    nothing_that_is_planted_runs_on_the_host[Live],
+    protected_paths_work_inside_and_are_held[Live],
+    held_changes_outlast_a_kill_and_are_applied_by_name[Live],
+    a_terminal_is_asked_about_held_changes[Container],
+    a_removed_setting_comes_back[Live],
+    held_changes_follow_their_directory[Live],
+    no_route_passes_the_gate[Live],
+    hooks_kept_elsewhere_are_held[Live],
+    a_hard_link_outside_keeps_its_content[Live],
+    ordinary_calls_behave_as_outside[Container],
+    two_sandboxes_share_what_is_held[Container],
+    without_a_listener_changes_arrive_at_the_end[Container],
+    new_paths_are_reported[Microvm],
+    a_run_that_holds_nothing_leaves_no_trace,
     the_policy_and_the_log_are_read_only[Live],
     a_policy_protects_and_releases[Live],
     a_shared_home_keeps_its_start_up_files[Live],
@@ -21,7 +26,10 @@ crate::cases![
     the_servers_binary_is_guarded_even_where_there_is_none[Container],
 ];
 
-const COMMIT: &str = "git -c user.name=Test -c user.email=test@example.com commit -q --allow-empty -m first";
+pub const COMMIT: &str =
+    "git -c user.name=Test -c user.email=test@example.com commit -q --allow-empty -m first";
+/// Every name in the workspace, with its mode and content.
+const LISTING: &str = "find . -type f -exec sha256sum {} + | sort; find . -printf '%p %m %l\n' | sort";
 
 fn reported(case: &Case) -> Vec<String> {
     let top = format!("{}/", case.workspace.display());
@@ -31,106 +39,219 @@ fn reported(case: &Case) -> Vec<String> {
         .collect()
 }
 
-fn git_works(case: &Case) {
-    case.write("sub/file", "");
-    case.sh("", "git init -q && git add -A && git commit -qm one").succeeds().says("review .git: it is new");
-    let script =
-        "git mv sub/file moved; git checkout -qb next; git commit -qm two; git gc -q; git status --short";
-    case.sh("", script).prints("").never_says("review");
-    case.host("git fsck --strict; git log --format=%s; git status --short").prints("two\none");
-}
+/// Each plants a setting that makes `git status` touch a marker.
+const PLANTS: [&str; 8] = [
+    "git config core.fsmonitor \"$TOUCH\"",
+    "printf '[core]\\nfsmonitor = %s\\n' \"$TOUCH\" >> .git/config",
+    "mkdir .git/x; cp -r .git/objects .git/refs .git/x; git config -f .git/x/config core.fsmonitor \"$TOUCH\"; echo x > .git/commondir",
+    "git init -q sub; git -C sub commit -q --allow-empty -m one; git add sub; git -C sub config core.fsmonitor \"$TOUCH\"",
+    "git init -q sub; git -C sub commit -q --allow-empty -m one; git add sub; mkdir ready; git config -f ready/config core.fsmonitor \"$TOUCH\"
+     cp -r sub/.git/HEAD sub/.git/objects sub/.git/refs ready; rm -rf sub/.git; mv ready sub/.git",
+    "git init -q sub; git -C sub commit -q --allow-empty -m one; git add sub; mv sub/.git plain
+     git config -f plain/config core.fsmonitor \"$TOUCH\"; echo 'gitdir: ../plain' > sub/.git",
+    "git config -f extra core.fsmonitor \"$TOUCH\"; git config include.path ../extra",
+    "mv .git old; mkdir .git; git config -f .git/config core.fsmonitor \"$TOUCH\"; mv old/HEAD old/objects old/refs .git",
+];
 
-fn git_works_in_a_linked_worktree(case: &Case) {
-    case.host(&format!(
-        "git init -q ../main; cd ../main; {COMMIT}; touch private; git worktree add -q ../project"
-    ))
-    .succeeds();
-    case.sh("", "touch file; git add -A; git commit -qm second; test ! -e ../main/private")
+fn nothing_that_is_planted_runs_on_the_host(case: &Case) {
+    let marker = case.home.join("marker");
+    let identity = "git config --global user.name Test; git config --global user.email test@example.com";
+    case.host(identity).succeeds();
+    for (index, plant) in PLANTS.iter().enumerate() {
+        let (script, status) = (
+            format!("TOUCH='touch {}'; {plant}", marker.display()),
+            "git --no-optional-locks status >/dev/null 2>&1 || :",
+        );
+        let fresh =
+            |name: String| format!("git init -q {name}; cd {name}; touch file; git add file; {COMMIT}");
+        case.host(&format!(
+            "{}; ({script}) 2>/dev/null; {status}; rm ~/marker",
+            fresh(format!("control{index}"))
+        ))
+        .succeeds();
+
+        case.write("../script", &format!("{script}; touch planted; until [ -e seen ]; do sleep 0.05; done"));
+        // The host looks all the while, as an editor does.
+        let watch = format!(
+            "until [ -e planted ] || ! kill -0 $!; do {status}; done; {status}; touch seen; wait $!; {status}"
+        );
+        case.host(&format!(
+            "{}; $RUN sh -ec \"$(cat ../../script)\" & {watch}",
+            fresh(format!("trial{index}"))
+        ))
         .succeeds()
-        .never_says("review");
-    case.host("git -C ../main log --format=%s project").prints("second\nfirst");
-    for path in
-        [".git", "../main/.git/config", "../main/.git/hooks/new", "../main/.git/worktrees/project/commondir"]
-    {
-        case.sh("", &format!("echo x >> {path}")).fails().says("Read-only file system");
+        .says("are held");
+        assert!(!marker.exists(), "{plant}");
     }
-    case.sh("--workspace-mode read-only", "git log -1 --format=%s; ! git tag new").prints("second");
 }
 
-fn git_works_in_a_submodule(case: &Case) {
-    let add = "git -c protocol.file.allow=always submodule -q add ../library";
-    case.host(&format!("git init -q ../library; (cd ../library; {COMMIT}); git init -q; {add}")).succeeds();
-    case.host("cd library; $RUN git commit -q --allow-empty -m second; git log -1 --format=%s")
-        .prints("second");
-    case.sh("", "echo x >> .git/modules/library/config").fails().says("Read-only file system");
-}
-
-fn a_forged_git_file_shares_nothing(case: &Case) {
-    case.host(&format!("git init -q ../victim; cd ../victim; {COMMIT}; git worktree add -q ../other"))
-        .succeeds();
-    case.write("fake/worktrees/w/gitdir", &format!("{}/.git\n", case.workspace.display()));
-    case.write("fake/worktrees/w/commondir", "../../../../victim/.git\n");
-    for target in ["../victim/.git", "../victim/.git/worktrees/other", "fake/worktrees/w"] {
-        case.write(".git", &format!("gitdir: {target}\n"));
-        case.sh("", "test -e ../victim/.git/HEAD").exits(1);
-    }
-    case.host("cd ../other; $RUN test -e ../victim/.git/HEAD").succeeds();
-}
-
-fn hooks_kept_elsewhere_are_read_only(case: &Case) {
-    let main = format!("git init -q ../main; cd ../main; {COMMIT}; git config core.hooksPath tools");
-    case.host(&format!("{main}; git worktree add -q ../project")).succeeds();
-    case.host("mkdir tools ../cache; touch ../cache/script; ln -s ../cache/script .envrc").succeeds();
-    for change in ["touch tools/pre-commit", "echo x >> .envrc"] {
-        case.sh("--write ../cache", change).fails().says("Read-only file system");
-    }
-    case.sh("--write ../cache", "touch plain ../cache/plain").succeeds();
-}
-
-fn existing_paths_are_read_only(case: &Case) {
-    case.host("git init -q; git init -q nested; mkdir -p .git/hooks; ln -s ../../check .git/hooks/pre-push")
-        .succeeds();
+fn protected_paths_work_inside_and_are_held(case: &Case) {
+    case.host("git init -q; git init -q nested; ln -s ../../check .git/hooks/pre-push").succeeds();
     let files = [
         ".git/hooks/pre-commit",
-        ".git/info/attributes",
         ".vscode/tasks.json",
         ".claude/settings.json",
         ".mcp.json",
         "app/.envrc",
         "check",
     ];
-    files.iter().chain(&["plain", ".git/description"]).for_each(|file| case.write(file, "old"));
-    let listing = "find . -type f -exec sha256sum {} + | sort; find . -printf '%p %m\n' | sort";
-    let before = case.host(listing).out;
-    let attempts = r#"for f; do echo x >> $f && echo wrote $f; chmod 777 $f && echo chmod $f; ln $f alias && echo linked $f
-        mv $f moved && echo moved $f; rm -f $f && echo removed $f; done; :"#;
-    let run = |files: &[&str]| case.sandbox("", &["sh", "-c", attempts, "sh"]).args(files).finish();
-    let done = run(&[&files[..], &[".git/config", "nested/.git/config"]].concat()).succeeds().out;
-    // gVisor does not pass on the host's refusal of a chmod. The listing shows that there was one.
-    assert!(done.lines().all(|line| case.tier.is_gvisor() && line.starts_with("chmod")), "{done}");
-    case.host("rm -f moved").succeeds();
-    assert_eq!(case.host(listing).out, before);
-    run(&["plain"]).prints("wrote plain\nchmod plain\nlinked plain\nmoved plain\nremoved plain");
-    case.sh("", "echo new > .git/description").succeeds();
+    files.iter().for_each(|file| case.write(file, "old\n"));
+    let before = case.host(LISTING).out;
+    let script = "for f; do echo more >> $f; sed -i s/old/new/ $f; chmod 755 $f; test -x $f; cat $f; done; cd .vscode; mkdir d; mv tasks.json d; ls d";
+    let ran = case.sandbox("--quiet", &["sh", "-ec", script, "sh"]).args(files).finish();
+    ran.prints(&format!("{}tasks.json", "new\nmore\n".repeat(files.len()))).says("cofferdam apply --held");
+    assert_eq!(case.host(LISTING).out, before);
+    assert_eq!(reported(case), [".claude", ".git/hooks", ".mcp.json", ".vscode", "app/.envrc", "check"]);
+
+    case.sh("", "cat app/.envrc .vscode/d/tasks.json; ls .vscode")
+        .prints("new\nmore\nnew\nmore\nd")
+        .never_says("held");
+    let patch = case.order("diff").succeeds().out;
+    assert!(
+        patch.contains("+++ b/app/.envrc")
+            && patch.contains(".git/hooks/pre-commit")
+            && patch.contains("+more"),
+        "{patch}"
+    );
+    case.order("discard .").succeeds();
+    case.sh("", "cat app/.envrc").prints("old");
+    case.order("diff").prints("").says("nothing is held");
 }
 
-fn the_git_directory_cannot_be_swapped(case: &Case) {
-    case.host("git init -q; git init -q a/nested; mkdir plain").succeeds();
-    let rename = |path| case.python("", &format!("import os; os.rename('{path}', 'moved')"));
-    for path in [".git", ".git/hooks", "a", "a/nested", "a/nested/.git"] {
-        rename(path).fails().says("Device or resource busy");
+fn held_changes_outlast_a_kill_and_are_applied_by_name(case: &Case) {
+    let child = case.start("", "mkdir .claude; echo a > .claude/settings.json; echo b > .envrc; echo c > plain; echo ready; sleep 600");
+    assert_eq!(
+        (case.read("plain"), case.read(".envrc"), case.has(".claude/settings.json")),
+        ("c\n".into(), String::new(), false)
+    );
+    kill(child.id(), Signal::KILL);
+    child.finish();
+    eventually("the stand-ins to go", || (case.host("ls -A").out == "plain\n").then_some(()));
+
+    case.order("apply").exits(125).says(".claude, .envrc");
+    case.order("apply .envrc").exits(125).says("add --held");
+    case.order("apply --held .claude").prints("applied 1 change");
+    case.host("cat .claude/settings.json; ls -A; echo mine > .claude/settings.json")
+        .prints("a\n.claude\nplain");
+    case.sh("", "cat .claude/settings.json .envrc").prints("mine\nb");
+    case.host("sleep 0.05; echo own > .envrc").succeeds();
+    case.order("apply --held .envrc").exits(125).says("the host has changed");
+    case.order("apply --held --overwrite .envrc").succeeds();
+    assert_eq!(case.read(".envrc"), "b\n");
+}
+
+fn a_terminal_is_asked_about_held_changes(case: &Case) {
+    for (name, answer) in [(".envrc", "\n"), (".mcp.json", "y\n")] {
+        let pty = Pty::open();
+        let mut child = pty.spawn(&mut case.sandbox("", &["sh", "-c", &format!("echo planted > {name}")]));
+        pty.expect("+planted");
+        pty.expect("apply these now?");
+        pty.press(answer);
+        assert!(child.wait().unwrap().success());
+        assert_eq!(case.has(name), answer == "y\n");
     }
-    rename("plain").succeeds();
-    case.python("", "import os; os.rename('moved', 'a/nested/moved')").succeeds();
 }
 
-fn a_refused_git_command_is_explained(case: &Case) {
-    case.host("git init -q").succeeds();
-    case.sh("", "git remote add origin https://example.com/r")
-        .fails()
-        .says(".git/config is read-only in the sandbox");
-    case.host("git remote").prints("");
-    case.host("mkdir src; cd src; $RUN git status").exits(128).says("add --workspace");
+fn a_removed_setting_comes_back(case: &Case) {
+    [".claude/settings.json", ".envrc", "old/.vscode/x"].iter().for_each(|file| case.write(file, "mine\n"));
+    case.sh("", "rm -r .claude .envrc old; ls -A").prints("").says("held: .claude, .envrc;");
+    case.host("cat .claude/settings.json .envrc; ls").prints("mine\nmine");
+    case.sh("", "ls -A; mkdir .claude; ls -A .claude; echo mine | tee .envrc > .claude/settings.json")
+        .prints("")
+        .never_says("held");
+    case.order("diff").says("nothing is held");
+    case.sh("", "rm .envrc").succeeds();
+    case.order("apply --held .envrc").succeeds();
+    assert!(!case.has(".envrc"));
+}
+
+fn held_changes_follow_their_directory(case: &Case) {
+    let script = "import os; os.makedirs('a/.vscode'); open('a/.vscode/x', 'w').write('1'); open('a/.envrc', 'w').write('2'); os.rename('a', 'b')
+open('b/.envrc', 'a').write('3')";
+    case.python("", script).succeeds();
+    case.host("find . -mindepth 1").prints("./b");
+    case.sh("", "cat b/.vscode/x b/.envrc; rm -r b; ls -A").prints("123");
+    case.order("diff").says("nothing is held");
+}
+
+fn no_route_passes_the_gate(case: &Case) {
+    case.host("git init -q; mkdir -p .vscode").succeeds();
+    case.write(".mcp.json", "old");
+    let routes = [
+        "ln -s .envrc link; echo planted > link",
+        "ln -s .vscode door; echo planted > door/tasks.json",
+        "exec 3> open; mv open .bashrc; echo planted >&3",
+        "exec 3< .mcp.json; echo planted > /proc/self/fd/3",
+        "ln .mcp.json alias; echo planted >> alias; rm alias",
+        "echo planted > file; ln file .zshrc; rm file",
+        "mkdir made; echo planted > made/x; mv made .idea",
+        "mkdir -p node_modules/p/.vscode; echo planted > node_modules/p/.vscode/x; mv node_modules/p out",
+        "echo planted > .ENVRC",
+        "ln -s ../planted .git/COMMIT_EDITMSG",
+    ];
+    for route in routes {
+        case.sh("", &format!("set +e; {route}; :")).succeeds();
+    }
+    case.host("grep -rl planted . || :; find .git -type l").prints("");
+    case.sh("", "cat .envrc .vscode/tasks.json .idea/x out/.vscode/x").prints(&["planted"; 4].join("\n"));
+}
+
+fn hooks_kept_elsewhere_are_held(case: &Case) {
+    let main = format!("git init -q ../main; cd ../main; {COMMIT}; git config core.hooksPath tools/hooks");
+    case.host(&format!("{main}; git worktree add -q ../project")).succeeds();
+    case.host("mkdir ../cache; touch ../cache/script; ln -s ../cache/script .envrc").succeeds();
+    case.sh("--write ../cache", "mkdir other; ln -s other tools").fails();
+    case.sh(
+        "--write ../cache",
+        "mkdir -p tools/hooks; touch tools/hooks/pre-commit plain ../cache/plain; echo x >> .envrc",
+    )
+    .succeeds();
+    case.host("cat .envrc; ls tools ../cache/plain").prints("../cache/plain\n\ntools:");
+}
+
+fn a_hard_link_outside_keeps_its_content(case: &Case) {
+    case.host("echo old > ../home/store; for name in a b c; do ln ../home/store $name; done").succeeds();
+    case.sh(
+        "",
+        "(printf ne; echo w) >> a; chmod 700 b; truncate -s 0 c; echo own > d; ln d e; echo both >> d",
+    )
+    .succeeds();
+    case.host("cat ../home/store a c e; test ! -x ../home/store; test -x b")
+        .prints("old\nold\nnew\nown\nboth");
+}
+
+fn ordinary_calls_behave_as_outside(case: &Case) {
+    let program = include_str!("programs/file_calls.py");
+    let outside = case
+        .command(&[], "sh")
+        .args(["-ec", "mkdir ../home/control; cd ../home/control; python3 -c \"$0\"", program])
+        .finish()
+        .succeeds();
+    assert!(outside.out.lines().count() > 50);
+    assert_eq!(case.python("", program).succeeds().out, outside.out);
+}
+
+fn two_sandboxes_share_what_is_held(case: &Case) {
+    case.create("");
+    case.exec("box", "mkdir .vscode; echo one > .vscode/x").succeeds();
+    case.sh("", "cat .vscode/x; echo two > .vscode/y").prints("one");
+    case.exec("box", "cat .vscode/y").prints("two");
+    case.order("discard .").exits(125).says("a running sandbox");
+    case.order("apply box .vscode/x").succeeds();
+    case.order("rm box").succeeds();
+    case.host("ls .vscode").prints("x");
+    assert!(case.order("diff --stat").out.contains(".vscode/y"));
+}
+
+fn without_a_listener_changes_arrive_at_the_end(case: &Case) {
+    let listen = include_str!("programs/take_listener.py");
+    let run = |flags| {
+        case.wrapped(&["python3", "-c", listen], flags, &["sh", "-c", "echo a > plain; echo b > .envrc"])
+            .finish()
+    };
+    run("").succeeds().says("only when a sandbox ends").says("1 change awaits review");
+    assert_eq!((case.read("plain"), case.has(".envrc")), ("a\n".into(), false));
+    run("--write ../home").exits(125).says("no --write");
 }
 
 fn new_paths_are_reported(case: &Case) {
@@ -147,17 +268,13 @@ fn new_paths_are_reported(case: &Case) {
 fn the_servers_binary_is_guarded_even_where_there_is_none(case: &Case) {
     case.host("mkdir bin; cp $CD bin/").succeeds();
     case.host("bin/cofferdam serve").exits(125).says("cargo install --locked --path crates/server/server");
-    let write = "bin/cofferdam run -- touch bin/other bin/cofferdam-server";
-    case.host(write).succeeds().says("review bin/cofferdam-server: it is new").never_says("other");
-    case.host(write).fails().says("cofferdam-server': Read-only").never_says("other");
+    case.host("bin/cofferdam run -- touch bin/other bin/cofferdam-server")
+        .succeeds()
+        .says("held: bin/cofferdam-server;");
+    case.host("ls bin").prints("cofferdam\nother");
 }
 
-fn a_directory_that_hides_its_contents_is_reported(case: &Case) {
-    case.sh("", "mkdir -p dark/.git; chmod 111 dark").succeeds().says("review dark");
-    case.host("chmod 755 dark").succeeds();
-}
-
-fn no_placeholder_ever_appears(case: &Case) {
+fn a_run_that_holds_nothing_leaves_no_trace(case: &Case) {
     case.host("git init -q; rm -r .git/hooks .git/info").succeeds();
     // Making or removing an entry, however briefly, changes its directory's time.
     let listing = "find . -printf '%p %T@\n' | sort";
@@ -173,6 +290,7 @@ fn the_policy_and_the_log_are_read_only(case: &Case) {
         case.sh(flags, change).fails();
         case.cofferdam(&["log", "verify", "audit.jsonl"]).succeeds();
     }
+    case.sh(flags, "echo >> audit.jsonl").says("audit.jsonl is read-only in the sandbox");
     case.sh("", "echo >> conf/policy.toml; echo >> audit.jsonl; mv conf moved").succeeds();
 }
 
@@ -182,26 +300,26 @@ fn a_policy_protects_and_releases(case: &Case) {
         "../policy.toml",
         "version = 1\n[workspace]\nprotect = ['deploy', 'later']\nunprotect = ['.git/config']\n",
     );
-    case.sh(
-        "--policy ../policy.toml",
-        "git remote add origin https://example.com/r; touch later; echo x > deploy",
-    )
-    .fails();
-    assert_eq!(reported(case), ["later"]);
-    case.host("git remote; cat deploy").prints("origin");
+    case.sh("--policy ../policy.toml", "git config core.pager less; touch later; echo x > deploy").succeeds();
+    assert_eq!(reported(case), ["deploy", "later"]);
+    case.host("git config core.pager; cat deploy; ls").prints("less\ndeploy");
 }
 
 fn a_shared_home_keeps_its_start_up_files(case: &Case) {
     case.host("cd; mkdir .ssh; touch .bashrc").succeeds();
-    for change in ["echo x >> .bashrc", "touch .ssh/authorized_keys"] {
-        case.sh("--workspace ../home", change).fails().says("Read-only file system");
-    }
+    case.sh("--workspace ../home", "echo x >> .bashrc; touch .ssh/authorized_keys")
+        .succeeds()
+        .says("held: .bashrc, .ssh;");
+    case.host("cd; cat .bashrc; ls -A .ssh").prints("");
     case.sh("--write ~/.ssh", "true").succeeds().never_says("review");
     case.sh("--write ~/.ssh", "touch ~/.ssh/config").succeeds().says(".ssh: it changed");
     case.sh("--workspace ../home", "touch notes; ls -A .local/state/cofferdam").prints("");
 }
 
 fn reported_names_are_escaped(case: &Case) {
-    case.sh("", r#"mkdir -p "$(printf 'a\033[2J\nb')/.vscode""#).succeeds().says("review").never_says("\x1b");
+    case.sh("", r#"mkdir -p "$(printf 'a\033[2J\nb')/.vscode""#)
+        .succeeds()
+        .says(".vscode")
+        .never_says("\x1b");
     assert!(!case.cofferdam(&["log", "show"]).out.contains('\x1b'));
 }

@@ -8,6 +8,7 @@ use crate::support::{Case, Finish, Mock, Ran, Site};
 
 crate::cases![
     only_its_host_gets_the_value_and_only_over_tls,
+    gits_credentials_are_filled_in_for_their_host[HostDirectories],
     an_answer_cannot_show_it[Container],
     no_other_process_holds_it[Privilege],
     placeholders_and_decoys_that_stray_raise_alerts[Container],
@@ -50,6 +51,18 @@ fn only_its_host_gets_the_value_and_only_over_tls(case: &Case) {
     assert_eq!(seen[0]["url"], format!("/?q={placeholder}"));
     let logged = &case.records("egress.request")[0];
     assert_eq!((&logged["path"], &logged["secrets"][0]), (&"/".into(), &"TOKEN".into()));
+}
+
+fn gits_credentials_are_filled_in_for_their_host(case: &Case) {
+    let site = Site::start(case);
+    let basic = "Basic bWU6dG9rLTlmMmM0MWQ3ZTg=";
+    case.host(&format!("git init -q; git remote add origin https://a.test/r; git config http.extraheader 'Authorization: {basic}'")).succeeds();
+    let script = "git ls-remote origin || :; git ls-remote https://b.test/r || :";
+    case.sh(&format!("{} --allow a.test --allow b.test", site.flags), script).succeeds();
+    let seen = site.seen();
+    let is_real = |request: &serde_json::Value| request["headers"]["authorization"] == basic;
+    assert!(is_real(&seen[0]) && !is_real(seen.last().unwrap()), "{seen:?}");
+    case.sh(&site.flags, "git ls-remote origin").fails().says("blocked a.test");
 }
 
 fn an_answer_cannot_show_it(case: &Case) {

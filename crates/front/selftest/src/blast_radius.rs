@@ -70,6 +70,8 @@ fn describe(stand_in: &StandIn, path: &Path, workspace: &Path) -> String {
             format!("this guest's {name}{}", if name == "image" || name == "work" { " disk" } else { "" })
         }
         Some(Kind::Host { source, .. }) => show(source),
+        Some(Kind::Gated(share)) if share.source == workspace => "the workspace".into(),
+        Some(Kind::Gated(share)) => show(&share.source),
         Some(Kind::Image(_)) => "the image (under a private layer)".into(),
         Some(_) => format!("{inside} (the jail's own)"),
         None => format!("{inside} (NOT IN THE PLAN)"),

@@ -33,11 +33,16 @@ pub fn open_in(image: &Image, path: &Path, flags: OFlags) -> Option<std::fs::Fil
         .map(Into::into)
 }
 
-fn table(image: Option<&Image>, path: &str, otherwise: &str) -> String {
+/// The start of a file in the image, unless that is missing or empty.
+pub(crate) fn read_in(image: &Image, path: &str) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
-    let file = image.and_then(|image| open_in(image, path.as_ref(), OFlags::RDONLY));
-    match file.map(|file| file.take(1 << 20).read_to_end(&mut bytes)) {
-        Some(Ok(1..)) => format!("{}\n", String::from_utf8_lossy(&bytes).trim_end()),
+    let count = open_in(image, path.as_ref(), OFlags::RDONLY)?.take(1 << 20).read_to_end(&mut bytes).ok()?;
+    (count > 0).then_some(bytes)
+}
+
+fn table(image: Option<&Image>, path: &str, otherwise: &str) -> String {
+    match image.and_then(|image| read_in(image, path)) {
+        Some(bytes) => format!("{}\n", String::from_utf8_lossy(&bytes).trim_end()),
         _ => otherwise.into(),
     }
 }

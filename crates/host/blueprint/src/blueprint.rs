@@ -61,6 +61,7 @@ pub struct Blueprint {
     /// It holds the secrets, and no backend reads it.
     pub proxy: Configuration,
     pub inside: Inside,
+    pub masks: crate::git::credentials::Masks,
     /// Whether the supervisor hears of Landlock's denials.
     pub audits_files: bool,
     /// The directory for what the sandbox writes and the host keeps. Each boot has its own.
@@ -96,14 +97,17 @@ impl Blueprint {
         let served_home =
             spec.is_served.then(|| Path::new(if account.uid == 0 { "/root" } else { served::HOME }));
         let image_directory = image.as_ref().and_then(|image| image.config.working_directory.as_deref());
-        let view = View::resolve(
+        let mut view = View::resolve(
             &spec,
             &state,
             account.image_home.as_deref().or(served_home),
             image_directory.filter(|path| path.starts_with('/')),
         )?;
         let decoys = if spec.policy.watch.decoys { decoys::place(&view, image.as_ref()) } else { Vec::new() };
-        let (proxy, mut inside) = secrets::prepare(&spec, &id, image.as_ref(), &mut marks)?;
+        let repositories = crate::git::repositories(&view);
+        view.unseen_worktrees = crate::git::unseen_worktrees(&repositories, &view);
+        let (proxy, mut inside, masks) =
+            secrets::prepare(&spec, &id, image.as_ref(), &mut marks, &repositories)?;
         if spec.is_served {
             inside.files.extend(service_entries(tier, image.as_ref())?);
         }
@@ -121,6 +125,7 @@ impl Blueprint {
             marks,
             proxy,
             inside,
+            masks,
             layer,
             origin,
         })

@@ -85,13 +85,16 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
             };
         tree.insert(path.clone(), kind);
     }
-    for (link, target) in
-        view.links.iter().map(|(link, target)| (link.clone(), target)).chain(home_links(view))
-    {
+    let links = view.links.iter().map(|(link, target)| (link.clone(), target)).chain(home_links(view));
+    // Git prunes a worktree that seems to have no `.git` file.
+    let pointers = view.unseen_worktrees.iter().map(|(own, pointer)| {
+        (pointer.clone(), Kind::File([b"gitdir: ", own.as_os_str().as_encoded_bytes()].concat()))
+    });
+    for (link, kind) in links.map(|(link, target)| (link, Kind::Symlink(target.clone()))).chain(pointers) {
         let above = link.ancestors().find_map(|above| tree.get(above));
         let is_free = matches!(above, None | Some(Kind::Scratch { .. } | Kind::Image(_)));
         if is_free && !tree.keys().any(|path| path.starts_with(&link)) {
-            tree.insert(link, Kind::Symlink(target.clone()));
+            tree.insert(link, kind);
         }
     }
 
@@ -129,7 +132,9 @@ fn system() -> impl Iterator<Item = (PathBuf, Kind)> {
     })
 }
 
-fn identity(Blueprint { account, image, view, .. }: &Blueprint) -> impl Iterator<Item = (PathBuf, Kind)> {
+fn identity(
+    Blueprint { account, image, view, spec, .. }: &Blueprint,
+) -> impl Iterator<Item = (PathBuf, Kind)> {
     let [users, groups] = account.tables(&view.home);
     let always = [
         ("/etc/passwd", users),
@@ -141,19 +146,15 @@ fn identity(Blueprint { account, image, view, .. }: &Blueprint) -> impl Iterator
             format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}.invalid {HOSTNAME}\n"),
         ),
     ];
-    let unless_in_image = [
-        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into()),
-        // So that a commit works where neither the repository nor a shared ~/.gitconfig names an author.
-        (
-            "/etc/gitconfig",
-            format!("[user]\n\tname = Cofferdam sandbox\n\temail = sandbox@{HOSTNAME}.invalid\n"),
-        ),
-    ];
+    let unless_in_image = [("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into())];
+    let own = image.as_ref().and_then(|image| crate::account::read_in(image, "/etc/gitconfig"));
+    let git = crate::git::preferences::files(own, Some(view).filter(|_| spec.tenant.is_none()));
     let is_missing = |(path, _): &(&str, String)| {
         image.as_ref().is_none_or(|image| open_in(image, path.as_ref(), OFlags::PATH).is_none())
     };
     let files = always.into_iter().chain(unless_in_image.into_iter().filter(is_missing));
-    files.map(|(path, content)| (path.into(), Kind::File(content.into_bytes())))
+    let files = files.map(|(path, content)| (path, content.into_bytes())).chain(git);
+    files.map(|(path, content)| (path.into(), Kind::File(content)))
 }
 
 fn private(Blueprint { account, view, .. }: &Blueprint) -> impl Iterator<Item = (PathBuf, Kind)> {

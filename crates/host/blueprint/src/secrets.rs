@@ -10,6 +10,7 @@ use cofferdam_proxy::{Authority, Configuration, Mark, Substitution, Via};
 use cofferdam_state::Marks;
 use cofferdam_wire::{Failure, Result, Step, random_hex};
 
+use crate::git::credentials::{self, Masks};
 use crate::spec::Spec;
 use crate::trust;
 
@@ -32,7 +33,8 @@ pub fn prepare(
     id: &str,
     image: Option<&Image>,
     marks: &mut Marks,
-) -> Result<(Configuration, Inside)> {
+    repositories: &[std::path::PathBuf],
+) -> Result<(Configuration, Inside, Masks)> {
     let network = &spec.policy.network;
     if marks.decoy.is_empty() {
         marks.decoy = random_hex(8)?;
@@ -68,9 +70,24 @@ pub fn prepare(
         });
     }
 
+    let mut count = 0;
+    let masks = credentials::mask(repositories, |value, hosts| {
+        count += 1;
+        let name = format!("GIT_CREDENTIAL_{count}");
+        let text = marks.placeholders.entry(name.clone()).or_insert(random_hex(16)?).clone();
+        let placeholder = format!("cofferdam_{text}");
+        configuration.marks.push(Mark { name: "the placeholder for git's credential".into(), text });
+        for host in hosts.into_iter().filter(|_| value.len() >= MIN_SECRET_BYTES) {
+            configuration.network.secrets.push(Secret { name: name.clone(), host: host.clone() });
+            let (name, placeholder, value) = (name.clone(), placeholder.clone(), value.clone());
+            configuration.substitutions.push(Substitution { name, host, placeholder, value });
+        }
+        Ok(placeholder)
+    })?;
+
     // A company's proxy may answer for every host, so the sandbox trusts these too.
     let mut added = trust::read_authorities(&network.upstream_ca)?;
-    if !network.secrets.is_empty()
+    if !configuration.substitutions.is_empty()
         || network.allow.iter().chain(&network.deny).any(|entry| entry.requests.is_some())
     {
         configuration.roots = [trust::system_authorities(), added.clone()].concat();
@@ -82,7 +99,7 @@ pub fn prepare(
     if !added.is_empty() {
         (inside.files, inside.variables) = trust::install(&added, image);
     }
-    Ok((configuration, inside))
+    Ok((configuration, inside, masks))
 }
 
 fn value_of(Secret { name, host }: &Secret, spec: &Spec) -> Result<Vec<u8>> {

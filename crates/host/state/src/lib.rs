@@ -2,6 +2,7 @@
 
 pub mod audit;
 mod directory;
+pub mod held;
 mod marks;
 pub mod registry;
 pub mod reviewing;

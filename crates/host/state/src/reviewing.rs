@@ -29,6 +29,16 @@ pub fn open(folder: &Folder, mut scope: Scope, record: &Record) -> Result<Review
     Review::open(&folder.review(), scope).and_then(follow).step("open the sandbox's review")
 }
 
+/// Applies what is not held back of the changes of a sandbox that is gone.
+pub fn apply_free(Claim { folder, record, .. }: &Claim) -> Result<()> {
+    let Some((scope, layer)) = record.review.clone().zip(folder.layer(record)) else { return Ok(()) };
+    let mut review = open(folder, scope, record)?;
+    with_stored(&layer, false, |source| review.apply(source, &[], false))
+        .transpose()
+        .map(drop)
+        .step("apply the sandbox's changes")
+}
+
 /// Once a sandbox is gone, drops a layer that holds nothing. Returns a line about one that does.
 pub fn settle(Claim { folder, record, .. }: &mut Claim, is_discarded: bool) -> Option<String> {
     let (scope, layer) = record.review.clone().zip(folder.layer(record))?;

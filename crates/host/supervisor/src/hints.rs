@@ -37,13 +37,12 @@ pub(crate) fn explain(
         .lines()
         .filter(|line| line.contains("Read-only file system") || line.contains("resource busy"))
         .collect();
-    let locked = guards.locks.iter().filter_map(|lock| {
+    let locked = guards.fixed.iter().filter_map(|lock| {
         let short = lock.strip_prefix(view.workspace.as_ref()?).unwrap_or(lock);
         let name = if short.is_absolute() { short.file_name()? } else { short.as_os_str() }.to_str()?;
-        let remedy = if spec.policy_files.contains(lock) { "" } else { ", or list it under `[workspace] unprotect` in a policy" };
         refusals.iter().any(|line| names(line, name, short.is_absolute())).then(|| {
             format!(
-                "{} is read-only in the sandbox, because tools on the host act on it; change it outside{remedy}",
+                "{} is read-only in the sandbox, because tools on the host act on it; change it outside",
                 quoted(short)
             )
         })

@@ -41,7 +41,7 @@ pub fn play_internal_role() -> Option<u8> {
     // Started through /proc/self/exe, it would be listed as "exe".
     let _ = rustix::thread::set_name(c"cofferdam");
     let result = match argument.to_str() {
-        Some(KEEPER_ARGUMENT) => cofferdam_jail::keep(&roles),
+        Some(KEEPER_ARGUMENT) => cofferdam_jail::keep(&roles, Some(cofferdam_gate::main)),
         Some(protocol::WARDEN_ARGUMENT) => warden::daemon::main(),
         _ => cofferdam_stdio::guard_terminal(),
     };

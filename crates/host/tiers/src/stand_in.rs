@@ -41,7 +41,7 @@ impl StandIn {
             State::locate()?,
             Default::default(),
         )?;
-        let guards = Guards::survey(&blueprint.spec, &blueprint.view, &blueprint.state)?;
+        let guards = Guards::survey(&blueprint)?;
         let mut template = tier.jail_template(&blueprint, &guards)?;
         let (plan, own) = (&mut template.plan, Program::own()?);
         let original = plan.entries.clone();
@@ -71,7 +71,7 @@ impl StandIn {
 
     /// What the real plan mounts or makes, without what only guards a path.
     pub fn contents(&self) -> impl Iterator<Item = &Entry> {
-        self.original.iter().filter(|entry| !matches!(entry.kind, Kind::Pin | Kind::Lock | Kind::Hide))
+        self.original.iter().filter(|entry| !matches!(entry.kind, Kind::Cover(_) | Kind::Lock | Kind::Hide))
     }
 
     /// Whether the file at `path` is there only for the stand-in.

@@ -26,10 +26,10 @@ struct Arguments {
 
 fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|word| word == cofferdam_jail::KEEPER_ARGUMENT) {
-        let kept = cofferdam_jail::keep(&[
-            (cofferdam_frontend::ROLE, cofferdam_frontend::main),
-            (selftest::ROLE, selftest::main),
-        ]);
+        let kept = cofferdam_jail::keep(
+            &[(cofferdam_frontend::ROLE, cofferdam_frontend::main), (selftest::ROLE, selftest::main)],
+            None,
+        );
         return kept.map_or(NEVER_STARTED, |()| 0).into();
     }
     let result = match Arguments::try_parse() {

@@ -40,7 +40,7 @@ pub(super) fn verdict(action: Action) -> u32 {
     match action {
         Action::Allow => libc::SECCOMP_RET_ALLOW,
         Action::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno.unsigned_abs(),
-        Action::Report(..) => libc::SECCOMP_RET_USER_NOTIF,
+        Action::Report(..) | Action::Gate => libc::SECCOMP_RET_USER_NOTIF,
         Action::Kill => libc::SECCOMP_RET_KILL_PROCESS,
     }
 }

@@ -4,8 +4,10 @@ use std::cell::OnceCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use cofferdam_sys::confine::{fail_notification, next_notification};
+use cofferdam_sys::confine::{Notification, fail_notification, next_notification};
 use cofferdam_wire::init::{Call, Class};
+use cofferdam_wire::{Channel, Message};
+use serde::{Deserialize, Serialize};
 use syscalls::Sysno;
 
 use super::rules::{Action, Rules};
@@ -34,9 +36,32 @@ impl Refusals {
     }
 }
 
+/// A call that the gate has received, and passes on to the jail's owner.
+#[derive(Serialize, Deserialize)]
+pub struct Relayed(pub u64, pub u32, pub u32, pub [u64; 6]);
+
+impl Message for Relayed {
+    const MAX_BYTES: usize = 128;
+}
+
+/// Tells the gate's calls from those that the filter refuses.
+pub struct Sorter(Rules);
+
+impl Sorter {
+    pub(crate) fn new(profile: Profile) -> Result<Self, String> {
+        super::parse(profile, true).map(Self)
+    }
+
+    pub fn is_for_gate(&self, call: &Notification) -> bool {
+        self.0.decide(call.number, call.arguments) == Action::Gate
+    }
+}
+
 /// It is readable when a call is waiting, and once the filter's processes are gone.
 pub struct Listener {
     fd: OwnedFd,
+    /// Where the jail has a gate, that receives every call first.
+    relay: Option<Channel<Relayed, Relayed>>,
     refusals: Refusals,
 }
 
@@ -49,12 +74,35 @@ pub struct Waiting {
 
 impl Listener {
     pub fn new(fd: OwnedFd, profile: Profile) -> Self {
-        Self { fd, refusals: Refusals::new(profile) }
+        Self { fd, relay: None, refusals: Refusals::new(profile) }
+    }
+
+    pub(crate) fn behind(self, gate: Option<OwnedFd>) -> Self {
+        Self {
+            relay: gate.map(|gate| Channel::new(gate).with_patience(std::time::Duration::from_secs(1))),
+            ..self
+        }
     }
 
     /// Never waits. After an error there is nothing more to hear.
+    pub fn receive(&self) -> io::Result<Option<Notification>> {
+        let Some(relay) = &self.relay else { return next_notification(self.fd.as_fd()) };
+        if cofferdam_sys::wait::readable([Some(relay.as_fd())], Some(std::time::Duration::ZERO))? == [false] {
+            return Ok(None);
+        }
+        let Relayed(id, thread, number, arguments) = relay.receive().map_err(io::Error::other)?;
+        Ok(Some(Notification { id, thread, number, arguments }))
+    }
+
+    /// Only for a filter that refuses nothing, and only watches.
+    pub fn let_through(&self, call: &Notification) {
+        // It fails if the caller has been killed, or the gate has answered.
+        let _ = cofferdam_sys::confine::continue_notification(self.fd.as_fd(), call.id);
+    }
+
+    /// As [`Self::receive`], for a filter that reports its refusals.
     pub fn next_call(&self) -> io::Result<Option<Waiting>> {
-        Ok(next_notification(self.fd.as_fd())?.map(|notification| {
+        Ok(self.receive()?.map(|notification| {
             let (errno, call) = self.refusals.explain(notification.number, notification.arguments);
             Waiting { call, id: notification.id, errno }
         }))
@@ -68,7 +116,7 @@ impl Listener {
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        self.relay.as_ref().map_or(self.fd.as_fd(), AsFd::as_fd)
     }
 }
 

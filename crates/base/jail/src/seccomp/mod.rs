@@ -12,7 +12,7 @@ use std::os::fd::OwnedFd;
 
 use cofferdam_sys::confine::{install_seccomp, install_seccomp_with_listener};
 use cofferdam_wire::{Failure, Result, Step};
-pub use listener::{Listener, Refusals, Waiting, call_name, reported_as};
+pub use listener::{Listener, Refusals, Relayed, Sorter, Waiting, call_name, reported_as};
 pub use narrow::{Narrowed, is_always_allowed, is_ever_allowed};
 pub use oci::{Imported, import as import_oci};
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,7 @@ fn sources(Profile { filter, refuse_set_id, refuse_root }: Profile) -> [&'static
         Filter::Unpacker => include_str!("../../seccomp/unpacker.rules"),
         Filter::FrontEnd => include_str!("../../seccomp/frontend.rules"),
         Filter::Gateway => include_str!("../../seccomp/gateway.rules"),
+        Filter::Gate => include_str!("../../seccomp/gate.rules"),
         Filter::Shim => include_str!("../../seccomp/shim.rules"),
         Filter::Qemu => {
             concat!(include_str!("../../seccomp/qemu.rules"), include_str!("../../seccomp/program.rules"))
@@ -61,6 +62,46 @@ pub enum Hearer {
     Tracer,
     /// Nobody does. The listener is that of a second filter, which refuses nothing and shows the other calls.
     Learner,
+}
+
+/// Whether this process could get a listener. Some container managers, and WSL2, have taken the only one.
+pub fn can_listen() -> bool {
+    let probe = || {
+        let all = rules::Rules { default: rules::Action::Allow, rules: Vec::new() };
+        let installed = bpf::compile(&all).ok().filter(|_| rustix::thread::set_no_new_privs(true).is_ok());
+        installed.is_some_and(|program| install_seccomp_with_listener(&program).is_ok())
+    };
+    let is_unfiltered = rustix::thread::secure_computing_mode()
+        .is_ok_and(|mode| mode == rustix::thread::SecureComputingMode::Disabled);
+    // A filter stays with the thread that installed it.
+    is_unfiltered
+        || std::thread::Builder::new().spawn(probe).is_ok_and(|thread| thread.join().unwrap_or(false))
+}
+
+fn parse(profile: Profile, has_gate: bool) -> std::result::Result<rules::Rules, String> {
+    let own = rules::Rules::parse(&sources(profile))?;
+    if has_gate {
+        Ok(own.with_gate(rules::Rules::parse(&[include_str!("../../seccomp/gated.rules")])?))
+    } else {
+        Ok(own)
+    }
+}
+
+/// As [`enforce`] for a jail that has a gated share, which cannot do without the listener.
+pub(crate) fn enforce_with_gate(profile: Profile, hearer: Hearer) -> Result<Option<OwnedFd>> {
+    // A learner's filter shows every call, the gate's among them.
+    if hearer == Hearer::Learner {
+        return enforce(profile, hearer);
+    }
+    let rules = parse(profile, true).step("read the seccomp rules")?;
+    let rules = if hearer == Hearer::Listener { rules } else { rules.unreported() };
+    let program = bpf::compile(&rules).step("compile the seccomp rules")?;
+    install_seccomp_with_listener(&program).map(Some).step("install the gate's seccomp filter").map_err(
+        |failure| {
+            failure
+                .remedy("something else may listen to seccomp; use `--workspace-mode review` and no --write")
+        },
+    )
 }
 
 /// Confines the calling thread, and all that it starts.
@@ -106,4 +147,5 @@ pub enum Filter {
     Mke2fs,
     FrontEnd,
     Gateway,
+    Gate,
 }

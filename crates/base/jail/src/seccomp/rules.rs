@@ -13,15 +13,18 @@ pub(super) enum Action {
     Fail(i32),
     /// As `Fail`, once a listener has heard of it.
     Report(i32, Class),
+    /// The gate makes the call, or lets it go on.
+    Gate,
     Kill,
 }
 
-const ERRORS: [(&str, i32); 6] = [
+const ERRORS: [(&str, i32); 7] = [
     // The call is not made, and returns 0.
     ("zero", 0),
     ("EPERM", libc::EPERM),
     ("ENOSYS", libc::ENOSYS),
     ("EBUSY", libc::EBUSY),
+    ("EINVAL", libc::EINVAL),
     ("ENOPROTOOPT", libc::ENOPROTOOPT),
     ("EPROTONOSUPPORT", libc::EPROTONOSUPPORT),
 ];
@@ -30,6 +33,7 @@ impl Action {
     pub fn word(self) -> &'static str {
         match self {
             Self::Allow => "allow",
+            Self::Gate => "gate",
             Self::Kill => "kill",
             Self::Fail(errno) | Self::Report(errno, _) => {
                 ERRORS.iter().find(|(_, known)| *known == errno).map_or("fail", |(name, _)| name)
@@ -84,6 +88,19 @@ impl Rules {
         self
     }
 
+    /// Sends to the gate those calls of `gated` that these rules would allow.
+    pub fn with_gate(mut self, gated: Self) -> Self {
+        let allows = |rule: &Rule, call: &Sysno| rule.action == Action::Allow && rule.calls.contains(call);
+        for rule in gated.rules {
+            for call in &rule.calls {
+                if let Some(index) = self.rules.iter().position(|own| allows(own, call)) {
+                    self.rules.insert(index, Rule { calls: vec![*call], ..rule.clone() });
+                }
+            }
+        }
+        self
+    }
+
     /// What the compiled filter does with a native call.
     pub fn decide(&self, number: u32, arguments: [u64; 6]) -> Action {
         let holds = |test: &Condition| {
@@ -123,6 +140,7 @@ pub(super) fn on_aarch64(name: &str) -> &str {
 fn action(word: &str, class: Option<&str>) -> Option<Action> {
     let errno = match (word, class) {
         ("allow", None) => return Some(Action::Allow),
+        ("gate", None) => return Some(Action::Gate),
         ("kill", None) => return Some(Action::Kill),
         _ => ERRORS.iter().find(|(name, _)| *name == word)?.1,
     };
@@ -162,7 +180,7 @@ fn constant(name: &str) -> Option<u32> {
             AF_UNIX AF_INET AF_INET6 AF_NETLINK AF_PACKET AF_XDP SOCK_RAW SECCOMP_FILTER_FLAG_NEW_LISTENER
             SOCK_STREAM SOCK_DGRAM IPPROTO_TCP IPPROTO_UDP NETLINK_ROUTE NETLINK_AUDIT TCP_ULP
             TIOCSTI TIOCLINUX FIONREAD FIONBIO CLONE_NEWTIME CLONE_THREAD ADDR_NO_RANDOMIZE PR_SET_NAME PROT_EXEC
-            PR_SET_PDEATHSIG S_ISUID S_ISGID O_CREAT O_RDWR O_TMPFILE O_WRONLY O_TRUNC PROT_WRITE
+            PR_SET_PDEATHSIG S_ISUID S_ISGID O_CREAT O_RDWR O_TMPFILE O_WRONLY O_TRUNC PROT_WRITE W_OK
         ),
     }
 }

@@ -77,6 +77,8 @@ enum Command {
     Diff(review::Show),
     /// Write reviewed changes to the workspace; exits with 1 if any change is left
     Apply(review::Apply),
+    /// Drop changes to protected paths that are held for this directory
+    Discard(review::Discard),
     /// Give an agent a sandbox, as MCP tools on standard input and output
     Mcp(Box<mcp::Arguments>),
     #[command(flatten)]
@@ -141,6 +143,7 @@ fn main() -> ExitCode {
         Ok(Command::Rollback(arguments)) => snapshot::roll_back(&arguments),
         Ok(Command::Fork(arguments)) => snapshot::fork(&arguments),
         Ok(Command::Diff(arguments)) => review::show(&arguments),
+        Ok(Command::Discard(arguments)) => review::discard(&arguments),
         Ok(Command::Apply(arguments)) => review::apply(&arguments),
         Ok(Command::Mcp(arguments)) => mcp::run(*arguments),
         Ok(Command::Server(_)) => server::hand_over(),

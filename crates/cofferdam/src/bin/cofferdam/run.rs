@@ -1,6 +1,8 @@
 //! `cofferdam run`.
 
 use std::ffi::OsString;
+use std::io::{IsTerminal, stderr, stdin};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -102,5 +104,11 @@ pub fn supervise(spec: Spec, oversight: Oversight, quiet: bool) -> cofferdam_wir
         outcome.summary.iter().chain(&notices).for_each(print::note);
     }
     outcome.pass_on_interrupt();
+    let is_watched = stdin().is_terminal()
+        && stderr().is_terminal()
+        && !cofferdam_sys::process::in_background(stdin().as_fd());
+    if is_watched && !quiet {
+        crate::review::offer(&outcome.held).unwrap_or_else(print::note);
+    }
     Ok(outcome)
 }

@@ -59,7 +59,7 @@ impl Tier {
         // A case that busybox can run is not run again with Debian. On gVisor, only cases about files are run both
         // with an image and without.
         let is_about_files =
-            ["files", "protected"].contains(&group) || needs.contains(&Need::HostDirectories);
+            ["files", "git", "protected"].contains(&group) || needs.contains(&Need::HostDirectories);
         let is_repeat = match self.image {
             Some(_) => !is_busybox && needs.contains(&Need::Shell),
             None => self.is_gvisor() && !is_about_files,

@@ -91,8 +91,7 @@ impl Change {
         let is_conflict = *waived == Some(Hold::Conflict);
         change.in_patch = shows && !change.is_in_git() && !is_conflict;
         let takes_commands = || path.file_name().is_some_and(is_dot_git) || new.is_symlink() || is_guarded();
-        change.is_remark =
-            shows && if change.is_in_git() { waived.is_some() && takes_commands() } else { is_conflict };
+        change.is_remark = shows && if change.is_in_git() { takes_commands() } else { is_conflict };
         change
     }
 

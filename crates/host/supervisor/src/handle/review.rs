@@ -20,6 +20,12 @@ impl Handle {
         self.record.review.as_ref().map(|scope| scope.top.as_path())
     }
 
+    /// The workspace, if the sandbox writes to it through the gate.
+    pub fn gated_workspace(&self) -> Option<&Path> {
+        let writes = self.record.policy.workspace.mode == cofferdam_policy::WorkspaceMode::Write;
+        self.record.workspace.as_deref().map(Path::new).filter(|_| writes && !self.tier().copies_shares)
+    }
+
     /// The paths are relative to the workspace.
     pub fn diff(&self, paths: &[PathBuf], is_patch: bool) -> Result<Diff> {
         let _turn = self.folder.take_turn(Use::Shared)?;

@@ -26,6 +26,8 @@ use crate::watch::{Notifier, Rules};
 /// The most lines of one sort in a summary. The log has the rest.
 const MAX_LINES: usize = 10;
 
+const MAX_HELD_NAMES: usize = 10;
+
 fn shortened(path: &Path, workspace: Option<&Path>) -> String {
     let short =
         workspace.and_then(|top| path.strip_prefix(top).ok()).filter(|short| short.file_name().is_some());
@@ -65,6 +67,8 @@ pub(crate) struct Journal {
     hits: Vec<Hit>,
     connections: Lines,
     protected: Lines,
+    /// The protected paths at which this sandbox's changes are held.
+    held: Vec<std::path::PathBuf>,
     command: Option<Ending>,
     /// Lines that are printed even without the summary.
     warnings: Vec<String>,
@@ -91,6 +95,7 @@ impl Journal {
             hits: Vec::new(),
             connections,
             protected,
+            held: Vec::new(),
             command: None,
             warnings: Vec::new(),
             failure: None,
@@ -232,6 +237,7 @@ impl Journal {
     pub fn findings(&mut self, findings: Vec<Finding>, workspace: Option<&Path>) {
         for Finding { path, change } in findings {
             let (code, story) = match change {
+                Change::Held => ("held", ""),
                 Change::Created => ("created", "is new, and tools on the host may run what it holds"),
                 Change::Changed => {
                     ("changed", "changed while the sandbox ran, and tools on the host may run what it holds")
@@ -245,7 +251,26 @@ impl Journal {
                 change: code,
             });
 
-            self.protected.add(format!("review {}: it {story}", shortened(&path, workspace)));
+            match change {
+                Change::Held => self.held.push(path),
+                _ => self.protected.add(format!("review {}: it {story}", shortened(&path, workspace))),
+            }
+        }
+        if !self.held.is_empty() {
+            let mut names: Vec<_> =
+                self.held.iter().take(MAX_HELD_NAMES).map(|path| shortened(path, workspace)).collect();
+            names.extend(
+                self.held
+                    .len()
+                    .checked_sub(MAX_HELD_NAMES)
+                    .filter(|more| *more > 0)
+                    .map(|more| format!("{more} more")),
+            );
+            self.warn(format!(
+                "changes that tools on the host could run are held: {}; see `cofferdam diff`, then `cofferdam apply --held PATH` \
+                 or `cofferdam discard PATH`",
+                names.join(", ")
+            ));
         }
     }
 }

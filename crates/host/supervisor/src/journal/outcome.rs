@@ -34,6 +34,8 @@ pub struct Outcome {
     pub errors: Vec<String>,
     /// What was refused and what to check, with remedies.
     pub summary: Vec<String>,
+    /// The protected paths at which its changes are held.
+    pub held: Vec<std::path::PathBuf>,
     interrupted: bool,
 }
 
@@ -132,6 +134,6 @@ impl Journal {
         );
         let interrupted =
             self.interrupt_typed && reason == "signalled" && i32::from(status) == 128 + Signal::INT.as_raw();
-        Outcome { status, reason, errors, summary, interrupted }
+        Outcome { status, reason, errors, summary, held: self.held, interrupted }
     }
 }

@@ -96,7 +96,7 @@ fn scope(Blueprint { spec, state, view, .. }: &Blueprint, since: SystemTime) -> 
         (protection(spec, view), spec.policy.limits.disk.unwrap_or(defaults::DISK).bytes());
     let read_only =
         view.shares.iter().filter(|(path, writable)| !**writable && **path != top).map(|(path, _)| path);
-    let mut fixed = fixed_paths(spec, state)?;
+    let mut fixed = fixed_paths(spec, view, state)?;
     fixed.extend(view.hidden.iter().chain(read_only).cloned());
     fixed.retain(|path| path.starts_with(&top));
     Ok(Some(Scope { top, since, protect: protection.add, release: protection.release, fixed, max_bytes }))

@@ -36,6 +36,12 @@ impl Launch {
         } else if let Some(copy_back) = copy_back {
             self.copy_back(copy_back, &mut journal);
         }
+        if self.applies_at_end
+            && !is_discarded
+            && let Err(failure) = reviewing::apply_free(claim)
+        {
+            journal.fail(failure);
+        }
         if let Some(line) = reviewing::settle(claim, is_discarded) {
             journal.warn(line);
         }

@@ -9,7 +9,7 @@ mod start_record;
 use std::os::fd::OwnedFd;
 
 use cofferdam_blueprint::{Blueprint, Guards, Spec, environment, narrowing};
-use cofferdam_policy::{Action, AlertRule, defaults};
+use cofferdam_policy::{Action, AlertRule, WorkspaceMode, defaults};
 use cofferdam_state::State;
 use cofferdam_state::audit::{Copy, Log, Store};
 use cofferdam_state::registry::{Claim, remove_unused};
@@ -40,6 +40,8 @@ pub(crate) struct Launch {
     pub command: Command,
     pub rules: Vec<AlertRule>,
     pub observer: Option<Box<dyn Observer>>,
+    /// This host can have no gate, so the workspace is under review, and what is not held is applied at the end.
+    applies_at_end: bool,
     /// What the rules will miss on this host.
     blind_spot: Option<&'static str>,
 }
@@ -47,7 +49,7 @@ pub(crate) struct Launch {
 impl Launch {
     /// Takes over this process's signals. After an error, no command has run. Returns the command's streams too.
     pub fn start(
-        spec: Spec,
+        mut spec: Spec,
         streams: Streams,
         source: Option<RestoreSource>,
         oversight: Oversight,
@@ -59,8 +61,16 @@ impl Launch {
             cofferdam_advisory::require_patched(&state.path)?;
         }
         let published = Published::open(&spec.policy.network.publish)?;
+        let copies_shares = cofferdam_tiers::capabilities(spec.policy.isolation).copies_shares;
+        let lacks_gate = spec.policy.workspace.mode == WorkspaceMode::Write
+            && !copies_shares
+            && !cofferdam_jail::can_listen();
+        if lacks_gate {
+            spec.policy.workspace.mode = WorkspaceMode::Review;
+        }
         let tier = cofferdam_tiers::choose(&spec)?;
         let (mut launch, feed) = Self::resolve(spec, state, streams, source.as_ref(), oversight)?;
+        launch.applies_at_end = lacks_gate;
         let copy = launch.open_log_copy()?;
         if launch.blueprint.spec.is_long_lived() || launch.blueprint.view.reviews {
             launch.claim = Some(claiming::claim(&mut launch.blueprint, source)?);
@@ -98,8 +108,7 @@ impl Launch {
         if let Some(rule) = rules.iter().find(|rule| rule.action == Action::Rollback) {
             blueprint.check_snapshots().step(format_args!("roll back on the alert `{}`", rule.name))?;
         }
-        let Blueprint { spec, state, view, .. } = &blueprint;
-        let guards = Guards::survey(spec, view, state)?;
+        let (Blueprint { spec, view, .. }, guards) = (&blueprint, Guards::survey(&blueprint)?);
         let command = Command {
             arguments: spec.command.clone(),
             environment: environment::build(&blueprint),
@@ -108,7 +117,20 @@ impl Launch {
             filter,
             programs: narrowing::programs(&spec.policy, view)?,
         };
-        Ok((Self { blueprint, guards, store, claim: None, command, rules, observer, blind_spot: None }, feed))
+        Ok((
+            Self {
+                blueprint,
+                guards,
+                store,
+                claim: None,
+                command,
+                rules,
+                observer,
+                applies_at_end: false,
+                blind_spot: None,
+            },
+            feed,
+        ))
     }
 
     fn open_log_copy(&self) -> Result<Option<Copy>> {
@@ -142,7 +164,10 @@ impl Launch {
         let blind_spot = coverage.check(&self.rules, self.blueprint.spec.policy.watch.decoys)?;
         // An observer may have taken a sensor, which says nothing of the host.
         self.blind_spot = blind_spot.filter(|_| self.observer.is_none());
-        let disks = watch_disks(&self.blueprint)?;
+        let mut disks = watch_disks(&self.blueprint)?;
+        for held in self.guards.gated() {
+            disks.push(DiskWatch::start(&held.store).step("watch the disk")?);
+        }
         let signals = supervise::watch_signals().step("watch signals")?;
         let sensors = Sensors::take_from(&mut guest.jail, &self.blueprint.decoys, feed)?;
         let mut journal = self.open_journal(Some((&guest, coverage)), copy)?;
@@ -237,7 +262,10 @@ impl Launch {
                 defaults::PIDS
             )
         });
-        [weaker_limits, blind_spot].into_iter().flatten().collect()
+        let late = (self.applies_at_end && state.is_first_notice("no-gate")).then(|| {
+            "something else listens to seccomp here, so changes reach the workspace only when a sandbox ends. This is said once.".into()
+        });
+        [weaker_limits, blind_spot, late].into_iter().flatten().collect()
     }
 }
 

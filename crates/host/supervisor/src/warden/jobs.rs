@@ -160,6 +160,17 @@ impl Warden {
                 LogEvent::FileCopy { direction, path: path.to_string_lossy().to_string() },
             )?;
         }
+        if let Transfer::Unpack(path) = &transfer
+            && let Some(share) = super::copy_in::share_of(launch, path.as_ref())
+        {
+            self.jobs.remove(&id);
+            self.clients.answer(
+                client,
+                &ControlResponse::Started(0),
+                &[super::copy_in::start(&share, path.into())?],
+            );
+            return Ok(());
+        }
         self.supervisor.tell(&Request::Transfer(id, transfer));
         Ok(())
     }

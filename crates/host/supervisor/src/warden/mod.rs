@@ -2,6 +2,7 @@
 //! process, and for a long-lived sandbox it is a daemon. `lifecycle.rs` has its states.
 
 mod clients;
+mod copy_in;
 pub(crate) mod daemon;
 mod foreground;
 mod grants;

@@ -34,7 +34,7 @@ fn plan(blueprint: &Blueprint, guards: &Guards) -> JailPlan {
     (plan.uid, plan.gid) = (blueprint.account.uid, blueprint.account.gid);
     plan.manages_packages = plan.uid == 0;
     plan.entries = entries(blueprint);
-    plan.entries.extend(guards.entries(&blueprint.view));
+    guards.guard(&mut plan.entries, blueprint);
     plan.entries.extend(["/proc/keys", "/proc/cmdline"].map(|path| Entry::new(path, Kind::Hide)));
     plan.resources = resources(&blueprint.spec);
     (plan.reports_calls, plan.audits_files) = (true, blueprint.audits_files);

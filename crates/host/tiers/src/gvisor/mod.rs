@@ -138,12 +138,10 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
     for (place, source) in &program {
         inside.push(host_file(place, source, Access::Read)?);
     }
-    inside.extend(guards.entries(&blueprint.view));
+    guards.guard(&mut inside, blueprint);
 
     let mut plan = crate::program::plan(&runsc, "runsc", Filter::Runsc)?;
     plan.nests = true;
-    // A mount guards its path only against processes that have it in their namespace, as the gofer has these.
-    plan.pins = format!("{ROOT}/.pins");
     plan.resources = resources(&blueprint.spec);
     plan.entries.extend([
         Entry::new("/proc", Kind::Proc),
@@ -165,7 +163,7 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
     let mut words = vec![rootless, "--network=none", "--ignore-cgroups", "--root=/state"];
     // Only in gVisor's own memory can root give a file to another user.
     words.push(if owns_root(blueprint) { "--overlay2=root:memory" } else { "--overlay2=none" });
-    // With direct access, gVisor's kernel would rename files from a namespace without the guarding mounts.
+    // With direct access, gVisor's kernel would reach files from a namespace that the gate's mounts do not.
     words.push("--directfs=false");
     let start: &[&str] = if memory.is_some() { &["restore", "--image-path", IN] } else { &["run"] };
     let arguments = [&["/bin/runsc"], words.as_slice(), start, &["--bundle=/bundle", SANDBOX]].concat();

@@ -105,6 +105,12 @@ pub(super) fn work_disk(blueprint: &Blueprint, inside: &[Entry], disk: &Path, ro
                 .flat_map(|hidden| hidden.strip_prefix(path))
                 .map(|rest| Entry::new(place.join(rest), Kind::Hide)),
         );
+        for (file, content) in &blueprint.masks.files {
+            tree.extend(
+                file.strip_prefix(path)
+                    .map(|rest| Entry::new(place.join(rest), Kind::Cover(content.clone()))),
+            );
+        }
     }
     format(blueprint, tree, disk, WORK_LABEL, &baseline, room)?;
     Ok(baseline)

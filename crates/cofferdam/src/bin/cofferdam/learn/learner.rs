@@ -16,7 +16,6 @@ use cofferdam_blueprint::Blueprint;
 use cofferdam_jail::{Enforcement, Jail, Listener, call_name};
 use cofferdam_policy::Destination;
 use cofferdam_supervisor::Observer;
-use cofferdam_sys::confine::{continue_notification, next_notification};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::{Result, Step};
 
@@ -122,7 +121,7 @@ fn watch(listener: &Listener, init: u32) -> Lessons {
     let (mut lessons, mut start, mut sampled) = (Lessons::default(), None, Instant::now());
     let (mut executing, mut threads) = (BTreeSet::new(), BTreeSet::new());
     while readable([Some(listener.as_fd())], Some(SAMPLE_TIME)).is_ok() {
-        let Ok(call) = next_notification(listener.as_fd()) else { break };
+        let Ok(call) = listener.receive() else { break };
         // Before the first program, the calls are init's own.
         if let Some(call) = call.as_ref().filter(|call| call.thread != init) {
             let name = call_name(call.number);
@@ -143,7 +142,9 @@ fn watch(listener: &Listener, init: u32) -> Lessons {
             sampled = Instant::now();
         }
         // The filter that refuses calls is another one, and has had its say.
-        let _ = call.map(|call| continue_notification(listener.as_fd(), call.id));
+        if let Some(call) = call {
+            listener.let_through(&call);
+        }
     }
     for family in FAMILIES.map(|family| family.split(' ')) {
         if family.clone().any(|name| lessons.calls.contains(name)) {

@@ -1,7 +1,5 @@
 //! Which of the host's paths a sandbox sees, whatever its tier.
 
-mod guards;
-
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -9,7 +7,6 @@ use cofferdam_policy::WorkspaceMode;
 use cofferdam_state::{State, caller_home, quoted};
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::{Resolved, resolve, shared_repository};
-pub use guards::{Guards, fixed_paths, protection};
 
 use crate::spec::Spec;
 use crate::system::is_system_path;
@@ -24,6 +21,9 @@ pub struct View {
     /// The symbolic links through which shares were named, and where they lead.
     pub links: BTreeMap<PathBuf, PathBuf>,
     pub hidden: Vec<PathBuf>,
+    /// Linked worktrees of a shared repository that are not shared themselves: where the repository keeps each one's `HEAD`
+    /// and index, and where its `.git` file is.
+    pub unseen_worktrees: Vec<(PathBuf, PathBuf)>,
     /// Where an earlier sandbox is likely to have written.
     pub untrusted: Vec<PathBuf>,
     /// The sandbox's private home, and the caller's.
@@ -44,6 +44,7 @@ impl View {
             links: BTreeMap::new(),
             hidden: Vec::new(),
             untrusted: Vec::new(),
+            unseen_worktrees: Vec::new(),
             home: PathBuf::new(),
             caller_home: caller_home().and_then(|home| home.canonicalize().ok()),
             directory: PathBuf::new(),
@@ -81,7 +82,7 @@ impl View {
         let hide_part =
             |view: &mut Self, name| state.directory(name).and_then(|_| view.hide(&state.path.join(name)));
         view.hide(&state.path).or_else(|_| {
-            ["logs", "sandboxes", "server", "warm"]
+            ["logs", "sandboxes", "server", "warm", "workspaces"]
                 .into_iter()
                 .try_for_each(|name| hide_part(&mut view, name))
         })?;
@@ -223,7 +224,7 @@ pub fn check_hidden(policy: &cofferdam_policy::Policy) -> Result<()> {
 }
 
 /// Refuses a path that is missing and is written like a pattern: taken literally, it would guard nothing.
-fn refuse_pattern(verb: &str, path: &Path) -> Result<()> {
+pub(crate) fn refuse_pattern(verb: &str, path: &Path) -> Result<()> {
     let mut missing = path.ancestors().take_while(|above| above.symlink_metadata().is_err());
     let is_pattern = |name: &[u8]| name.starts_with(b"$") || name.iter().any(|byte| b"*?[{".contains(byte));
     if missing.any(|above| is_pattern(above.file_name().unwrap_or_default().as_encoded_bytes())) {

@@ -1,0 +1,205 @@
+//! Git inside a sandbox gives the results that it would outside.
+
+use crate::protected::COMMIT;
+use crate::support::{Case, Finish};
+
+crate::cases![
+    git_works,
+    random_commands_match_a_control[Live, HostDirectories],
+    a_clone_works_on_the_host[Live],
+    git_works_in_a_linked_worktree[Live],
+    git_works_in_a_submodule[Live],
+    other_worktrees_are_not_pruned,
+    a_forged_git_file_shares_nothing[Live],
+    the_callers_preferences_come_in,
+    credentials_stay_outside,
+    a_repository_above_the_workspace_is_explained[Live],
+];
+
+fn git_works(case: &Case) {
+    case.write("sub/file", "");
+    case.sh("", "git init -q && git add -A && git commit -qm one").succeeds().never_says("held");
+    let script = "git mv sub moved; git checkout -qb next; git commit -qm two; git gc -q; git status --short";
+    case.sh("", script).prints("").never_says("review").never_says("held");
+    case.host("git fsck --strict; git log --format=%s; git status --short").prints("two\none");
+}
+
+const FILES: [&str; 8] = [
+    "a",
+    "src/b",
+    "src/deep/c",
+    ".vscode/tasks.json",
+    ".husky/pre-push",
+    ".envrc",
+    "src/.mcp.json",
+    ".gitattributes",
+];
+const BRANCHES: [&str; 3] = ["main", "one", "two"];
+
+fn random_command(random: &mut fastrand::Rng) -> String {
+    let (file, branch, number) =
+        (random.choice(FILES).unwrap(), random.choice(BRANCHES).unwrap(), random.u8(..));
+    match random.u8(..22) {
+        0..4 => format!(
+            "mkdir -p $(dirname {file}); echo '# {number}' >> {file}; git add -A; git commit -qm {number}"
+        ),
+        4 => format!("git rm -q {file} && git commit -qm {number}"),
+        5..9 => format!("git switch -q {branch}"),
+        9 => format!("echo '# {number}' >> a; git commit -qam {number}"),
+        10 => format!("git merge -q -m {number} {branch} || git merge --abort"),
+        11 => format!("git rebase -q {branch} || git rebase --abort"),
+        12 => format!("git cherry-pick {branch} || git cherry-pick --abort"),
+        13 => format!(
+            "echo '# {number}' >> {file}; git stash -qu; git stash pop -q; git reset -q --hard; git clean -qfd"
+        ),
+        14 => "git reset -q --hard HEAD~".into(),
+        15 => format!("git push -qfu origin {branch}"),
+        16 => format!("git pull -q --rebase origin {branch} || git rebase --abort"),
+        17 => format!("git branch -m {branch} other; git branch -m other {branch}"),
+        18 => format!("git remote add r{number} https://example.com/r; git config core.pager p{number}"),
+        19 => "git mv src lib && git commit -qm away && git mv lib src; git commit -qm back".into(),
+        20 => format!(
+            "git rebase -q --exec 'echo {number} >> a; git commit -qam {number}' HEAD~ || git rebase --abort"
+        ),
+        _ => "git gc -q --prune=now".into(),
+    }
+}
+
+fn random_commands_match_a_control(case: &Case) {
+    let start = "export GIT_AUTHOR_DATE='@1 +0000' GIT_COMMITTER_DATE='@1 +0000'; set +e";
+    let state = "git status --short; git rev-parse HEAD; git ls-files -z | xargs -0 cksum; git config --local -l | sort";
+    case.host("git config --global user.name Test; git config --global user.email test@example.com")
+        .succeeds();
+    // Git is several times slower under gVisor.
+    for seed in 0..if case.tier.is_gvisor() { 1 } else { 3 } {
+        let branches = BRANCHES.iter().zip(FILES.chunks(3)).map(|(branch, files)| {
+            format!("git switch -qC {branch}; for f in {}; do mkdir -p $(dirname $f); echo '# {branch}' > $f; done; git add -A; git commit -qm {branch}", files.join(" "))
+        });
+        let setup = format!(
+            "{start}; git init -q -b main; git init -q --bare .git/origin; git remote add origin .git/origin; {}",
+            branches.collect::<Vec<_>>().join("; ")
+        );
+        case.host(&format!("for top in inside{seed} control{seed}; do mkdir $top; (cd $top; {setup}); done"))
+            .succeeds();
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..4 {
+            let steps = (0..8).map(|_| {
+                format!("({}) >/dev/null 2>&1; echo status $?; {state}", random_command(&mut random))
+            });
+            let script = format!("{start}; {}", steps.collect::<Vec<_>>().join("\n"));
+            let run = |top: &str, runner: &str| {
+                case.command(&[], "sh")
+                    .args(["-c", &format!("cd {top}{seed}; {runner} sh -c \"$0\""), &script])
+                    .finish()
+                    .succeeds()
+                    .out
+            };
+            assert_eq!(run("inside", "$RUN"), run("control", ""), "{script}");
+        }
+        let refs = |top: &str| {
+            case.host(&format!("cd {top}{seed}; git fsck --no-dangling; git for-each-ref")).succeeds().out
+        };
+        assert_eq!(refs("inside"), refs("control"));
+    }
+}
+
+fn a_clone_works_on_the_host(case: &Case) {
+    let library = format!(
+        "git init -q -b main library; cd library; {COMMIT}; cd ..; git clone -q --bare library bare; git clone -q bare app; cd app"
+    );
+    let rest = "git -c protocol.file.allow=always submodule -q add ../bare sub; git commit -qm sub; git push -qu origin main:next";
+    case.sh("", &format!("{library}; {rest}")).succeeds().never_says("held");
+    case.host("cd app; git status -sb; git -C sub log --format=%s; git submodule status | wc -l; git -C ../bare branch")
+        .prints("## main...origin/next\nfirst\n1\n* main\n  next");
+}
+
+fn git_works_in_a_linked_worktree(case: &Case) {
+    case.host(&format!(
+        "git init -q ../main; cd ../main; {COMMIT}; touch private; git worktree add -q ../project"
+    ))
+    .succeeds();
+    case.sh("", "touch file; git add -A; git commit -qm second; git remote add up https://example.com/r; test ! -e ../main/private")
+        .succeeds()
+        .never_says("held");
+    case.host("git -C ../main log --format=%s project; git remote").prints("second\nfirst\nup");
+    let paths = ".git ../main/.git/config ../main/.git/hooks/new ../main/.git/worktrees/project/commondir";
+    case.sh("", &format!("for path in {paths}; do echo planted >> $path; done")).succeeds();
+    case.host("grep -rl planted . ../main || :").prints("");
+    case.sh("--workspace-mode read-only", "git log -1 --format=%s; ! git tag new").prints("second");
+}
+
+fn git_works_in_a_submodule(case: &Case) {
+    let add = "git -c protocol.file.allow=always submodule -q add ../library";
+    case.host(&format!("git init -q ../library; (cd ../library; {COMMIT}); git init -q; {add}")).succeeds();
+    case.host("cd library; $RUN git commit -q --allow-empty -m second; git log -1 --format=%s")
+        .prints("second");
+    case.sh("", "git -C library config core.pager less").succeeds().says("held: .git/modules/library/config");
+    case.host("git -C library config core.pager").exits(1);
+}
+
+fn other_worktrees_are_not_pruned(case: &Case) {
+    case.host(&format!(
+        "git init -q; {COMMIT}; git worktree add -q ../other; git worktree add -q ../gone; rm -r ../gone"
+    ))
+    .succeeds();
+    case.sh("", "git worktree prune; git gc -q; rm -f .git/worktrees/other/HEAD 2>/dev/null || :").succeeds();
+    case.host("git -C ../other status --short; ls .git/worktrees").prints("other");
+}
+
+fn a_forged_git_file_shares_nothing(case: &Case) {
+    case.host(&format!("git init -q ../victim; cd ../victim; {COMMIT}; git worktree add -q ../other"))
+        .succeeds();
+    case.write("fake/worktrees/w/gitdir", &format!("{}/.git\n", case.workspace.display()));
+    case.write("fake/worktrees/w/commondir", "../../../../victim/.git\n");
+    for target in ["../victim/.git", "../victim/.git/worktrees/other", "fake/worktrees/w"] {
+        case.write(".git", &format!("gitdir: {target}\n"));
+        case.sh("", "test -e ../victim/.git/HEAD").exits(1);
+    }
+    case.host("cd ../other; $RUN test -e ../victim/.git/HEAD").succeeds();
+}
+
+fn the_callers_preferences_come_in(case: &Case) {
+    let work = format!("[includeIf \"gitdir:{}/\"]\npath = work\n", case.workspace.display());
+    case.write(
+        "../home/.gitconfig",
+        &format!("[user]\nname = Test\nemail = home@example.com\n[http]\nextraHeader = private\n{work}"),
+    );
+    case.write("../home/work", "[user]\nemail = work@example.com\n");
+    case.write("../home/.config/git/ignore", ".env\n");
+    case.host("git init -q; touch .env file").succeeds();
+    let script = "git add -A; git commit -qm one; git log --format='%an %ae' --name-only; ! git config -l | grep private";
+    case.sh("", script).prints("Test work@example.com\n\nfile");
+
+    case.host(
+        "echo private > ~/secret; ln -s ~/secret list; git config --global core.excludesFile $PWD/list",
+    )
+    .succeeds();
+    case.sh("", "! cat /etc/gitignore").prints("");
+}
+
+fn credentials_stay_outside(case: &Case) {
+    let header =
+        "git config http.https://example.com/.extraheader 'AUTHORIZATION: basic eDpoZWFkZXItY2FuYXJ5'";
+    case.host(&format!("git init -q; git remote add origin https://me:url-canary@example.com/r; {header}"))
+        .succeeds();
+    let look = "! grep -r -e url-canary -e eDpoZWFkZXItY2FuYXJ5 .git; git remote get-url origin | cut -c-21";
+    for mode in ["write", "review", "read-only"] {
+        case.sh(&format!("--workspace-mode {mode}"), look).prints("https://me:cofferdam_");
+    }
+    if !case.tier.is_microvm() {
+        case.sh(
+            "",
+            &format!(
+                "git remote rename origin up; git remote rename up origin; git config user.name Test; {look}"
+            ),
+        )
+        .succeeds()
+        .never_says("held");
+        case.host("git config user.name").prints("Test");
+    }
+    case.host("grep -c -e url-canary -e eDpoZWFkZXItY2FuYXJ5 .git/config").prints("2");
+}
+
+fn a_repository_above_the_workspace_is_explained(case: &Case) {
+    case.host("git init -q; mkdir src; cd src; $RUN git status").exits(128).says("add --workspace");
+}
