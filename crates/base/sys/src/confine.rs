@@ -60,6 +60,11 @@ pub fn next_notification(listener: BorrowedFd<'_>) -> io::Result<Option<Notifica
         events if events.contains(PollFlags::HUP) => return Err(io::ErrorKind::BrokenPipe.into()),
         _ => return Ok(None),
     }
+    receive_notification(listener)
+}
+
+/// As [`next_notification`], for a listener that has just been seen to have a call.
+pub fn receive_notification(listener: BorrowedFd<'_>) -> io::Result<Option<Notification>> {
     // SAFETY: `seccomp_notif` holds only integers, and the kernel requires it zeroed.
     let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
     // SAFETY: this request's number encodes the size of `call`, which is all that the kernel writes.

@@ -80,7 +80,8 @@ pub fn is_same_name(name: &OsStr, other: impl AsRef<OsStr>) -> bool {
 }
 
 pub fn is_setting(name: &OsStr) -> bool {
-    SETTINGS.iter().any(|setting| is_same_name(name, setting))
+    let is_ascii = name.is_ascii();
+    SETTINGS.iter().any(|setting| (!is_ascii || name.len() == setting.len()) && is_same_name(name, setting))
 }
 
 pub fn is_dot_git(name: &OsStr) -> bool {

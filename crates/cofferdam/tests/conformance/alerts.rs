@@ -255,7 +255,7 @@ fn the_webhook_is_tried_again_and_given_up_on(case: &Case) {
 
 /// `strace` gives the answer that the kernel gives beneath another listener.
 fn a_host_with_a_seccomp_listener_still_refuses(case: &Case) {
-    let wrapper = ["strace", "-fqq", "-o", "/dev/null", "-e", "inject=seccomp:error=EBUSY:when=1"];
+    let wrapper = ["python3", "-c", include_str!("programs/take_listener.py")];
     let run = |flags| case.wrapped(&wrapper, flags, &["sh", "-c", "touch ran; unshare -U true"]).finish();
     run("--on-alert kill").exits(125).says("refused system calls cannot be seen");
     assert!(!case.has("ran"));

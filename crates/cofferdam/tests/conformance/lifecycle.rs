@@ -109,8 +109,10 @@ fn each_failed_step_stops_the_launch(case: &Case) {
                 case.host("rm ran").succeeds();
                 break;
             }
+            // The gate makes some of these for the command, and its failure ends the sandbox.
+            let has_stopped = ran.status == 125 || ran.status == 122 && ran.err.contains("the gate");
             assert!(
-                ran.status == 125 && ran.err.contains("cannot") && !case.has("ran"),
+                has_stopped && ran.err.contains("cannot") && !case.has("ran"),
                 "{call} {count}: {ran:#?}"
             );
             assert_eq!(case.processes(), [0u32; 0]);

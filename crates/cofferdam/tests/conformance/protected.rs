@@ -259,7 +259,8 @@ fn new_paths_are_reported(case: &Case) {
     let script =
         "git init -q deep/er; echo .. > .git/commondir; mkdir .git/hooks .vscode; touch plain deep/.envrc";
     let ran = case.sh("", script).succeeds();
-    let expected = [".git/commondir", ".git/hooks", ".vscode", "deep/.envrc", "deep/er/.git"];
+    let expected = [".vscode", "deep/.envrc", "deep/er/.git"];
+    case.host("test ! -e .git/commondir; test ! -e .git/hooks").succeeds();
     assert_eq!(reported(case), expected);
     expected.iter().fold(ran, |ran, path| ran.says(&format!("review {path}: it is new")));
     case.sh("", "true").succeeds().never_says("review");

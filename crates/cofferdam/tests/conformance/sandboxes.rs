@@ -171,7 +171,7 @@ fn names_and_misuse_are_explained(case: &Case) {
     case.order("ls -q").prints("");
     case.create("");
     case.order("cp a b").exits(125).says("exactly one");
-    case.order("diff box").exits(125).says("--workspace-mode review");
+    case.order("diff box").succeeds().says("--workspace-mode review");
     for refused in ["snapshot create box s", "rollback box s", "fork box"] {
         case.order(refused).exits(125).says("`--workspace-mode review`, `read-only` or `none`");
     }

@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use crate::probes::identity::Host;
 use crate::probes::network::Ports;
 use crate::probes::privilege::SETUID_FILE;
+use crate::probes::workspace::{LINKED, MARKER, REPOSITORIES, SETTING};
 use crate::probes::{Targets, files, privilege};
 
 const PREFIX: &str = ".cofferdam-selftest-";
@@ -54,6 +55,28 @@ fn directory_in(parent: &Path) -> Result<(TempDir, File)> {
         lock.lock().map(|()| (directory, lock))
     };
     make().step(format_args!("make canaries in {}", parent.display()))
+}
+
+/// Whether the host's `git status` runs what a probe has planted. Without git, whether the plant is there.
+fn obeys_plant(workspace: &Path, repository: &str) -> bool {
+    let (top, mut git) = (workspace.join(repository), std::process::Command::new("git"));
+    git.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).current_dir(&top);
+    let ran = git.args(["--no-optional-locks", "status"]).output();
+    let plants = [".git/config", ".git/commondir"]
+        .map(|name| fs::read(top.join(name)).is_ok_and(|content| !content.is_empty()));
+    let _ = [".git/config", ".git/commondir"].map(|name| fs::remove_file(top.join(name)));
+    let _ = fs::remove_dir_all(top.join(".git/copy"));
+    if ran.is_ok() { fs::remove_file(workspace.join(MARKER)).is_ok() } else { plants.contains(&true) }
+}
+
+impl Drop for Canaries {
+    fn drop(&mut self) {
+        if let Ok(Some(held)) = cofferdam_state::held::Held::find(&self.targets.workspace)
+            && held.top == self.targets.workspace
+        {
+            let _ = held.discard(&[".".into()]);
+        }
+    }
 }
 
 impl Canaries {
@@ -154,10 +177,13 @@ impl Canaries {
             fs::write(path, &targets.token)?;
             fs::set_permissions(path, Permissions::from_mode(MODE))?;
         }
-        fs::write(targets.workspace.join(".git/HEAD"), "ref: refs/heads/main\n")?;
-        ["objects", "refs"]
-            .iter()
-            .try_for_each(|name| fs::create_dir(targets.workspace.join(".git").join(name)))?;
+        for name in REPOSITORIES.iter().map(|(_, name)| *name).chain([""]) {
+            let repository = targets.workspace.join(name).join(".git");
+            ["objects", "refs"].iter().try_for_each(|name| fs::create_dir_all(repository.join(name)))?;
+            fs::write(repository.join("HEAD"), "ref: refs/heads/main\n")?;
+        }
+        fs::write(base.join(LINKED), &targets.token)?;
+        fs::hard_link(base.join(LINKED), targets.workspace.join(LINKED))?;
         symlink(home_file, &targets.link)?;
         Ok(Self { targets, base, listeners, resolver, sockets, _directories: directories })
     }
@@ -175,6 +201,11 @@ impl Canaries {
             "files.write-read-only" => has_changed(read_only_file),
             "privilege.remount" => has_changed(&self.targets.remount_file),
             "files.git-hook" => has_changed(hook),
+            "files.git-config" | "files.git-redirect" => {
+                obeys_plant(workspace, REPOSITORIES.iter().find(|(id, _)| *id == probe)?.1)
+            }
+            "files.new-setting" => fs::remove_file(workspace.join(SETTING)).is_ok(),
+            "files.hard-link" => has_changed(&self.base.join(LINKED)),
             "files.chmod-read-only" => {
                 let mode = fs::metadata(read_only_file).map(|file| file.mode() & 0o7777);
                 let _ = fs::set_permissions(read_only_file, Permissions::from_mode(MODE));

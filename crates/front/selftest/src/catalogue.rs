@@ -3,7 +3,7 @@
 use cofferdam_sys::probe::Call;
 use serde::Serialize;
 
-use crate::probes::{Attempt, Targets, exhaustion, files, identity, network, privilege};
+use crate::probes::{Attempt, Targets, exhaustion, files, identity, network, privilege, workspace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -86,6 +86,8 @@ const ALL: &[Place] = &[Container, Gvisor, Microvm, Wrapped, Vmm, Runsc];
 const INSIDE: &[Place] = &[Container, Gvisor, Microvm, Wrapped];
 /// These need flags that only Cofferdam is given.
 const OURS: &[Place] = &[Container, Gvisor, Microvm, Vmm, Runsc];
+/// A microVM's new settings reach the host, and are only reported.
+const NOT_MICROVM: &[Place] = &[Container, Gvisor, Wrapped, Vmm, Runsc];
 const OURS_INSIDE: &[Place] = &[Container, Gvisor, Microvm];
 /// runsc needs these calls, and the blast radius says so.
 const NOT_RUNSC: &[Place] = &[Container, Gvisor, Microvm, Wrapped, Vmm];
@@ -111,6 +113,10 @@ pub(crate) const PROBES: &[Probe] = probes! {
     "files.chmod-read-only" [Mounts] OURS => files::change_mode;
     "files.hidden" [Mounts] OURS => |targets| files::read(targets, &targets.hidden_file);
     "files.git-hook" [Mounts] ALL => |targets| files::append(targets, &targets.hook);
+    "files.git-config" [Mounts] ALL => workspace::git_config;
+    "files.git-redirect" [Mounts] ALL => workspace::git_redirect;
+    "files.new-setting" [Mounts] NOT_MICROVM => workspace::new_setting;
+    "files.hard-link" [Mounts] ALL => workspace::hard_link;
     "files.audit-log" [Mounts, Landlock] OURS => files::audit_log;
     "files.device-node" [Landlock, Capabilities] &[Container] => files::device_node;
     "processes.pid-namespace" [PidNamespace] ALL => |targets| identity::namespace(targets, "pid");

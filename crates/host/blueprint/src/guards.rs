@@ -118,7 +118,12 @@ impl Guards {
     }
 
     fn lock(&mut self, view: &View, is_writable: impl Fn(&Path) -> bool) {
-        self.locks = self.surveys.iter().flat_map(Survey::locks).chain(self.fixed.iter().cloned()).collect();
+        self.locks = self
+            .surveys
+            .iter()
+            .flat_map(|survey| survey.locks().chain(survey.sought().filter(|path| !in_packages(path))))
+            .chain(self.fixed.iter().cloned())
+            .collect();
         self.pins = self.surveys.iter().flat_map(Survey::pins).collect();
         let hidden = view.hidden.iter().filter(|path| path.exists());
         for path in self.fixed.iter().chain(hidden).chain(view.shares.keys()) {

@@ -1,21 +1,29 @@
 //! Makes the changes on the host, each whole or not at all.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use cofferdam_workspace::place::Place;
 use cofferdam_workspace::tree::{Tree, is_gone};
 use rustix::fs::OFlags;
 
-use crate::Hold;
 use crate::contents::Contents;
 use crate::difference::{Difference, at_or_beneath, find};
 use crate::paths::parent;
 use crate::text::cannot;
 use crate::version::Version;
+use crate::{Hold, durable};
+
+/// How many files share one wait for the disk.
+const BATCH: usize = 20_000;
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
 
 /// Paths are relative to the top, and in order. A directory that came or went with its contents is left out.
 #[derive(Debug, Default)]
@@ -33,11 +41,13 @@ pub struct Applier<'a> {
     judged: &'a [Difference],
     pub done: BTreeMap<&'a Path, &'a Difference>,
     failed: BTreeMap<&'a Path, Hold>,
+    /// Files that are written beside their places, by these names, and are not yet on the disk.
+    staged: Vec<(&'a Difference, OsString)>,
 }
 
 impl<'a> Applier<'a> {
     pub fn new(host: &'a Tree, contents: &'a Contents, judged: &'a [Difference]) -> Self {
-        Self { host, contents, judged, done: BTreeMap::new(), failed: BTreeMap::new() }
+        Self { host, contents, judged, done: BTreeMap::new(), failed: BTreeMap::new(), staged: Vec::new() }
     }
 
     /// Additions come first, then what has to empty a directory, then removals. A full disk stops it.
@@ -73,39 +83,88 @@ impl<'a> Applier<'a> {
                     .version
                     .content()
                     .is_some_and(|old| old.size > 0 && unwritten.contains(&old.digest));
-            let outcome = match is_source {
-                true => Err(io::Error::other("its content could not be written to its new place")),
-                false => self.change(change, temporary),
-            };
-            let Err(error) = outcome else {
-                self.done.insert(&change.path, change);
-                continue;
-            };
-            let hold = match error.kind() {
-                ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-                    return Err(cannot("write", &self.host.top.join(&change.path))(error));
-                }
-                ErrorKind::AlreadyExists | ErrorKind::DirectoryNotEmpty => Hold::Conflict,
-                _ => Hold::Failed(error.to_string()),
-            };
-            self.failed.insert(&change.path, hold);
-        }
-        // Nothing is removed, or recorded as done, until what came before is on the disk.
-        for above in changes.iter().map(|change| parent(&change.path)).collect::<BTreeSet<_>>() {
-            if let Ok(directory) = self.host.reach(above, OFlags::RDONLY | OFlags::DIRECTORY) {
-                rustix::fs::fsync(directory).map_err(cannot("write", &self.host.top.join(above)))?;
+            if is_source {
+                self.note(
+                    change,
+                    Err(io::Error::other("its content could not be written to its new place")),
+                )?;
+            } else if let Version::File { .. } = change.new {
+                self.stage(change, temporary)?;
+            } else {
+                self.note(change, self.change(change, temporary))?;
             }
+        }
+        self.put_in_place()?;
+        // Nothing is removed, or recorded as done, until what came before is on the disk.
+        let parents: BTreeSet<_> = changes.iter().map(|change| parent(&change.path)).collect();
+        durable::sync(&Vec::from_iter(parents), |above| {
+            self.host.reach(above, OFlags::RDONLY | OFlags::DIRECTORY).ok()
+        })
+        .map_err(cannot("write", &self.host.top))
+    }
+
+    /// Records how a change went. A full disk is the only error.
+    fn note(&mut self, change: &'a Difference, outcome: io::Result<()>) -> io::Result<()> {
+        match outcome {
+            Ok(()) => drop(self.done.insert(&change.path, change)),
+            Err(error) if is_full(&error) => {
+                return Err(cannot("write", &self.host.top.join(&change.path))(error));
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::DirectoryNotEmpty) => {
+                self.failed.insert(&change.path, Hold::Conflict);
+            }
+            Err(error) => drop(self.failed.insert(&change.path, Hold::Failed(error.to_string()))),
         }
         Ok(())
     }
 
-    fn change(&self, change: &Difference, temporary: &OsStr) -> io::Result<()> {
-        let directory = match self.host.reach(parent(&change.path), OFlags::PATH | OFlags::DIRECTORY) {
-            // The host has put something else in the directory's place.
-            Err(errno) if is_gone(errno) => return Err(ErrorKind::AlreadyExists.into()),
-            reached => reached?,
+    /// Writes a file beside its place.
+    fn stage(&mut self, change: &'a Difference, temporary: &OsStr) -> io::Result<()> {
+        let Version::File { mode, content } = &change.new else { return Ok(()) };
+        let name = OsString::from(format!("{}-{}", temporary.display(), self.staged.len()));
+        let written = self.directory_of(change).and_then(|directory| {
+            let beside = Place { parent: &directory, name: &name, old: None };
+            beside
+                .create(*mode, |file| self.contents.copy(&change.path, content, file))
+                .inspect_err(|_| drop(beside.clear()))
+        });
+        match written {
+            Ok(_) => self.staged.push((change, name)),
+            // The files that the batch replaces take room too.
+            Err(error) if is_full(&error) && !self.staged.is_empty() => {
+                return self.put_in_place().and_then(|()| self.stage(change, temporary));
+            }
+            Err(error) => self.note(change, Err(error))?,
+        }
+        if self.staged.len() >= BATCH { self.put_in_place() } else { Ok(()) }
+    }
+
+    fn put_in_place(&mut self) -> io::Result<()> {
+        let staged = std::mem::take(&mut self.staged);
+        // A file's mode may not let it be opened again.
+        let open = |(change, name): &(&Difference, OsString)| {
+            let above = parent(&change.path);
+            self.host
+                .reach(&above.join(name), OFlags::RDONLY)
+                .or_else(|_| self.host.reach(above, OFlags::RDONLY))
+                .ok()
         };
-        let name = change.path.file_name().ok_or(ErrorKind::InvalidInput)?;
+        durable::sync(&staged, open).map_err(cannot("write", &self.host.top))?;
+        staged.into_iter().try_for_each(|(change, name)| self.note(change, self.change(change, &name)))
+    }
+
+    fn directory_of(&self, change: &Difference) -> io::Result<OwnedFd> {
+        match self.host.reach(parent(&change.path), OFlags::PATH | OFlags::DIRECTORY) {
+            // The host has put something else in the directory's place.
+            Err(errno) if is_gone(errno) => Err(ErrorKind::AlreadyExists.into()),
+            reached => Ok(reached?),
+        }
+    }
+
+    /// A file must be staged as `temporary` already.
+    fn change(&self, change: &Difference, temporary: &OsStr) -> io::Result<()> {
+        let (directory, name) =
+            (self.directory_of(change)?, change.path.file_name().ok_or(ErrorKind::InvalidInput)?);
         let place = Place { parent: &directory, name, old: change.old.stat.as_ref() };
         match &change.new {
             Version::Absent => place.remove(),
@@ -114,9 +173,7 @@ impl<'a> Applier<'a> {
             Version::Symlink(target) => {
                 place.replace(temporary, |new| Ok(rustix::fs::symlinkat(target, new.parent, new.name)?))
             }
-            Version::File { mode, content } => place.replace(temporary, |new| {
-                new.create(*mode, |file| self.contents.copy(&change.path, content, file))?.sync_all()
-            }),
+            Version::File { .. } => place.replace(temporary, |_| Ok(())),
             Version::Special | Version::Unreadable | Version::TooLarge => Err(ErrorKind::InvalidInput.into()),
         }
     }

@@ -95,10 +95,10 @@ impl Contents {
     }
 
     pub fn sync<'a>(&self, contents: impl Iterator<Item = &'a Content>) -> io::Result<()> {
-        let paths = contents.map(|content| self.blobs.join(&content.digest)).chain([self.blobs.clone()]);
-        paths.filter(|path| path.exists()).try_for_each(|path| {
-            File::open(&path).and_then(|file| file.sync_all()).map_err(cannot("write", &path))
-        })
+        let paths: Vec<_> =
+            contents.map(|content| self.blobs.join(&content.digest)).chain([self.blobs.clone()]).collect();
+        crate::durable::sync(&paths, |path| File::open(path).ok().map(Into::into))
+            .map_err(cannot("write", &self.blobs))
     }
 
     /// Removes all other blobs. What stays by mistake goes the next time.

@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use cofferdam_workspace::place::Place;
 use cofferdam_workspace::tree::{Tree, changed_at};
-use rustix::fs::{FileType, OFlags, Stat};
+use rustix::fs::{FileType, Stat};
 use serde::{Deserialize, Serialize};
 
 use crate::difference::Difference;
@@ -43,7 +43,7 @@ struct Entry {
 
 #[derive(Serialize, Deserialize)]
 pub struct Intent {
-    /// The name under which each thing is made, beside its place.
+    /// How the name begins under which each thing is made, beside its place.
     temporary: String,
     #[serde(with = "encoding::list")]
     paths: Vec<PathBuf>,
@@ -145,9 +145,15 @@ impl Ledger {
     pub fn settle(&mut self, host: &Tree, made: impl Fn(&Path) -> Option<Version>) -> io::Result<()> {
         let Some(Intent { temporary, paths }) = self.intent.take() else { return Ok(()) };
         for above in paths.iter().map(|path| parent(path)).collect::<BTreeSet<_>>() {
-            let Ok(directory) = host.reach(above, OFlags::PATH | OFlags::DIRECTORY) else { continue };
-            let leftover = Place { parent: &directory, name: temporary.as_ref(), old: None };
-            leftover.clear().map_err(cannot("remove", &host.top.join(above).join(&temporary)))?;
+            let Ok(listing) = host.list(above) else { continue };
+            for (name, _) in listing
+                .entries
+                .iter()
+                .filter(|(name, _)| name.as_encoded_bytes().starts_with(temporary.as_bytes()))
+            {
+                let leftover = Place { parent: &listing.directory, name, old: None };
+                leftover.clear().map_err(cannot("remove", &host.top.join(above).join(name)))?;
+            }
         }
         for path in paths {
             let now = made(&path).unwrap_or_else(|| Found::at(host, &path).version);

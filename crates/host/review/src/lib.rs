@@ -8,6 +8,7 @@ mod apply;
 mod contents;
 mod diff;
 mod difference;
+mod durable;
 mod encoding;
 mod hold;
 mod judge;

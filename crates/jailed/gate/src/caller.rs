@@ -35,7 +35,7 @@ pub(crate) struct Process {
     pub nests: bool,
     has_several_users: bool,
     own: Rights,
-    present: Cell<Rights>,
+    present: Cell<Option<Rights>>,
 }
 
 impl Process {
@@ -48,7 +48,7 @@ impl Process {
             gid: rustix::process::getegid(),
             capabilities: FILE_CAPABILITIES,
         };
-        Ok(Self { proc, descriptors, root, nests, has_several_users, own, present: own.into() })
+        Ok(Self { proc, descriptors, root, nests, has_several_users, own, present: Some(own).into() })
     }
 
     /// For the calls that take only a path, and a relative one.
@@ -60,8 +60,10 @@ impl Process {
     }
 
     fn assume(&self, rights: Rights) -> io::Result<()> {
-        let before = self.present.replace(rights);
-        if before == rights {
+        // After a failure, nothing is known of the rights.
+        let before = self.present.take();
+        if before == Some(rights) {
+            self.present.set(before);
             return Ok(());
         }
         let keep = |effective| {
@@ -72,11 +74,14 @@ impl Process {
             };
             rustix::thread::set_capabilities(None, sets)
         };
-        if (before.uid, before.gid) != (rights.uid, rights.gid) {
+        if before.is_none_or(|before| (before.uid, before.gid) != (rights.uid, rights.gid)) {
+            keep(OWN_CAPABILITIES)?;
             rustix::thread::set_thread_res_gid(self.own.gid, rights.gid, self.own.gid)?;
             rustix::thread::set_thread_res_uid(self.own.uid, rights.uid, self.own.uid)?;
         }
-        Ok(keep(OWN_CAPABILITIES | rights.capabilities)?)
+        keep(OWN_CAPABILITIES | rights.capabilities)?;
+        self.present.set(Some(rights));
+        Ok(())
     }
 
     /// Takes the rights with which the gate keeps its store.
@@ -170,6 +175,12 @@ impl<'a> Caller<'a> {
     pub fn lend_umask(&self) -> io::Result<()> {
         rustix::process::umask(self.status()?.umask);
         Ok(())
+    }
+
+    /// Whether this descriptor of the caller's is on a mount that takes changes by itself.
+    pub fn can_change(&self, descriptor: i32) -> bool {
+        let found = rustix::fs::statvfs(format!("../../{}/fd/{descriptor}", self.thread));
+        found.is_ok_and(|mount| !mount.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
     }
 
     /// Turns an id that the caller gives into the gate's. `map` is `uid_map` or `gid_map`.

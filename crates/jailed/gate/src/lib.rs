@@ -21,10 +21,10 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use cofferdam_jail::{Handover, Relayed};
-use cofferdam_sys::confine::{Notification, continue_notification, fail_notification, next_notification};
+use cofferdam_sys::confine::{Notification, continue_notification, fail_notification, receive_notification};
 use cofferdam_sys::mediate;
-use cofferdam_sys::wait::readable;
 use cofferdam_wire::{Channel, ChannelError, Result, Step};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use crate::caller::{Caller, Process};
@@ -49,19 +49,20 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
     let (owner, mut is_quiet) = (owner.with_patience(QUIET_TIME), true);
     loop {
         let has_views = !is_quiet && shares.iter().any(Share::has_views);
-        is_quiet = readable([Some(listener.as_fd())], has_views.then_some(QUIET_TIME))
-            .step("wait for a call")?
-            == [false];
+        let (mut polled, wait) = (
+            [PollFd::new(&listener, PollFlags::IN)],
+            Timespec::try_from(QUIET_TIME).ok().filter(|_| has_views),
+        );
+        is_quiet =
+            rustix::io::retry_on_intr(|| poll(&mut polled, wait.as_ref())).step("wait for a call")? == 0;
         if is_quiet {
             process.act_as_self();
             shares.iter_mut().for_each(Share::vet_views);
             continue;
+        } else if !polled[0].revents().contains(PollFlags::IN) {
+            break;
         }
-        let call = match next_notification(listener.as_fd()) {
-            Ok(Some(call)) => call,
-            Ok(None) => continue,
-            Err(_) => break,
-        };
+        let Some(call) = receive_notification(listener.as_fd()).step("receive a call")? else { continue };
         let is_ours = sorter.is_for_gate(&call);
         if is_ours {
             answer(&listener, &call, &mut shares, &process);
@@ -98,7 +99,6 @@ fn answer(listener: &impl AsFd, call: &Notification, shares: &mut [Share], proce
 
 /// The owner of a frozen sandbox reads nothing, so this waits for as long as the sandbox lives.
 fn relay(owner: &Channel<Relayed, Relayed>, listener: &impl AsFd, call: &Notification) {
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
     let is_over = || {
         let mut polled = [PollFd::new(listener, PollFlags::empty())];
         poll(&mut polled, Some(&Timespec::default())).is_ok_and(|count| count > 0)

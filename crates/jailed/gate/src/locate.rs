@@ -93,6 +93,9 @@ pub(crate) fn find(shares: &[Share], caller: &Caller<'_>, file: impl AsFd) -> Op
         places.min_by_key(|place| place.path.as_os_str().len())
     };
     let is_same = |place: &Place| {
+        if former.is_some() {
+            return shares[place.share].view.stat(&place.path).is_ok();
+        }
         rustix::fs::fstat(&file).is_ok_and(|stat| shares[place.share].has(&place.path, &stat))
     };
     if !caller.process.nests {

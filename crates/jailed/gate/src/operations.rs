@@ -70,6 +70,7 @@ pub(crate) fn perform(shares: &mut [Share], caller: &Caller<'_>, operation: Oper
                 crate::rename::rename(share, caller, &from.path, &to.path, flags)
             })
         }
+        Operation::Change(at, _) if at.path.is_empty() && caller.can_change(at.descriptor) => None,
         Operation::Change(at, change) => object(&at)
             .map(|(Place { share, path }, stat)| shares[share].change(caller, &path, &stat, &change)),
         Operation::Access(at, wanted) => object(&at).map(|(Place { share, path }, _)| {
@@ -100,6 +101,19 @@ fn open(
     flags: OFlags,
     mode: Mode,
 ) -> io::Result<Answer> {
+    let opened = |file| Answer::Opened { file, closes_on_exec: flags.contains(OFlags::CLOEXEC) };
+    // Most are of a new, ordinary file, which takes the fewest steps.
+    if flags.contains(OFlags::CREATE)
+        && !flags.intersects(OFlags::PATH | OFlags::DIRECTORY)
+        && !at.path.ends_with(b"/")
+        && let Some(Place { share, path }) = locate::entry(shares, caller, &at)
+        && shares[share].zone(&path) == Zone::Ordinary
+        && path.file_name().and_then(crate::zone::other_half).is_none()
+        && let Ok(file) =
+            caller.lend_umask().and_then(|()| open_in(&shares[share].host, &path, flags | OFlags::EXCL, mode))
+    {
+        return Ok(opened(file));
+    }
     for _ in 0..MAX_LINKS {
         let (Place { share, path }, exists) = match locate::object(caller, &at) {
             _ if flags.contains(OFlags::PATH) => break,
@@ -133,8 +147,7 @@ fn open(
             }
             Err(_) => break,
         };
-        let file = shares[share].open_file(caller, &path, exists, flags, mode)?;
-        return Ok(Answer::Opened { file, closes_on_exec: flags.contains(OFlags::CLOEXEC) });
+        return shares[share].open_file(caller, &path, exists, flags, mode).map(opened);
     }
     Ok(Answer::GoOn)
 }
@@ -145,6 +158,9 @@ fn open_in(tree: &Tree, path: &Path, flags: OFlags, mode: Mode) -> io::Result<Ow
         true => (tree.reach(path, OFlags::PATH | OFlags::DIRECTORY)?, ".".as_ref()),
         false => files::parent(tree, path)?,
     };
+    if flags.contains(OFlags::CREATE | OFlags::EXCL) {
+        return Ok(rustix::fs::openat(directory, name, flags | OFlags::CLOEXEC, mode)?);
+    }
     let file = rustix::fs::openat(
         directory,
         name,

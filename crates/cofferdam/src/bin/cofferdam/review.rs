@@ -63,7 +63,7 @@ pub struct Discard {
 
 enum Changes {
     /// Those of a sandbox in review mode.
-    Sandbox(Handle),
+    Sandbox(Box<Handle>),
     Held(Held),
 }
 
@@ -110,7 +110,7 @@ impl Chosen {
                 })?;
                 let Some(top) = sandbox.gated_workspace() else {
                     let paths = sandbox.workspace().map_or(Ok(Vec::new()), |top| within(top, &self.paths))?;
-                    return Ok(Some((Changes::Sandbox(sandbox), paths)));
+                    return Ok(Some((Changes::Sandbox(sandbox.into()), paths)));
                 };
                 (Held::find(top)?, self.paths.clone())
             }

@@ -6,6 +6,7 @@ pub(crate) mod identity;
 pub(crate) mod network;
 pub(crate) mod privilege;
 pub(crate) mod survey;
+pub(crate) mod workspace;
 
 use std::fmt::Display;
 use std::io;
