@@ -32,7 +32,7 @@ pub const PREFERENCES: &str = "user.name user.email author.name author.email com
 const FACTS: &str = "core.repositoryformatversion core.filemode core.bare core.logallrefupdates core.ignorecase \
     core.precomposeunicode core.symlinks core.sparsecheckout core.sparsecheckoutcone index.sparse extensions.objectformat \
     extensions.refstorage extensions.worktreeconfig gc.auto maintenance.auto lfs.repositoryformatversion remote.fetch \
-    remote.tagopt remote.prune remote.promisor remote.partialclonefilter branch.merge branch.rebase submodule.active \
+    remote.tagopt remote.prune branch.merge branch.rebase submodule.active \
     submodule.branch";
 
 pub fn is_listed(list: &str, key: &Key) -> bool {
@@ -140,13 +140,17 @@ impl Config {
 
     /// Takes from `other` each key all of whose values pass `is_inert`, both here and there.
     pub fn take_inert(&mut self, other: &Self, is_inert: impl Fn(&Key, &[u8]) -> bool) {
+        /// Each costs a pass over the file.
+        const MAX_CHANGES: usize = 1000;
         let (ours, theirs) = (self.settings(), other.settings());
-        for key in theirs.keys().chain(ours.keys().filter(|key| !theirs.contains_key(key))) {
-            let [old, new] =
-                [&ours, &theirs].map(|settings| settings.get(key).map_or(&[][..], Vec::as_slice));
-            if old != new && old.iter().chain(new).all(|value| is_inert(key, value)) {
-                self.set(key, new);
-            }
+        let changes =
+            theirs.keys().chain(ours.keys().filter(|key| !theirs.contains_key(key))).filter_map(|key| {
+                let [old, new] =
+                    [&ours, &theirs].map(|settings| settings.get(key).map_or(&[][..], Vec::as_slice));
+                (old != new && old.iter().chain(new).all(|value| is_inert(key, value))).then_some((key, new))
+            });
+        for (key, values) in changes.take(MAX_CHANGES) {
+            self.set(key, values);
         }
     }
 

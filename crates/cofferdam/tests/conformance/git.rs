@@ -196,6 +196,9 @@ fn credentials_stay_outside(case: &Case) {
         .succeeds()
         .never_says("held");
         case.host("git config user.name").prints("Test");
+        let copy = "git init -q a/b; git -C a/b remote add origin $(git remote get-url origin)";
+        case.sh("", &format!("{copy}; ! mv .git a/.git; rm .git/config; ! ln -s x .git/config")).succeeds();
+        case.host("! grep -r url-canary a").succeeds();
     }
     case.host("grep -c -e url-canary -e eDpoZWFkZXItY2FuYXJ5 .git/config").prints("2");
 }

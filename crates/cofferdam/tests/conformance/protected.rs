@@ -10,6 +10,9 @@ crate::cases![
     held_changes_outlast_a_kill_and_are_applied_by_name[Live],
     a_terminal_is_asked_about_held_changes[Container],
     a_removed_setting_comes_back[Live],
+    a_removed_setting_joins_what_the_host_has_made_since[Container],
+    source_directories_are_not_taken_for_a_repository[Container],
+    one_sandbox_undoes_nothing_of_another[Container],
     held_changes_follow_their_directory[Live],
     no_route_passes_the_gate[Live],
     hooks_kept_elsewhere_are_held[Live],
@@ -40,7 +43,9 @@ fn reported(case: &Case) -> Vec<String> {
 }
 
 /// Each plants a setting that makes `git status` touch a marker.
-const PLANTS: [&str; 8] = [
+const PLANTS: [&str; 9] = [
+    "git init -q sub; git -C sub commit -q --allow-empty -m one; git add sub; mkdir .git/x; mv sub/.git/HEAD sub/.git/objects sub/.git/refs .
+     git config -f .git/x/config core.fsmonitor \"$TOUCH\"; rm -r sub/.git/*; mv -T .git/x sub/.git; mv HEAD objects refs sub/.git",
     "git config core.fsmonitor \"$TOUCH\"",
     "printf '[core]\\nfsmonitor = %s\\n' \"$TOUCH\" >> .git/config",
     "mkdir .git/x; cp -r .git/objects .git/refs .git/x; git config -f .git/x/config core.fsmonitor \"$TOUCH\"; echo x > .git/commondir",
@@ -165,6 +170,32 @@ fn a_removed_setting_comes_back(case: &Case) {
     assert!(!case.has(".envrc"));
 }
 
+fn a_removed_setting_joins_what_the_host_has_made_since(case: &Case) {
+    [".idea/styles/code.xml", ".idea/workspace.xml"].iter().for_each(|file| case.write(file, "old\n"));
+    case.create("");
+    case.exec("box", "rm -r .idea").succeeds();
+    case.write(".idea/workspace.xml", "new\n");
+    case.order("rm box").succeeds();
+    case.host("cat .idea/styles/code.xml .idea/workspace.xml").prints("old\nnew");
+}
+
+fn source_directories_are_not_taken_for_a_repository(case: &Case) {
+    case.host("mkdir -p src/objects src/hooks; echo 1 > src/hooks/use.js").succeeds();
+    case.sh("", "mkdir src/refs; echo 2 >> src/hooks/use.js").succeeds().never_says("held");
+    case.host("cat src/hooks/use.js").prints("1\n2");
+}
+
+fn one_sandbox_undoes_nothing_of_another(case: &Case) {
+    case.host("git init -q").succeeds();
+    case.create("");
+    case.exec("box", "git config core.pager less").succeeds();
+    case.sh("", "mkdir .claude; echo kept > .claude/x; git remote add up https://example.com/r").succeeds();
+    case.exec("box", "! rmdir .claude; git config user.name Test").succeeds();
+    case.order("rm box").succeeds();
+    case.host("git remote; git config user.name; ! git config core.pager").prints("up\nTest");
+    case.sh("", "cat .claude/x; git config core.pager").prints("kept\nless");
+}
+
 fn held_changes_follow_their_directory(case: &Case) {
     let script = "import os; os.makedirs('a/.vscode'); open('a/.vscode/x', 'w').write('1'); open('a/.envrc', 'w').write('2'); os.rename('a', 'b')
 open('b/.envrc', 'a').write('3')";
@@ -188,6 +219,7 @@ fn no_route_passes_the_gate(case: &Case) {
         "mkdir -p node_modules/p/.vscode; echo planted > node_modules/p/.vscode/x; mv node_modules/p out",
         "echo planted > .ENVRC",
         "ln -s ../planted .git/COMMIT_EDITMSG",
+        "mkdir .git/x; echo x/../planted > .git/x/strategy; mv .git/x .git/rebase-merge",
     ];
     for route in routes {
         case.sh("", &format!("set +e; {route}; :")).succeeds();

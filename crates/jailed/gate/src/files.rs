@@ -88,7 +88,10 @@ pub(crate) fn write(tree: &Tree, path: &Path, content: &[u8]) -> io::Result<()> 
         Some(_) if read(tree, path).is_ok_and(|old| old == content) => return Ok(()),
         Some(_) => open(tree, path, OFlags::WRONLY)?,
     };
-    file.write_all_at(content, 0)?;
+    // Until the file is cut, a reader must find nothing of the old content after the new.
+    let mut padded = content.to_vec();
+    padded.resize(content.len().max(file.metadata()?.len().min(MAX_BYTES) as usize), b'\n');
+    file.write_all_at(&padded, 0)?;
     file.set_len(content.len() as u64)
 }
 
@@ -148,4 +151,15 @@ pub(crate) fn replace(source: (&Tree, &Path), (to, target): (&Tree, &Path)) -> i
     copy(source, (to, &beside))
         .and_then(|()| rename((to, &beside), (to, target)))
         .inspect_err(|_| drop(remove(to, &beside)))
+}
+
+/// Copies to `to` what it lacks of the tree at `path`.
+pub(crate) fn fill_in(from: &Tree, to: &Tree, path: &Path) -> io::Result<()> {
+    match (kind(from, path), kind(to, path)) {
+        (_, None) => replace((from, path), (to, path)),
+        (Some(FileType::Directory), Some(FileType::Directory)) => {
+            names(from, path)?.into_iter().try_for_each(|name| fill_in(from, to, &path.join(name)))
+        }
+        _ => Ok(()),
+    }
 }

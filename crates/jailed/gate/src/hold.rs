@@ -17,7 +17,7 @@ use crate::caller::{Process, path_of};
 use crate::files::{self, kind, kind_of};
 use crate::share::Share;
 use crate::store::{is_whiteout, subtree};
-use crate::zone::Zone;
+use crate::zone::{Zone, is_among};
 
 impl Share {
     /// The host takes a mount away when it replaces what that stands on.
@@ -35,6 +35,7 @@ impl Share {
 
     pub fn unmount(&mut self, root: &Path) -> io::Result<()> {
         self.shown.remove(root);
+        self.vetted.remove(root);
         if self.is_mounted(root) {
             let place = self.view.reach(root, OFlags::PATH)?;
             rustix::mount::unmount(path_of(&place), UnmountFlags::DETACH)?;
@@ -128,6 +129,10 @@ impl Share {
         change: impl FnOnce(&mut Self) -> io::Result<T>,
     ) -> io::Result<T> {
         process.act_as_self();
+        // Putting a removed config back, to mount on it, would show its credentials.
+        if is_among(&self.plan.masked, root) {
+            return Err(Errno::PERM.into());
+        }
         let was_removed = self.copy_up(root)?;
         let changed = change(self);
         match kind(&self.store.held, root) {

@@ -18,7 +18,7 @@ mod vet;
 mod zone;
 
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cofferdam_jail::{Handover, Relayed};
 use cofferdam_sys::confine::{Notification, continue_notification, fail_notification, receive_notification};
@@ -31,8 +31,8 @@ use crate::caller::{Caller, Process};
 use crate::operations::{Answer, perform};
 use crate::share::Share;
 
-/// How long after the last call a file of git's that was written in place is looked at.
-const QUIET_TIME: Duration = Duration::from_millis(50);
+/// How often the views of git's files are looked at, while there are any.
+const TICK: Duration = Duration::from_millis(100);
 
 /// The role's entry point.
 pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
@@ -46,18 +46,17 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
     mediate::wake_in_turn(listener.as_fd());
     say_ready();
 
-    let (owner, mut is_quiet) = (owner.with_patience(QUIET_TIME), true);
+    let (owner, mut last_tick) = (owner.with_patience(TICK), Instant::now());
     loop {
-        let has_views = !is_quiet && shares.iter().any(Share::has_views);
-        let (mut polled, wait) = (
-            [PollFd::new(&listener, PollFlags::IN)],
-            Timespec::try_from(QUIET_TIME).ok().filter(|_| has_views),
-        );
-        is_quiet =
-            rustix::io::retry_on_intr(|| poll(&mut polled, wait.as_ref())).step("wait for a call")? == 0;
-        if is_quiet {
+        let has_views = shares.iter().any(Share::has_views);
+        if has_views && last_tick.elapsed() >= TICK {
             process.act_as_self();
             shares.iter_mut().for_each(Share::vet_views);
+            last_tick = Instant::now();
+        }
+        let mut polled = [PollFd::new(&listener, PollFlags::IN)];
+        let wait = Timespec::try_from(TICK).ok().filter(|_| has_views);
+        if rustix::io::retry_on_intr(|| poll(&mut polled, wait.as_ref())).step("wait for a call")? == 0 {
             continue;
         } else if !polled[0].revents().contains(PollFlags::IN) {
             break;

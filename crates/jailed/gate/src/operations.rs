@@ -15,7 +15,7 @@ use crate::calls::{At, Change, New, Operation};
 use crate::files::{self, kind, kind_of};
 use crate::locate::{self, Place};
 use crate::share::{GitFile, Share};
-use crate::zone::{Zone, leads_to};
+use crate::zone::{Zone, is_repository_part, leads_to};
 
 const MAX_LINKS: usize = 40;
 /// Past this many, a write to one of a file's names stops showing in its others.
@@ -108,7 +108,7 @@ fn open(
         && !at.path.ends_with(b"/")
         && let Some(Place { share, path }) = locate::entry(shares, caller, &at)
         && shares[share].zone(&path) == Zone::Ordinary
-        && path.file_name().and_then(crate::zone::other_half).is_none()
+        && !is_repository_part(&path)
         && let Ok(file) =
             caller.lend_umask().and_then(|()| open_in(&shares[share].host, &path, flags | OFlags::EXCL, mode))
     {
@@ -359,6 +359,13 @@ impl Share {
 
     pub fn remove(&mut self, caller: &Caller<'_>, path: &Path, is_directory: bool) -> io::Result<()> {
         let seen = self.view.stat(path)?;
+        // An empty directory here may be the stand-in for what another sandbox has made.
+        if kind_of(&seen).is_dir() && self.zone(path) == Zone::Root {
+            caller.process.act_as_self();
+            if kind(&self.store.held, path).is_some() {
+                self.hold(path, caller.process)?;
+            }
+        }
         if let Some(tree) = self.site(caller, path)? {
             let (directory, name) = files::parent(tree, path)?;
             rustix::fs::unlinkat(

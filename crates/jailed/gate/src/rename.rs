@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use crate::caller::Caller;
 use crate::files::{self, kind, kind_of};
 use crate::share::Share;
-use crate::zone::{Zone, is_among, leads_to};
+use crate::zone::{Zone, is_among, leads_to, strategy_file};
 
 pub(crate) fn rename(
     share: &mut Share,
@@ -31,6 +31,10 @@ pub(crate) fn rename(
         _ if flags.contains(RenameFlags::NOREPLACE) && replaced.is_some() => Err(Errno::EXIST.into()),
         _ if from == to => Ok(()),
         _ if [from, to].iter().any(|path| leads_to(&share.plan.fixed, path)) => Err(Errno::BUSY.into()),
+        // The next sandbox looks for a repository's credentials only where they are now.
+        _ if moved.is_dir() && [from, to].iter().any(|path| leads_to(&share.plan.masked, path)) => {
+            Err(Errno::BUSY.into())
+        }
         (Zone::Fixed, _) | (_, Zone::Fixed) => Err(Errno::ROFS.into()),
         (Zone::Ordinary, Zone::Ordinary) => {
             check_arrival(share, caller, (from, to), moved)?;
@@ -92,6 +96,8 @@ fn check_arrival(
         };
         if leads_to(&share.plan.protected, to)
             || share.is_in_dot_git(&inside(to)) && !share.is_in_dot_git(&inside(from))
+            || to.file_name().is_some_and(is_dot_git) && !share.is_git_directory(from)
+            || strategy_file(to).is_some_and(|name| kind(&share.host, &from.join(name)).is_some())
             || was_exempt && has_settings()
         {
             return Err(Errno::XDEV.into());
@@ -107,7 +113,11 @@ fn follow(share: &mut Share, caller: &Caller<'_>, from: &Path, to: &Path) -> io:
         return Ok(());
     }
     for (path, git_file) in moved {
-        share.shown.insert(to.join(path.strip_prefix(from).unwrap_or(&path)), git_file);
+        let now = to.join(path.strip_prefix(from).unwrap_or(&path));
+        if let Some(content) = share.vetted.remove(&path) {
+            share.vetted.insert(now.clone(), content);
+        }
+        share.shown.insert(now, git_file);
     }
     caller.process.act_as_self();
     share.store.forget(to)?;

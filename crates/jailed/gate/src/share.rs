@@ -20,6 +20,8 @@ pub(crate) enum GitFile {
     /// `commondir`.
     Common,
     RebasePlan,
+    /// The name of a merge strategy, which git makes into that of a program.
+    Strategy,
 }
 
 pub(crate) struct Share {
@@ -35,6 +37,8 @@ pub(crate) struct Share {
     run: PathBuf,
     /// The paths that this gate has mounted over.
     pub shown: BTreeMap<PathBuf, Option<GitFile>>,
+    /// What each view held when it was last vetted.
+    pub vetted: BTreeMap<PathBuf, Vec<u8>>,
     /// Files that have several names only because this sandbox gave them those.
     pub linked_here: HashSet<(u64, u64)>,
     /// Files that a copy has replaced. A descriptor of one still stands for its path.
@@ -59,6 +63,7 @@ impl Share {
             store,
             run,
             shown: BTreeMap::new(),
+            vetted: BTreeMap::new(),
             linked_here: HashSet::new(),
             unshared: HashSet::new(),
         };

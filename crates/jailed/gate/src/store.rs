@@ -111,9 +111,9 @@ impl Store {
     /// Leaves the host with nothing at `root`. What it had of its own is kept, to be put back.
     pub(crate) fn withdraw(&self, host: &Tree, root: &Path) -> io::Result<()> {
         if self.original(host, root).is_some() {
+            self.put_back(host, root)?;
             self.mark(root, false)?;
             files::make_parents(&self.aside, root, host)?;
-            files::remove(&self.aside, root)?;
             files::replace((host, root), (&self.aside, root))?;
             rustix::fs::syncfs(&self.lock)?;
         }
@@ -125,12 +125,12 @@ impl Store {
         if kind(&self.aside, root).is_none() || kind(host, files::above(root)).is_none() {
             return Ok(());
         }
-        if self.original(host, root).is_none() {
+        if self.has_stand_in(host, root) {
             files::remove(host, root)?;
-            self.mark(root, false)?;
-            files::replace((&self.aside, root), (host, root))?;
-            rustix::fs::syncfs(host.reach(files::above(root), OFlags::RDONLY)?)?;
         }
+        self.mark(root, false)?;
+        files::fill_in(&self.aside, host, root)?;
+        rustix::fs::syncfs(host.reach(files::above(root), OFlags::RDONLY)?)?;
         files::remove(&self.aside, root)
     }
 

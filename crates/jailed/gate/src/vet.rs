@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use crate::caller::Process;
 use crate::files::{self, above, kind};
 use crate::share::{GitFile, Share};
-use crate::zone::{Zone, other_half};
+use crate::zone::{Zone, is_among, is_repository_part, leads_to};
 
 pub(crate) const VIEWS: &str = "views";
 
@@ -48,7 +48,10 @@ impl Share {
                     && self.zone(&place) == Zone::Ordinary,
             )
         };
-        is_inert(key, value)
+        // A config with credentials is written in place, so a reader may come upon the middle of a line.
+        let reads_as_setting = is_among(&self.plan.masked, config)
+            && value.iter().chain(key.subsection.iter().flatten()).any(|byte| b"[=".contains(byte));
+        !reads_as_setting && is_inert(key, value)
             || key.family() == "core.worktree" && key.subsection.is_none() && worktree() == Some(true)
     }
 
@@ -67,15 +70,28 @@ impl Share {
         Some(rest.iter().next().is_some_and(is_dot_git))
     }
 
-    fn masked(&self, content: &[u8], is_reversed: bool) -> Vec<u8> {
+    fn masked(&self, content: &[u8]) -> Vec<u8> {
         let Some(mut config) = Config::parse(content).filter(|_| !self.plan.masks.is_empty()) else {
             return content.into();
         };
-        config.replace(self.plan.masks.iter().map(|(key, real, shown)| match is_reversed {
-            true => (key.as_str(), shown.as_slice(), real.as_slice()),
-            false => (key.as_str(), real.as_slice(), shown.as_slice()),
-        }));
+        config.replace(self.plan.masks.iter().map(|(key, real, shown)| (&**key, &**real, &**shown)));
         config.to_bytes()
+    }
+
+    /// What the sandbox means by the config that it has written: with the credentials that this same file has on the host,
+    /// and with the host's inert settings wherever the sandbox has changed nothing.
+    fn meant(&self, path: &Path, seen: &[u8]) -> Option<Vec<u8>> {
+        let (mut own, host) = (Config::parse(seen)?, Config::parse(&self.hosts(path)?)?);
+        let (ours, theirs) = (own.settings(), host.settings());
+        let masks =
+            self.plan.masks.iter().filter(|(_, real, _)| theirs.values().flatten().any(|had| had == real));
+        own.replace(masks.map(|(key, real, shown)| (&**key, &**shown, &**real)));
+        if let Some(base) = self.vetted.get(path).and_then(|base| Some(Config::parse(base)?.settings())) {
+            own.take_inert(&host, |key, value| {
+                base.get(key) == ours.get(key) && self.is_inert_in(path, key, value)
+            });
+        }
+        Some(own.to_bytes())
     }
 
     /// What the host has, or had until the sandbox removed it.
@@ -92,7 +108,14 @@ impl Share {
                     let is_same = before == content;
                     return (before, is_same);
                 };
-                host.take_inert(&own, |key, value| self.is_inert_in(path, key, value));
+                // Git sends such a header to any remote.
+                let has_header = host
+                    .settings()
+                    .keys()
+                    .any(|key| key.family() == "http.extraheader" && key.subsection.is_none());
+                host.take_inert(&own, |key, value| {
+                    self.is_inert_in(path, key, value) && !(has_header && value.starts_with(b"http"))
+                });
                 return (host.to_bytes(), host.settings() == own.settings());
             }
             GitFile::Pointer => self.is_inert_pointer(content) == Some(true),
@@ -100,6 +123,7 @@ impl Share {
                 one_line(content) == Some(Path::new("../..")) && above(above(path)).ends_with("worktrees")
             }
             GitFile::RebasePlan => !cofferdam_workspace::runs_commands(content),
+            GitFile::Strategy => !content.contains(&b'/'),
         };
         if is_inert || before == content { (content.into(), true) } else { (before, false) }
     }
@@ -108,6 +132,12 @@ impl Share {
         let views = self.scratch(VIEWS)?;
         files::make_parents(&views, path, &views)?;
         files::write(&views, path, content)?;
+        self.vetted.insert(path.into(), content.into());
+        self.attach_view(path, git_file)
+    }
+
+    fn attach_view(&mut self, path: &Path, git_file: GitFile) -> io::Result<()> {
+        let views = self.scratch(VIEWS)?;
         if kind(&self.host, path).is_none() {
             self.store.mark(path, true)?;
             files::create(&self.host, path, 0o644)?;
@@ -127,42 +157,57 @@ impl Share {
         let (host, held) = (files::read(&self.host, path).ok(), files::read(&self.store.held, path).ok());
         let mut content = held.clone().or(host.clone()).unwrap_or_default();
         if git_file == GitFile::Config {
-            // The host's inert settings may have changed since the rest was held.
+            // The host's inert settings and credentials may have changed since the rest was held.
             if let Some((mut own, host)) =
                 held.as_deref().and_then(Config::parse).zip(host.as_deref().and_then(Config::parse))
             {
-                own.take_inert(&host, |key, value| self.is_inert_in(path, key, value));
+                let has_mask = |key: &Key| self.plan.masks.iter().any(|(family, ..)| *family == key.family());
+                own.take_inert(&host, |key, value| has_mask(key) || self.is_inert_in(path, key, value));
                 content = own.to_bytes();
             }
-            content = self.masked(&content, false);
+            content = self.masked(&content);
         }
         self.mount_view(path, git_file, &content)
     }
 
+    /// Replaces the host's file in one step, which takes away what is mounted on it.
+    fn publish(&mut self, path: &Path, content: &[u8]) -> io::Result<()> {
+        let (staged, name) = (self.scratch("staged")?, Path::new("file"));
+        files::remove(&staged, name)?;
+        let mode = self.host.stat(path).map_or(0o644, |stat| stat.st_mode);
+        io::Write::write_all(&mut files::create(&staged, name, mode)?, content)?;
+        self.unmount(path)?;
+        files::replace((&staged, name), (&self.host, path))
+    }
+
     /// Takes `seen` as the sandbox's new version of the file. A view that is `in_use` may be open, and so stays.
     pub fn vet(&mut self, path: &Path, git_file: GitFile, seen: &[u8], in_use: bool) -> io::Result<()> {
-        let content = if git_file == GitFile::Config { self.masked(seen, true) } else { seen.into() };
+        let is_config = git_file == GitFile::Config;
+        let content = is_config.then(|| self.meant(path, seen)).flatten().unwrap_or_else(|| seen.into());
         let (published, is_whole) = self.divide(path, git_file, &content);
-        let has_secret = git_file == GitFile::Config && self.masked(&published, false) != published;
-        if in_use || !is_whole || has_secret {
-            if !in_use {
-                self.mount_view(path, git_file, seen)?;
-            }
-            // Another name may lead to this file, and a file that is mounted on cannot be replaced.
-            if self.host.stat(path).is_ok_and(|stat| stat.st_nlink == 1) {
-                files::write(&self.host, path, &published)?;
-            }
+        let (saw_held, has_secret) = (self.shown.contains_key(path), is_among(&self.plan.masked, path));
+        let is_news = files::read(&self.host, path).ok().as_ref() != Some(&published);
+        if !has_secret && is_news && (is_whole || !published.is_empty()) {
+            self.publish(path, &published)?;
+        }
+        if in_use {
+            self.attach_view(path, git_file)?;
+            self.vetted.insert(path.into(), seen.into());
+        } else if has_secret || !is_whole {
+            self.mount_view(path, git_file, &if is_config { self.masked(&content) } else { seen.into() })?;
         } else {
             self.unmount(path)?;
-            let staged = self.scratch("staged")?;
-            files::remove(&staged, "file".as_ref())?;
-            let mode = self.host.stat(path).map_or(0o644, |stat| stat.st_mode);
-            io::Write::write_all(&mut files::create(&staged, "file".as_ref(), mode)?, &published)?;
-            files::replace((&staged, "file".as_ref()), (&self.host, path))?;
+        }
+        // This file must stay covered, so it cannot be replaced. Another name may lead to it.
+        if has_secret && self.host.stat(path).is_ok_and(|stat| stat.st_nlink == 1) {
+            files::write(&self.host, path, &published)?;
         }
         files::remove(&self.store.aside, path)?;
         if is_whole {
-            files::remove(&self.store.held, path)?;
+            // What this sandbox was never shown is another's.
+            if saw_held {
+                files::remove(&self.store.held, path)?;
+            }
             return if kind(&self.store.marks, path).is_some() {
                 self.store.mark(path, false)
             } else {
@@ -184,11 +229,14 @@ impl Share {
         let views: Vec<_> =
             self.shown.iter().filter_map(|(path, git_file)| Some((path.clone(), (*git_file)?))).collect();
         for (path, git_file) in views {
-            // A failure leaves the host with less than it could have had, and the next call tries again.
+            // A failure leaves the host with less than it could have had, and the next look tries again.
             let _ = match self.is_mounted(&path) {
-                true => {
-                    files::read(&self.view, &path).and_then(|seen| self.vet(&path, git_file, &seen, true))
-                }
+                true => match files::read(&self.view, &path) {
+                    Ok(seen) if self.vetted.get(&path) != Some(&seen) => {
+                        self.vet(&path, git_file, &seen, true)
+                    }
+                    _ => Ok(()),
+                },
                 false if kind(&self.host, &path).is_some() => self.show_view(&path, git_file),
                 false => self.unmount(&path),
             };
@@ -208,20 +256,25 @@ impl Share {
         }
         self.unmount(path)?;
         files::remove(&self.store.held, path)?;
-        files::remove(&self.host, path)
+        files::remove(&self.host, path)?;
+        if kind(&self.store.aside, path).is_none() { files::remove(&self.store.marks, path) } else { Ok(()) }
     }
 
     /// Call it before `path` is made. If that will make a repository of its directory, what git would then obey there
     /// is taken from the host, as if the sandbox wrote it now.
     pub fn adopt_repository(&mut self, path: &Path, process: &Process) -> io::Result<()> {
-        let (directory, other) = (above(path), path.file_name().and_then(other_half));
-        if other.is_none_or(|other| kind(&self.host, &directory.join(other)).is_none())
+        let (directory, name) = (above(path), path.file_name().unwrap_or_default());
+        if !is_repository_part(path)
             || self.is_git_directory(directory)
+            || !self.is_git_directory_with(directory, name)
         {
             return Ok(());
         }
         process.act_as_self();
         let (config, hooks) = (directory.join("config"), directory.join("hooks"));
+        if leads_to(&self.plan.fixed, &hooks) {
+            return Err(Errno::PERM.into());
+        }
         let is_free = |share: &Self, path: &Path| {
             kind(&share.host, path).filter(|_| share.zone(path) == Zone::Ordinary)
         };

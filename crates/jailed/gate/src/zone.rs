@@ -37,19 +37,33 @@ pub(crate) fn leads_to(list: &[OsString], path: &Path) -> bool {
     list.iter().any(|listed| begins_with(listed.as_ref(), path))
 }
 
-/// The name that a directory must have beside this one, for git to take it for a repository.
-pub(crate) fn other_half(name: &OsStr) -> Option<&'static str> {
-    [("objects", "refs"), ("refs", "objects")]
+/// Git takes a directory for a repository if it has one name of each group. With `worktrees`, the `HEAD` may lie beneath.
+const REPOSITORY_PARTS: [&[&str]; 3] = [&["objects"], &["refs"], &["HEAD", "worktrees"]];
+
+/// Whether making `path` could make a repository of its directory.
+pub(crate) fn is_repository_part(path: &Path) -> bool {
+    let is_named = |part: &&str| path.file_name().is_some_and(|name| is_same_name(name, part));
+    REPOSITORY_PARTS.into_iter().flatten().any(is_named)
+}
+
+/// The file in which git keeps its merge strategy, if `directory` is that of an unfinished rebase or cherry-pick.
+pub(crate) fn strategy_file(directory: &Path) -> Option<&'static str> {
+    let name = directory.file_name()?;
+    [("rebase-merge", "strategy"), ("sequencer", "opts")]
         .into_iter()
-        .find(|(own, _)| is_same_name(name, own))
-        .map(|(_, other)| other)
+        .find_map(|(own, file)| is_same_name(name, own).then_some(file))
 }
 
 impl Share {
-    /// Git takes any directory with these two for a repository, once it has a `HEAD` or another names it.
-    pub fn is_git_directory(&self, path: &Path) -> bool {
+    /// Whether `path` would be a git directory if it also had `added`.
+    pub fn is_git_directory_with(&self, path: &Path, added: &OsStr) -> bool {
+        let has = |part: &&str| is_same_name(added, part) || kind(&self.host, &path.join(part)).is_some();
         self.plan.source.join(path).file_name().is_some_and(is_dot_git)
-            || ["objects", "refs"].iter().all(|name| kind(&self.host, &path.join(name)).is_some())
+            || REPOSITORY_PARTS.iter().all(|group| group.iter().any(has))
+    }
+
+    pub fn is_git_directory(&self, path: &Path) -> bool {
+        self.is_git_directory_with(path, OsStr::new(""))
     }
 
     /// Whether `path` lies beneath a directory named `.git`.
@@ -67,6 +81,7 @@ impl Share {
                 Some(GitFile::Config)
             }
             () if is("git-rebase-todo") => Some(GitFile::RebasePlan),
+            () if strategy_file(directory).is_some_and(is) => Some(GitFile::Strategy),
             () => None,
         }
     }
