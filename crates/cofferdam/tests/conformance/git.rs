@@ -143,7 +143,7 @@ fn other_worktrees_are_not_pruned(case: &Case) {
     ))
     .succeeds();
     case.sh("", "git worktree prune; git gc -q; rm -f .git/worktrees/other/HEAD 2>/dev/null || :").succeeds();
-    case.host("git -C ../other status --short; ls .git/worktrees").prints("other");
+    case.host("git -C ../other status --short; ls .git/worktrees/*/HEAD").prints(".git/worktrees/other/HEAD");
 }
 
 fn a_forged_git_file_shares_nothing(case: &Case) {
