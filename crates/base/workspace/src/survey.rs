@@ -27,6 +27,8 @@ pub enum Change {
     Changed,
     /// The gate has kept the change from the host.
     Held,
+    /// The sandbox saw a held change, where the host has a newer file.
+    Stale,
     /// A directory that may hold anything, since it could not be inspected.
     Unreadable,
 }

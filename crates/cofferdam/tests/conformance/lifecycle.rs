@@ -110,11 +110,10 @@ fn each_failed_step_stops_the_launch(case: &Case) {
                 break;
             }
             // The gate makes some of these for the command, and its failure ends the sandbox.
-            let has_stopped = ran.status == 125 || ran.status == 122 && ran.err.contains("the gate");
-            assert!(
-                has_stopped && ran.err.contains("cannot") && !case.has("ran"),
-                "{call} {count}: {ran:#?}"
-            );
+            let has_stopped =
+                ran.status == 125 && !case.has("ran") || ran.status == 122 && ran.err.contains("the gate");
+            assert!(has_stopped && ran.err.contains("cannot"), "{call} {count}: {ran:#?}");
+            case.host("rm -f ran").succeeds();
             assert_eq!(case.processes(), [0u32; 0]);
         }
     }

@@ -140,6 +140,7 @@ fn held_changes_outlast_a_kill_and_are_applied_by_name(case: &Case) {
         .prints("a\n.claude\nplain");
     case.sh("", "cat .claude/settings.json .envrc").prints("mine\nb");
     case.host("sleep 0.05; echo own > .envrc").succeeds();
+    case.sh("", "cat .envrc").prints("b").says(".envrc: it is newer on the host");
     case.order("apply --held .envrc").exits(125).says("the host has changed");
     case.order("apply --held --overwrite .envrc").succeeds();
     assert_eq!(case.read(".envrc"), "b\n");
@@ -194,6 +195,9 @@ fn one_sandbox_undoes_nothing_of_another(case: &Case) {
     case.order("rm box").succeeds();
     case.host("git remote; git config user.name; ! git config core.pager").prints("up\nTest");
     case.sh("", "cat .claude/x; git config core.pager").prints("kept\nless");
+    case.host("git remote add new https://example.com/n; git config alias.st status").succeeds();
+    case.order("apply --held .git/config").succeeds();
+    case.host("git remote; git config alias.st; git config core.pager").prints("new\nup\nstatus\nless");
 }
 
 fn held_changes_follow_their_directory(case: &Case) {

@@ -195,8 +195,17 @@ impl Guards {
         let changed = self.opened.drain(..).filter(|(path, before)| last_change(path) != *before);
         let changed = changed.map(|(path, _)| Finding { path, change: Change::Changed });
         let held = self.held.iter().flat_map(|(held, before)| {
-            let roots = held.roots().into_iter().filter(|(root, time)| before.get(root) != Some(time));
-            roots.map(|(root, _)| Finding { path: held.top.join(root), change: Change::Held })
+            held.roots().into_iter().filter_map(|(root, time)| {
+                // A sandbox sees the host's changes to git's config.
+                let is_stale =
+                    || !root.ends_with("config") && held.find_conflict(std::slice::from_ref(&root)).is_some();
+                let change = if before.get(&root) == Some(&time) {
+                    is_stale().then_some(Change::Stale)?
+                } else {
+                    Change::Held
+                };
+                Some(Finding { path: held.top.join(root), change })
+            })
         });
         self.surveys.drain(..).flat_map(Survey::review).chain(changed).chain(held).collect()
     }

@@ -129,7 +129,7 @@ impl Held {
     }
 
     /// A file that the host has changed since the sandbox last did.
-    fn find_conflict(&self, paths: &[PathBuf]) -> Option<PathBuf> {
+    pub fn find_conflict(&self, paths: &[PathBuf]) -> Option<PathBuf> {
         let (held, host) = Tree::open(&self.store.join(HELD)).ok().zip(Tree::open(&self.top).ok())?;
         let mut conflict = None;
         let mut compare = |path: PathBuf, ours: &rustix::fs::Stat| {
@@ -150,6 +150,7 @@ impl Held {
 
     pub fn apply(&self, paths: &[PathBuf], overwrite: bool) -> Result<Applied> {
         let step = "apply the held changes";
+        self.alone(|_| Ok(())).step(step)?;
         if let Some(path) = self.find_conflict(paths).filter(|_| !overwrite) {
             return Err(Failure::new(step, format_args!("the host has changed {} since", quoted(&path)))
                 .remedy("compare them with `cofferdam diff`, and pass --overwrite to replace the host's"));

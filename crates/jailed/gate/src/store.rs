@@ -11,8 +11,10 @@
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use cofferdam_workspace::tree::{Tree, link_target};
+use cofferdam_workspace::git_config::{Config, is_inert};
+use cofferdam_workspace::tree::{Tree, changed_at, link_target};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
@@ -170,6 +172,7 @@ impl Store {
             self.mark(&root, false)?;
             self.put_back(host, &root)?;
             self.release_samples(host, &root)?;
+            self.catch_up(host, &root)?;
             self.prune(host, &root, false)?;
             if kind(&self.held, &root).is_none() && kind(&self.aside, &root).is_none() {
                 for tree in [&self.marks, &self.held, &self.aside] {
@@ -186,6 +189,26 @@ impl Store {
             }
         }
         files::remove(&self.top, "runs".as_ref())
+    }
+
+    /// Gives a held git config what the host has set since, so that applying it takes none of that away.
+    fn catch_up(&self, host: &Tree, root: &Path) -> io::Result<()> {
+        let read = |tree: &Tree| {
+            Some((Config::parse(&files::read(tree, root).ok()?)?, changed_at(&tree.stat(root).ok()?)))
+        };
+        let is_config = root.ends_with("config") && kind(host, &files::above(root).join("objects")).is_some();
+        if is_config
+            && let Some(((mut ours, held_at), (theirs, written_at))) = read(&self.held).zip(read(host))
+            && written_at > held_at
+        {
+            let (held, hosts) = (ours.settings(), theirs.settings());
+            ours.take_inert(&theirs, |key, value| {
+                hosts.contains_key(key) && (is_inert(key, value) || !held.contains_key(key))
+            });
+            files::write(&self.held, root, &ours.to_bytes())?;
+            files::open(&self.held, root, OFlags::WRONLY)?.set_modified(SystemTime::now())?;
+        }
+        Ok(())
     }
 
     /// Git runs no hook whose name ends in `.sample`, and `git init` makes a dozen.

@@ -60,7 +60,7 @@ enum Command {
     Start(sandboxes::Named),
     /// End a sandbox, and keep its snapshots and unapplied changes
     Stop(sandboxes::Named),
-    /// End a sandbox, and remove its snapshots and unapplied changes
+    /// End a sandbox, and remove its snapshots and the changes that await its review
     Rm(sandboxes::Remove),
     /// Open egress to a host for a time
     Grant(sandboxes::Grant),

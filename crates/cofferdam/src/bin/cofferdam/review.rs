@@ -56,7 +56,7 @@ pub struct Apply {
 
 #[derive(Args)]
 pub struct Discard {
-    /// The held changes to drop; `.` is all of them
+    /// The held changes to drop; `.` is all of them in this directory
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
 }
@@ -237,7 +237,12 @@ pub fn apply(Apply { chosen, overwrite }: &Apply) -> Status {
             ))
             .into());
         }
-        (Changes::Held(held), paths) => (held.apply(&paths, *overwrite)?, "--held".into()),
+        (Changes::Held(held), paths) => {
+            let report = held.apply(&paths, *overwrite)?;
+            let written = report.applied.iter().take(if chosen.json { 0 } else { MAX_LINES });
+            written.for_each(|path| print::note(format_args!("changed {}", shown(&held.top.join(path)))));
+            (report, "--held".into())
+        }
     };
     if chosen.json {
         let held = report

@@ -238,6 +238,10 @@ impl Journal {
         for Finding { path, change } in findings {
             let (code, story) = match change {
                 Change::Held => ("held", ""),
+                Change::Stale => (
+                    "stale",
+                    "is newer on the host than the held version, which the sandbox saw; see `cofferdam diff`, and apply or discard that",
+                ),
                 Change::Created => ("created", "is new, and tools on the host may run what it holds"),
                 Change::Changed => {
                     ("changed", "changed while the sandbox ran, and tools on the host may run what it holds")
