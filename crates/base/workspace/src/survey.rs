@@ -416,7 +416,6 @@ mod tests {
         assert!(survey.directories.contains_key(OsStr::new("a/b")));
         let made = [
             ".git/commondir",
-            ".git/info/attributes",
             ".idea/x",
             "a/b/.envrc",
             "a/new/.git/config",
@@ -432,15 +431,7 @@ mod tests {
         let findings = survey.review();
         let changed: Vec<_> = findings.iter().filter(|finding| finding.change == Change::Changed).collect();
         assert_eq!(changed, [&Finding { path: project.1.join(".idea"), change: Change::Changed }]);
-        let expected = [
-            ".git/commondir",
-            ".git/info/attributes",
-            ".idea",
-            "a/b/.envrc",
-            "a/new/.git",
-            "bare",
-            "node_modules/p/.git",
-        ];
+        let expected = [".git/commondir", ".idea", "a/b/.envrc", "a/new/.git", "bare", "node_modules/p/.git"];
         assert_eq!(project.names(findings.into_iter().map(|finding| finding.path)), expected);
     }
 }

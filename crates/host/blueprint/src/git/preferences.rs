@@ -6,7 +6,6 @@ use cofferdam_workspace::git_config::{Config, Key, PREFERENCES, is_inert, is_lis
 use cofferdam_workspace::resolve;
 use cofferdam_workspace::tree::read_small;
 
-use crate::blueprint::HOSTNAME;
 use crate::view::View;
 
 /// For each file that git reads besides its configuration: the key that names it, its usual name, and its place inside.
@@ -32,7 +31,7 @@ pub(crate) fn files(base: Option<Vec<u8>>, caller: Option<&View>) -> Vec<(&'stat
     // So that a commit works where nothing else names an author.
     if base.is_none() {
         inside.set(&key("user", "name"), &[b"Cofferdam sandbox".into()]);
-        inside.set(&key("user", "email"), &[format!("sandbox@{HOSTNAME}.invalid").into()]);
+        inside.set(&key("user", "email"), &[b"sandbox@cofferdam.invalid".into()]);
     }
     if let Some((view, home)) = caller.and_then(|view| Some((view, view.caller_home.as_deref()?))) {
         let directory = std::env::var_os("XDG_CONFIG_HOME")

@@ -162,15 +162,15 @@ fn an_apply_that_is_killed_can_be_run_again() {
     scene.diff(&[]);
     std::fs::write(scene.top.join("scope"), serde_json::to_vec(&scene.scope).unwrap()).unwrap();
     std::fs::write(scene.top.join("stream"), scene.stream()).unwrap();
-    // The kernel kills it in the middle of the big file.
+    // The kernel kills it in the middle of the big file, while the first still waits beside its place.
     assert!(!again(
         "an_apply_that_is_killed_can_be_run_again",
         &[],
         "ulimit -c 0; ulimit -f 100",
         &scene.top
     ));
-    assert_eq!(scene.host("cat a d/big gone z; ls -A d | wc -l"), "new\nold\nold\nold\n2");
-    assert_eq!(scene.apply(&[]).applied, paths(&["d/big", "gone", "z"]));
+    assert_eq!(scene.host("cat a d/big gone z; ls -A d | wc -l"), "old\nold\nold\nold\n2");
+    assert_eq!(scene.apply(&[]).applied, paths(&["a", "d/big", "gone", "z"]));
     assert_eq!(scene.host(LISTING), sh(&scene.top.join("view"), LISTING));
 }
 

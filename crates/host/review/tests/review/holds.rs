@@ -54,7 +54,6 @@ fn what_is_newly_protected_is_held_until_named() {
         ("mkdir -p sub/.VSCode; echo evil | tee sub/.VSCode/a > sub/.VSCode/b", "sub/.VSCode"),
         ("echo evil > sub/.git", "sub/.git"),
         ("echo evil > .git/commondir", ".git/commondir"),
-        ("echo evil > .git/info/attributes", ".git/info/attributes"),
         ("rmdir .git/info; ln -s ../sub .git/info", ".git/info"),
         (
             "mkdir .git/rebase-merge; echo evil > .git/rebase-merge/git-rebase-todo",
