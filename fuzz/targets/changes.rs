@@ -1,16 +1,17 @@
-//! A guest's changes, applied to a share that has links out of it and paths of each verdict.
+//! A guest's changes, passed through the gate to a share that has links out of it and protected paths, and then undone.
 
 #![no_main]
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::Cursor;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use cofferdam_fuzz::{Line, Site, is_set_id, is_special, script, snapshot, walk};
-use cofferdam_workspace::changes::{Baseline, Operation, Verdict, Writer};
+use cofferdam_gate::replay::{Order, into_directory};
+use cofferdam_tree::changes::{Operation, Writer};
+use cofferdam_tree::{Stamp, Undo};
 
 fn encode<'a>(share: &Path, lines: impl Iterator<Item = Line<'a>>) -> Vec<u8> {
     let mut stream = Vec::new();
@@ -22,47 +23,48 @@ fn encode<'a>(share: &Path, lines: impl Iterator<Item = Line<'a>>) -> Vec<u8> {
             b'r' => Operation::Remove,
             _ => Operation::Special,
         };
-        Writer::new(&mut stream).change(&share.join(path), operation).unwrap();
-        stream.extend(if kind == b'f' { text } else { &[] });
+        let is_written = Writer::new(&mut stream).change(&share.join(path), operation).is_ok();
+        stream.extend(if kind == b'f' && is_written { text } else { &[] });
     }
     Writer::new(&mut stream).finish().unwrap();
     stream
 }
 
+/// The mode and content of each path.
+fn contents(top: &Path) -> Vec<(std::path::PathBuf, u32, Vec<u8>)> {
+    snapshot(top).into_iter().map(|(path, (_, _, mode, _, content))| (path, mode, content)).collect()
+}
+
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let site = Site::fresh();
-    let (share, kept) = (&site.inside, site.top.join("kept"));
-    let [pinned, protected, file_only, edited] =
-        ["pinned", "pinned/protected", "file-only", "edited"].map(|name| share.join(name));
+    let (share, kept, store) = (&site.inside, site.top.join("kept/files"), site.top.join("kept/store"));
+    let [protected, edited] = [".vscode", "edited"].map(|name| share.join(name));
     site.add_links();
-    fs::create_dir_all(&protected).unwrap();
-    for file in [&protected.join("hook"), &file_only, &edited, &share.join("file")] {
+    [&protected, &store, &share.join("directory")].into_iter().try_for_each(fs::create_dir_all).unwrap();
+    for file in [&protected.join("tasks.json"), &edited, &share.join("file"), &share.join("directory/file")] {
         fs::write(file, "old").unwrap();
     }
-    let mut baseline = Baseline::default();
-    baseline.add(share, true).unwrap();
+    let stamp = |(path, _): (std::path::PathBuf, _)| (path.clone().into(), Stamp::of(&rustix::fs::lstat(path).unwrap()));
+    let order = Order { stamps: walk(share).into_iter().map(stamp).collect(), kept: kept.clone().into(), ..Order::default() };
     fs::write(&edited, "the host's edit").unwrap();
 
-    let judge = |path: &Path| match path {
-        _ if !path.starts_with(share) => Verdict::Foreign,
-        _ if path.starts_with(&protected) => Verdict::Protected,
-        _ if path == share || path == pinned => Verdict::Pinned,
-        _ if path == file_only => Verdict::FileOnly,
-        _ => Verdict::Free,
-    };
     let stream = script(input).map_or_else(|| input.into(), |lines| encode(share, lines));
-    let guarded = || [&protected, &edited].map(|path| snapshot(path));
-    let (before, guarded_before) = (snapshot(share), guarded());
-    let outcome = baseline.apply(Cursor::new(stream), judge, &kept);
+    let guarded = || [&protected, &edited].map(|path| contents(path));
+    let (before, guarded_before) = (contents(share), guarded());
+    let outcome = into_directory(share, &store, order, &stream);
 
     site.assert_contained();
-    assert!(outcome.is_ok() || snapshot(share) == before, "a stream that was refused changed the share");
+    assert!(outcome.is_ok() || contents(share) == before, "a stream that was refused changed the share");
     assert_eq!(guarded(), guarded_before);
-    assert!(file_only.symlink_metadata().unwrap().is_file());
     for (path, metadata) in walk(share) {
         assert!(!is_special(&metadata) && !is_set_id(&metadata), "{path:?}");
+        assert!(!path.ends_with(".envrc") || path.iter().any(|name| name == "node_modules"), "{path:?}");
     }
     for (path, metadata) in walk(&kept) {
         assert!(metadata.is_dir() || metadata.is_file() && metadata.mode() & 0o7111 == 0, "{path:?}");
     }
+    if let Some(journal) = fs::read_dir(store.join("undo")).unwrap().next() {
+        Undo::open(share, &journal.unwrap().path()).unwrap().apply(&[], false, "undo").unwrap();
+    }
+    assert_eq!(contents(share), before);
 });

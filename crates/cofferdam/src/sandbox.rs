@@ -146,8 +146,9 @@ impl Sandbox {
 
     /// In review mode, the changes as a patch for `git apply`. Its control characters are not escaped.
     pub fn diff(&self) -> Result<Vec<u8>> {
-        let (diff, mut patch) = (self.0.diff(&[], true).map_err(Error)?, Vec::new());
-        diff.write_patch(&mut patch, false).step("write the patch").map(|()| patch).map_err(Error)
+        let request = cofferdam_tree::Request { shows_ignored: true, ..Default::default() };
+        let (mut diff, mut patch) = (self.0.diff(request, true).map_err(Error)?, Vec::new());
+        diff.write(&mut patch).step("write the patch").map(|()| patch).map_err(Error)
     }
 
     /// Writes to the workspace what the last diff showed, or if there was none, the changes as they are now.

@@ -1,4 +1,4 @@
-//! Starts the gate of a jail that has gated shares.
+//! Starts a jail's gate.
 //!
 //! The gate is the jail's user, in the jail's user and mount namespaces, and sees no file that the jail does not. It stays
 //! outside the pid namespace, so no workload can signal or trace it.
@@ -16,7 +16,7 @@ use rustix::thread::{
 use serde::{Deserialize, Serialize};
 
 use crate::identity::Identity;
-use crate::plan::{Gated, JailPlan};
+use crate::plan::{Gated, JailPlan, Kind};
 use crate::seccomp::{self, Filter, Hearer, Profile, Relayed, Sorter};
 
 const STEP: &str = "start the gate";
@@ -36,7 +36,7 @@ pub const OWN_CAPABILITIES: CapabilitySet = CapabilitySet::SYS_PTRACE
 /// Runs as the gate. It calls the second argument once the workload may start, and returns when the jail is gone.
 pub type GateRole = fn(Handover, &dyn Fn()) -> Result<()>;
 
-/// From the jail's first process: the mounts of one share, and after the last of those, the listener.
+/// From the jail's first process: nothing once the root is built, then the mounts of each share, and then the listener if any.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Parcel;
 
@@ -65,7 +65,13 @@ pub struct GatedMounts {
 /// All that the gate has.
 pub struct Handover {
     pub shares: Vec<GatedMounts>,
-    pub listener: OwnedFd,
+    /// Where the jail has layers over the host's directories.
+    pub layers: Vec<PathBuf>,
+    pub listener: Option<OwnedFd>,
+    /// It is readable once the jail has ended.
+    pub ended: OwnedFd,
+    /// The other end of [`crate::Jail::gate`].
+    pub briefing: OwnedFd,
     pub sorter: Sorter,
     /// For the calls that are not the gate's.
     pub owner: Channel<Relayed, Relayed>,
@@ -75,6 +81,8 @@ pub struct Handover {
     pub proc: OwnedFd,
     /// Callers may have other users or capabilities than the jail's first process.
     pub has_several_users: bool,
+    /// The size to which a caller may grow a file.
+    pub file_bytes: u64,
     /// Callers have mount namespaces of their own.
     pub nests: bool,
 }
@@ -84,13 +92,14 @@ pub(crate) struct Started {
     pub reports: Channel<Parcel, GateReport>,
     /// The owner's end of [`Handover::owner`].
     pub relay: OwnedFd,
+    pub briefing: OwnedFd,
 }
 
 /// `first` must not have shielded itself yet. `parcels` is the other end of its channel to the gate.
 pub(crate) fn start(
     plan: &JailPlan,
     identity: &Identity,
-    first: Pid,
+    (first, ended): (Pid, OwnedFd),
     parcels: OwnedFd,
     role: GateRole,
 ) -> Result<Started> {
@@ -101,28 +110,39 @@ pub(crate) fn start(
         open("/proc".into())?,
     );
     let ((reports, keeper), (owner, relay)) = (Channel::pair().step(STEP)?, Channel::pair().step(STEP)?);
-    let kept = [&user, &mounts, &proc, &parcels, &keeper].map(AsFd::as_fd).into_iter().chain([owner.as_fd()]);
+    let (briefing, briefed) = std::os::unix::net::UnixStream::pair().step(STEP)?;
+    let briefed = OwnedFd::from(briefed);
+    let kept = [&user, &mounts, &proc, &parcels, &keeper, &ended, &briefed]
+        .map(AsFd::as_fd)
+        .into_iter()
+        .chain([owner.as_fd()]);
     let kept: Vec<_> = kept.map(|fd| fd.as_raw_fd()).collect();
     let run = move || {
         let keeper = Channel::<GateReport, Parcel>::new(keeper);
-        let handover = enter(plan, identity, [user, mounts, proc, parcels], owner);
+        let handover = enter(plan, identity, [user, mounts, proc, parcels, ended, briefed], owner);
         let ended = handover.and_then(|handover| role(handover, &|| drop(keeper.send(&GateReport(Ok(()))))));
         i32::from(keeper.send(&GateReport(ended)).is_err())
     };
-    Ok(Started { process: run_in_child(UnshareFlags::empty(), None, &kept, run).step(STEP)?, reports, relay })
+    Ok(Started {
+        process: run_in_child(UnshareFlags::empty(), None, &kept, run).step(STEP)?,
+        reports,
+        relay,
+        briefing: briefing.into(),
+    })
 }
 
 fn enter(
     plan: &JailPlan,
     identity: &Identity,
-    [user, mounts, proc, parcels]: [OwnedFd; 4],
+    [user, mounts, proc, parcels, ended, briefing]: [OwnedFd; 6],
     owner: Channel<Relayed, Relayed>,
 ) -> Result<Handover> {
     // While the jail is being built.
-    let sorter = Sorter::new(plan.profile(identity.from_root)).step(STEP)?;
+    let sorter = Sorter::new(plan.profile(identity.from_root), plan.gating).step(STEP)?;
     move_into_link_name_space(user.as_fd(), Some(LinkNameSpaceType::User)).step(STEP)?;
     identity.assume()?;
     let (parcels, mut shares) = (Channel::<Parcel, Parcel>::new(parcels), Vec::new());
+    parcels.receive().step(STEP)?;
     for (path, share) in plan.gated() {
         let [store, writable, view] = parcels
             .receive_with()
@@ -134,11 +154,13 @@ fn enter(
     }
     move_into_link_name_space(mounts.as_fd(), Some(LinkNameSpaceType::Mount)).step(STEP)?;
 
-    let limit = rustix::process::Rlimit {
-        current: Some(plan.resources.file_bytes),
-        maximum: Some(plan.resources.file_bytes),
-    };
-    let _ = rustix::process::setrlimit(Resource::Fsize, limit);
+    // It holds a socket for each connection that waits.
+    let open_files = rustix::process::getrlimit(Resource::Nofile);
+    rustix::process::setrlimit(
+        Resource::Nofile,
+        rustix::process::Rlimit { current: open_files.maximum, ..open_files },
+    )
+    .step(STEP)?;
     cofferdam_sys::signal::block_all().step(STEP)?;
     let kept = FILE_CAPABILITIES | OWN_CAPABILITIES;
     rustix::thread::set_capabilities(
@@ -148,12 +170,32 @@ fn enter(
     .and_then(|()| rustix::thread::set_no_new_privs(true))
     .and_then(|()| rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable))
     .step(STEP)?;
-    let listener = parcels.receive_with().step(STEP)?.1.pop().ok_or("it has no listener").step(STEP)?;
+    let listener = parcels.receive_with().step(STEP)?.1.pop();
+    let layers = plan
+        .entries
+        .iter()
+        .filter(|entry| matches!(entry.kind, Kind::Layered(_)))
+        .map(|entry| entry.path.clone())
+        .collect();
+    let file_bytes = plan.resources.file_bytes;
     seccomp::enforce(
         Profile { filter: Filter::Gate, refuse_set_id: false, refuse_root: false },
         Hearer::Nobody,
     )?;
     let (shows_calls, has_several_users, nests) =
         (plan.shows_calls, plan.manages_packages || plan.nests, plan.nests);
-    Ok(Handover { shares, listener, sorter, owner, shows_calls, proc, has_several_users, nests })
+    Ok(Handover {
+        shares,
+        layers,
+        file_bytes,
+        listener,
+        ended,
+        briefing,
+        sorter,
+        owner,
+        shows_calls,
+        proc,
+        has_several_users,
+        nests,
+    })
 }

@@ -81,6 +81,7 @@ impl Init<'_> {
                 .step("start the gate"),
             None => Ok(()),
         };
+        send(&[])?;
         for mounts in root.gated {
             send(&mounts)?;
         }
@@ -116,10 +117,12 @@ impl Init<'_> {
             (_, true) => Hearer::Listener,
             _ => Hearer::Nobody,
         };
-        let enforce = if self.gate.is_some() { seccomp::enforce_with_gate } else { seccomp::enforce };
-        let filter = || enforce(plan.profile(set_id_refused), hearer);
+        let filter = || match plan.gate_listens() {
+            true => seccomp::enforce_with_gate(plan.profile(set_id_refused), plan.gating, hearer),
+            false => seccomp::enforce(plan.profile(set_id_refused), hearer),
+        };
         let listener = plan.has("seccomp").then(filter).transpose()?.flatten();
-        send(listener.as_slice())?;
+        send(if plan.gate_listens() { listener.as_slice() } else { &[] })?;
         let listener = listener.filter(|_| hearer != Hearer::Nobody);
 
         let layers = Layers {

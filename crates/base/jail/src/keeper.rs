@@ -131,16 +131,22 @@ fn run(
     // Once the process has shielded itself, this is closed to an ordinary user.
     let namespace =
         std::fs::File::open(format!("/proc/{pid}/ns/user")).step("open the jail's user namespace")?;
-    let mut relay = None;
+    let mut sockets = None;
     if let Some(parcels) = parcels {
         let role = gate_role.ok_or("this program has none").step("start the gate")?;
-        let started = crate::gate::start(plan, &identity, pid, parcels, role)?;
-        (gate, relay) = (
+        let started = crate::gate::start(
+            plan,
+            &identity,
+            (pid, exited.try_clone().step("watch the jail")?),
+            parcels,
+            role,
+        )?;
+        (gate, sockets) = (
             Some(Gate {
                 process: Child(Some(started.process)),
                 reports: started.reports.with_patience(GATE_TIME),
             }),
-            Some(started.relay),
+            Some((started.relay, started.briefing)),
         );
     }
     let (layers, mut sensors) = await_layers(&channel, &mut first)?;
@@ -148,8 +154,11 @@ fn run(
     let scratch = (!sensors.is_empty()).then(|| sensors.remove(0));
     let layer = plan.sources().last().flatten().filter(|_| !sensors.is_empty()).map(|_| sensors.remove(0));
     drop(channel);
-    if let Some(relay) = relay.filter(|_| layers.reports_calls) {
-        sensors.insert(1, relay);
+    if let Some((relay, briefing)) = sockets {
+        if layers.reports_calls && plan.gate_listens() {
+            sensors.insert(1, relay);
+        }
+        sensors.insert(0, briefing);
     }
     let (scratch, layer) = (scratch.as_ref(), layer.as_ref());
     let written = Written { plan, identity: &identity, namespace, scratch, layer };

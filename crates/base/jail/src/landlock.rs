@@ -89,6 +89,7 @@ fn rights(kind: &Kind, abi: ABI) -> Option<BitFlags<AccessFs>> {
     let contents = AccessFs::ReadFile | AccessFs::ReadDir | AccessFs::WriteFile | AccessFs::Truncate;
     match kind {
         Kind::Host { access: Access::Read, .. } | Kind::File(_) => Some(AccessFs::from_read(abi)),
+        Kind::Gated(share) if share.access == Access::Read => Some(AccessFs::from_read(abi)),
         Kind::Host { access: Access::Write, .. }
         | Kind::Scratch { .. }
         | Kind::Image(_)
@@ -100,10 +101,25 @@ fn rights(kind: &Kind, abi: ABI) -> Option<BitFlags<AccessFs>> {
     }
 }
 
-/// For a process that has no jail: it can then only read, and only beneath those of `paths` that exist.
-pub(crate) fn allow_only_reading(paths: &[std::path::PathBuf]) -> Result<()> {
+/// Whether Landlock keeps a jail from the host's Unix sockets.
+pub fn landlock_guards_sockets() -> bool {
+    // So that the tests reach what older kernels get.
+    let pretends = cfg!(debug_assertions) && std::env::var_os("COFFERDAM_TEST_OLD_LANDLOCK").is_some();
+    !pretends && version().is_ok_and(|version| ABI::from(version.min(NEWEST_ABI)) >= ABI::V9)
+}
+
+/// For a process that has no jail. It can then execute nothing, and make no device, pipe or socket.
+pub(crate) fn allow_only(readable: &[std::path::PathBuf], writable: &[std::path::PathBuf]) -> Result<()> {
     let (abi, step) = (ABI::from(version()?.min(NEWEST_ABI)), "enforce Landlock");
-    let rules = landlock::path_beneath_rules(paths, AccessFs::ReadFile | AccessFs::ReadDir);
+    let read = AccessFs::ReadFile | AccessFs::ReadDir;
+    let names = AccessFs::MakeDir
+        | AccessFs::MakeReg
+        | AccessFs::MakeSym
+        | AccessFs::RemoveDir
+        | AccessFs::RemoveFile;
+    let write = (read | names | AccessFs::WriteFile | AccessFs::Truncate) & AccessFs::from_all(abi);
+    let rules =
+        landlock::path_beneath_rules(readable, read).chain(landlock::path_beneath_rules(writable, write));
     let ruleset = Ruleset::default().handle_access(AccessFs::from_all(abi)).and_then(Ruleset::create);
     let status = ruleset.and_then(|ruleset| ruleset.add_rules(rules)?.restrict_self()).step(step)?.ruleset;
     if status == RulesetStatus::NotEnforced {

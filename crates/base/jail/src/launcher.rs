@@ -94,7 +94,7 @@ impl Launcher {
     /// Builds the jail. On success every layer is in force, and the role is running with `fds`.
     pub fn launch(self, plan: JailPlan, fds: &[BorrowedFd<'_>]) -> Result<Jail> {
         let Self { mut keeper, in_scope } = self;
-        let (profile, has_gate) = (plan.profile(false), plan.has_gate());
+        let (profile, has_gate, gate_listens) = (plan.profile(false), plan.has_gate(), plan.gate_listens());
         let order = KeeperRequest::Start(Box::new(plan));
         let mut answer = keeper.start(&order, fds);
         if in_scope && answer.is_err() {
@@ -107,13 +107,14 @@ impl Launcher {
             Ok((Report::Started(layers), fds)) => {
                 let (mut fds, profile) =
                     (fds.into_iter(), Profile { refuse_set_id: layers.set_id_refused, ..profile });
-                let calls = layers
-                    .reports_calls
-                    .then(|| fds.next())
-                    .flatten()
-                    .map(|fd| Listener::new(fd, profile).behind(has_gate.then(|| fds.next()).flatten()));
+                let gate = has_gate.then(|| fds.next()).flatten();
+                let calls =
+                    layers.reports_calls.then(|| fds.next()).flatten().map(|fd| {
+                        Listener::new(fd, profile).behind(gate_listens.then(|| fds.next()).flatten())
+                    });
                 Ok(Jail {
                     keeper,
+                    gate,
                     layers,
                     started: Instant::now(),
                     ending: Cell::new(None),
@@ -151,6 +152,8 @@ pub struct Jail {
     started: Instant,
     ending: Cell<Option<Ending>>,
     pub sensors: Sensors,
+    /// The owner's socket to the gate, if there is one.
+    pub gate: Option<OwnedFd>,
 }
 
 impl Jail {

@@ -25,14 +25,16 @@ mod usage;
 mod written;
 
 pub use gate::{FILE_CAPABILITIES, GateRole, GatedMounts, Handover, OWN_CAPABILITIES};
-pub use in_place::confine_in_place;
+pub use in_place::{Reach, confine_in_place};
 pub use init::drop_privileges;
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
+pub use landlock::landlock_guards_sockets;
 pub use launcher::{Jail, Launcher, Notice, Packer, Sensors};
-pub use plan::{Access, Enforce, Entry, Gated, JailPlan, Kind, Limit, Network, Resources, Restore};
+pub use plan::{Access, Enforce, Entry, Gated, JailPlan, Kind, Layered, Limit, Network, Resources, Restore};
 pub use report::{Ending, Enforcement, Layers, Resource};
 pub use seccomp::{
-    Filter, Hearer, Imported, Listener, Narrowed, Profile, Refusals, Relayed, Sorter, Waiting, call_name,
-    can_listen, enforce as enforce_filter, import_oci, is_always_allowed, is_ever_allowed, reported_as,
+    Filter, Gating, Hearer, Imported, Listener, Narrowed, Profile, Refusals, Relayed, Sorter, Waiting,
+    call_name, can_listen, enforce as enforce_filter, import_oci, is_always_allowed, is_ever_allowed,
+    reported_as,
 };
 pub use usage::Usage;

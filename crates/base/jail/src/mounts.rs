@@ -35,10 +35,20 @@ pub(crate) fn locate(from: impl AsFd, path: &Path, resolve: ResolveFlags) -> rus
 
 /// A detached copy of the mounts at and beneath `place`.
 pub fn copy(place: impl AsFd, access: Access) -> io::Result<OwnedFd> {
-    let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let tree = open_tree(place, "", how | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)?;
+    let tree = clone(place)?;
     restrict(tree.as_fd(), Depth::Recursive, flags(access), None)?;
     Ok(tree)
+}
+
+/// As [`copy`], with the access that it has. What is mounted beneath `place` later shows in it too.
+pub fn copy_following(place: impl AsFd) -> io::Result<OwnedFd> {
+    let tree = clone(place)?;
+    cofferdam_sys::mount::make_slave(tree.as_fd()).map(|()| tree)
+}
+
+fn clone(place: impl AsFd) -> rustix::io::Result<OwnedFd> {
+    let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    open_tree(place, "", how | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)
 }
 
 pub(crate) fn copy_from_host(source: &Path, access: Access) -> Result<OwnedFd> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use cofferdam_wire::path_bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::seccomp::{Filter, Profile};
+use crate::seccomp::{Filter, Gating, Profile};
 
 /// Everything about one jail. Some layers have no field because no plan can loosen them: the user, mount, pid,
 /// ipc, uts and cgroup namespaces, an unprivileged host user, and `no_new_privs`.
@@ -31,6 +31,7 @@ pub struct JailPlan {
     pub network: Network,
     /// The filesystem, built in this order on an empty, read-only root. A parent comes before its children.
     pub entries: Vec<Entry>,
+    pub gating: Gating,
     pub resources: Resources,
     /// The owner hears of refused calls, and answers each.
     pub reports_calls: bool,
@@ -81,6 +82,7 @@ impl JailPlan {
             programs: None,
             network: Network::Loopback,
             entries: Vec::new(),
+            gating: Gating::default(),
             resources: Resources::default(),
             reports_calls: false,
             shows_calls: false,
@@ -121,8 +123,8 @@ impl Kind {
     pub(crate) fn source(&self) -> Option<(&std::path::Path, Access, bool)> {
         match self {
             Self::Host { source, access, as_owner } => Some((source, *access, *as_owner)),
-            Self::Image(source) | Self::Layered { source, .. } => Some((source, Access::Read, true)),
-            Self::Gated(share) => Some((&share.source, Access::Write, true)),
+            Self::Image(source) | Self::Layered(Layered { source, .. }) => Some((source, Access::Read, true)),
+            Self::Gated(share) => Some((&share.source, share.access, true)),
             _ => None,
         }
     }
@@ -131,7 +133,12 @@ impl Kind {
 impl JailPlan {
     /// A self-test's trial that goes without one of these layers has nothing for a gate to stand on.
     pub(crate) fn has_gate(&self) -> bool {
-        self.gated().next().is_some() && self.has("mounts") && self.has("seccomp")
+        (self.gated().next().is_some() || self.gating.is_any()) && self.has("mounts") && self.has("seccomp")
+    }
+
+    /// Whether the gate, and not the owner, gets the jail's calls first.
+    pub(crate) fn gate_listens(&self) -> bool {
+        self.has_gate() && self.gating.is_any()
     }
 
     /// The gated shares, with their paths inside.
@@ -145,7 +152,7 @@ impl JailPlan {
     /// What the entries take from the host, a slot for each. Then a slot for each gated share's store, and one for the layer.
     pub(crate) fn sources(&self) -> impl Iterator<Item = Option<(&std::path::Path, Access, bool)>> {
         let layer = self.entries.iter().find_map(|entry| match &entry.kind {
-            Kind::Layered { layer, .. } => Some((layer.as_path(), Access::Write, true)),
+            Kind::Layered(Layered { layer, .. }) => Some((layer.as_path(), Access::Write, true)),
             _ => None,
         });
         let stores = self.gated().map(|(_, share)| Some((share.store.as_path(), Access::Write, true)));
@@ -171,14 +178,8 @@ pub enum Kind {
     },
     /// A tree of the host's under a private, writable layer, which counts as scratch space.
     Image(#[serde(with = "path_bytes")] PathBuf),
-    /// A tree of the host's that stays as it is. Changes go to `upper` in the host's directory `layer`, which
-    /// must have that and `work`. A plan has at most one.
-    Layered {
-        #[serde(with = "path_bytes")]
-        source: PathBuf,
-        #[serde(with = "path_bytes")]
-        layer: PathBuf,
-    },
+    /// A tree of the host's that stays as it is, under a layer that the host keeps.
+    Layered(Layered),
     /// A directory of the host's that is read-only to the jail. The gate makes its changes.
     Gated(Box<Gated>),
     /// A private, writable directory in memory. All of them share [`Resources::scratch_bytes`].
@@ -200,6 +201,19 @@ pub enum Kind {
     Hide,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layered {
+    #[serde(with = "path_bytes")]
+    pub source: PathBuf,
+    /// A directory of the host's, the same throughout a plan.
+    #[serde(with = "path_bytes")]
+    pub layer: PathBuf,
+    /// The name in `layer` of the directory for the changes.
+    pub upper: String,
+    /// Git configuration files, relative to `source`, and the content that the jail sees.
+    pub masks: Vec<(OsString, Vec<u8>)>,
+}
+
 /// The paths in the lists are relative to `source`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gated {
@@ -208,6 +222,12 @@ pub struct Gated {
     /// The host's directory for the changes that are held.
     #[serde(with = "path_bytes")]
     pub store: PathBuf,
+    /// If it is only read, the gate is there to mask credentials.
+    pub access: Access,
+    /// The sandbox's id and name, for its journal.
+    pub sandbox: (String, Option<String>),
+    /// The owner will send more protected paths, and no change is made until it has.
+    pub awaits_survey: bool,
     /// Never changed, and never moved.
     pub fixed: Vec<OsString>,
     /// Protected, besides the names that are so everywhere.

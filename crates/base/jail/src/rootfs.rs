@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, UnmountFlags};
 
 use crate::mounts::{attach, copy, copy_from_host, flags, locate, new_filesystem};
-use crate::plan::{Access, Entry, JailPlan, Kind, Network, Restore};
+use crate::plan::{Access, Entry, JailPlan, Kind, Layered, Network, Restore};
 use crate::written;
 
 /// A directory of the host's to build on. It is covered only in the jail's namespace.
@@ -31,6 +31,7 @@ pub(crate) struct Root {
     /// Holds the scratch directories and the empty stand-ins. Its own top is never visible in the jail.
     pub scratch: OwnedFd,
     pub layer: Option<OwnedFd>,
+    has_held_layer: bool,
     /// The stores of the gated shares that are yet to be mounted.
     stores: std::vec::IntoIter<Option<OwnedFd>>,
     /// For each gated share: its store, its writable mount, and the read-only mount that covers both.
@@ -95,8 +96,8 @@ pub(crate) fn build(
     }
     rustix::process::umask(umask);
     root.enter().step("move into the jail's root")?;
-    // What the gate mounts must reach the namespaces that the role makes.
-    for (path, _) in plan.gated().filter(|_| plan.nests) {
+    // What the gate mounts must reach the namespaces that the role makes, and the gate's own copies.
+    for (path, _) in plan.gated().filter(|(_, share)| plan.nests || !share.masked.is_empty()) {
         rustix::mount::mount_change(path, MountPropagationFlags::SHARED | MountPropagationFlags::REC)
             .step("share the gate's mounts")?;
     }
@@ -122,6 +123,7 @@ impl Root {
             top,
             scratch,
             layer: None,
+            has_held_layer: false,
             stores: Vec::new().into_iter(),
             gated: Vec::new(),
             last_parent: RefCell::default(),
@@ -144,10 +146,17 @@ impl Root {
                 }
                 Ok(())
             }
-            Kind::Layered { .. } => {
-                self.hold("source", &tree.ok_or(Errno::BADF)?)?;
-                self.hold("layer", self.layer.as_ref().ok_or(Errno::BADF)?)?;
-                self.mount(&self.overlay("source", "layer/upper", "layer/work")?, path)
+            Kind::Layered(Layered { upper, masks, .. }) => {
+                let mut lower = format!("{upper}-source");
+                self.hold(&lower, &tree.ok_or(Errno::BADF)?)?;
+                if !std::mem::replace(&mut self.has_held_layer, true) {
+                    self.hold("layer", self.layer.as_ref().ok_or(Errno::BADF)?)?;
+                }
+                if !masks.is_empty() {
+                    lower = format!("{}:{lower}", self.mask_layer(&lower, masks)?);
+                }
+                let work = if upper == "upper" { "layer/work".into() } else { format!("layer/{upper}-work") };
+                self.mount(&self.overlay(&lower, &format!("layer/{upper}"), &work)?, path)
             }
             Kind::Gated(_) => {
                 let (store, writable) = self.stores.next().flatten().zip(tree).ok_or(Errno::BADF)?;
@@ -251,6 +260,34 @@ impl Root {
     fn hold(&self, name: &str, tree: &OwnedFd) -> io::Result<()> {
         create(&self.scratch, Path::new(name), true)?;
         attach(tree, locate(&self.scratch, Path::new(name), ResolveFlags::BENEATH)?)
+    }
+
+    /// Makes a layer to lie on `source`, and returns its name. A mount on each file would not do: git on the host writes its
+    /// configuration to a lock file first.
+    fn mask_layer(&self, source: &str, masks: &[(std::ffi::OsString, Vec<u8>)]) -> io::Result<String> {
+        let name = format!("{source}-masks");
+        let mode_of = |path: &Path| -> io::Result<_> {
+            Ok(fstat(locate(&self.scratch, &Path::new(source).join(path), ResolveFlags::BENEATH)?)?.st_mode)
+        };
+        for (path, content) in masks {
+            for above in Path::new(path).ancestors().skip(1).collect::<Vec<_>>().into_iter().rev() {
+                self.ensure_in_scratch(Path::new(&name).join(above), mode_of(above)?)?;
+            }
+            let (place, how) = (
+                Path::new(&name).join(path),
+                OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
+            );
+            File::from(openat(&self.scratch, &place, how, Mode::from_raw_mode(mode_of(path.as_ref())?))?)
+                .write_all(content)?;
+            mknodat(
+                &self.scratch,
+                place.with_extension("lock"),
+                FileType::CharacterDevice,
+                Mode::empty(),
+                0,
+            )?;
+        }
+        Ok(name)
     }
 
     fn overlay(&self, lower: &str, upper: &str, work: &str) -> io::Result<OwnedFd> {

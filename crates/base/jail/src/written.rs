@@ -16,7 +16,9 @@ use crate::plan::{JailPlan, Kind};
 
 // These names, and those of `scratch_name`, are stored in snapshots.
 pub(crate) const IMAGE_LAYER: &str = "image-changes";
-const SHARE_LAYER: &str = "workspace-changes";
+/// Each with the name of its upper directory.
+const SHARE_LAYERS: [(&str, &str); 2] =
+    [("workspace-changes", "upper"), ("repository-changes", "repository")];
 
 pub(crate) fn scratch_name(path: &Path) -> OsString {
     let escape = |byte: &u8| match byte {
@@ -62,8 +64,12 @@ impl Written<'_> {
                     packer.add(scratch, &name, &name)?;
                 }
                 (Kind::Image(_), _) => packer.add(scratch, IMAGE_LAYER.as_ref(), IMAGE_LAYER.as_ref())?,
-                (Kind::Layered { .. }, Some(layer)) => {
-                    packer.add(layer, "upper".as_ref(), SHARE_LAYER.as_ref())?
+                (Kind::Layered(layered), Some(layer)) => {
+                    let (label, upper) = SHARE_LAYERS
+                        .iter()
+                        .find(|(_, upper)| *upper == layered.upper)
+                        .ok_or(io::ErrorKind::NotFound)?;
+                    packer.add(layer, upper.as_ref(), label.as_ref())?
                 }
                 _ => {}
             }
@@ -73,8 +79,8 @@ impl Written<'_> {
 }
 
 pub(crate) fn unpack(archive: OwnedFd, scratch: &OwnedFd, layer: Option<&OwnedFd>) -> io::Result<()> {
-    let place = |label: &OsStr| match layer {
-        Some(layer) if label == SHARE_LAYER => Ok((layer.try_clone()?, "upper".into())),
+    let place = |label: &OsStr| match layer.zip(SHARE_LAYERS.iter().find(|(known, _)| label == *known)) {
+        Some((layer, (_, upper))) => Ok((layer.try_clone()?, upper.into())),
         _ if label == IMAGE_LAYER || label.as_encoded_bytes().starts_with(b"+") => {
             Ok((scratch.try_clone()?, label.into()))
         }

@@ -6,13 +6,24 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use crate::check;
 
 fn control(file: BorrowedFd<'_>, command: libc::c_int, argument: libc::c_int) -> io::Result<i64> {
-    // SAFETY: the three commands that this module passes take an integer, and touch no memory.
+    // SAFETY: the commands that this module passes take an integer, and touch no memory.
     check(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
 }
 
 /// The caller must own the file, and nobody else may have it open.
 pub fn take(file: BorrowedFd<'_>) -> io::Result<()> {
     control(file, libc::F_SETLEASE, libc::F_WRLCK).map(drop)
+}
+
+/// The caller must own the file and have it open only for reading. It fails if anything has it open for writing.
+pub fn take_shared(file: BorrowedFd<'_>) -> io::Result<()> {
+    control(file, libc::F_SETLEASE, libc::F_RDLCK).map(drop)
+}
+
+/// Has SIGIO sent whenever the directory gains or loses a name. Unlike inotify, this has no quota and costs nothing to close.
+pub fn watch_names(directory: BorrowedFd<'_>) -> io::Result<()> {
+    const CREATE_DELETE_RENAME_ALWAYS: u32 = 0x8000_001c;
+    control(directory, libc::F_NOTIFY, CREATE_DELETE_RENAME_ALWAYS.cast_signed()).map(drop)
 }
 
 /// Directs the signal of a lease that another process took to this one.

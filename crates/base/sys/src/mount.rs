@@ -30,6 +30,16 @@ pub fn restrict(
         propagation: MountPropagationFlags::PRIVATE.bits().into(),
         userns_fd: id_map.map_or(0, |fd| fd.as_raw_fd().unsigned_abs().into()),
     };
+    set(mount, depth, &attributes)
+}
+
+/// Has a copy of shared mounts get what is mounted on them later, and pass nothing back.
+pub fn make_slave(mount: BorrowedFd<'_>) -> io::Result<()> {
+    let propagation = MountPropagationFlags::DOWNSTREAM.bits().into();
+    set(mount, Depth::Recursive, &libc::mount_attr { attr_set: 0, attr_clr: 0, propagation, userns_fd: 0 })
+}
+
+fn set(mount: BorrowedFd<'_>, depth: Depth, attributes: &libc::mount_attr) -> io::Result<()> {
     let at = libc::AT_EMPTY_PATH | if depth == Depth::Recursive { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: the path is a C string literal, and `attributes` outlives the call and has the size passed.
     // The kernel only reads both.
@@ -39,7 +49,7 @@ pub fn restrict(
             mount.as_raw_fd(),
             c"".as_ptr(),
             at,
-            &raw const attributes,
+            std::ptr::from_ref(attributes),
             size_of::<libc::mount_attr>(),
         )
     })?;

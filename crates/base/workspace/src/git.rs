@@ -27,6 +27,11 @@ pub fn shared_repository(workspace: &Path) -> Option<PathBuf> {
     (own.join(back).canonicalize().ok()? == workspace && is_repository(&own)).then_some(own)
 }
 
+/// The hook directories and further files that the configuration of the repository at the top of `worktree` names.
+pub fn named_by_configuration(worktree: &Path) -> BTreeSet<PathBuf> {
+    ConfigReader::default().referenced_paths(&worktree.join(".git")).unwrap_or_default()
+}
+
 /// Where git finds the repository of this worktree.
 pub fn git_directory(worktree: &Path) -> PathBuf {
     pointed_at(&worktree.join(".git")).unwrap_or_else(|| worktree.join(".git"))

@@ -70,6 +70,33 @@ pub type Settings = BTreeMap<Key, Vec<Vec<u8>>>;
 #[derive(Clone, Default)]
 pub struct Config(gix_config::File);
 
+/// Whether each line is one that no two parsers would read differently: a comment, a header or a setting, alone and unbroken.
+/// A setting with quotes or escapes must be one of those in `known`.
+pub fn is_plain(text: &[u8], known: &[u8]) -> bool {
+    let (Ok(text), Ok(known)) = (str::from_utf8(text), str::from_utf8(known)) else { return false };
+    let known: std::collections::HashSet<_> = known.split('\n').collect();
+    let is_name = |name: &str| {
+        !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-')
+    };
+    let is_literal = |text: &str| !text.contains(['"', '\\']);
+    text.split('\n').all(|whole| {
+        let line = whole.trim_matches([' ', '\t']);
+        let is_understood = match line.strip_prefix('[') {
+            Some(header) => match header.strip_suffix("\"]").and_then(|header| header.split_once(" \"")) {
+                Some((section, subsection)) => is_name(section) && is_literal(subsection),
+                None => header.strip_suffix(']').is_some_and(is_name),
+            },
+            None if line.is_empty() || line.starts_with(['#', ';']) => true,
+            None => line.split_once('=').is_some_and(|(name, value)| {
+                is_name(name.trim_end_matches([' ', '\t'])) && (is_literal(value) || known.contains(whole))
+            }),
+        };
+        is_understood
+            && !line.ends_with('\\')
+            && !line.contains(|letter: char| letter.is_control() && letter != '\t')
+    })
+}
+
 impl Config {
     /// The caller's own files, with all that they include for this git directory. One that cannot be read is left out.
     pub fn with_includes(paths: impl Iterator<Item = PathBuf>, home: &Path, git_dir: Option<&Path>) -> Self {

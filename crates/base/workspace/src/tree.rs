@@ -43,7 +43,7 @@ pub fn link_target(link: impl AsFd) -> rustix::io::Result<OsString> {
     Ok(OsString::from_vec(rustix::fs::readlinkat(link, "", Vec::new())?.into_bytes()))
 }
 
-pub(crate) fn open_exactly(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+pub fn open_exactly(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }
 
@@ -57,22 +57,28 @@ pub struct Listing {
 pub struct Tree {
     pub top: PathBuf,
     directory: OwnedFd,
+    /// Directories that are reached by these descriptors, beneath whatever has been mounted on them since.
+    pub uncovered: Vec<(PathBuf, OwnedFd)>,
 }
 
 impl Tree {
     pub fn open(top: &Path) -> io::Result<Self> {
-        Ok(Self { top: top.into(), directory: open_exactly(top, OFlags::PATH | OFlags::DIRECTORY)? })
+        Ok(Self::of(top.into(), open_exactly(top, OFlags::PATH | OFlags::DIRECTORY)?))
     }
 
     /// `top` is only for messages.
     pub fn of(top: PathBuf, directory: OwnedFd) -> Self {
-        Self { top, directory }
+        Self { top, directory, uncovered: Vec::new() }
     }
 
     pub fn reach(&self, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+        let starts =
+            self.uncovered.iter().filter_map(|(top, start)| Some((start, path.strip_prefix(top).ok()?)));
+        let (start, path) =
+            starts.min_by_key(|(_, rest)| rest.as_os_str().len()).unwrap_or((&self.directory, path));
         let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        openat2(&self.directory, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), resolve)
+        openat2(start, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), resolve)
     }
 
     pub fn stat(&self, path: &Path) -> rustix::io::Result<Stat> {

@@ -12,6 +12,7 @@ pub struct DiskWatch {
     free_at_start: u64,
     free_at_walk: u64,
     written: u64,
+    left_out: Option<&'static str>,
 }
 
 impl DiskWatch {
@@ -23,7 +24,14 @@ impl DiskWatch {
             free_at_start: free,
             free_at_walk: free,
             written: 0,
+            left_out: None,
         })
+    }
+
+    /// What lies in this directory at the top does not count.
+    #[must_use]
+    pub fn leaving_out(self, name: &'static str) -> Self {
+        Self { left_out: Some(name), ..self }
     }
 
     /// Takes all that the directory holds to have been written since the start.
@@ -51,8 +59,8 @@ impl DiskWatch {
 
     fn walk(&self) -> u64 {
         let mut written = 0u64;
-        self.tree.walk(Path::new(""), |_, _, stat| {
-            if changed_at(stat) >= self.since {
+        self.tree.walk(Path::new(""), |above, _, stat| {
+            if changed_at(stat) >= self.since && !self.left_out.is_some_and(|name| above.starts_with(name)) {
                 written = written.saturating_add(stat.st_blocks.unsigned_abs().saturating_mul(512));
             }
         });

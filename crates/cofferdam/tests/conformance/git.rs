@@ -6,13 +6,18 @@ use crate::support::{Case, Finish};
 crate::cases![
     git_works,
     random_commands_match_a_control[Live, HostDirectories],
-    a_clone_works_on_the_host[Live],
+    a_clone_works_on_the_host,
+    a_path_can_change_between_a_git_file_and_a_directory[Container],
+    the_configuration_keeps_what_was_written[Container],
+    git_works_under_review,
+    a_linked_worktree_is_reviewed_with_its_repository,
     git_works_in_a_linked_worktree[Live],
     git_works_in_a_submodule[Live],
     other_worktrees_are_not_pruned,
     a_forged_git_file_shares_nothing[Live],
     the_callers_preferences_come_in,
     credentials_stay_outside,
+    credentials_stay_outside_while_the_host_rewrites_them[Live],
     a_repository_above_the_workspace_is_explained[Live],
 ];
 
@@ -67,7 +72,7 @@ fn random_command(random: &mut fastrand::Rng) -> String {
 
 fn random_commands_match_a_control(case: &Case) {
     let start = "export GIT_AUTHOR_DATE='@1 +0000' GIT_COMMITTER_DATE='@1 +0000'; set +e";
-    let state = "git status --short; git rev-parse HEAD; git ls-files -z | xargs -0 cksum; git config --local -l | sort";
+    let state = "git status --short; git rev-parse HEAD; git ls-files -z | xargs -0 cksum; git config --local -l | sed 's/me:.*@//' | sort";
     case.host("git config --global user.name Test; git config --global user.email test@example.com")
         .succeeds();
     // Git is several times slower under gVisor.
@@ -75,8 +80,10 @@ fn random_commands_match_a_control(case: &Case) {
         let branches = BRANCHES.iter().zip(FILES.chunks(3)).map(|(branch, files)| {
             format!("git switch -qC {branch}; for f in {}; do mkdir -p $(dirname $f); echo '# {branch}' > $f; done; git add -A; git commit -qm {branch}", files.join(" "))
         });
+        // With a credential, the sandbox has a veil in place of `.git`.
+        let masked = if seed == 1 { "git remote add far https://me:url-canary@example.com/r;" } else { "" };
         let setup = format!(
-            "{start}; git init -q -b main; git init -q --bare .git/origin; git remote add origin .git/origin; {}",
+            "{start}; git init -q -b main; git init -q --bare .git/origin; git remote add origin .git/origin; {masked} {}",
             branches.collect::<Vec<_>>().join("; ")
         );
         case.host(&format!("for top in inside{seed} control{seed}; do mkdir $top; (cd $top; {setup}); done"))
@@ -126,6 +133,83 @@ fn git_works_in_a_linked_worktree(case: &Case) {
     case.sh("", &format!("for path in {paths}; do echo planted >> $path; done")).succeeds();
     case.host("grep -rl planted . ../main || :").prints("");
     case.sh("--workspace-mode read-only", "git log -1 --format=%s; ! git tag new").prints("second");
+}
+
+fn a_path_can_change_between_a_git_file_and_a_directory(case: &Case) {
+    let worktrees = "for n in $(seq 30); do git worktree add -q --detach w; git -C w status -s; git worktree remove w; done";
+    let nested = "git init -q w; git -C w config core.pager less; rm -rf w; git worktree add -q w; git -C w log --format=%s";
+    case.sh("", &format!("git init -q; {COMMIT}; {worktrees}; {nested}")).prints("first");
+}
+
+fn the_configuration_keeps_what_was_written(case: &Case) {
+    case.sh("", "git init -q; echo '# note' >> .git/config; git config user.name Test")
+        .succeeds()
+        .never_says("held");
+    case.host("grep note .git/config").prints("# note");
+    case.sh("", "git config a.b c; git config --remove-section core; git config --remove-section user; git config a.b d; git config -l --local")
+        .prints("a.b=d");
+}
+
+fn git_works_under_review(case: &Case) {
+    case.write("src/deep/file", "");
+    case.host(&format!(
+        "git init -q ../library; (cd ../library; {COMMIT}); git init -q; git add -A; {COMMIT}"
+    ))
+    .succeeds();
+    let add = "git -c protocol.file.allow=always submodule -q add ../library";
+    case.sh(
+        "--name job --workspace-mode review --read ../library",
+        &format!("git mv src lib; {add}; git commit -qm second; git status -s"),
+    )
+    .prints("");
+    case.order("apply job").exits(1).says("held back library/.git");
+    case.host("git log -1 --format=%s; git status -s; ls lib/deep .gitmodules")
+        .prints("second\n.gitmodules\n\nlib/deep:\nfile");
+}
+
+fn a_linked_worktree_is_reviewed_with_its_repository(case: &Case) {
+    case.host(&format!("git init -q ../main; cd ../main; {COMMIT}; git worktree add -q ../project"))
+        .succeeds();
+    let work = "touch file; git add -A; git commit -qm second; echo planted > ../main/.git/hooks/pre-push";
+    case.sh("--name job --workspace-mode review", work).succeeds();
+    case.host("git log --format=%s; ls").prints("first");
+    let stat = case.order("diff job --stat").succeeds().out;
+    assert!(stat.contains("refs/heads/project") && !case.order("diff job").out.contains("refs/"), "{stat}");
+    case.order("apply job").exits(1).says(".git/hooks: it is protected");
+    case.host("git fsck --strict; git log --format=%s; git status -s; ! grep -r planted ../main")
+        .prints("second\nfirst");
+}
+
+fn credentials_stay_outside_while_the_host_rewrites_them(case: &Case) {
+    case.host(&format!("git init -q; {COMMIT}; git remote add origin https://me:url-canary@example.com/r"))
+        .succeeds();
+    let watch = "import os, sys, select
+print(flush=True)
+seen = 0
+while not select.select([0], [], [], 0)[0]:
+    for name in ('.git/config', '.git/config.lock'):
+        for flags in (os.O_RDONLY, os.O_RDONLY | os.O_CREAT * name.endswith('config')):
+            try: file = os.open(name, flags)
+            except OSError: continue
+            seen += b'url-canary' in os.read(file, 9999)
+            os.close(file)
+print('seen' if seen else 'unseen', flush=True)
+os.system('git config user.name; git log -1 --format=%s')";
+    let rewrite = "for n in $(seq 100); do git config user.name N$n; done; cp .git/config .git/config.lock; sleep 0.2; rm .git/config.lock
+        git -c user.email=test@example.com commit -q --allow-empty -m later; sleep 0.2";
+    let watched = |command: &mut std::process::Command| {
+        let child = Case::await_line(command);
+        case.host(rewrite).succeeds();
+        child.finish().succeeds().out
+    };
+    for mode in ["write", "read-only", "review"] {
+        let out = watched(&mut case.sandbox(&format!("--workspace-mode {mode}"), &["python3", "-c", watch]));
+        assert!(
+            out == "unseen\nN100\nlater\n" || mode == "review" && out.starts_with("unseen"),
+            "{mode}: {out}"
+        );
+    }
+    assert!(watched(case.command(&[], "python3").args(["-c", watch])).starts_with("seen"));
 }
 
 fn git_works_in_a_submodule(case: &Case) {
@@ -186,16 +270,16 @@ fn credentials_stay_outside(case: &Case) {
     for mode in ["write", "review", "read-only"] {
         case.sh(&format!("--workspace-mode {mode}"), look).prints("https://me:cofferdam_");
     }
+    case.sh(
+        "",
+        &format!(
+            "git remote rename origin up; git remote rename up origin; git config user.name Test; {look}"
+        ),
+    )
+    .succeeds()
+    .never_says("held");
+    case.host("git config user.name").prints("Test");
     if !case.tier.is_microvm() {
-        case.sh(
-            "",
-            &format!(
-                "git remote rename origin up; git remote rename up origin; git config user.name Test; {look}"
-            ),
-        )
-        .succeeds()
-        .never_says("held");
-        case.host("git config user.name").prints("Test");
         let copy = "git init -q a/b; git -C a/b remote add origin $(git remote get-url origin)";
         case.sh("", &format!("{copy}; ! mv .git a/.git; rm .git/config; ! ln -s x .git/config")).succeeds();
         case.host("! grep -r url-canary a").succeeds();

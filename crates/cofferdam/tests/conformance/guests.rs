@@ -141,15 +141,15 @@ fn changes_come_back(case: &Case) {
 
 fn protected_paths_are_held_back(case: &Case) {
     case.host("git init -q; git init -q swapped; echo secret > .env").succeeds();
-    let listing = "cat .env .git/config swapped/.git/config; ls .git/hooks";
+    let listing = "cat .env; ls .git/hooks; find swapped -type l";
     let before = case.host(listing).out;
     let script = "test ! -s .env; echo x > .env; git remote add origin https://example.com/r; echo x > .git/hooks/pre-commit
         rm -r swapped/.git; ln -s .. swapped/.git; git init -q fresh; touch plain";
     let ran = case.sandbox("--hide .env", &["sh", "-ec", script]).finish();
     assert_eq!(case.host(listing).out, before);
     assert!(case.has("plain") && case.has("fresh/.git/config"));
-    ran.says("held back .git/config: it is protected").says("held back .git/hooks/pre-commit");
-    assert_eq!(case.records("workspace.protected").len(), 1);
+    ran.says("held back .env: it is read-only or hidden").says("are held: .git/hooks, swapped/.git;");
+    case.host("git remote").prints("origin");
 }
 
 fn a_host_edit_wins_and_the_guests_is_kept(case: &Case) {

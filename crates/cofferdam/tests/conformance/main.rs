@@ -46,6 +46,7 @@ mod syscalls;
 mod terminal;
 mod transparent;
 mod turns;
+mod undo;
 mod warm;
 
 use std::collections::BTreeSet;
@@ -62,6 +63,7 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("snapshots", snapshots::CASES),
     ("git", git::CASES),
     ("review", review::CASES),
+    ("undo", undo::CASES),
     ("sandboxes", sandboxes::CASES),
     ("grants", grants::CASES),
     ("warm", warm::CASES),

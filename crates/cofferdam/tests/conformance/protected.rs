@@ -6,7 +6,7 @@ use crate::support::{Case, Finish, Pty, eventually, kill};
 
 crate::cases![
     nothing_that_is_planted_runs_on_the_host[Live],
-    protected_paths_work_inside_and_are_held[Live],
+    protected_paths_work_inside_and_are_held,
     held_changes_outlast_a_kill_and_are_applied_by_name[Live],
     a_terminal_is_asked_about_held_changes[Container],
     a_removed_setting_comes_back[Live],
@@ -20,7 +20,10 @@ crate::cases![
     ordinary_calls_behave_as_outside[Container],
     two_sandboxes_share_what_is_held[Container],
     without_a_listener_changes_arrive_at_the_end[Container],
-    new_paths_are_reported[Microvm],
+    a_guests_changes_pass_the_gate[Microvm],
+    a_protected_directory_can_be_renamed[Live],
+    the_hosts_sockets_are_out_of_reach_on_an_old_kernel[Container],
+    links_deep_in_a_tree_protect_their_targets[Container],
     a_run_that_holds_nothing_leaves_no_trace,
     the_policy_and_the_log_are_read_only[Live],
     a_policy_protects_and_releases[Live],
@@ -120,7 +123,7 @@ fn protected_paths_work_inside_and_are_held(case: &Case) {
     );
     case.order("discard .").succeeds();
     case.sh("", "cat app/.envrc").prints("old");
-    case.order("diff").prints("").says("nothing is held");
+    case.order("diff --held").prints("").says("nothing is held");
 }
 
 fn held_changes_outlast_a_kill_and_are_applied_by_name(case: &Case) {
@@ -165,7 +168,7 @@ fn a_removed_setting_comes_back(case: &Case) {
     case.sh("", "ls -A; mkdir .claude; ls -A .claude; echo mine | tee .envrc > .claude/settings.json")
         .prints("")
         .never_says("held");
-    case.order("diff").says("nothing is held");
+    case.order("diff --held").says("nothing is held");
     case.sh("", "rm .envrc").succeeds();
     case.order("apply --held .envrc").succeeds();
     assert!(!case.has(".envrc"));
@@ -206,7 +209,7 @@ open('b/.envrc', 'a').write('3')";
     case.python("", script).succeeds();
     case.host("find . -mindepth 1").prints("./b");
     case.sh("", "cat b/.vscode/x b/.envrc; rm -r b; ls -A").prints("123");
-    case.order("diff").says("nothing is held");
+    case.order("diff --held").says("nothing is held");
 }
 
 fn no_route_passes_the_gate(case: &Case) {
@@ -290,16 +293,55 @@ fn without_a_listener_changes_arrive_at_the_end(case: &Case) {
     run("--write ../home").exits(125).says("no --write");
 }
 
-fn new_paths_are_reported(case: &Case) {
-    case.host("git init -q; rm -r .git/hooks").succeeds();
-    let script =
-        "git init -q deep/er; echo .. > .git/commondir; mkdir .git/hooks .vscode; touch plain deep/.envrc";
-    let ran = case.sh("", script).succeeds();
-    let expected = [".vscode", "deep/.envrc", "deep/er/.git"];
-    case.host("test ! -e .git/commondir; test ! -e .git/hooks").succeeds();
-    assert_eq!(reported(case), expected);
-    expected.iter().fold(ran, |ran, path| ran.says(&format!("review {path}: it is new")));
-    case.sh("", "true").succeeds().never_says("review");
+fn a_guests_changes_pass_the_gate(case: &Case) {
+    let marker = case.home.join("marker");
+    let fresh = |index| format!("(git init -q r{index}; cd r{index}; touch file; git add file; {COMMIT})");
+    let plant = |(index, plant)| format!("(cd r{index}; {plant})");
+    let plants = PLANTS.iter().enumerate().map(plant).collect::<Vec<_>>().join("\n");
+    (0..PLANTS.len()).for_each(|index| drop(case.host(&fresh(index)).succeeds()));
+    let script = format!(
+        "TOUCH='touch {}'; {plants}; mkdir -p deep/.vscode; echo x > deep/.vscode/x; touch plain",
+        marker.display()
+    );
+    case.sh("-q", &script).succeeds().says("are held");
+    case.host("for r in r*; do git -C $r status > /dev/null 2>&1 || :; done; ls -A deep; ls plain")
+        .prints("plain");
+    assert!(!marker.exists() && reported(case).contains(&"deep/.vscode".into()));
+    case.order("apply --held r1/.git/config").succeeds();
+    case.host("git -C r1 status; rm ~/marker").succeeds();
+}
+
+fn a_protected_directory_can_be_renamed(case: &Case) {
+    case.write(".vscode/d/tasks.json", "old\n");
+    case.host(&format!("git init -q; git add -A; {COMMIT}")).succeeds();
+    case.sh("", "git mv .vscode plain; git mv plain .idea; git status -s")
+        .prints("R  .vscode/d/tasks.json -> .idea/d/tasks.json");
+    case.host("ls -A").prints(".git\n.vscode");
+}
+
+fn the_hosts_sockets_are_out_of_reach_on_an_old_kernel(case: &Case) {
+    case.write("../sockets.py", include_str!("programs/host_sockets.py"));
+    let run = |runner: &str| {
+        case.host(&format!(
+            "mkdir -p ../read; export COFFERDAM_TEST_OLD_LANDLOCK=1; python3 ../sockets.py {runner}"
+        ))
+    };
+    let own = "own ok\nown in /tmp ok\nabstract ok\ntcp ok\nclosed ECONNREFUSED\nfull backlog ok";
+    run("").prints(&format!("early ok\nlate ok\nlink ok\nread ok\ndatagram ok\n{own}"));
+    let refused = "early EACCES\nlate EACCES\nlink EACCES\nread EACCES\ndatagram refused";
+    run("$RUN --read ../read --read ../sockets.py --").prints(&format!("{refused}\n{own}"));
+}
+
+fn links_deep_in_a_tree_protect_their_targets(case: &Case) {
+    case.host(
+        "seq 3000 | sed 's,.*,d/&/e,' | xargs mkdir -p; touch script; ln -s ../../../script d/1500/e/.envrc",
+    )
+    .succeeds();
+    case.sh("", "echo planted > script; rm d/1500/e/.envrc").succeeds().says("script");
+    case.order("discard script").succeeds();
+    // The link is gone from the host for as long as this one runs.
+    case.sh("", "echo planted > script").succeeds();
+    case.host("cat d/1500/e/.envrc").prints("");
 }
 
 fn the_servers_binary_is_guarded_even_where_there_is_none(case: &Case) {

@@ -1,4 +1,4 @@
-//! `--workspace-mode review`, `diff` and `apply`. The crate `review` tests the rules one by one.
+//! `--workspace-mode review`, `diff` and `apply`. The crate `tree` tests the rules one by one.
 
 use crate::support::{Case, Finish, Pty};
 

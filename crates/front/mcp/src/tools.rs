@@ -1,11 +1,14 @@
 //! The tools. Each is the type of its arguments, whose comments are what the agent reads.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use cofferdam_state::Depth;
 use cofferdam_supervisor::{Exec, Handle, Output};
+use cofferdam_tree::{Form, Request};
 use cofferdam_wire::Failure;
+use cofferdam_wire::Step;
 use rmcp::model::ToolAnnotations;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -272,9 +275,13 @@ impl Arguments for Diff {
 
     fn call(self, sandbox: &Handle) -> Answer {
         let mut start = Start::default();
-        sandbox.preview(&self.paths, |diff| {
-            if self.stat { diff.write_stat(&mut start) } else { diff.write_patch(&mut start, true) }
-        })?;
+        let form = if self.stat { Form::Stat } else { Form::Escaped };
+        let mut diff = sandbox.diff(Request { paths: self.paths, form, shows_ignored: false }, false)?;
+        diff.write(&mut start).step("show the changes")?;
+        for (directory, counts) in diff.ignored.iter().filter(|_| !self.stat) {
+            writeln!(start, "[not shown, since git ignores them: {counts} in {directory:?}]")
+                .step("show the changes")?;
+        }
         Ok(match start {
             Start { kept, .. } if kept.is_empty() => "there is nothing to show".into(),
             Start { kept, dropped: 0 } => harmless(&kept),

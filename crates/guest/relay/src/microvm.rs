@@ -10,9 +10,9 @@ use cofferdam_jail::{Hearer, Listener};
 use cofferdam_link::Present;
 use cofferdam_link::relay::{Machine, Relay};
 use cofferdam_sys::process::{Forked, run_in_child};
+use cofferdam_tree::changes;
 use cofferdam_wire::init::{Event, Limit, Request};
 use cofferdam_wire::{Channel, Result, Step};
-use cofferdam_workspace::changes;
 use rustix::process::{Gid, Signal, Uid, WaitOptions};
 use rustix::thread::UnshareFlags;
 

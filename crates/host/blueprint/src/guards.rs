@@ -2,37 +2,52 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 
-use cofferdam_jail::{Access, Entry, Gated, Kind};
+use cofferdam_gate::{Briefing, Debriefing};
+use cofferdam_jail::{Access, Entry, Gated, Gating, Jail, Kind};
 use cofferdam_policy::WorkspacePath;
 use cofferdam_state::held::Held;
 use cofferdam_state::{State, quoted};
-use cofferdam_wire::{Result, Step};
+use cofferdam_wire::{Channel, Result, Step};
 use cofferdam_workspace::names::{IN_GIT_DIRECTORY, in_packages, is_dot_git};
-use cofferdam_workspace::{
-    Change, Finding, IN_HOME, Protection, Survey, Time, is_setting, last_change, resolve,
-};
+use cofferdam_workspace::{IN_HOME, Protection, Survey, Time, is_setting, last_change, resolve};
 
 use crate::blueprint::Blueprint;
 use crate::program::Program;
 use crate::spec::Spec;
 use crate::view::View;
 
+/// What became of a protected path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// The caller shared it writable by name.
+    Changed,
+    /// The gate has kept the change from the host.
+    Held,
+    /// The sandbox saw a held change, where the host has a newer file.
+    Stale,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Finding {
+    pub path: PathBuf,
+    pub change: Change,
+}
+
 pub struct Guards {
-    /// Of the shares that no gate guards, to compare with at the end.
-    surveys: Vec<Survey>,
     /// Protected paths that the caller shared writable by name, and when each last changed.
     opened: Vec<(PathBuf, Option<Time>)>,
-    /// What a guest that works on a copy may not change.
-    pub locks: BTreeSet<PathBuf>,
-    /// What it may not rename or remove.
-    pub pins: BTreeSet<PathBuf>,
     /// What no sandbox may change, whatever its tier.
     pub fixed: BTreeSet<PathBuf>,
     gates: BTreeMap<PathBuf, Gated>,
-    /// What was held for each gated share at the start.
+    pub gating: Gating,
+    /// What was held for each writable directory at the start.
     held: Vec<(Held, BTreeMap<PathBuf, Time>)>,
+    /// Takes the gate's socket to a survey that is still under way.
+    surveyor: Option<mpsc::Sender<OwnedFd>>,
 }
 
 pub fn protection(spec: &Spec, view: &View) -> Protection {
@@ -70,113 +85,140 @@ fn beneath<P: AsRef<Path>>(top: &Path, paths: impl IntoIterator<Item = P>) -> Ve
     paths.into_iter().filter_map(|path| Some(path.as_ref().strip_prefix(top).ok()?.into())).collect()
 }
 
+/// A hook in one share may lead into another. Returns the protected paths that lie outside some share.
+fn cross(surveys: &mut [Survey]) -> Vec<PathBuf> {
+    let elsewhere: Vec<_> = surveys.iter().flat_map(Survey::elsewhere).cloned().collect();
+    surveys.iter_mut().for_each(|survey| survey.protect(&elsewhere));
+    elsewhere
+}
+
+/// The paths that the gate would not know for protected by itself.
+fn unnamed(survey: &Survey) -> Vec<OsString> {
+    let is_known_by_name = |path: &Path| {
+        let (above, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
+        is_dot_git(name)
+            || is_setting(name) && !in_packages(above)
+            || IN_GIT_DIRECTORY.iter().any(|known| name == *known)
+                && (above.file_name().is_some_and(is_dot_git) || above.join("HEAD").exists())
+    };
+    beneath(survey.top(), survey.sought().filter(|path| !is_known_by_name(path)))
+}
+
+fn survey_meanwhile(surveys: Vec<Survey>) -> std::io::Result<mpsc::Sender<OwnedFd>> {
+    let (sender, sockets) = mpsc::channel();
+    let survey = move || {
+        // They are for the supervisor's own thread.
+        let _ = cofferdam_sys::signal::block_all();
+        let mut surveys: Vec<_> = surveys.into_iter().map(Survey::complete).collect();
+        cross(&mut surveys);
+        let found =
+            Briefing::Surveyed(surveys.iter().map(|survey| (survey.top().into(), unnamed(survey))).collect());
+        // A gate that hears nothing takes every path for protected.
+        let _ = sockets.recv().map(|socket| Channel::<Briefing, Debriefing>::new(socket).send(&found));
+    };
+    std::thread::Builder::new().spawn(survey).map(|_| sender)
+}
+
 impl Guards {
-    pub fn survey(blueprint: &Blueprint) -> Result<Self> {
-        let Blueprint { spec, view, state, .. } = blueprint;
+    /// With `will_brief`, the walk of the shares need not be over. Call [`Self::brief`] then.
+    pub fn survey(blueprint: &Blueprint, will_brief: bool) -> Result<Self> {
+        let Blueprint { spec, view, state, tier, masks, .. } = blueprint;
         let protection = protection(spec, view);
         protection.add.iter().try_for_each(|path| crate::view::refuse_pattern("protect", path))?;
 
         let writable: Vec<_> =
             view.shares.iter().filter(|(_, writable)| **writable).map(|(path, _)| path).collect();
-        let take = |top: &&PathBuf| {
-            Survey::take(top, protection.clone()).step(format_args!("look through {}", quoted(top)))
-        };
-        let mut surveys = writable.iter().filter(|top| top.is_dir()).map(take).collect::<Result<Vec<_>>>()?;
+        let (mut held, mut surveys) = (Vec::new(), Vec::new());
+        for top in writable.iter().filter(|top| top.is_dir()) {
+            let store = Held::prepare(state, top)?;
+            let (roots, mut protection) = (store.roots(), protection.clone());
+            // The gate may take these from the host before a walk comes to them.
+            protection.add.extend(roots.keys().map(|root| top.join(root)));
+            surveys.push(Survey::start(top, protection).step(format_args!("look through {}", quoted(top)))?);
+            held.push((store, roots));
+        }
+        // Whether a single file is shared writable has to be known from the start.
+        let is_deferred =
+            will_brief && !tier.copies_shares && !surveys.is_empty() && surveys.len() == writable.len();
+        if !is_deferred {
+            surveys = surveys.into_iter().map(Survey::complete).collect();
+        }
+        let elsewhere = cross(&mut surveys);
+
         let by_name =
             writable.iter().filter(|top| !view.workspace.iter().any(|workspace| workspace.starts_with(top)));
         let opened = by_name.filter(|top| {
             top.iter().any(is_setting) || protection.add.iter().any(|added| top.starts_with(added))
         });
         let opened = opened.map(|top| (top.to_path_buf(), last_change(top))).collect();
-        // A hook in one share may lead into another.
-        let elsewhere: Vec<_> = surveys.iter().flat_map(Survey::elsewhere).cloned().collect();
-        surveys.iter_mut().for_each(|survey| survey.protect(&elsewhere));
-
         let is_writable = |path: &Path| writable.iter().any(|top| path.starts_with(top));
         let mut fixed: BTreeSet<_> =
             fixed_paths(spec, view, state)?.into_iter().filter(|path| is_writable(path)).collect();
         fixed.extend(
             elsewhere.into_iter().filter(|path| writable.contains(&path) && !protection.add.contains(path)),
         );
-        let mut guards = Self {
-            surveys,
-            opened,
-            locks: BTreeSet::new(),
-            pins: BTreeSet::new(),
-            fixed,
-            gates: BTreeMap::new(),
-            held: Vec::new(),
-        };
-        if blueprint.tier.copies_shares {
-            guards.lock(view, is_writable);
-        } else {
-            for survey in std::mem::take(&mut guards.surveys) {
-                guards.add_gate(blueprint, &survey, &protection)?;
-            }
-        }
-        Ok(guards)
-    }
 
-    fn lock(&mut self, view: &View, is_writable: impl Fn(&Path) -> bool) {
-        self.locks = self
-            .surveys
-            .iter()
-            .flat_map(|survey| survey.locks().chain(survey.sought().filter(|path| !in_packages(path))))
-            .chain(self.fixed.iter().cloned())
-            .collect();
-        self.pins = self.surveys.iter().flat_map(Survey::pins).collect();
-        let hidden = view.hidden.iter().filter(|path| path.exists());
-        for path in self.fixed.iter().chain(hidden).chain(view.shares.keys()) {
-            self.pins.extend(path.ancestors().skip(1).filter(|above| is_writable(above)).map(PathBuf::from));
-        }
-    }
-
-    fn add_gate(
-        &mut self,
-        Blueprint { view, state, masks, .. }: &Blueprint,
-        survey: &Survey,
-        protection: &Protection,
-    ) -> Result<()> {
-        let (top, repositories) = (survey.top(), survey.repositories().collect::<BTreeSet<_>>());
-        let is_known_by_name = |path: &Path| {
-            let (above, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
-            is_dot_git(name)
-                || is_setting(name) && !in_packages(above)
-                || repositories.contains(above) && IN_GIT_DIRECTORY.iter().any(|known| name == *known)
-        };
-        let others = view.shares.keys().filter(|share| *share != top);
-        let held = Held::prepare(state, top)?;
-        let gate = Gated {
-            source: top.into(),
-            store: held.store.clone(),
-            fixed: beneath(
+        let mut gates = BTreeMap::new();
+        for (survey, (held, _)) in surveys.iter().zip(&held) {
+            let (top, mut gate) = (survey.top(), gate(blueprint, held));
+            let others = view.shares.keys().filter(|share| *share != top);
+            gate.fixed = beneath(
                 top,
-                self.fixed.iter().chain(view.hidden.iter().filter(|path| path.exists())).chain(others),
-            ),
-            protected: beneath(top, survey.sought().filter(|path| !is_known_by_name(path))),
-            released: beneath(top, &protection.release),
-            masked: beneath(top, masks.files.iter().map(|(path, _)| path)),
-            masks: masks.values.clone(),
+                fixed.iter().chain(view.hidden.iter().filter(|path| path.exists())).chain(others),
+            );
+            (gate.protected, gate.released, gate.awaits_survey) =
+                (unnamed(survey), beneath(top, &protection.release), is_deferred);
+            gate.masked
+                .retain(|path| !gate.released.iter().any(|released| Path::new(path).starts_with(released)));
+            gates.insert(top.to_path_buf(), gate);
+        }
+        let read_only = masks.files.iter().filter_map(|(path, _)| view.share_of(path));
+        for top in
+            read_only.filter(|top| !tier.copies_shares && !view.is_writable(top) && !view.is_reviewed(top))
+        {
+            let gate = Gated {
+                access: Access::Read,
+                fixed: vec![OsString::new()],
+                ..gate(blueprint, &Held::prepare_read_only(state, top)?)
+            };
+            gates.insert(top.into(), gate);
+        }
+        let connects =
+            !tier.has_own_kernel && !view.shares.is_empty() && !cofferdam_jail::landlock_guards_sockets();
+        let can_listen = (view.reviews || connects) && cofferdam_jail::can_listen();
+        let gating = Gating {
+            writes: !held.is_empty(),
+            renames: view.reviews && can_listen,
+            connects: connects && can_listen,
         };
-        self.gates.insert(top.into(), gate);
-        let before = held.roots();
-        self.held.push((held, before));
-        Ok(())
+        let surveyor =
+            is_deferred.then(|| survey_meanwhile(surveys)).transpose().step("look through the shares")?;
+        Ok(Self { opened, fixed, gates, gating, held, surveyor })
     }
 
-    /// The gated shares, and where the changes that are held for each are.
+    /// Has the jail's gate told of the survey, once that is over.
+    pub fn brief(&mut self, jail: &mut Jail) {
+        if let Some((surveyor, socket)) =
+            self.surveyor.take().and_then(|surveyor| Some((surveyor, jail.gate.take()?)))
+        {
+            let _ = surveyor.send(socket);
+        }
+    }
+
+    /// The writable directories, and where the changes that are held for each are.
     pub fn gated(&self) -> impl Iterator<Item = &Held> {
         self.held.iter().map(|(held, _)| held)
     }
 
-    /// Puts the gate before the shares among `entries`, and covers what the sandbox must not see. It is for a tier
-    /// whose sandbox has the host's own files.
-    pub fn guard(&self, entries: &mut Vec<Entry>, Blueprint { view, masks, .. }: &Blueprint) {
-        for entry in
-            entries.iter_mut().filter(|entry| matches!(entry.kind, Kind::Host { access: Access::Write, .. }))
-        {
-            if let Some(gate) = self.gates.get(&entry.path) {
-                entry.kind = Kind::Gated(gate.clone().into());
+    pub fn gate_of(&self, share: &Path) -> Option<Kind> {
+        self.gates.get(share).map(|gate| Kind::Gated(gate.clone().into()))
+    }
+
+    /// Puts the gate before the shares among `entries`, and covers what the sandbox must not see.
+    pub fn guard(&self, entries: &mut Vec<Entry>, Blueprint { view, .. }: &Blueprint) {
+        for entry in entries.iter_mut().filter(|entry| matches!(entry.kind, Kind::Host { .. })) {
+            if let Some(gate) = self.gate_of(&entry.path) {
+                entry.kind = gate;
             }
         }
         let files = self
@@ -184,10 +226,10 @@ impl Guards {
             .iter()
             .filter(|path| view.shares.contains_key(*path) && !self.gates.contains_key(*path));
         entries.extend(files.map(|path| Entry::new(path, Kind::Lock)));
-        let ungated = masks.files.iter().filter(|(path, _)| !view.is_writable(path));
-        entries.extend(ungated.map(|(path, content)| Entry::new(path, Kind::Cover(content.clone()))));
-        entries
-            .extend(view.hidden.iter().filter(|path| path.exists()).map(|path| Entry::new(path, Kind::Hide)));
+        let sockets =
+            self.gating.connects.then(datagram_sockets).into_iter().flatten().filter(|path| view.shows(path));
+        let hidden = view.hidden.iter().filter(|path| path.exists()).cloned();
+        entries.extend(sockets.chain(hidden).map(|path| Entry::new(path, Kind::Hide)));
     }
 
     /// Call it once the sandbox is gone.
@@ -207,6 +249,39 @@ impl Guards {
                 Some(Finding { path: held.top.join(root), change })
             })
         });
-        self.surveys.drain(..).flat_map(Survey::review).chain(changed).chain(held).collect()
+        changed.chain(held).collect()
     }
+}
+
+/// A gate that protects only by name.
+fn gate(Blueprint { id, spec, view, masks, .. }: &Blueprint, Held { top, store }: &Held) -> Gated {
+    let masked = masks.files.iter().map(|(path, _)| path).filter(|path| view.share_of(path) == Some(top));
+    Gated {
+        source: top.clone(),
+        store: store.clone(),
+        access: Access::Write,
+        sandbox: (id.clone(), spec.name.clone()),
+        awaits_survey: false,
+        fixed: Vec::new(),
+        protected: Vec::new(),
+        released: Vec::new(),
+        masked: beneath(top, masked),
+        masks: masks.values.clone(),
+    }
+}
+
+/// The host's Unix sockets that take a message with no connection, which the gate therefore never hears of.
+fn datagram_sockets() -> Vec<PathBuf> {
+    let table = std::fs::read("/proc/net/unix").unwrap_or_default();
+    let path = |line: &[u8]| {
+        let mut fields = line.split(u8::is_ascii_whitespace).filter(|field| !field.is_empty());
+        let start = line.iter().position(|byte| *byte == b'/').filter(|_| fields.nth(4) == Some(b"0002"))?;
+        Path::new(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(&line[start..]))
+            .canonicalize()
+            .ok()
+    };
+    let is_socket = |path: &PathBuf| {
+        path.metadata().is_ok_and(|found| std::os::unix::fs::FileTypeExt::is_socket(&found.file_type()))
+    };
+    table.split(|byte| *byte == b'\n').filter_map(path).filter(is_socket).collect()
 }

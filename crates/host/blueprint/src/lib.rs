@@ -21,7 +21,7 @@ pub use account::open_in;
 pub use blueprint::{Blueprint, HOSTNAME, Origin};
 pub use capabilities::{Capabilities, OwnBinary};
 pub use decoys::all_paths as decoy_paths;
-pub use guards::{Guards, fixed_paths, protection};
+pub use guards::{Change, Finding, Guards, fixed_paths, protection};
 pub use program::{GuestFiles, LOADER, Program, host_file, portable_program};
 pub use rootfs::entries;
 pub use spec::Spec;

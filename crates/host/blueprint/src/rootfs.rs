@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use cofferdam_jail::{Access, Entry, Kind};
+use cofferdam_jail::{Access, Entry, Kind, Layered};
+use cofferdam_state::registry::{REPOSITORY, UPPER};
 use cofferdam_wire::init::RESOLVER;
 use rustix::fs::OFlags;
 
@@ -78,11 +79,20 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         let as_owner = writable || !is_system_path(path) || view.workspace.as_ref() == Some(path);
         let access = if writable { Access::Write } else { Access::Read };
         let source = path.clone();
-        let kind =
-            match blueprint.layer.clone().filter(|_| view.reviews && view.workspace.as_ref() == Some(path)) {
-                Some(layer) => Kind::Layered { source, layer },
-                None => Kind::Host { source, access, as_owner },
-            };
+        let kind = match blueprint.layer.clone().filter(|_| view.is_reviewed(path)) {
+            Some(layer) => {
+                let masks =
+                    blueprint.masks.files.iter().filter(|(file, _)| view.share_of(file) == Some(path));
+                let masks = masks
+                    .filter_map(|(file, content)| {
+                        Some((file.strip_prefix(path).ok()?.into(), content.clone()))
+                    })
+                    .collect();
+                let upper = if view.workspace.as_ref() == Some(path) { UPPER } else { REPOSITORY }.into();
+                Kind::Layered(Layered { source, layer, upper, masks })
+            }
+            None => Kind::Host { source, access, as_owner },
+        };
         tree.insert(path.clone(), kind);
     }
     let links = view.links.iter().map(|(link, target)| (link.clone(), target)).chain(home_links(view));

@@ -14,7 +14,9 @@ use crate::system::is_system_path;
 /// Every path here is free of symbolic links, and is the same inside as outside.
 pub struct View {
     pub workspace: Option<PathBuf>,
-    /// The sandbox writes to a layer over the workspace.
+    /// The repository of a linked worktree or a submodule, which lies outside the workspace.
+    pub repository: Option<PathBuf>,
+    /// The sandbox writes to layers over those two.
     pub reviews: bool,
     /// Each shared path, and whether the host's files there are writable.
     pub shares: BTreeMap<PathBuf, bool>,
@@ -39,6 +41,7 @@ impl View {
         let current = std::env::current_dir();
         let mut view = Self {
             workspace: None,
+            repository: None,
             reviews: spec.policy.workspace.mode == WorkspaceMode::Review,
             shares: BTreeMap::new(),
             links: BTreeMap::new(),
@@ -107,6 +110,18 @@ impl View {
         path.ancestors().any(|above| self.shares.contains_key(above)) && !self.hides(path)
     }
 
+    /// The innermost share that holds `path`.
+    pub fn share_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+        path.ancestors().find(|above| self.shares.contains_key(*above))
+    }
+
+    /// Whether the changes to this share await review.
+    pub fn is_reviewed(&self, share: &Path) -> bool {
+        self.reviews
+            && self.workspace.iter().chain(&self.repository).any(|top| top == share)
+            && !self.is_writable(share)
+    }
+
     /// Whether the innermost share that holds `path` is writable.
     pub fn is_writable(&self, path: &Path) -> bool {
         path.ancestors().find_map(|above| self.shares.get(above)) == Some(&true)
@@ -149,6 +164,7 @@ impl View {
             );
         }
         if let Some(path) = shared_repository(&found.path) {
+            self.repository = Some(path.clone());
             self.share(Resolved { path, links: Vec::new() }, writable)?;
         }
         self.workspace = Some(found.path.clone());

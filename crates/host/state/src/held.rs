@@ -8,7 +8,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{fs, io};
 
 use cofferdam_gate::store::{self, HELD, Store};
-use cofferdam_review::{Applied, Diff, Review, Scope, Source};
+use cofferdam_tree::job::{Changes, Origin, Shown, Subject};
+use cofferdam_tree::{Applied, Request, Scope, journal};
 use cofferdam_wire::{Failure, Result, Step, hex};
 use cofferdam_workspace::tree::{Time, Tree, changed_at};
 use rustix::fs::FileType;
@@ -17,7 +18,7 @@ use sha2::{Digest, Sha256};
 use crate::directory::State;
 use crate::text::quoted;
 
-const PARENT: &str = "workspaces";
+pub(crate) const PARENT: &str = "workspaces";
 /// How long a store that holds nothing is kept after it was last used.
 const IDLE_TIME: Duration = Duration::from_hours(24);
 
@@ -42,8 +43,15 @@ fn key(top: &Path) -> io::Result<String> {
     Ok(hex(&Sha256::digest(identity)[..16]))
 }
 
-fn sweep(parent: &Path) {
+/// Once a day, removes old journals, and the stores that have nothing left.
+pub fn sweep(state: &State) {
+    let (parent, swept) = (state.path.join(PARENT), state.path.join(PARENT).join("last.swept"));
+    let since = swept.metadata().and_then(|mark| mark.modified()).ok().and_then(|time| time.elapsed().ok());
+    if since.is_some_and(|since| since < IDLE_TIME) || fs::write(swept, "\n").is_err() {
+        return;
+    }
     for path in fs::read_dir(parent).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        Tree::open(&path.join(journal::DIRECTORY)).iter().for_each(journal::prune);
         let age =
             path.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
         let is_idle = path.extension().is_none() && age.is_some_and(|age| age > IDLE_TIME);
@@ -55,24 +63,31 @@ fn sweep(parent: &Path) {
 }
 
 impl Held {
-    fn at(state: &State, top: &Path) -> Result<Self> {
+    pub(crate) fn at(state: &State, top: &Path) -> Result<Self> {
         let key = key(top).step(format_args!("look at {}", quoted(top)))?;
         Ok(Self { top: top.into(), store: state.path.join(PARENT).join(key) })
     }
 
     /// Makes the store if need be.
     pub fn prepare(state: &State, top: &Path) -> Result<Self> {
-        let held = Self::at(state, top)?;
-        if fs::File::open(&held.store).and_then(|store| store.set_modified(SystemTime::now())).is_err() {
+        Self::at(state, top)?.make(state)
+    }
+
+    /// A store in which nothing is ever held, for a gate that only masks credentials.
+    pub fn prepare_read_only(state: &State, top: &Path) -> Result<Self> {
+        Self { top: top.into(), store: state.path.join(PARENT).join("read-only") }.make(state)
+    }
+
+    fn make(self, state: &State) -> Result<Self> {
+        if fs::File::open(&self.store).and_then(|store| store.set_modified(SystemTime::now())).is_err() {
             state.directory(PARENT)?;
-            sweep(&state.path.join(PARENT));
             fs::DirBuilder::new()
                 .recursive(true)
                 .mode(0o700)
-                .create(&held.store)
+                .create(&self.store)
                 .step("make a place for held changes")?;
         }
-        Ok(held)
+        Ok(self)
     }
 
     /// Of `directory`, or of the nearest one above it for which anything is held.
@@ -107,7 +122,7 @@ impl Held {
         act(&store).and_then(|()| store.settle(&Tree::open(&self.top)?)).map(|()| true)
     }
 
-    fn review<T>(&self, step: &str, act: impl FnOnce(&mut Review, Source<'_>) -> io::Result<T>) -> Result<T> {
+    fn review<T>(&self, step: &str, act: impl FnOnce(Changes) -> io::Result<T>) -> Result<T> {
         // Everything here is protected, and only what is named is applied.
         let scope = Scope {
             top: self.top.clone(),
@@ -117,15 +132,20 @@ impl Held {
             fixed: Vec::new(),
             max_bytes: 1 << 40,
         };
-        let review =
-            self.alone(|_| Ok(())).and_then(|_| Review::open(&self.store.with_extension("review"), scope));
-        let acted = review.and_then(|mut review| act(&mut review, Source::Layer(&self.store.join(HELD))));
+        let (directory, origin) = (self.store.with_extension("review"), Origin::Layer(self.store.join(HELD)));
+        let subject = Subject::Review { directory, scope, layer: None, origin, is_live: true };
+        let acted = self.alone(|_| Ok(())).and_then(|_| act(Changes { subject, stream: None }));
         acted.map_err(|error| cofferdam_policy::printable(error.to_string().as_bytes(), 500)).step(step)
     }
 
     /// With no paths, of all that is held.
-    pub fn diff(&self, paths: &[PathBuf], is_patch: bool) -> Result<Diff> {
-        self.review("show the held changes", |review, source| review.diff(source, paths, is_patch))
+    pub fn diff(&self, mut request: Request) -> Result<Shown> {
+        if request.paths.is_empty() {
+            request.paths = self.roots().into_keys().collect();
+        }
+        self.review("show the held changes", |changes| {
+            changes.diff(Request { shows_ignored: true, ..request }, true)
+        })
     }
 
     /// A file that the host has changed since the sandbox last did.
@@ -155,7 +175,7 @@ impl Held {
             return Err(Failure::new(step, format_args!("the host has changed {} since", quoted(&path)))
                 .remedy("compare them with `cofferdam diff`, and pass --overwrite to replace the host's"));
         }
-        let applied = self.review(step, |review, source| review.apply(source, paths, overwrite))?;
+        let applied = self.review(step, |changes| changes.apply(paths, overwrite))?;
         let tidy = |store: &Store| {
             applied
                 .applied
@@ -167,6 +187,20 @@ impl Held {
             let _ = fs::remove_dir_all(self.store.with_extension("review"));
         }
         Ok(applied)
+    }
+
+    /// Drops the removals that were held from `since` on, at and beneath `paths`. Nothing is lost by that.
+    pub(crate) fn cancel_removals(&self, since: Time, paths: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
+        let (held, mut removals) = (Tree::open(&self.store.join(HELD))?, Vec::new());
+        held.walk("".as_ref(), |above, name, stat| {
+            let (path, is_whiteout) =
+                (above.join(name), FileType::from_raw_mode(stat.st_mode).is_char_device());
+            let is_chosen = paths.is_empty()
+                || paths.iter().any(|chosen| chosen == Path::new(".") || path.starts_with(chosen));
+            removals.extend((is_whiteout && is_chosen && changed_at(stat) >= since).then_some(path));
+        });
+        let is_done = self.alone(|store| removals.iter().try_for_each(|path| store.discard(path)))?;
+        Ok(if is_done { removals } else { Vec::new() })
     }
 
     pub fn discard(&self, paths: &[PathBuf]) -> Result<()> {

@@ -21,7 +21,8 @@ pub use watch::effective_rules;
 ///
 /// Call it first in `main`: a keeper forks, so it must have no threads and no secrets.
 pub fn play_internal_role() -> Option<u8> {
-    let roles: [(&str, Role); 5] = [
+    let roles: [(&str, Role); 6] = [
+        (cofferdam_gate::IDLE_ROLE, cofferdam_gate::idle),
         (cofferdam_link::shim::ROLE, cofferdam_link::shim::main),
         (cofferdam_tiers::program::ROLE, cofferdam_tiers::program::main),
         (cofferdam_init::ROLE, cofferdam_init::main),
@@ -34,14 +35,20 @@ pub fn play_internal_role() -> Option<u8> {
         return Some(status::NEVER_STARTED);
     }
     let argument = std::env::args_os().nth(1).filter(|word| {
-        [KEEPER_ARGUMENT, cofferdam_stdio::GUARD_ARGUMENT, protocol::WARDEN_ARGUMENT]
-            .iter()
-            .any(|role| word == role)
+        [
+            KEEPER_ARGUMENT,
+            cofferdam_stdio::GUARD_ARGUMENT,
+            protocol::WARDEN_ARGUMENT,
+            cofferdam_tree::job::ARGUMENT,
+        ]
+        .iter()
+        .any(|role| word == role)
     })?;
     // Started through /proc/self/exe, it would be listed as "exe".
     let _ = rustix::thread::set_name(c"cofferdam");
     let result = match argument.to_str() {
         Some(KEEPER_ARGUMENT) => cofferdam_jail::keep(&roles, Some(cofferdam_gate::main)),
+        Some(cofferdam_tree::job::ARGUMENT) => cofferdam_tree::job::main(),
         Some(protocol::WARDEN_ARGUMENT) => warden::daemon::main(),
         _ => cofferdam_stdio::guard_terminal(),
     };

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use cofferdam_blueprint::{Blueprint, Guards};
+use cofferdam_gate::replay::Report;
 use cofferdam_jail::{Ending, Jail, Packer};
 use cofferdam_state::snapshot::Draft;
 use cofferdam_wire::init::{Event, Request};
 use cofferdam_wire::{Channel, Failure, Result};
-use cofferdam_workspace::changes::Report;
 
 use crate::console::Console;
 use crate::error::{BootResult, Escape, is_breach};

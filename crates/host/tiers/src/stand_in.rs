@@ -41,7 +41,7 @@ impl StandIn {
             State::locate()?,
             Default::default(),
         )?;
-        let guards = Guards::survey(&blueprint)?;
+        let guards = Guards::survey(&blueprint, false)?;
         let mut template = tier.jail_template(&blueprint, &guards)?;
         let (plan, own) = (&mut template.plan, Program::own()?);
         let original = plan.entries.clone();

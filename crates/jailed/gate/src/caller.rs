@@ -13,10 +13,12 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 
 const PAGE: u64 = 4096;
 const MAX_PATH: usize = 4096;
+/// No thread has this id.
+const OWN_THREAD: u32 = 0;
 const BY_PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// A path that leads to an open file. It is relative, since the gate stands in its own `/proc/self/fd`.
-pub(crate) fn path_of(file: impl AsFd) -> String {
+pub(crate) fn path_of(file: &impl AsFd) -> String {
     file.as_fd().as_raw_fd().to_string()
 }
 
@@ -33,13 +35,15 @@ pub(crate) struct Process {
     descriptors: OwnedFd,
     pub root: OwnedFd,
     pub nests: bool,
+    /// The size to which a caller may grow a file.
+    pub file_bytes: u64,
     has_several_users: bool,
     own: Rights,
     present: Cell<Option<Rights>>,
 }
 
 impl Process {
-    pub fn new(proc: OwnedFd, has_several_users: bool, nests: bool) -> io::Result<Self> {
+    pub fn new(proc: OwnedFd, has_several_users: bool, nests: bool, file_bytes: u64) -> io::Result<Self> {
         let descriptors = rustix::fs::openat(&proc, "self/fd", BY_PATH, Mode::empty())?;
         rustix::process::fchdir(&descriptors)?;
         let root = rustix::fs::open("/", BY_PATH, Mode::empty())?;
@@ -48,7 +52,16 @@ impl Process {
             gid: rustix::process::getegid(),
             capabilities: FILE_CAPABILITIES,
         };
-        Ok(Self { proc, descriptors, root, nests, has_several_users, own, present: Some(own).into() })
+        Ok(Self {
+            proc,
+            descriptors,
+            root,
+            nests,
+            file_bytes,
+            has_several_users,
+            own,
+            present: Some(own).into(),
+        })
     }
 
     /// For the calls that take only a path, and a relative one.
@@ -106,6 +119,12 @@ pub(crate) struct Caller<'a> {
 impl<'a> Caller<'a> {
     pub fn new(process: &'a Process, thread: u32) -> Self {
         Self { process, thread, status: OnceCell::new() }
+    }
+
+    /// The gate itself, as it makes a guest's changes.
+    pub fn own(process: &'a Process) -> Self {
+        let status = Status { process: Pid::INIT, umask: Mode::empty(), rights: process.own };
+        Self { process, thread: OWN_THREAD, status: Some(status).into() }
     }
 
     pub fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
@@ -169,7 +188,11 @@ impl<'a> Caller<'a> {
     /// Gives the gate the caller's rights over files, and no more.
     pub fn lend_rights(&self) -> io::Result<()> {
         let plain = Rights { capabilities: CapabilitySet::empty(), ..self.process.own };
-        self.process.assume(if self.process.has_several_users { self.status()?.rights } else { plain })
+        self.process.assume(if self.process.has_several_users || self.thread == OWN_THREAD {
+            self.status()?.rights
+        } else {
+            plain
+        })
     }
 
     pub fn lend_umask(&self) -> io::Result<()> {

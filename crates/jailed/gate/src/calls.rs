@@ -53,7 +53,7 @@ pub(crate) enum Operation {
 }
 
 /// The kernel ignores the high half of an argument that is an `int`.
-fn low(argument: u64) -> u32 {
+pub(crate) fn low(argument: u64) -> u32 {
     u32::try_from(argument & u64::from(u32::MAX)).unwrap_or_default()
 }
 

@@ -13,8 +13,8 @@ use rustix::io::Errno;
 
 /// Of a file that is read whole.
 const MAX_BYTES: u64 = 4 << 20;
-/// Of a tree that is copied or removed.
-const MAX_DEPTH: usize = 128;
+/// Of a tree that is copied.
+pub(crate) const MAX_DEPTH: usize = 128;
 
 pub(crate) fn kind_of(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
@@ -26,6 +26,11 @@ pub(crate) fn kind(tree: &Tree, path: &Path) -> Option<FileType> {
 
 pub(crate) fn above(path: &Path) -> &Path {
     path.parent().unwrap_or(Path::new(""))
+}
+
+pub(crate) fn is_mount(place: &OwnedFd) -> bool {
+    rustix::fs::statx(place, "", AtFlags::EMPTY_PATH, rustix::fs::StatxFlags::empty())
+        .is_ok_and(|found| found.stx_attributes.contains(rustix::fs::StatxAttributes::MOUNT_ROOT))
 }
 
 /// The directory that holds `path`, and its name there.
@@ -102,10 +107,32 @@ fn check_depth(path: &Path) -> io::Result<()> {
 /// Removes what is there, if anything, with all that it holds.
 pub(crate) fn remove(tree: &Tree, path: &Path) -> io::Result<()> {
     let Some(kind) = kind(tree, path) else { return Ok(()) };
-    if kind.is_dir() {
-        check_depth(path)?;
-        names(tree, path)?.into_iter().try_for_each(|name| remove(tree, &path.join(name)))?;
+    // What lies too deep is moved up first.
+    while let Some(listing) =
+        kind.is_dir().then(|| names(tree, path)).transpose()?.filter(|names| !names.is_empty())
+    {
+        listing.iter().try_for_each(|name| remove_within(tree, path, &path.join(name), 0))?;
     }
+    unlink(tree, path, kind)
+}
+
+fn remove_within(tree: &Tree, top: &Path, path: &Path, depth: usize) -> io::Result<()> {
+    let Some(kind) = kind(tree, path) else { return Err(Errno::NAMETOOLONG.into()) };
+    if kind.is_dir() && (depth >= MAX_DEPTH || depth > 0 && path.as_os_str().len() > 3500) {
+        return rename((tree, path), (tree, &top.join(temporary_name()?)));
+    } else if kind.is_dir() {
+        names(tree, path)?
+            .iter()
+            .try_for_each(|name| remove_within(tree, top, &path.join(name), depth + 1))?;
+    }
+    unlink(tree, path, kind)
+}
+
+pub(crate) fn temporary_name() -> io::Result<String> {
+    Ok(format!(".cofferdam-{}", cofferdam_wire::random_hex(8).map_err(io::Error::other)?))
+}
+
+fn unlink(tree: &Tree, path: &Path, kind: FileType) -> io::Result<()> {
     let (directory, name) = parent(tree, path)?;
     Ok(rustix::fs::unlinkat(
         directory,
@@ -134,6 +161,10 @@ pub(crate) fn copy((from, source): (&Tree, &Path), (to, target): (&Tree, &Path))
         }
         _ => return Ok(()),
     }
+    set_time(&directory, name, &stat)
+}
+
+pub(crate) fn set_time(directory: &OwnedFd, name: &OsStr, stat: &Stat) -> io::Result<()> {
     let time = Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec.cast_signed() };
     let times = Timestamps { last_access: time, last_modification: time };
     Ok(rustix::fs::utimensat(directory, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
@@ -146,8 +177,7 @@ pub(crate) fn rename((from, source): (&Tree, &Path), (to, target): (&Tree, &Path
 
 /// As [`copy`], but the target is never seen half made, and what was there is replaced.
 pub(crate) fn replace(source: (&Tree, &Path), (to, target): (&Tree, &Path)) -> io::Result<()> {
-    let beside = above(target)
-        .join(format!(".cofferdam-{}", cofferdam_wire::random_hex(8).map_err(io::Error::other)?));
+    let beside = above(target).join(temporary_name()?);
     copy(source, (to, &beside))
         .and_then(|()| rename((to, &beside), (to, target)))
         .inspect_err(|_| drop(remove(to, &beside)))

@@ -9,24 +9,20 @@ use std::path::Path;
 
 use cofferdam_jail::Access;
 use cofferdam_jail::mounts::{attach, copy, flags, new_filesystem};
-use rustix::fs::{AtFlags, FileType, OFlags, StatxAttributes, StatxFlags};
+use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use crate::caller::{Process, path_of};
 use crate::files::{self, kind, kind_of};
-use crate::share::Share;
+use crate::share::{GitFile, MAX_SHOWN, Share};
 use crate::store::{is_whiteout, subtree};
 use crate::zone::{Zone, is_among};
 
 impl Share {
     /// The host takes a mount away when it replaces what that stands on.
     pub fn is_mounted(&self, root: &Path) -> bool {
-        let look = |place| rustix::fs::statx(place, "", AtFlags::EMPTY_PATH, StatxFlags::empty());
-        self.view
-            .reach(root, OFlags::PATH)
-            .and_then(look)
-            .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+        self.view.reach(root, OFlags::PATH).is_ok_and(|place| files::is_mount(&place))
     }
 
     pub fn mount(&self, tree: OwnedFd, root: &Path) -> io::Result<()> {
@@ -45,8 +41,7 @@ impl Share {
 
     /// Shows what earlier sandboxes left held, and hides git's credentials.
     pub fn show_all(&mut self) -> io::Result<()> {
-        let masked = self.plan.masked.iter().map(Into::into);
-        for root in self.store.roots().into_iter().chain(masked).collect::<Vec<_>>() {
+        for root in self.store.roots() {
             let is_file = kind(&self.store.held, &root).is_none_or(|kind| kind.is_file());
             match self.zone(&root) {
                 _ if kind(&self.host, files::above(&root)).is_none() => {}
@@ -55,7 +50,10 @@ impl Share {
                 _ => {}
             }
         }
-        Ok(())
+        for config in self.plan.masked.clone() {
+            self.show_view(config.as_ref(), GitFile::Config)?;
+        }
+        self.draw_veils()
     }
 
     /// Makes the sandbox's view of `root` follow the store.
@@ -129,9 +127,12 @@ impl Share {
         change: impl FnOnce(&mut Self) -> io::Result<T>,
     ) -> io::Result<T> {
         process.act_as_self();
-        // Putting a removed config back, to mount on it, would show its credentials.
+        // Its veil shows only a view of it.
         if is_among(&self.plan.masked, root) {
             return Err(Errno::PERM.into());
+        }
+        if !self.shown.contains_key(root) && self.shown.len() >= MAX_SHOWN {
+            return Err(Errno::NOSPC.into());
         }
         let was_removed = self.copy_up(root)?;
         let changed = change(self);
@@ -141,6 +142,8 @@ impl Share {
             None if self.store.original(&self.host, root).is_some()
                 || kind(&self.store.aside, root).is_some() =>
             {
+                // An undo drops the removal, and needs a journal to be found by.
+                self.journal.begin();
                 self.store.white_out(root)?
             }
             None => {

@@ -5,95 +5,189 @@
 //! path, so that only the sandbox sees it. Any other call goes on to the kernel, which is safe whatever its arguments
 //! have become meanwhile, since the mount is the wall.
 
+mod briefing;
 mod caller;
 mod calls;
+mod connect;
 mod files;
 mod hold;
+mod layers;
 mod locate;
 mod operations;
 mod rename;
+pub mod replay;
 mod share;
 pub mod store;
+#[cfg(test)]
+mod tests;
+mod undo;
+mod veil;
 mod vet;
 mod zone;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+pub use briefing::{Briefing, Debriefing};
 use cofferdam_jail::{Handover, Relayed};
 use cofferdam_sys::confine::{Notification, continue_notification, fail_notification, receive_notification};
 use cofferdam_sys::mediate;
+use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_wire::{Channel, ChannelError, Result, Step};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
+use crate::briefing::Owner;
 use crate::caller::{Caller, Process};
+use crate::calls::Operation;
+use crate::connect::Connections;
+use crate::layers::Layers;
 use crate::operations::{Answer, perform};
 use crate::share::Share;
 
 /// How often the views of git's files are looked at, while there are any.
 const TICK: Duration = Duration::from_millis(100);
 
+/// The role of a jail that is there only for its gate.
+pub const IDLE_ROLE: &str = "idle";
+
+pub fn idle(_: Vec<OwnedFd>) -> i32 {
+    loop {
+        let _ = poll(&mut [], None);
+    }
+}
+
+struct Gate {
+    shares: Vec<Share>,
+    layers: Layers,
+    connections: Connections,
+    process: Process,
+    /// It is readable when a veiled directory has changed.
+    changes: Option<Signals>,
+}
+
 /// The role's entry point.
 pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
-    let Handover { shares, listener, sorter, owner, shows_calls, proc, has_several_users, nests } = handover;
-    let process = Process::new(proc, has_several_users, nests).step("start the gate")?;
+    let Handover {
+        shares,
+        layers,
+        file_bytes,
+        listener,
+        ended,
+        briefing,
+        sorter,
+        owner,
+        shows_calls,
+        proc,
+        has_several_users,
+        nests,
+    } = handover;
+    let process = Process::new(proc, has_several_users, nests, file_bytes).step("start the gate")?;
+    let has_veils = shares.iter().any(|share| !share.plan.masked.is_empty());
+    let changes = has_veils.then(|| Signals::watch(&[Signal::IO])).transpose().step("start the gate")?;
+    let briefing = Rc::new(Owner::new(briefing));
     let open = |mounts: cofferdam_jail::GatedMounts| {
         let step = format!("show the changes that are held for {:?}", mounts.plan.source);
-        Share::open(mounts).step(step)
+        Share::open(mounts, Some(Rc::clone(&briefing))).step(step)
     };
-    let mut shares = shares.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-    mediate::wake_in_turn(listener.as_fd());
+    let shares = shares.into_iter().map(open).collect::<Result<Vec<_>>>()?;
+    let layers = Layers::find(&layers).step("start the gate")?;
+    let mut gate = Gate { shares, layers, connections: Connections::default(), process, changes };
+    let listener = listener.as_ref().map(AsFd::as_fd);
+    listener.into_iter().for_each(mediate::wake_in_turn);
     say_ready();
 
     let (owner, mut last_tick) = (owner.with_patience(TICK), Instant::now());
     loop {
-        let has_views = shares.iter().any(Share::has_views);
+        let has_views = gate.shares.iter().any(Share::has_views);
         if has_views && last_tick.elapsed() >= TICK {
-            process.act_as_self();
-            shares.iter_mut().for_each(Share::vet_views);
+            gate.process.act_as_self();
+            gate.shares.iter_mut().for_each(Share::vet_views);
             last_tick = Instant::now();
         }
-        let mut polled = [PollFd::new(&listener, PollFlags::IN)];
-        let wait = Timespec::try_from(TICK).ok().filter(|_| has_views);
-        if rustix::io::retry_on_intr(|| poll(&mut polled, wait.as_ref())).step("wait for a call")? == 0 {
-            continue;
-        } else if !polled[0].revents().contains(PollFlags::IN) {
-            break;
+        let looks = gate.shares.iter().filter_map(|share| share.journal.next_look());
+        let wait = looks.chain(gate.connections.next_try()).chain(has_views.then_some(TICK)).min();
+        // Each source costs every call some time, so a gate that has a listener hears of the end from that.
+        let sources = [
+            listener.or(Some(ended.as_fd())),
+            gate.changes.as_ref().map(AsFd::as_fd),
+            briefing.source().filter(|_| listener.is_none()),
+        ];
+        let mut polled: Vec<_> =
+            sources.iter().flatten().map(|source| PollFd::new(source, PollFlags::IN)).collect();
+        let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
+        let is_idle =
+            rustix::io::retry_on_intr(|| poll(&mut polled, wait.as_ref())).step("wait for a call")? == 0;
+        let first = polled[0].revents();
+        gate.follow_changes();
+        match listener {
+            Some(listener) if first.contains(PollFlags::IN) => {
+                let Some(call) = receive_notification(listener).step("receive a call")? else { continue };
+                let is_ours = sorter.is_for_gate(&call);
+                if is_ours {
+                    gate.answer(listener, &call);
+                }
+                if !is_ours || shows_calls {
+                    relay(&owner, &listener, &call);
+                }
+            }
+            _ if !first.is_empty() => break,
+            _ if is_idle => {
+                gate.process.act_as_self();
+                gate.shares.iter_mut().for_each(Share::look);
+            }
+            None => {
+                briefing.serve(|order, stream| replay::run(&mut gate.shares, &gate.process, order, stream))
+            }
+            Some(_) => {}
         }
-        let Some(call) = receive_notification(listener.as_fd()).step("receive a call")? else { continue };
-        let is_ours = sorter.is_for_gate(&call);
-        if is_ours {
-            answer(&listener, &call, &mut shares, &process);
-        }
-        if !is_ours || shows_calls {
-            relay(&owner, &listener, &call);
-        }
+        listener.into_iter().for_each(|listener| gate.connections.try_again(listener, &gate.process));
     }
-    process.act_as_self();
+    gate.process.act_as_self();
     let close = |share: Share| {
         let step = format!("put away the changes that are held for {:?}", share.plan.source);
         share.close().step(step)
     };
-    shares.into_iter().map(close).fold(Ok(()), Result::and)
+    gate.shares.into_iter().map(close).fold(Ok(()), Result::and)
 }
 
-fn answer(listener: &impl AsFd, call: &Notification, shares: &mut [Share], process: &Process) {
-    let (listener, caller) = (listener.as_fd(), Caller::new(process, call.thread));
-    let outcome = calls::decode(&caller, call)
-        .map_or(Ok(Answer::GoOn), |operation| perform(shares, &caller, operation));
-    let fail = |error: std::io::Error| {
-        fail_notification(listener, call.id, error.raw_os_error().unwrap_or(Errno::IO.raw_os_error()))
-    };
-    // This fails only if the caller has been killed.
-    let _ = match outcome {
-        Ok(Answer::GoOn) => continue_notification(listener, call.id),
-        Ok(Answer::Done) => mediate::succeed(listener, call.id),
-        Ok(Answer::Opened { file, closes_on_exec }) => {
-            mediate::return_descriptor(listener, call.id, file.as_fd(), closes_on_exec).or_else(fail)
+impl Gate {
+    fn follow_changes(&mut self) {
+        if self.changes.as_ref().is_some_and(|changes| changes.take().is_some()) {
+            self.process.act_as_self();
+            self.shares.iter_mut().for_each(Share::follow_veiled);
         }
-        Err(error) => fail(error),
-    };
+    }
+
+    fn answer(&mut self, listener: BorrowedFd<'_>, call: &Notification) {
+        let caller = Caller::new(&self.process, call.thread);
+        let outcome = match calls::decode(&caller, call) {
+            // A connection never goes on by itself, since its address could change meanwhile.
+            _ if cofferdam_jail::call_name(call.number) == "connect" => {
+                self.connections.connect(&self.shares, &caller, call)
+            }
+            Some(Operation::Rename(from, to, flags)) if self.layers.has_directory(&caller, &from) => {
+                layers::rename(&caller, &from, &to, flags)
+            }
+            Some(operation) => perform(&mut self.shares, &caller, operation),
+            None => Ok(Answer::GoOn),
+        };
+        self.follow_changes();
+        let fail = |error: std::io::Error| {
+            fail_notification(listener, call.id, error.raw_os_error().unwrap_or(Errno::IO.raw_os_error()))
+        };
+        // This fails only if the caller has been killed.
+        let _ = match outcome {
+            Ok(Answer::GoOn) => continue_notification(listener, call.id),
+            Ok(Answer::Done) => mediate::succeed(listener, call.id),
+            Ok(Answer::Later) => Ok(()),
+            Ok(Answer::Opened { file, closes_on_exec }) => {
+                mediate::return_descriptor(listener, call.id, file.as_fd(), closes_on_exec).or_else(fail)
+            }
+            Err(error) => fail(error),
+        };
+    }
 }
 
 /// The owner of a frozen sandbox reads nothing, so this waits for as long as the sandbox lives.

@@ -61,13 +61,18 @@ pub(crate) fn object(caller: &Caller<'_>, at: &At) -> io::Result<(OwnedFd, Stat)
 
 /// Where the path's last name is, which need not exist. That name is not followed.
 pub(crate) fn entry(shares: &[Share], caller: &Caller<'_>, at: &At) -> Option<Place> {
-    let (above, name) = split(&at.path);
-    if [&b""[..], b".", b".."].contains(&name) {
-        return None;
-    }
-    let directory = open(caller, at, above, OFlags::DIRECTORY).ok()?;
+    let (directory, name) = parent(caller, at).ok()?;
     let Place { share, path } = find(shares, caller, &directory)?;
     Some(Place { share, path: path.join(OsStr::from_bytes(name)) })
+}
+
+/// Opens the directory that holds the path's last name, and returns that name.
+pub(crate) fn parent<'a>(caller: &Caller<'_>, at: &'a At) -> io::Result<(OwnedFd, &'a [u8])> {
+    let (above, name) = split(&at.path);
+    if [&b""[..], b".", b".."].contains(&name) {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    Ok((open(caller, at, above, OFlags::DIRECTORY)?, name))
 }
 
 /// The directory, with its last slash, and the last name.

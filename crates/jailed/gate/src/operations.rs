@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use cofferdam_workspace::is_setting;
 use cofferdam_workspace::tree::{Tree, link_target};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
@@ -25,6 +26,8 @@ pub(crate) enum Answer {
     /// It is for the kernel.
     GoOn,
     Done,
+    /// The caller goes on waiting.
+    Later,
     Opened {
         file: OwnedFd,
         closes_on_exec: bool,
@@ -84,7 +87,11 @@ pub(crate) fn perform(shares: &mut [Share], caller: &Caller<'_>, operation: Oper
             Ok(rustix::fs::accessat(CWD, path_of(&file), wanted, AtFlags::EACCESS)?)
         }),
         Operation::Enter(at) => {
-            if let Some((Place { share, path }, _)) = object(&at).filter(|(_, stat)| kind_of(stat).is_dir()) {
+            // Any other directory has to wait for the survey.
+            let is_named = |(place, stat): &(Place, Stat)| {
+                kind_of(stat).is_dir() && place.path.iter().any(|name| is_setting(name) || name == "hooks")
+            };
+            if let Some((Place { share, path }, _)) = object(&at).filter(is_named) {
                 // Reading there works without it.
                 let _ = shares[share].site(caller, &path.join("any"));
             }
@@ -102,23 +109,14 @@ fn open(
     mode: Mode,
 ) -> io::Result<Answer> {
     let opened = |file| Answer::Opened { file, closes_on_exec: flags.contains(OFlags::CLOEXEC) };
-    // Git reads its config next, and writes back what it has read, so a view that the host took away must be there.
-    if at.path.ends_with(b"config.lock") {
-        caller.process.act_as_self();
-        shares.iter_mut().for_each(Share::vet_views);
-        caller.lend_rights()?;
-    }
     // Most are of a new, ordinary file, which takes the fewest steps.
     if flags.contains(OFlags::CREATE)
         && !flags.intersects(OFlags::PATH | OFlags::DIRECTORY)
         && !at.path.ends_with(b"/")
         && let Some(Place { share, path }) = locate::entry(shares, caller, &at)
-        && shares[share].zone(&path) == Zone::Ordinary
-        && !is_repository_part(&path)
-        && let Ok(file) =
-            caller.lend_umask().and_then(|()| open_in(&shares[share].host, &path, flags | OFlags::EXCL, mode))
+        && let Some(made) = shares[share].create(caller, &path, flags, mode)
     {
-        return Ok(opened(file));
+        return made.map(opened);
     }
     for _ in 0..MAX_LINKS {
         let (Place { share, path }, exists) = match locate::object(caller, &at) {
@@ -229,6 +227,33 @@ impl Share {
         caller.lend_rights().map(|()| Some(tree))
     }
 
+    /// Makes a new, ordinary file. `None` if that is not what the call comes to.
+    fn create(
+        &mut self,
+        caller: &Caller<'_>,
+        path: &Path,
+        flags: OFlags,
+        mode: Mode,
+    ) -> Option<io::Result<OwnedFd>> {
+        let is_lock = self.is_foreign_lock(path) && self.zone(&path.with_extension("any")) == Zone::Ordinary;
+        if !is_lock && (self.zone(path) != Zone::Ordinary || is_repository_part(path)) {
+            return None;
+        }
+        let file =
+            match caller.lend_umask().and_then(|()| open_in(&self.host, path, flags | OFlags::EXCL, mode)) {
+                Ok(file) => file,
+                Err(error) => return is_lock.then_some(Err(error)),
+            };
+        self.made(caller, path);
+        // Git reads its config next, and writes back what it has read, so a view that the host took away must be there.
+        if path.ends_with("config.lock") {
+            caller.process.act_as_self();
+            self.own_lock(path, &file);
+            self.vet_views();
+        }
+        Some(Ok(file))
+    }
+
     /// Which of git's files `path` is, if it is one and is regular or missing.
     pub fn as_git_file(&self, path: &Path) -> Option<GitFile> {
         let Zone::Git(git_file) = self.zone(path) else { return None };
@@ -242,12 +267,13 @@ impl Share {
     }
 
     /// Gives `path` a file of its own if it has other names, which may lie outside the share or be protected.
-    fn unshare(&mut self, path: &Path) -> io::Result<()> {
+    fn unshare(&mut self, caller: &Caller<'_>, path: &Path) -> io::Result<()> {
         let Ok(stat) = self.host.stat(path) else { return Ok(()) };
         if kind_of(&stat).is_file()
             && stat.st_nlink > 1
             && !self.linked_here.contains(&(stat.st_dev, stat.st_ino))
         {
+            self.keep(caller, path)?;
             files::replace((&self.host, path), (&self.host, path))?;
             if self.unshared.len() < MAX_LINKED {
                 self.unshared.insert((stat.st_dev, stat.st_ino));
@@ -256,7 +282,7 @@ impl Share {
         Ok(())
     }
 
-    fn open_file(
+    pub fn open_file(
         &mut self,
         caller: &Caller<'_>,
         path: &Path,
@@ -277,10 +303,13 @@ impl Share {
                 match open_in(&self.host, path, flags | OFlags::EXCL, mode) {
                     Err(error)
                         if error.kind() == io::ErrorKind::AlreadyExists && !flags.contains(OFlags::EXCL) => {}
-                    opened => return opened,
+                    opened => return opened.inspect(|_| self.made(caller, path)),
                 }
             }
-            self.unshare(path)?;
+            if !is_nameless {
+                self.keep(caller, path)?;
+                self.unshare(caller, path)?;
+            }
         }
         if let Some(tree) = self.site(caller, &judged)? {
             return open_in(tree, path, flags, mode);
@@ -296,7 +325,9 @@ impl Share {
         if exists {
             caller.lend_rights()?;
         }
-        open_in(&self.view, path, flags - OFlags::CREATE - OFlags::EXCL, Mode::empty())
+        let file = open_in(&self.view, path, flags - OFlags::CREATE - OFlags::EXCL, Mode::empty())?;
+        // The host may have just put its own file there.
+        if files::is_mount(&file) { Ok(file) } else { Err(Errno::AGAIN.into()) }
     }
 
     /// Refuses a symbolic link that would turn a tool on the host to something that the gate has not judged.
@@ -305,7 +336,7 @@ impl Share {
         // `git init` makes this one, to see whether it can.
         let is_in_git = self.is_in_dot_git(path) && target != b"testing";
         let redirects =
-            self.zone(path) == Zone::Ordinary && (is_in_git || leads_to(&self.plan.protected, path));
+            self.zone(path) == Zone::Ordinary && (is_in_git || self.protects(|list| leads_to(list, path)));
         if redirects || target.split(|byte| *byte == b'/').any(|name| name == store) {
             Err(Errno::PERM.into())
         } else {
@@ -313,7 +344,7 @@ impl Share {
         }
     }
 
-    fn make(&mut self, caller: &Caller<'_>, path: &Path, new: &New) -> io::Result<()> {
+    pub fn make(&mut self, caller: &Caller<'_>, path: &Path, new: &New) -> io::Result<()> {
         if kind(&self.view, path).is_some() {
             return Err(if matches!(new, New::Socket(_)) { Errno::ADDRINUSE } else { Errno::EXIST }.into());
         }
@@ -322,8 +353,15 @@ impl Share {
             _ => caller.lend_umask()?,
         }
         self.adopt_repository(path, caller.process)?;
-        if matches!(new, New::Directory(_)) && self.zone(path) == Zone::Git(GitFile::Pointer) {
-            return caller.lend_rights().and_then(|()| make_in(&self.host, path, new, caller));
+        let zone = self.zone(path);
+        if zone == Zone::Ordinary || matches!(new, New::Directory(_)) && zone == Zone::Git(GitFile::Pointer) {
+            caller.lend_rights().and_then(|()| make_in(&self.host, path, new, caller))?;
+            self.made(caller, path);
+            if let (New::Socket(_), Ok(socket), ..MAX_LINKED) = (new, self.host.stat(path), self.bound.len())
+            {
+                self.bound.insert((socket.st_dev, socket.st_ino, (socket.st_mtime, socket.st_mtime_nsec)));
+            }
+            return Ok(());
         }
         match self.site(caller, path)? {
             Some(tree) => make_in(tree, path, new, caller),
@@ -353,10 +391,16 @@ impl Share {
             self.check_symlink(path, link_target(&file)?.as_bytes())?;
         }
         self.adopt_repository(path, caller.process)?;
+        let is_ordinary = self.zone(path) == Zone::Ordinary;
+        // The file can then be written by its new name.
+        source.iter().filter(|_| is_ordinary).try_for_each(|source| self.keep(caller, source))?;
         let tree = self.site(caller, path)?.ok_or(Errno::XDEV)?;
         let file = source.map_or(Ok(file), |source| tree.reach(&source, OFlags::PATH))?;
         let (before, (directory, name)) = (rustix::fs::fstat(&file)?, files::parent(tree, path)?);
         rustix::fs::linkat(CWD, path_of(&file), directory, name, AtFlags::SYMLINK_FOLLOW)?;
+        if is_ordinary {
+            self.made(caller, path);
+        }
         if before.st_nlink == 1 && self.linked_here.len() < MAX_LINKED {
             self.linked_here.insert((before.st_dev, before.st_ino));
         }
@@ -372,6 +416,15 @@ impl Share {
                 self.hold(path, caller.process)?;
             }
         }
+        if self.zone(path) == Zone::Ordinary {
+            if is_directory
+                && self.veiled().iter().any(|veiled| veiled == path)
+                && files::names(&self.host, path)?.is_empty()
+            {
+                self.lift_veil(path)?;
+            }
+            self.keep(caller, path)?;
+        }
         if let Some(tree) = self.site(caller, path)? {
             let (directory, name) = files::parent(tree, path)?;
             rustix::fs::unlinkat(
@@ -385,6 +438,7 @@ impl Share {
             // A directory takes the settings that it had with it.
             if is_directory && kind(&self.store.marks, path).is_some() {
                 caller.process.act_as_self();
+                self.keep_aside(path);
                 self.store.forget(path)?;
             }
             return Ok(());
@@ -403,14 +457,36 @@ impl Share {
         }
     }
 
-    fn change(&mut self, caller: &Caller<'_>, path: &Path, stat: &Stat, change: &Change) -> io::Result<()> {
+    pub fn change(
+        &mut self,
+        caller: &Caller<'_>,
+        path: &Path,
+        stat: &Stat,
+        change: &Change,
+    ) -> io::Result<()> {
         let spares_others = match change {
             Change::Times(_) => true,
             Change::Mode(mode) => *mode == Mode::from_raw_mode(stat.st_mode),
             _ => false,
         };
-        if !spares_others && self.zone(path) == Zone::Ordinary {
-            self.unshare(path)?;
+        if matches!(change, Change::Size(size) if *size > caller.process.file_bytes) {
+            return Err(Errno::FBIG.into());
+        }
+        if self.zone(path) == Zone::Ordinary {
+            match change {
+                Change::Size(_) => self.keep(caller, path)?,
+                // A new time is no loss, but the journal knows a file by its time.
+                Change::Times(_) if self.journal.knows(path, stat) => self.keep(caller, path)?,
+                Change::Mode(_) if !spares_others => {
+                    caller.process.act_as_self();
+                    self.journal.note(&self.host, path);
+                    self.journal.flush();
+                }
+                _ => {}
+            }
+            if !spares_others {
+                self.unshare(caller, path)?;
+            }
         }
         if let Some(tree) = self.site(caller, path)? {
             return apply(tree, path, change);

@@ -1,7 +1,7 @@
 //! Renames, which can carry a file or a whole tree from one zone into another.
 //!
-//! A file that crosses is copied, so that no open descriptor follows it. A directory that would need judging is refused
-//! with `EXDEV`, as between two filesystems, and `mv` then copies it through the gate.
+//! A file that crosses is copied, so that no open descriptor follows it. A directory that would need judging is moved
+//! one entry at a time.
 
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -9,15 +9,62 @@ use std::path::Path;
 
 use cofferdam_workspace::names::{in_packages, is_dot_git, is_setting};
 use cofferdam_workspace::tree::link_target;
-use rustix::fs::{FileType, OFlags, RenameFlags};
+use rustix::fs::{FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use crate::caller::Caller;
+use crate::calls::{Change, New};
 use crate::files::{self, kind, kind_of};
 use crate::share::Share;
 use crate::zone::{Zone, is_among, leads_to, strategy_file};
 
 pub(crate) fn rename(
+    share: &mut Share,
+    caller: &Caller<'_>,
+    from: &Path,
+    to: &Path,
+    flags: RenameFlags,
+) -> io::Result<()> {
+    let is_directory = kind(&share.view, from).is_some_and(|kind| kind.is_dir());
+    match rename_whole(share, caller, from, to, flags) {
+        Err(error)
+            if error.kind() == io::ErrorKind::CrossesDevices
+                && is_directory
+                && !flags.contains(RenameFlags::EXCHANGE) =>
+        {
+            rename_in_parts(share, caller, from, to)
+        }
+        renamed => renamed,
+    }
+}
+
+/// After an error, what has been moved is moved back.
+fn rename_in_parts(share: &mut Share, caller: &Caller<'_>, from: &Path, to: &Path) -> io::Result<()> {
+    let (stat, replaced) = (share.view.stat(from)?, kind(&share.view, to));
+    match replaced {
+        _ if to.starts_with(from) => return Err(Errno::INVAL.into()),
+        _ if from.iter().nth(files::MAX_DEPTH).is_some() => return Err(Errno::XDEV.into()),
+        Some(kind) if !kind.is_dir() => return Err(Errno::NOTDIR.into()),
+        Some(_) if !files::names(&share.view, to)?.is_empty() => return Err(Errno::NOTEMPTY.into()),
+        Some(_) => {}
+        None => share.make(caller, to, &New::Directory(Mode::from_raw_mode(stat.st_mode) | Mode::RWXU))?,
+    }
+    let move_all = |share: &mut Share, from: &Path, to: &Path| {
+        let names = files::names(&share.view, from)?;
+        names.iter().try_for_each(|name| {
+            rename(share, caller, &from.join(name), &to.join(name), RenameFlags::NOREPLACE)
+        })
+    };
+    let moved = move_all(share, from, to).and_then(|()| share.remove(caller, from, true));
+    if moved.is_err() && move_all(share, to, from).is_ok() && replaced.is_none() {
+        let _ = share.remove(caller, to, true);
+    }
+    moved.and_then(|()| {
+        share.change(caller, to, &share.view.stat(to)?, &Change::Mode(Mode::from_raw_mode(stat.st_mode)))
+    })
+}
+
+fn rename_whole(
     share: &mut Share,
     caller: &Caller<'_>,
     from: &Path,
@@ -44,6 +91,13 @@ pub(crate) fn rename(
                     return Err(Errno::XDEV.into());
                 }
             }
+            caller.process.act_as_self();
+            if swaps {
+                share.note_move(to, from);
+            } else {
+                share.journal.keep(&share.host, to);
+            }
+            share.note_move(from, to);
             rename_in_place(share, caller, (from, to), flags)?;
             if moved.is_dir() && !swaps { follow(share, caller, from, to) } else { Ok(()) }
         }
@@ -94,7 +148,7 @@ fn check_arrival(
             let is_whole = share.host.walk(from, |_, name, _| found |= is_setting(name) || is_dot_git(name));
             found || !is_whole
         };
-        if leads_to(&share.plan.protected, to)
+        if share.protects(|list| leads_to(list, to))
             || share.is_in_dot_git(&inside(to)) && !share.is_in_dot_git(&inside(from))
             || to.file_name().is_some_and(is_dot_git) && !share.is_git_directory(from)
             || strategy_file(to).is_some_and(|name| kind(&share.host, &from.join(name)).is_some())
@@ -140,22 +194,32 @@ fn copy_across(
     moved: FileType,
 ) -> io::Result<()> {
     let is_ordinary = share.zone(to) == Zone::Ordinary;
+    caller.process.act_as_self();
+    let masked = share.masked_view(from)?;
+    if is_ordinary {
+        share.keep(caller, to)?;
+    }
     if share.site(caller, to)?.is_some() {
         return files::replace(
-            (&share.view, from),
+            (masked.as_ref().unwrap_or(&share.view), from),
             (if is_ordinary { &share.host } else { &share.view }, to),
         );
     }
     caller.process.act_as_self();
     match share.as_git_file(to) {
         Some(git_file) if moved.is_file() => {
-            return share.vet(to, git_file, &files::read(&share.view, from)?, false);
+            return share.vet(
+                to,
+                git_file,
+                &files::read(masked.as_ref().unwrap_or(&share.view), from)?,
+                false,
+            );
         }
         Some(git_file) if kind(&share.view, to).is_some() => share.remove_git_file(to, git_file)?,
         _ => {}
     }
     share.change_root(to, caller.process, |share| {
-        files::replace((&share.view, from), (&share.store.held, to))?;
+        files::replace((masked.as_ref().unwrap_or(&share.view), from), (&share.store.held, to))?;
         share.unmount(to)
     })
 }

@@ -1,15 +1,35 @@
 //! One shared directory, as the gate has it.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsString;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use cofferdam_jail::{Gated, GatedMounts};
-use cofferdam_workspace::tree::Tree;
+use cofferdam_tree::journal;
+use cofferdam_workspace::tree::{Time, Tree};
 use rustix::fs::Stat;
 
+use crate::briefing::Owner;
 use crate::files;
 use crate::store::{Store, subtree};
+
+/// Of the paths that a gate mounts over in one share. Each costs the kernel memory that no limit of the sandbox's counts.
+pub(crate) const MAX_SHOWN: usize = 2000;
+
+/// A directory of the gate's that the sandbox has in place of a git directory.
+pub(crate) struct Veil {
+    /// The git directory.
+    pub path: PathBuf,
+    /// The veil's own entries, writable, and the veil as the sandbox sees it.
+    pub own: Tree,
+    pub seen: Tree,
+    pub watched: OwnedFd,
+    /// The lock file that the sandbox has made. While it is open, no other file can have its inode.
+    pub lock: Option<OwnedFd>,
+}
 
 /// A file of git's whose content decides whether the host may have it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,10 +63,19 @@ pub(crate) struct Share {
     pub linked_here: HashSet<(u64, u64)>,
     /// Files that a copy has replaced. A descriptor of one still stands for its path.
     pub unshared: HashSet<(u64, u64)>,
+    /// The sockets that this sandbox has bound. An inode's number can come again, so each has its time too.
+    pub bound: HashSet<(u64, u64, Time)>,
+    pub veils: Vec<Veil>,
+    pub journal: journal::Writer,
+    /// It has the rest of the protected paths.
+    owner: Option<Rc<Owner>>,
 }
 
 impl Share {
-    pub fn open(GatedMounts { path, plan, store, writable, view }: GatedMounts) -> io::Result<Self> {
+    pub fn open(
+        GatedMounts { path, plan, store, writable, view }: GatedMounts,
+        owner: Option<Rc<Owner>>,
+    ) -> io::Result<Self> {
         let (host, view) = (Tree::of(plan.source.clone(), writable), Tree::of(path.clone(), view));
         let store = Store::open(Tree::of(plan.store.clone(), store))?;
         // A gate that was killed leaves its stand-ins.
@@ -55,7 +84,14 @@ impl Share {
         }
         store.share()?;
         let run = Path::new("runs").join(cofferdam_wire::random_hex(8).map_err(io::Error::other)?);
+        let ((id, name), top) = (plan.sandbox.clone(), plan.source.clone().into());
+        let journals = subtree(&store.top, journal::DIRECTORY.as_ref())?;
+        let owner = owner.filter(|_| plan.awaits_survey);
         let mut share = Self {
+            journal: journal::Writer::new(journals, journal::Header { id, name, top, is_undo: false }),
+            bound: HashSet::new(),
+            veils: Vec::new(),
+            owner: None,
             path,
             plan,
             host,
@@ -67,8 +103,19 @@ impl Share {
             linked_here: HashSet::new(),
             unshared: HashSet::new(),
         };
+        // The owner can speak only once the gate is ready.
         share.show_all()?;
-        Ok(share)
+        Ok(Self { owner, ..share })
+    }
+
+    /// Whether `test` holds of the paths that are protected for another reason than their names. If the owner has gone, all are.
+    pub fn protects(&self, test: impl Fn(&[OsString]) -> bool) -> bool {
+        test(&self.plan.protected)
+            || self.owner.as_ref().is_some_and(|owner| owner.surveyed(&self.plan.source).is_none_or(test))
+    }
+
+    pub fn has_bound(&self, socket: &Stat) -> bool {
+        self.bound.contains(&(socket.st_dev, socket.st_ino, (socket.st_mtime, socket.st_mtime_nsec)))
     }
 
     /// A directory of this gate's own in the store.
@@ -82,9 +129,10 @@ impl Share {
 
     /// Whether this file is the one at `path`, for the sandbox or beneath what is mounted there.
     pub fn has(&self, path: &Path, file: &Stat) -> bool {
-        [&self.view, &self.host].iter().any(|tree| {
-            tree.stat(path).is_ok_and(|stat| (stat.st_dev, stat.st_ino) == (file.st_dev, file.st_ino))
-        })
+        self.is_veil(path, file)
+            || [&self.view, &self.host].iter().any(|tree| {
+                tree.stat(path).is_ok_and(|stat| (stat.st_dev, stat.st_ino) == (file.st_dev, file.st_ino))
+            })
     }
 
     pub fn has_views(&self) -> bool {
@@ -94,10 +142,16 @@ impl Share {
     /// Call it once the sandbox is gone.
     pub fn close(mut self) -> io::Result<()> {
         self.vet_views();
-        for root in std::mem::take(&mut self.shown).into_keys().rev() {
-            self.unmount(&root)?;
-        }
-        files::remove(&self.store.top, &self.run)?;
-        if self.store.take_alone() { self.store.settle(&self.host) } else { Ok(()) }
+        self.veiled().iter().try_for_each(|path| self.lift_veil(path))?;
+        let roots: Vec<_> = std::mem::take(&mut self.shown).into_keys().rev().collect();
+        let mut settle = || {
+            roots.iter().try_for_each(|root| self.unmount(root))?;
+            files::remove(&self.store.top, &self.run)?;
+            if self.store.take_alone() { self.store.settle(&self.host) } else { Ok(()) }
+        };
+        let settled = settle();
+        self.note_released(&roots);
+        self.journal.finish(&self.host);
+        settled
     }
 }

@@ -6,6 +6,7 @@
 //! | `held/` | The held changes, as the upper directory of an overlay |
 //! | `marks/` | A file for each held path. It says whether the host has a stand-in there, to mount on. |
 //! | `aside/` | The host's own protected paths, while a running sandbox has removed them |
+//! | `undo/` | The [journals](cofferdam_tree::journal) of its sandboxes |
 //! | `runs/ID/` | One gate's work directories, and its views of git's files |
 
 use std::fs::File;
@@ -50,6 +51,7 @@ pub fn roots_in(store: &Tree) -> Vec<PathBuf> {
 /// Whether the store has nothing that is held, and nothing of the host's.
 pub fn is_empty(store: &Tree) -> bool {
     marked(store).is_empty()
+        && files::names(store, cofferdam_tree::journal::DIRECTORY.as_ref()).unwrap_or_default().is_empty()
 }
 
 pub struct Store {

@@ -8,14 +8,14 @@ use std::path::{Component, Path};
 
 use cofferdam_jail::Access;
 use cofferdam_jail::mounts::copy;
-use cofferdam_workspace::git_config::{Config, Key, is_inert};
+use cofferdam_workspace::git_config::{Config, Key, is_inert, is_plain};
 use cofferdam_workspace::names::is_dot_git;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use crate::caller::Process;
 use crate::files::{self, above, kind};
-use crate::share::{GitFile, Share};
+use crate::share::{GitFile, MAX_SHOWN, Share};
 use crate::zone::{Zone, is_among, is_repository_part, leads_to};
 
 pub(crate) const VIEWS: &str = "views";
@@ -48,10 +48,7 @@ impl Share {
                     && self.zone(&place) == Zone::Ordinary,
             )
         };
-        // A config with credentials is written in place, so a reader may come upon the middle of a line.
-        let reads_as_setting = is_among(&self.plan.masked, config)
-            && value.iter().chain(key.subsection.iter().flatten()).any(|byte| b"[=".contains(byte));
-        !reads_as_setting && is_inert(key, value)
+        is_inert(key, value)
             || key.family() == "core.worktree" && key.subsection.is_none() && worktree() == Some(true)
     }
 
@@ -91,7 +88,7 @@ impl Share {
                 base.get(key) == ours.get(key) && self.is_inert_in(path, key, value)
             });
         }
-        Some(own.to_bytes())
+        Some(if own.settings() == ours { seen.into() } else { own.to_bytes() })
     }
 
     /// What the host has, or had until the sandbox removed it.
@@ -116,7 +113,12 @@ impl Share {
                 host.take_inert(&own, |key, value| {
                     self.is_inert_in(path, key, value) && !(has_header && value.starts_with(b"http"))
                 });
-                return (host.to_bytes(), host.settings() == own.settings());
+                let is_whole = host.settings() == own.settings();
+                // The sandbox's own text has its comments, but git must read it as the gate has.
+                return (
+                    if is_whole && is_plain(content, &before) { content.into() } else { host.to_bytes() },
+                    is_whole,
+                );
             }
             GitFile::Pointer => self.is_inert_pointer(content) == Some(true),
             GitFile::Common => {
@@ -129,7 +131,17 @@ impl Share {
     }
 
     fn mount_view(&mut self, path: &Path, git_file: GitFile, content: &[u8]) -> io::Result<()> {
+        if !self.shown.contains_key(path) && self.shown.len() >= MAX_SHOWN {
+            return Err(Errno::NOSPC.into());
+        }
         let views = self.scratch(VIEWS)?;
+        // An earlier view may have been of a file where there is a directory now, or the other way round.
+        for place in path
+            .ancestors()
+            .filter(|place| kind(&views, place).is_some_and(|kind| kind.is_dir() == (*place == path)))
+        {
+            files::remove(&views, place)?;
+        }
         files::make_parents(&views, path, &views)?;
         files::write(&views, path, content)?;
         self.vetted.insert(path.into(), content.into());
@@ -170,14 +182,35 @@ impl Share {
         self.mount_view(path, git_file, &content)
     }
 
-    /// Replaces the host's file in one step, which takes away what is mounted on it.
-    fn publish(&mut self, path: &Path, content: &[u8]) -> io::Result<()> {
+    /// Replacing the host's file takes the view off it for a moment, in which the sandbox would read what the host had. Only
+    /// a configuration is replaced nonetheless, since git on the host could take half a line of it for a setting.
+    fn publish(&mut self, path: &Path, git_file: GitFile, content: &[u8]) -> io::Result<()> {
+        let is_safe =
+            |stat: rustix::fs::Stat| stat.st_nlink == 1 && (git_file != GitFile::Config || stat.st_size == 0);
+        if self.is_mounted(path) && self.host.stat(path).is_ok_and(is_safe) {
+            self.keep_original(path);
+            return files::write(&self.host, path, content);
+        }
         let (staged, name) = (self.scratch("staged")?, Path::new("file"));
         files::remove(&staged, name)?;
         let mode = self.host.stat(path).map_or(0o644, |stat| stat.st_mode);
         io::Write::write_all(&mut files::create(&staged, name, mode)?, content)?;
         self.unmount(path)?;
+        self.keep_original(path);
         files::replace((&staged, name), (&self.host, path))
+    }
+
+    fn keep_original(&mut self, path: &Path) {
+        if self.store.has_stand_in(&self.host, path) {
+            self.journal.made(&self.host, path)
+        } else {
+            self.journal.keep(&self.host, path)
+        }
+    }
+
+    /// The tree that has the sandbox's version of `path`. The host can take the mount of a view away at any moment.
+    pub fn masked_view(&self, path: &Path) -> io::Result<Option<cofferdam_workspace::tree::Tree>> {
+        is_among(&self.plan.masked, path).then(|| self.scratch(VIEWS)).transpose()
     }
 
     /// Takes `seen` as the sandbox's new version of the file. A view that is `in_use` may be open, and so stays.
@@ -186,9 +219,9 @@ impl Share {
         let content = is_config.then(|| self.meant(path, seen)).flatten().unwrap_or_else(|| seen.into());
         let (published, is_whole) = self.divide(path, git_file, &content);
         let (saw_held, has_secret) = (self.shown.contains_key(path), is_among(&self.plan.masked, path));
-        let is_news = files::read(&self.host, path).ok().as_ref() != Some(&published);
-        if !has_secret && is_news && (is_whole || !published.is_empty()) {
-            self.publish(path, &published)?;
+        let present = files::read(&self.host, path).ok();
+        if present.as_ref() != Some(&published) && (is_whole || !published.is_empty() || present.is_some()) {
+            self.publish(path, git_file, &published)?;
         }
         if in_use {
             self.attach_view(path, git_file)?;
@@ -197,10 +230,6 @@ impl Share {
             self.mount_view(path, git_file, &if is_config { self.masked(&content) } else { seen.into() })?;
         } else {
             self.unmount(path)?;
-        }
-        // This file must stay covered, so it cannot be replaced. Another name may lead to it.
-        if has_secret && self.host.stat(path).is_ok_and(|stat| stat.st_nlink == 1) {
-            files::write(&self.host, path, &published)?;
         }
         files::remove(&self.store.aside, path)?;
         if is_whole {
@@ -224,21 +253,20 @@ impl Share {
         files::write(&self.store.held, path, &content)
     }
 
+    fn written_view(&self, path: &Path) -> Option<Vec<u8>> {
+        files::read(&self.scratch(VIEWS).ok()?, path).ok().filter(|seen| self.vetted.get(path) != Some(seen))
+    }
+
     /// Vets what has been written in place, and shows again what the host has replaced.
     pub fn vet_views(&mut self) {
         let views: Vec<_> =
             self.shown.iter().filter_map(|(path, git_file)| Some((path.clone(), (*git_file)?))).collect();
         for (path, git_file) in views {
             // A failure leaves the host with less than it could have had, and the next look tries again.
-            let _ = match self.is_mounted(&path) {
-                true => match files::read(&self.view, &path) {
-                    Ok(seen) if self.vetted.get(&path) != Some(&seen) => {
-                        self.vet(&path, git_file, &seen, true)
-                    }
-                    _ => Ok(()),
-                },
-                false if kind(&self.host, &path).is_some() => self.show_view(&path, git_file),
-                false => self.unmount(&path),
+            let _ = match self.written_view(&path) {
+                _ if kind(&self.host, &path).is_none() => self.unmount(&path),
+                Some(seen) => self.vet(&path, git_file, &seen, true),
+                None => self.show_view(&path, git_file),
             };
         }
     }
@@ -249,11 +277,8 @@ impl Share {
             files::make_parents(&self.store.aside, path, &self.host)?;
             files::replace((&self.host, path), (&self.store.aside, path))?;
             rustix::fs::syncfs(self.store.aside.reach("".as_ref(), OFlags::RDONLY)?)?;
-            // Its credentials must not show between the next two steps.
-            if self.is_mounted(path) {
-                files::write(&self.host, path, b"")?;
-            }
         }
+        self.keep_original(path);
         self.unmount(path)?;
         files::remove(&self.store.held, path)?;
         files::remove(&self.host, path)?;
@@ -281,6 +306,7 @@ impl Share {
         match is_free(self, &config) {
             Some(FileType::RegularFile) => {
                 let content = files::read(&self.host, &config)?;
+                self.journal.keep(&self.host, &config);
                 files::remove(&self.host, &config)?;
                 self.vet(&config, GitFile::Config, &content, false)?;
             }
@@ -291,6 +317,9 @@ impl Share {
             self.store.mark(&hooks, false)?;
             files::make_parents(&self.store.held, &hooks, &self.host)?;
             files::replace((&self.host, &hooks), (&self.store.held, &hooks))?;
+            let Self { journal, host, .. } = self;
+            journal.keep(host, &hooks);
+            host.walk(&hooks, |above, name, _| journal.keep(host, &above.join(name)));
             files::remove(&self.host, &hooks)?;
             self.hold(&hooks, process)?;
         }

@@ -89,11 +89,11 @@ impl Share {
     fn is_protected(&self, path: &Path, name: &OsStr) -> bool {
         is_setting(name) && !cofferdam_workspace::names::in_packages(above(path))
             || is_same_name(name, "hooks") && self.is_git_directory(above(path))
-            || is_among(&self.plan.protected, path)
+            || self.protects(|list| is_among(list, path))
     }
 
     pub fn zone(&self, path: &Path) -> Zone {
-        if is_among(&self.plan.fixed, path) {
+        if is_among(&self.plan.fixed, path) || self.is_foreign_lock(path) {
             return Zone::Fixed;
         }
         let mut place = PathBuf::new();
@@ -115,6 +115,7 @@ impl Share {
             return match git_file {
                 // A mount here would uncover what is hidden beneath.
                 _ if leads_to(&self.plan.fixed, &place) => Zone::Fixed,
+                None if leads_to(&self.plan.masked, &place) => Zone::Fixed,
                 _ if !is_last => Zone::Within(place),
                 Some(git_file) => Zone::Git(git_file),
                 None => Zone::Root,

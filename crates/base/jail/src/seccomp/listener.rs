@@ -48,8 +48,8 @@ impl Message for Relayed {
 pub struct Sorter(Rules);
 
 impl Sorter {
-    pub(crate) fn new(profile: Profile) -> Result<Self, String> {
-        super::parse(profile, true).map(Self)
+    pub(crate) fn new(profile: Profile, gating: super::Gating) -> Result<Self, String> {
+        super::parse(profile, gating).map(Self)
     }
 
     pub fn is_for_gate(&self, call: &Notification) -> bool {

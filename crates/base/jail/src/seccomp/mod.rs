@@ -34,6 +34,7 @@ fn sources(Profile { filter, refuse_set_id, refuse_root }: Profile) -> [&'static
         Filter::FrontEnd => include_str!("../../seccomp/frontend.rules"),
         Filter::Gateway => include_str!("../../seccomp/gateway.rules"),
         Filter::Gate => include_str!("../../seccomp/gate.rules"),
+        Filter::Tree => include_str!("../../seccomp/tree.rules"),
         Filter::Shim => include_str!("../../seccomp/shim.rules"),
         Filter::Qemu => {
             concat!(include_str!("../../seccomp/qemu.rules"), include_str!("../../seccomp/program.rules"))
@@ -78,22 +79,40 @@ pub fn can_listen() -> bool {
         || std::thread::Builder::new().spawn(probe).is_ok_and(|thread| thread.join().unwrap_or(false))
 }
 
-fn parse(profile: Profile, has_gate: bool) -> std::result::Result<rules::Rules, String> {
-    let own = rules::Rules::parse(&sources(profile))?;
-    if has_gate {
-        Ok(own.with_gate(rules::Rules::parse(&[include_str!("../../seccomp/gated.rules")])?))
-    } else {
-        Ok(own)
+/// Which of a jail's calls go to its gate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gating {
+    /// All that change a file, for a writable share.
+    pub writes: bool,
+    /// Renames, since a layer cannot move a directory of the host's by itself.
+    pub renames: bool,
+    /// Connections, where Landlock cannot keep them from the host's sockets.
+    pub connects: bool,
+}
+
+impl Gating {
+    pub(crate) fn is_any(self) -> bool {
+        self != Self::default()
     }
 }
 
-/// As [`enforce`] for a jail that has a gated share, which cannot do without the listener.
-pub(crate) fn enforce_with_gate(profile: Profile, hearer: Hearer) -> Result<Option<OwnedFd>> {
+fn parse(profile: Profile, gating: Gating) -> std::result::Result<rules::Rules, String> {
+    let gated = [
+        (gating.writes, include_str!("../../seccomp/gated.rules")),
+        (gating.writes || gating.renames, "gate rename renameat renameat2"),
+        (gating.connects, "gate connect"),
+    ];
+    let gated = gated.map(|(is_wanted, rules)| if is_wanted { rules } else { "" });
+    Ok(rules::Rules::parse(&sources(profile))?.with_gate(rules::Rules::parse(&gated)?))
+}
+
+/// As [`enforce`] for a jail that sends calls to its gate, and so cannot do without the listener.
+pub(crate) fn enforce_with_gate(profile: Profile, gating: Gating, hearer: Hearer) -> Result<Option<OwnedFd>> {
     // A learner's filter shows every call, the gate's among them.
     if hearer == Hearer::Learner {
         return enforce(profile, hearer);
     }
-    let rules = parse(profile, true).step("read the seccomp rules")?;
+    let rules = parse(profile, gating).step("read the seccomp rules")?;
     let rules = if hearer == Hearer::Listener { rules } else { rules.unreported() };
     let program = bpf::compile(&rules).step("compile the seccomp rules")?;
     install_seccomp_with_listener(&program).map(Some).step("install the gate's seccomp filter").map_err(
@@ -148,4 +167,5 @@ pub enum Filter {
     FrontEnd,
     Gateway,
     Gate,
+    Tree,
 }

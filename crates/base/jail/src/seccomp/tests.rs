@@ -16,7 +16,7 @@ fn rules_of(filter: Filter, strict: bool) -> Rules {
     Rules::parse(&sources(Profile { filter, refuse_set_id: strict, refuse_root })).unwrap()
 }
 
-const ALL: [(Filter, bool); 11] = [
+const ALL: [(Filter, bool); 12] = [
     (Filter::FrontEnd, false),
     (Filter::Gateway, false),
     (Filter::Workload, false),
@@ -28,6 +28,7 @@ const ALL: [(Filter, bool); 11] = [
     (Filter::Firecracker, true),
     (Filter::Runsc, true),
     (Filter::Mke2fs, true),
+    (Filter::Tree, false),
 ];
 
 fn interpret(program: &[Instruction], architecture: u32, number: u32, arguments: [u64; 6]) -> u32 {

@@ -1,5 +1,6 @@
 //! The `cofferdam` command.
 
+mod diff;
 mod doctor;
 mod exec;
 mod image;
@@ -17,6 +18,7 @@ mod seccomp;
 mod selftest;
 mod server;
 mod snapshot;
+mod undo;
 
 use std::process::ExitCode;
 
@@ -73,8 +75,10 @@ enum Command {
     Rollback(snapshot::Rollback),
     /// Start a copy of a sandbox, and print its id
     Fork(snapshot::Fork),
-    /// Show the changes that await review, as a patch
-    Diff(review::Show),
+    /// Show a sandbox's changes as a patch: those that it made, and those that await review
+    Diff(diff::Arguments),
+    /// Put back what a sandbox changed in the workspace; exits with 1 if any change is left
+    Undo(undo::Arguments),
     /// Write reviewed changes to the workspace; exits with 1 if any change is left
     Apply(review::Apply),
     /// Drop changes to protected paths that are held for this directory
@@ -142,7 +146,8 @@ fn main() -> ExitCode {
         Ok(Command::Snapshot(command)) => snapshot::run(command),
         Ok(Command::Rollback(arguments)) => snapshot::roll_back(&arguments),
         Ok(Command::Fork(arguments)) => snapshot::fork(&arguments),
-        Ok(Command::Diff(arguments)) => review::show(&arguments),
+        Ok(Command::Diff(arguments)) => diff::run(&arguments),
+        Ok(Command::Undo(arguments)) => undo::run(&arguments),
         Ok(Command::Discard(arguments)) => review::discard(&arguments),
         Ok(Command::Apply(arguments)) => review::apply(&arguments),
         Ok(Command::Mcp(arguments)) => mcp::run(*arguments),

@@ -1,48 +1,35 @@
-//! `cofferdam diff`, `apply` and `discard`.
+//! `cofferdam apply` and `discard`, and what `diff` and `undo` share with them.
 
 use std::io;
-use std::io::{BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use cofferdam_options::print;
 use cofferdam_policy::printable;
-use cofferdam_review::{Change, Hold, Kind};
 use cofferdam_state::held::Held;
 use cofferdam_supervisor::Handle;
+use cofferdam_tree::{Applied, Form, Hold, Request};
 use cofferdam_wire::{Failure, Result, Step};
 use serde_json::{Value, json};
 
 use crate::Status;
 
 /// Of held paths on standard error. `--json` has them all.
-const MAX_LINES: usize = 30;
+pub const MAX_LINES: usize = 30;
 
 #[derive(Args)]
-struct Chosen {
-    /// A name or an id [default: the changes that are held for this directory]
-    sandbox: Option<String>,
+pub struct Chosen {
+    /// A name or an id [default: the changes in this directory]
+    pub sandbox: Option<String>,
     /// Only these, relative to the workspace or to your directory in it [default: all]
     #[arg(value_name = "PATH")]
-    paths: Vec<PathBuf>,
+    pub paths: Vec<PathBuf>,
     /// Take the changes that are held for this directory. No sandbox is then named, only paths
     #[arg(long)]
-    held: bool,
+    pub held: bool,
     /// Report as JSON
     #[arg(long)]
-    json: bool,
-}
-
-#[derive(Args)]
-pub struct Show {
-    #[command(flatten)]
-    chosen: Chosen,
-    /// Print a line for each file in place of the patch
-    #[arg(long, conflicts_with = "json")]
-    stat: bool,
-    /// Print the patch as for a terminal, such as to a pager: safe to read, and not for `git apply`
-    #[arg(long, conflicts_with_all = ["json", "stat"])]
-    escape: bool,
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -59,16 +46,19 @@ pub struct Discard {
     /// The held changes to drop; `.` is all of them in this directory
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
+    /// As for `diff` and `apply`. Nothing else can be discarded
+    #[arg(long)]
+    held: bool,
 }
 
-enum Changes {
+pub enum Changes {
     /// Those of a sandbox in review mode.
     Sandbox(Box<Handle>),
     Held(Held),
 }
 
 /// Makes the paths relative to `top`.
-fn within(top: &Path, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+pub fn within(top: &Path, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let start =
         std::env::current_dir().ok().filter(|current| current.starts_with(top)).unwrap_or_else(|| top.into());
     let within = |path: &PathBuf| {
@@ -93,13 +83,17 @@ fn within(top: &Path, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     paths.iter().map(within).collect()
 }
 
-fn held_here() -> Result<Option<Held>> {
-    Held::find(&std::env::current_dir().step("find the current directory")?)
+pub fn current_directory() -> Result<PathBuf> {
+    std::env::current_dir().step("find the current directory")
+}
+
+pub fn held_here() -> Result<Option<Held>> {
+    Held::find(&current_directory()?)
 }
 
 impl Chosen {
     /// The paths are relative to the workspace. `None` if nothing is held.
-    fn open(&self) -> Result<Option<(Changes, Vec<PathBuf>)>> {
+    pub fn open(&self) -> Result<Option<(Changes, Vec<PathBuf>)>> {
         let (held, paths) = match self.sandbox.as_deref() {
             Some(name) if !self.held => {
                 let sandbox = Handle::find(name).map_err(|failure| {
@@ -120,10 +114,11 @@ impl Chosen {
     }
 }
 
-const NOTHING_HELD: &str = "nothing is held here; other changes went straight to the workspace, unless a sandbox has `--workspace-mode review`";
+pub const NOTHING_HELD: &str = "nothing is held here; other changes went straight to the workspace, unless a sandbox has `--workspace-mode review`";
 
-pub fn discard(Discard { paths }: &Discard) -> Status {
-    let held = held_here()?.ok_or("nothing is held here").step("discard the held changes")?;
+pub fn discard(Discard { paths, .. }: &Discard) -> Status {
+    let held = held_here()?.ok_or("nothing is held here").step("discard the held changes");
+    let held = held.map_err(|failure| failure.remedy("`cofferdam rm` drops a sandbox's changes that await review, and `cofferdam undo` those that it made"))?;
     held.discard(&within(&held.top, paths)?)?;
     Ok(0)
 }
@@ -136,7 +131,8 @@ pub fn offer(paths: &[PathBuf]) -> Result<()> {
     };
     let paths: Vec<PathBuf> =
         paths.iter().filter_map(|path| Some(path.strip_prefix(&held.top).ok()?.into())).collect();
-    held.diff(&paths, true)?.write_patch(&mut io::stderr().lock(), true).step("show the held changes")?;
+    let request = Request { paths: paths.clone(), form: Form::Escaped, shows_ignored: true };
+    held.diff(request)?.write(&mut io::stderr().lock()).step("show the held changes")?;
     // What was typed for the sandbox, or what it made the terminal type, is no answer.
     rustix::termios::tcflush(io::stdin(), rustix::termios::QueueSelector::IFlush).step("ask")?;
     eprint!("cofferdam: apply these now? [y/N] ");
@@ -144,80 +140,39 @@ pub fn offer(paths: &[PathBuf]) -> Result<()> {
     if io::stdin().read_line(&mut answer).is_ok()
         && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
     {
-        tell_of_held(held.apply(&paths, false)?.held.iter().map(|(path, hold)| (path, hold)));
+        tell_of_held("held back", held.apply(&paths, false)?.held.iter().map(|(path, hold)| (path, hold)));
     }
     Ok(())
 }
 
-fn shown(path: &Path) -> String {
+pub fn shown(path: &Path) -> String {
     printable(path.as_os_str().as_encoded_bytes(), 300)
 }
 
 /// In ASCII, since the names are the sandbox's.
-fn print_json(value: &Value) -> Result<()> {
+pub fn print_json(value: &Value) -> Result<()> {
     print::line(cofferdam_state::audit::escape_non_ascii(&value.to_string()))
 }
 
-fn tell_of_held<'a>(held: impl Iterator<Item = (&'a PathBuf, &'a Hold)>) {
-    let lines: Vec<_> = held.map(|(path, hold)| format!("held back {}: {hold}", shown(path))).collect();
+pub fn tell_of_held<'a>(verb: &str, held: impl Iterator<Item = (&'a PathBuf, &'a Hold)>) {
+    let lines: Vec<_> = held.map(|(path, hold)| format!("{verb} {}: {hold}", shown(path))).collect();
     lines.iter().take(MAX_LINES).for_each(print::note);
     if lines.len() > MAX_LINES {
         print::note(format_args!("and {} more; --json lists them", lines.len() - MAX_LINES));
     }
 }
 
-fn describe(change: &Change) -> Value {
-    let (kind, from) = match &change.kind {
-        Kind::Added => ("added", None),
-        Kind::Modified => ("modified", None),
-        Kind::Deleted => ("deleted", None),
-        Kind::Renamed { from } => ("renamed", Some(from.to_string_lossy())),
-    };
-    json!({ "path": change.path.to_string_lossy(), "change": kind, "from": from, "held": change.held.as_ref().map(Hold::code), "in_patch": change.in_patch })
+/// The paths that were changed, and those that were left with the reason for each.
+pub fn as_json(report: &Applied) -> (Value, Value) {
+    let held = report
+        .held
+        .iter()
+        .map(|(path, hold)| json!({ "path": path.to_string_lossy(), "reason": hold.code() }));
+    (report.applied.iter().map(|path| path.to_string_lossy()).collect(), held.collect())
 }
 
-pub fn show(Show { chosen, stat, escape }: &Show) -> Status {
-    let is_patch = !stat && !chosen.json;
-    let diff = match chosen.open()? {
-        Some((Changes::Sandbox(sandbox), paths)) => sandbox.diff(&paths, is_patch)?,
-        Some((Changes::Held(held), paths)) if paths.is_empty() => {
-            held.diff(&held.roots().into_keys().collect::<Vec<_>>(), is_patch)?
-        }
-        Some((Changes::Held(held), paths)) => held.diff(&paths, is_patch)?,
-        None if chosen.json => return Ok(print_json(&json!({ "changes": [] })).map(|()| 0)?),
-        None => {
-            print::note(NOTHING_HELD);
-            return Ok(0);
-        }
-    };
-    if chosen.json {
-        print_json(&json!({ "changes": diff.changes.iter().map(describe).collect::<Value>() }))?;
-        return Ok(0);
-    }
-    let mut out = BufWriter::new(io::stdout().lock());
-    let written = if *stat {
-        diff.write_stat(&mut out)
-    } else {
-        diff.write_patch(&mut out, *escape || io::stdout().is_terminal())
-    };
-    match written.and_then(|()| out.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(141),
-        written => written.step("write the changes")?,
-    }
-    if !stat {
-        tell_of_held(diff.changes.iter().filter_map(|change| {
-            Some((
-                &change.path,
-                change
-                    .held
-                    .as_ref()
-                    .filter(|hold| !change.in_patch && !change.is_remark || **hold == Hold::SetId)?,
-            ))
-        }));
-        let unshown = diff.changes.iter().filter(|change| !change.in_patch && change.held.is_none()).count();
-        (unshown > 0).then(|| print::note(format_args!("apply will also make changes that a patch cannot hold, to git's own files, directories or modes: {unshown}; see --stat")));
-    }
-    Ok(0)
+pub fn changes(count: usize) -> String {
+    format!("{count} change{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn apply(Apply { chosen, overwrite }: &Apply) -> Status {
@@ -232,7 +187,7 @@ pub fn apply(Apply { chosen, overwrite }: &Apply) -> Status {
                 "tools on the host would take commands from them",
             )
             .remedy(format!(
-                "read `cofferdam diff`, and name with --held those that you trust: {}",
+                "read `cofferdam diff --held`, and name with --held those that you trust: {}",
                 names.join(", ")
             ))
             .into());
@@ -245,22 +200,15 @@ pub fn apply(Apply { chosen, overwrite }: &Apply) -> Status {
         }
     };
     if chosen.json {
-        let held = report
+        let (applied, held) = as_json(&report);
+        print_json(&json!({ "applied": applied, "held": held, "unreviewed": report.unreviewed }))?;
+    } else {
+        print::line(format_args!("applied {}", changes(report.applied.len())))?;
+        tell_of_held("held back", report.held.iter().map(|(path, hold)| (path, hold)));
+        if report
             .held
             .iter()
-            .map(|(path, hold)| json!({ "path": path.to_string_lossy(), "reason": hold.code() }));
-        let applied: Vec<_> = report.applied.iter().map(|path| path.to_string_lossy()).collect();
-        print_json(
-            &json!({ "applied": applied, "held": held.collect::<Value>(), "unreviewed": report.unreviewed }),
-        )?;
-    } else {
-        print::line(format_args!(
-            "applied {} change{}",
-            report.applied.len(),
-            if report.applied.len() == 1 { "" } else { "s" }
-        ))?;
-        tell_of_held(report.held.iter().map(|(path, hold)| (path, hold)));
-        if report.held.iter().any(|(path, _)| path.ends_with(".git/index"))
+            .any(|(path, _)| path.ends_with("index") && path.iter().any(|name| name == ".git"))
             && report.applied.iter().any(|path| path.to_string_lossy().contains(".git/refs/"))
         {
             print::note(

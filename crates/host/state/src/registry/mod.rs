@@ -29,6 +29,8 @@ use crate::state_directory;
 // In a layer. The container and gVisor tiers have the first. A microVM has the second, and the third once it has
 // ended in order.
 pub const UPPER: &str = "upper";
+/// As [`UPPER`], for a repository outside the workspace.
+pub const REPOSITORY: &str = "repository";
 pub const DISK: &str = "disk";
 pub const CHANGES: &str = "changes";
 
@@ -148,7 +150,10 @@ impl Turn {
 pub fn may_hold_changes(folder: &Folder, record: &Record) -> bool {
     let is_empty = |path: &Path| fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none());
     record.review.is_some()
-        && folder.layer(record).is_some_and(|layer| layer.exists() && !is_empty(&layer.join(UPPER)))
+        && folder.layer(record).is_some_and(|layer| {
+            let has_commits = layer.join(REPOSITORY).exists() && !is_empty(&layer.join(REPOSITORY));
+            layer.exists() && !is_empty(&layer.join(UPPER)) || has_commits
+        })
 }
 
 fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use std::{fs, io};
 
 use cofferdam_policy::Policy;
-use cofferdam_review::Scope;
+use cofferdam_tree::Scope;
 use cofferdam_wire::{Failure, Result, Step};
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +39,9 @@ pub struct Record {
     pub image: Option<String>,
     pub marks: Marks,
     pub review: Option<Scope>,
+    /// The same for the workspace's repository, if that lies outside it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repository: Option<Scope>,
     /// The name of the layer that is in use.
     pub layer: Option<String>,
     /// The process that supervises it, while it lives.

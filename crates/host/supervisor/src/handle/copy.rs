@@ -1,31 +1,25 @@
 //! Copies files between the host and a sandbox.
 
-use std::ffi::OsStr;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cofferdam_archive::{CONTENT, Fidelity, Packer, Unpacker, destination, hear_outcome};
+use cofferdam_archive::{CONTENT, hear_outcome};
 use cofferdam_policy::{WorkspaceMode, defaults, printable};
 use cofferdam_state::quoted;
 use cofferdam_state::registry::Use;
+use cofferdam_tree::job;
 use cofferdam_wire::job::Transfer;
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::resolve;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use super::{Handle, out_of_turn};
 use crate::protocol::{ControlRequest, ControlResponse};
 
 /// How long a sandbox may send or take nothing.
 const SILENCE: Duration = Duration::from_mins(2);
-
-fn open_directory(path: &Path) -> io::Result<OwnedFd> {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    Ok(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
-}
 
 fn told(error: &io::Error) -> String {
     printable(error.to_string().as_bytes(), 400)
@@ -88,12 +82,11 @@ impl Handle {
         let _turn = self.folder.take_turn(Use::Shared)?;
         let stream = self.transfer(Transfer::Unpack(to.into()))?;
         let label = from.file_name().filter(|_| !source.as_os_str().as_encoded_bytes().ends_with(b"/."));
-        let sent = Packer::write(&stream, Fidelity::Content, |packer| {
-            match (label, source.parent().zip(source.file_name())) {
-                (Some(label), Some((parent, name))) => packer.add(open_directory(parent)?, name, label),
-                _ => packer.add_path(&source, open_directory),
-            }
-        });
+        let sent = job::pack(&source, label.map(Into::into), stream.as_fd());
+        // It may have sent nothing at all.
+        if sent.is_err() {
+            let _ = stream.shutdown(std::net::Shutdown::Write);
+        }
         // If the sandbox gave up first, its reason is the one to give.
         hear_outcome(&stream)
             .and(sent)
@@ -114,13 +107,10 @@ impl Handle {
         let _turn = self.folder.take_turn(Use::Shared)?;
         let stream = self.transfer(Transfer::Pack(from.into()))?;
         let name = from.file_name().filter(|_| !from.as_os_str().as_encoded_bytes().ends_with(b"/."));
-        // The sandbox does not get to say what its answer is called.
-        let mut label = Some(name.unwrap_or(CONTENT.as_ref()));
-        let place =
-            |_: &OsStr| destination(&target, label.take().ok_or(io::ErrorKind::InvalidData)?, open_directory);
         let max_bytes = self.record.policy.limits.disk.unwrap_or(defaults::DISK).bytes();
-        let unpacker = Unpacker::new(&stream, Fidelity::Content, max_bytes).keeping_links_within();
-        let skipped = unpacker.run(place).map_err(|error| told(&error)).step(step)?;
+        let skipped =
+            job::unpack(stream.as_fd(), &target, name.unwrap_or(CONTENT.as_ref()).into(), max_bytes);
+        let skipped = skipped.map_err(|error| told(&error)).step(step)?;
         let line = |path: &PathBuf| {
             format!(
                 "left out {}: it is a special file, or a link that leads out of the copy",

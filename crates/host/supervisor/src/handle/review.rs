@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::io;
-use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use cofferdam_policy::printable;
-use cofferdam_review::{Applied, Diff, Review, Source};
 use cofferdam_state::registry::{CHANGES, DISK, Use};
-use cofferdam_state::reviewing;
+use cofferdam_state::reviewing::Reviewed;
+use cofferdam_tree::job::Shown;
+use cofferdam_tree::{Applied, Request, Review};
 use cofferdam_wire::job::Transfer;
 use cofferdam_wire::{Failure, Result, Step};
 
@@ -23,23 +23,17 @@ impl Handle {
     /// The workspace, if the sandbox writes to it through the gate.
     pub fn gated_workspace(&self) -> Option<&Path> {
         let writes = self.record.policy.workspace.mode == cofferdam_policy::WorkspaceMode::Write;
-        self.record.workspace.as_deref().map(Path::new).filter(|_| writes && !self.tier().copies_shares)
+        self.record.workspace.as_deref().map(Path::new).filter(|_| writes)
     }
 
-    /// The paths are relative to the workspace.
-    pub fn diff(&self, paths: &[PathBuf], is_patch: bool) -> Result<Diff> {
+    /// Without `is_review`, nothing counts as reviewed.
+    pub fn diff(&self, request: Request, is_review: bool) -> Result<Shown> {
         let _turn = self.folder.take_turn(Use::Shared)?;
-        self.with_changes("show the changes", |review, source| review.diff(source, paths, is_patch))
-    }
-
-    /// As [`Self::diff`], but nothing counts as reviewed.
-    pub fn preview(&self, paths: &[PathBuf], show: impl FnOnce(&Diff) -> io::Result<()>) -> Result<()> {
-        let _turn = self.folder.take_turn(Use::Shared)?;
-        self.with_changes("show the changes", |review, source| review.preview(source, paths, show))
+        self.with_changes("show the changes", |changes| changes.diff(request, is_review))
     }
 
     pub(super) fn count_changes(&self) -> Result<usize> {
-        self.with_changes("count the changes", |review, source| review.pending(source))
+        self.with_changes("count the changes", |changes| changes.count())
     }
 
     /// Call it before a stopped sandbox can change its files again.
@@ -47,7 +41,7 @@ impl Handle {
         if self.folder.is_alive()? || !self.may_hold_changes() || !Review::has_shown(&self.folder.review()) {
             return Ok(());
         }
-        self.with_changes("keep what has been reviewed", |review, source| review.copy_shown(source))
+        self.with_changes("keep what has been reviewed", |changes| changes.copy_shown())
     }
 
     /// False only if it is sure that nothing awaits review.
@@ -61,8 +55,7 @@ impl Handle {
     pub fn apply(&self, paths: &[PathBuf], overwrite: bool) -> Result<Applied> {
         let _turn = self.folder.take_turn(Use::Shared)?;
         let was_alive = self.folder.is_alive()?;
-        let applied =
-            self.with_changes("apply the changes", |review, source| review.apply(source, paths, overwrite))?;
+        let applied = self.with_changes("apply the changes", |changes| changes.apply(paths, overwrite))?;
         let layer = self.folder.layer(&self.folder.read()?).filter(|_| !was_alive && applied.held.is_empty());
         if let Some(layer) = layer
             && self.count_changes()? == 0
@@ -73,12 +66,8 @@ impl Handle {
         Ok(applied)
     }
 
-    fn with_changes<T>(
-        &self,
-        step: &str,
-        act: impl FnOnce(&mut Review, Source<'_>) -> io::Result<T>,
-    ) -> Result<T> {
-        let scope = self.record.review.clone().ok_or_else(|| {
+    fn with_changes<T>(&self, step: &str, act: impl FnOnce(&Reviewed<'_>) -> io::Result<T>) -> Result<T> {
+        self.record.review.as_ref().ok_or_else(|| {
             Failure::new(step, "the sandbox does not hold its changes for review")
                 .remedy("start one with `--workspace-mode review`")
         })?;
@@ -97,25 +86,17 @@ impl Handle {
             );
         }
         record.layer.take_if(|_| locked.is_none());
-        let mut review = reviewing::open(&self.folder, scope, &record)?;
-        let acted = match &locked {
-            None => {
-                let nothing = self.folder.review().join("nothing");
-                std::fs::create_dir_all(&nothing).and_then(|()| act(&mut review, Source::Layer(&nothing)))
-            }
-            Some(_) if is_alive && self.tier().copies_shares => {
-                act(&mut review, Source::Stream(Box::new(BufReader::new(self.transfer(Transfer::Changes)?))))
-            }
-            Some((layer, _)) => {
-                (layer.join(DISK).exists() && !layer.join(CHANGES).exists())
-                    .then(|| self.recover())
-                    .transpose()?;
-                reviewing::with_stored(layer, is_alive, |source| act(&mut review, source))
-                    .ok_or("its layer is empty")
-                    .step(step)?
-            }
-        };
-        acted.map_err(|error| printable(error.to_string().as_bytes(), 500)).step(step)
+        let is_in_guest = locked.is_some() && is_alive && self.tier().copies_shares;
+        if locked.as_ref().is_some_and(|(layer, _)| {
+            !is_in_guest && layer.join(DISK).exists() && !layer.join(CHANGES).exists()
+        }) {
+            self.recover()?;
+        }
+        let fetch = || self.transfer(Transfer::Changes).map(Into::into).map_err(io::Error::other);
+        let fetch = is_in_guest.then_some(&fetch as &dyn Fn() -> _);
+        act(&Reviewed { folder: &self.folder, record: &record, is_alive, fetch })
+            .map_err(|error| printable(error.to_string().as_bytes(), 500))
+            .step(step)
     }
 
     /// The host never reads a guest's disk, so another guest must.

@@ -8,14 +8,14 @@ mod outcome;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use cofferdam_blueprint::{Change, Finding};
 use cofferdam_events::Event as LogEvent;
+use cofferdam_gate::replay::{Refusal, Report};
 use cofferdam_policy::{Action, Destination, Limits, defaults};
 use cofferdam_state::audit::{Log, Shortage};
 use cofferdam_state::quoted;
 use cofferdam_wire::Failure;
 use cofferdam_wire::init::Ending;
-use cofferdam_workspace::changes::{Held, Report};
-use cofferdam_workspace::{Change, Finding};
 pub(crate) use limits::Hit;
 pub use outcome::{Outcome, status};
 pub(crate) use outcome::{interrupt_caller, not_started, status_of};
@@ -213,11 +213,12 @@ impl Journal {
 
     /// Records a microVM's changes that were not applied. Any that is not for a protected path is a failure.
     pub fn held_back(&mut self, report: Report, kept: &Path, workspace: Option<&Path>) {
-        for (path, held) in &report.held {
-            let (reason, story) = match held {
-                Held::Protected => ("protected", "it is protected or hidden".into()),
-                Held::Conflict => ("conflict", "it changed on the host too".into()),
-                Held::Failed(cause) => ("failed", cofferdam_policy::printable(cause.as_bytes(), 200)),
+        for (path, refusal) in &report.refused {
+            let path = Path::new(path);
+            let (reason, story) = match refusal {
+                Refusal::Protected => ("protected", "it is read-only or hidden".into()),
+                Refusal::Conflict => ("conflict", "it changed on the host too".into()),
+                Refusal::Failed(cause) => ("failed", cofferdam_policy::printable(cause.as_bytes(), 200)),
             };
             self.record(LogEvent::WorkspaceHeld { path: path.to_string_lossy().to_string(), reason });
             self.protected.add(format!("held back {}: {story}", shortened(path, workspace)));
@@ -229,7 +230,7 @@ impl Journal {
         if report.has_failures {
             self.fail(Failure::new(
                 "copy every change back",
-                format_args!("{} were held back", report.held_count),
+                format_args!("{} were held back", report.refused_count),
             ));
         }
     }
@@ -240,14 +241,10 @@ impl Journal {
                 Change::Held => ("held", ""),
                 Change::Stale => (
                     "stale",
-                    "is newer on the host than the held version, which the sandbox saw; see `cofferdam diff`, and apply or discard that",
+                    "is newer on the host than the held version, which the sandbox saw; see `cofferdam diff --held`, and apply or discard that",
                 ),
-                Change::Created => ("created", "is new, and tools on the host may run what it holds"),
                 Change::Changed => {
                     ("changed", "changed while the sandbox ran, and tools on the host may run what it holds")
-                }
-                Change::Unreadable => {
-                    ("unreadable", "could not be inspected, so it may hide hooks or settings")
                 }
             };
             self.record(LogEvent::WorkspaceProtected {
@@ -271,7 +268,7 @@ impl Journal {
                     .map(|more| format!("{more} more")),
             );
             self.warn(format!(
-                "changes that tools on the host could run are held: {}; see `cofferdam diff`, then `cofferdam apply --held PATH` \
+                "changes that tools on the host could run are held: {}; see `cofferdam diff --held`, then `cofferdam apply --held PATH` \
                  or `cofferdam discard PATH`",
                 names.join(", ")
             ));

@@ -5,8 +5,9 @@ use std::time::SystemTime;
 
 use cofferdam_blueprint::{Blueprint, Origin, fixed_paths, protection};
 use cofferdam_policy::defaults;
-use cofferdam_review::{Review, Scope};
 use cofferdam_state::registry::{CHANGES, Claim, Folder, Record};
+use cofferdam_state::reviewing::directories;
+use cofferdam_tree::{Review, Scope};
 use cofferdam_wire::{Failure, Result, Step};
 
 use crate::protocol;
@@ -32,15 +33,19 @@ pub(crate) fn claim(blueprint: &mut Blueprint, source: Option<RestoreSource>) ->
         }
         Some(RestoreSource { claim: Some(mut claim), origin, .. }) => {
             (claim.record.expires, claim.record.ended) = (record.expires, None);
+            claim.record.repository = claim.record.repository.take().or(record.repository);
             (claim.record.protocol, blueprint.origin) = (protocol::VERSION, origin);
             claim
         }
         Some(RestoreSource { record: parent, origin, .. }) => {
             (record.parent, record.review, blueprint.origin) =
                 (Some(parent.id.clone()), parent.review, origin);
+            record.repository = parent.repository.or(record.repository);
             let claim = Claim::create(record)?;
-            let ledger = Folder { path: claim.folder.path.with_file_name(parent.id) }.review();
-            Review::copy_ledger(&ledger, &claim.folder.review()).step("copy what has been applied")?;
+            let earlier = directories(&Folder { path: claim.folder.path.with_file_name(parent.id) });
+            for (from, to) in earlier.iter().zip(directories(&claim.folder)) {
+                Review::copy_ledger(from, &to).step("copy what has been applied")?;
+            }
             claim
         }
     };
@@ -82,7 +87,8 @@ pub(crate) fn describe(blueprint: &Blueprint) -> Result<Record> {
         is_served: spec.is_served,
         image: image.as_ref().map(|image| image.digest.clone()),
         marks: marks.clone(),
-        review: scope(blueprint, now)?,
+        review: scope(blueprint, view.workspace.as_ref(), now)?,
+        repository: scope(blueprint, view.repository.as_ref(), now)?,
         layer: None,
         pid: std::process::id(),
         protocol: protocol::VERSION,
@@ -90,8 +96,12 @@ pub(crate) fn describe(blueprint: &Blueprint) -> Result<Record> {
     })
 }
 
-fn scope(Blueprint { spec, state, view, .. }: &Blueprint, since: SystemTime) -> Result<Option<Scope>> {
-    let Some(top) = view.workspace.clone().filter(|_| view.reviews) else { return Ok(None) };
+fn scope(
+    Blueprint { spec, state, view, .. }: &Blueprint,
+    top: Option<&PathBuf>,
+    since: SystemTime,
+) -> Result<Option<Scope>> {
+    let Some(top) = top.filter(|top| view.is_reviewed(top)).cloned() else { return Ok(None) };
     let (protection, max_bytes) =
         (protection(spec, view), spec.policy.limits.disk.unwrap_or(defaults::DISK).bytes());
     let read_only =

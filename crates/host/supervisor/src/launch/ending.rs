@@ -29,7 +29,7 @@ impl Launch {
         let is_discarded = journal.verdict() == Action::Kill;
         if is_discarded {
             journal.warn(if copy_back.is_none() && self.blueprint.view.has_writable_share() {
-                "an alert stopped the sandbox; what it had written to shared paths is still there, so review them"
+                "an alert stopped the sandbox; what it had written to shared paths is still there; see `cofferdam diff`, and `cofferdam undo`"
             } else {
                 "an alert stopped the sandbox, and its changes were discarded"
             });
@@ -43,6 +43,11 @@ impl Launch {
             journal.fail(failure);
         }
         if let Some(line) = reviewing::settle(claim, is_discarded) {
+            journal.warn(line);
+        }
+        for line in
+            self.guards.gated().filter_map(|held| cofferdam_state::undo::shortfall(held, &self.blueprint.id))
+        {
             journal.warn(line);
         }
         journal.findings(self.guards.review(), self.blueprint.view.workspace.as_deref());

@@ -61,6 +61,7 @@ impl Launch {
             cofferdam_advisory::require_patched(&state.path)?;
         }
         let published = Published::open(&spec.policy.network.publish)?;
+        // A guest's changes pass the gate with no listener.
         let copies_shares = cofferdam_tiers::capabilities(spec.policy.isolation).copies_shares;
         let lacks_gate = spec.policy.workspace.mode == WorkspaceMode::Write
             && !copies_shares
@@ -108,7 +109,7 @@ impl Launch {
         if let Some(rule) = rules.iter().find(|rule| rule.action == Action::Rollback) {
             blueprint.check_snapshots().step(format_args!("roll back on the alert `{}`", rule.name))?;
         }
-        let (Blueprint { spec, view, .. }, guards) = (&blueprint, Guards::survey(&blueprint)?);
+        let (Blueprint { spec, view, .. }, guards) = (&blueprint, Guards::survey(&blueprint, true)?);
         let command = Command {
             arguments: spec.command.clone(),
             environment: environment::build(&blueprint),
@@ -142,6 +143,7 @@ impl Launch {
     fn boot(&mut self, tier: Box<dyn Tier>) -> BootResult<(Guest, Ready)> {
         let Blueprint { spec, origin, .. } = &self.blueprint;
         let mut guest = tier.boot(&self.blueprint, &self.guards)?;
+        self.guards.brief(&mut guest.jail);
         if let Some(observer) = &mut self.observer {
             observer.booted(&mut guest.jail)?;
         }
@@ -165,8 +167,12 @@ impl Launch {
         // An observer may have taken a sensor, which says nothing of the host.
         self.blind_spot = blind_spot.filter(|_| self.observer.is_none());
         let mut disks = watch_disks(&self.blueprint)?;
-        for held in self.guards.gated() {
-            disks.push(DiskWatch::start(&held.store).step("watch the disk")?);
+        for held in self.guards.gated().filter(|_| !self.blueprint.tier.copies_shares) {
+            disks.push(
+                DiskWatch::start(&held.store)
+                    .step("watch the disk")?
+                    .leaving_out(cofferdam_tree::journal::DIRECTORY),
+            );
         }
         let signals = supervise::watch_signals().step("watch signals")?;
         let sensors = Sensors::take_from(&mut guest.jail, &self.blueprint.decoys, feed)?;
@@ -239,6 +245,7 @@ impl Launch {
             journal.tell(failure.to_string());
         }
         cofferdam_state::registry::sweep(&self.blueprint.state);
+        cofferdam_state::held::sweep(&self.blueprint.state);
     }
 
     /// What the caller should know about this host, and has not been told before.

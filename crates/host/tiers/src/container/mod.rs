@@ -36,7 +36,7 @@ fn plan(blueprint: &Blueprint, guards: &Guards) -> JailPlan {
     plan.entries = entries(blueprint);
     guards.guard(&mut plan.entries, blueprint);
     plan.entries.extend(["/proc/keys", "/proc/cmdline"].map(|path| Entry::new(path, Kind::Hide)));
-    plan.resources = resources(&blueprint.spec);
+    (plan.gating, plan.resources) = (guards.gating, resources(&blueprint.spec));
     (plan.reports_calls, plan.audits_files) = (true, blueprint.audits_files);
     plan.shows_calls = blueprint.spec.shows_calls;
     plan.decoys.clone_from(&blueprint.decoys);

@@ -141,7 +141,7 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
     guards.guard(&mut inside, blueprint);
 
     let mut plan = crate::program::plan(&runsc, "runsc", Filter::Runsc)?;
-    plan.nests = true;
+    (plan.nests, plan.gating) = (true, guards.gating);
     plan.resources = resources(&blueprint.spec);
     plan.entries.extend([
         Entry::new("/proc", Kind::Proc),

@@ -1,15 +1,19 @@
 //! A microVM's two ext4 disks. `mke2fs` writes them in a jail, and the host never mounts them.
 
-use std::fs;
+use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use cofferdam_blueprint::{Blueprint, Program, host_file};
+use cofferdam_blueprint::{Blueprint, Guards, Program, host_file};
 use cofferdam_jail::{Access, Ending, Entry, Filter, Kind, Launcher, Notice};
 use cofferdam_relay::{WORK_LABEL, share_path, shares};
 use cofferdam_state::{quoted, state_directory};
+use cofferdam_tree::Stamp;
 use cofferdam_wire::{Failure, Result, Step};
-use cofferdam_workspace::changes::Baseline;
+use cofferdam_workspace::tree::Tree;
+use rustix::fs::{FileType, Stat};
 
 use crate::program::{Given, Invocation, Running, launch};
 
@@ -17,6 +21,33 @@ use crate::program::{Given, Invocation, Running, launch};
 const SLACK_BYTES: u64 = 2 << 20;
 const INODE_BYTES: u64 = 256;
 const BYTES_PER_INODE: u64 = 16 << 10;
+
+/// The host's files as they were when they were copied.
+#[derive(Default)]
+pub(super) struct Baseline {
+    pub stamps: HashMap<OsString, Stamp>,
+    /// The room that a copy needs.
+    bytes: u64,
+    files: u64,
+}
+
+impl Baseline {
+    /// Measures a file or tree, and if `remember` records it too.
+    fn add(&mut self, top: &Path, remember: bool) -> io::Result<()> {
+        let mut add = |path: PathBuf, stat: &Stat| {
+            let data =
+                if FileType::from_raw_mode(stat.st_mode).is_dir() { 0 } else { stat.st_size.unsigned_abs() };
+            (self.bytes, self.files) =
+                (self.bytes.saturating_add(data.next_multiple_of(4096) + 4096), self.files + 1);
+            self.stamps.extend(remember.then(|| (path.into(), Stamp::of(stat))));
+        };
+        add(top.into(), &rustix::fs::lstat(top)?);
+        if top.is_dir() {
+            Tree::open(top)?.walk(Path::new(""), |parent, name, stat| add(top.join(parent).join(name), stat));
+        }
+        Ok(())
+    }
+}
 
 /// A directory for a launch's files, locked while it is in use. Dropping it removes it.
 pub(crate) struct Staging {
@@ -77,9 +108,20 @@ pub(super) fn image_disk(blueprint: &Blueprint) -> Result<PathBuf> {
     Ok(disk)
 }
 
-/// The shares, without what is hidden in them, and `room` for all that the guest writes.
-pub(super) fn work_disk(blueprint: &Blueprint, inside: &[Entry], disk: &Path, room: u64) -> Result<Baseline> {
+/// The shares, with what is held for them and without what is hidden, and `room` for all that the guest writes.
+pub(super) fn work_disk(
+    blueprint: &Blueprint,
+    guards: &Guards,
+    inside: &[Entry],
+    disk: &Path,
+    room: u64,
+) -> Result<Baseline> {
     let mut baseline = Baseline::default();
+    for held in
+        guards.gated().map(|held| held.store.join(cofferdam_gate::store::HELD)).filter(|held| held.exists())
+    {
+        baseline.add(&held, false).step("look through the held changes")?;
+    }
     let mut tree = vec![Entry::new("/tree", Kind::Scratch { mode: 0o755 })];
     for (index, Entry { path, kind }) in shares(inside).enumerate() {
         let Kind::Host { source, as_owner, .. } = kind else {
@@ -95,17 +137,15 @@ pub(super) fn work_disk(blueprint: &Blueprint, inside: &[Entry], disk: &Path, ro
             .add(source, blueprint.view.is_writable(path))
             .step(format_args!("look through {}", quoted(source)))?;
         let place = Path::new("/tree").join(share_path(index));
-        tree.push(Entry::new(
-            &place,
-            Kind::Host { source: source.clone(), access: Access::Read, as_owner: *as_owner },
-        ));
+        let plain = || Kind::Host { source: source.clone(), access: Access::Read, as_owner: *as_owner };
+        tree.push(Entry::new(&place, guards.gate_of(path).unwrap_or_else(plain)));
         tree.extend(
             hidden
                 .iter()
                 .flat_map(|hidden| hidden.strip_prefix(path))
                 .map(|rest| Entry::new(place.join(rest), Kind::Hide)),
         );
-        for (file, content) in &blueprint.masks.files {
+        for (file, content) in blueprint.masks.files.iter().filter(|_| guards.gate_of(path).is_none()) {
             tree.extend(
                 file.strip_prefix(path)
                     .map(|rest| Entry::new(place.join(rest), Kind::Cover(content.clone()))),

@@ -18,10 +18,9 @@ use cofferdam_policy::Vmm;
 use cofferdam_state::snapshot::{FILES, sparse};
 use cofferdam_state::state_directory;
 use cofferdam_wire::{Failure, Result, Step};
-use cofferdam_workspace::changes::Baseline;
 
 use self::copy_back::Changes;
-use self::disks::Staging;
+use self::disks::{Baseline, Staging};
 use self::machine::{Live, Machine, Started};
 use self::vmm::{Memory, Monitor};
 use self::warm::Template;
@@ -91,7 +90,7 @@ struct Prepared {
     baseline: Baseline,
 }
 
-fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
+fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
     let (spec, amounts) = (&blueprint.spec, Amounts::of(&blueprint.spec));
     let monitor = Monitor::choose(spec, &blueprint.view, machine_bytes(amounts.memory) >> 20)?;
     if let Some(snapshot) = blueprint.origin.memory() {
@@ -100,7 +99,7 @@ fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
     // The guest puts a layer of its own over the image, and over each share that it may write.
     let in_guest = |Entry { path, kind }| match kind {
         Kind::Image(_) => None,
-        Kind::Layered { source, .. } => {
+        Kind::Layered(cofferdam_jail::Layered { source, .. }) => {
             Some(Entry::new(path, Kind::Host { source, access: Access::Write, as_owner: true }))
         }
         kind => Some(Entry { path, kind }),
@@ -111,7 +110,7 @@ fn prepare(blueprint: &Blueprint) -> Result<Prepared> {
         (Staging::new(&cofferdam_wire::random_hex(6)?)?, disks::image_disk(blueprint)?);
     let work_disk = blueprint.layer.as_ref().unwrap_or(&staging.path).join(cofferdam_state::registry::DISK);
     let baseline = match &blueprint.origin {
-        Origin::Fresh => disks::work_disk(blueprint, &inside, &work_disk, amounts.disk)?,
+        Origin::Fresh => disks::work_disk(blueprint, guards, &inside, &work_disk, amounts.disk)?,
         Origin::Snapshot(snapshot) => {
             let saved = snapshot.part(FILES)?;
             // The guest refuses a disk that is shorter than its filesystem, as one that is salvaged may be.
@@ -161,8 +160,8 @@ fn start_fresh(launcher: Launcher, machine: &Machine, staging: &Staging) -> Boot
 }
 
 impl Tier for Microvm {
-    fn jail_template(&self, blueprint: &Blueprint, _: &Guards) -> Result<JailTemplate> {
-        let Prepared { machine, staging, .. } = prepare(blueprint)?;
+    fn jail_template(&self, blueprint: &Blueprint, guards: &Guards) -> Result<JailTemplate> {
+        let Prepared { machine, staging, .. } = prepare(blueprint, guards)?;
         let (plan, invocation) = machine.plan_boot(&kernel()?, &staging.path, Memory::Anonymous)?;
         Ok(JailTemplate {
             plan,
@@ -172,8 +171,8 @@ impl Tier for Microvm {
         })
     }
 
-    fn boot(self: Box<Self>, blueprint: &Blueprint, _: &Guards) -> BootResult<Guest> {
-        let Prepared { machine, inside, staging, baseline } = prepare(blueprint)?;
+    fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> BootResult<Guest> {
+        let Prepared { machine, inside, staging, baseline } = prepare(blueprint, guards)?;
         let (Started { running: Running { jail, console, .. }, link, control }, is_warm) =
             match blueprint.origin.memory() {
                 Some(snapshot) => (machine.restore(self.0, &snapshot.path)?, false),

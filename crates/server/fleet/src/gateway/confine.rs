@@ -41,5 +41,9 @@ pub(super) fn confine() -> Result<Config> {
     for paths in ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(std::env::var_os) {
         readable.extend(std::env::split_paths(&paths));
     }
-    cofferdam_jail::confine_in_place(Filter::Gateway, &readable).map(|()| config)
+    cofferdam_jail::confine_in_place(
+        Filter::Gateway,
+        &cofferdam_jail::Reach { readable, ..Default::default() },
+    )
+    .map(|()| config)
 }
