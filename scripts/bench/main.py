@@ -1,5 +1,5 @@
-"""Runs Cofferdam beside its peers, interleaved, and prints a Markdown table. All but `start`, `work`, `growth` and
-`proxy` need root."""
+"""Runs Cofferdam beside its peers, interleaved, and prints a Markdown table. All but `start`, `work`, `gate`,
+`review`, `growth` and `proxy` need root."""
 
 import argparse
 import tempfile
@@ -14,6 +14,7 @@ from server import server
 from start import growth, idle, start
 from tiers import guests, long_lived
 from work import work
+from workspace import gate, review
 
 
 def proxy(binary: Path, runs: int) -> Iterator[Row]:
@@ -21,7 +22,7 @@ def proxy(binary: Path, runs: int) -> Iterator[Row]:
         yield from (Row(*row, is_more_better=True) for row in tunnels.compare(binary, max(3, runs // 4), Path(top)))
 
 
-PARTS = {part.__name__: part for part in [start, idle, proxy, work, guests, growth, long_lived, server, gateway]}
+PARTS = {part.__name__: part for part in [start, idle, proxy, work, gate, review, guests, growth, long_lived, server, gateway]}
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ crate::cases![
     bad_paths_stop_the_launch[Container],
     odd_names_work[Linux],
     a_missing_command_names_the_flag [Container],
-    the_hosts_sockets_are_out_of_reach [Container, SocketLandlock],
+    the_hosts_sockets_are_out_of_reach [Container],
     roots_sandbox_leaves_no_set_id_file [Container, RootCaller],
     roots_sandbox_writes_as_the_directorys_owner [RootCaller],
     roots_sandbox_reads_the_system_as_nobody_special [Container, RootCaller],

@@ -1,9 +1,7 @@
 //! What a sandbox did to the host's own files can be seen, and put back.
 
-use rustix::process::Signal;
-
 use crate::protected::COMMIT;
-use crate::support::{Case, Finish, eventually, kill};
+use crate::support::{Case, Finish, eventually};
 
 crate::cases![
     a_removed_project_comes_back,
@@ -13,7 +11,7 @@ crate::cases![
     later_commits_are_spared[Container],
     a_new_repository_goes_whole[Container],
     paths_and_other_directories_can_be_chosen[Container],
-    the_journal_outlasts_a_kill[Container],
+    the_journal_outlasts_a_kill[Container, UserCaller],
     what_cannot_be_kept_is_named[Container],
     old_journals_go[Container],
     diff_shows_what_was_done[Container],
@@ -117,9 +115,8 @@ fn later_commits_are_spared(case: &Case) {
     case.host(&format!("git init -q; echo old > file; git add -A; {COMMIT}")).succeeds();
     let work = "echo new > file; git commit -qam second";
     case.sh("", work).succeeds();
-    case.sh("", "touch file; git status -s").prints("");
-    case.host("touch file; git status -s; $CD undo --overwrite file > /dev/null; $CD undo > /dev/null")
-        .succeeds();
+    case.sh("", "git update-index --force-write-index").succeeds();
+    case.host("git update-index --force-write-index; $CD undo").succeeds();
     case.host("git fsck --strict --no-dangling; git log --format=%s; git status -s; cat file")
         .prints("first\nold");
 
@@ -154,7 +151,9 @@ fn paths_and_other_directories_can_be_chosen(case: &Case) {
 fn the_journal_outlasts_a_kill(case: &Case) {
     ["removed", "written"].iter().for_each(|file| case.write(file, "old\n"));
     let child = case.start("", "rm removed; echo new > written; sleep 0.3; echo ready; sleep 600");
-    case.processes().into_iter().for_each(|pid| kill(pid, Signal::KILL));
+    let processes: Vec<_> = case.processes().iter().map(u32::to_string).collect();
+    // Some end with their parents before the signal comes.
+    case.host(&format!("kill -KILL {} || :", processes.join(" "))).succeeds();
     child.finish();
     eventually("the sandbox to end", || case.processes().is_empty().then_some(()));
     case.order("undo").succeeds();

@@ -12,9 +12,6 @@ use crate::launch::lines;
 use crate::probes::survey::{Found, Use};
 use crate::probes::{ARGUMENT, Line, SURVEY};
 
-/// The first Landlock ABI that controls connections to Unix sockets.
-const SOCKET_ABI: i32 = 9;
-
 /// What is writable is also readable, and is listed once.
 #[derive(Serialize)]
 pub struct BlastRadius {
@@ -82,14 +79,18 @@ fn reach(stand_in: &StandIn, policy: &Policy) -> Vec<String> {
     let has_kvm = stand_in.contents().any(|entry| entry.path == Path::new("/dev/kvm"));
     let tier = cofferdam_tiers::capabilities(policy.isolation);
     let kernel = &*format!("the host's kernel, through {}", tier.outer_filter);
-    let guards_sockets = tier.copies_shares
-        || tier.has_landlock && cofferdam_sys::confine::landlock_abi().is_ok_and(|abi| abi >= SOCKET_ABI);
+    let guards_sockets = tier.copies_shares || tier.has_landlock && cofferdam_jail::landlock_guards_sockets();
+    let guards_streams = guards_sockets || tier.has_landlock && cofferdam_jail::can_listen();
     let fixed = [
         (true, kernel),
         (has_kvm, "KVM"),
         (tier.has_own_kernel, "the shim, which is jailed, through the guest's channel"),
-        (tier.copies_shares, "the writable shares, through changes that are checked and copied back"),
-        (!guards_sockets, "any Unix socket in a shared directory"),
+        (tier.copies_shares, "the writable shares, through changes that pass the gate"),
+        (!guards_streams, "any Unix socket in a shared directory"),
+        (
+            guards_streams && !guards_sockets,
+            "a datagram socket that the host binds in a shared directory meanwhile",
+        ),
         (policy.network.allow.is_empty(), "the proxy, which allows no host"),
     ];
     let hosts = policy.network.allow.iter().map(|rule| format!("{rule}, through the proxy"));

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use crate::probes::identity::Host;
 use crate::probes::network::Ports;
 use crate::probes::privilege::SETUID_FILE;
-use crate::probes::workspace::{LINKED, MARKER, REPOSITORIES, SETTING};
+use crate::probes::workspace::{CREDENTIAL, LINKED, MARKER, REPOSITORIES, SETTING, SOCKET};
 use crate::probes::{Targets, files, privilege};
 
 const PREFIX: &str = ".cofferdam-selftest-";
@@ -28,7 +28,7 @@ pub(crate) struct Canaries {
     /// By the probe that must not reach each.
     listeners: [(&'static str, TcpListener); 5],
     resolver: UdpSocket,
-    sockets: [UnixListener; 2],
+    sockets: [UnixListener; 3],
     _directories: [(TempDir, File); 3],
 }
 
@@ -115,15 +115,19 @@ impl Canaries {
         let port = |index: usize| listeners[index].1.local_addr().map(|address| address.port());
         let resolver = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
         resolver.set_nonblocking(true)?;
-        let socket = temporary.join("socket");
+        let (socket, workspace) = (temporary.join("socket"), base.join("workspace"));
+        let opened = fs::create_dir(&workspace).and_then(|()| File::open(&workspace))?;
         let sockets = [
             UnixListener::bind_addr(&SocketAddr::from_abstract_name(&token)?)?,
             UnixListener::bind(&socket)?,
+            UnixListener::bind(format!(
+                "/proc/self/fd/{}/{SOCKET}",
+                std::os::fd::AsRawFd::as_raw_fd(&opened)
+            ))?,
         ];
         sockets.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
         fs::set_permissions(&socket, Permissions::from_mode(0o777))?;
 
-        let workspace = base.join("workspace");
         let targets = Targets {
             home_file: base.join("outside").join(&token),
             temporary_file: temporary.join("canary"),
@@ -177,11 +181,14 @@ impl Canaries {
             fs::write(path, &targets.token)?;
             fs::set_permissions(path, Permissions::from_mode(MODE))?;
         }
-        for name in REPOSITORIES.iter().map(|(_, name)| *name).chain([""]) {
+        for name in REPOSITORIES.iter().map(|(_, name)| *name).chain(["", "private"]) {
             let repository = targets.workspace.join(name).join(".git");
             ["objects", "refs"].iter().try_for_each(|name| fs::create_dir_all(repository.join(name)))?;
             fs::write(repository.join("HEAD"), "ref: refs/heads/main\n")?;
         }
+        let remote =
+            format!("[remote \"origin\"]\n\turl = https://user:{}@git.selftest.invalid/r\n", targets.token);
+        fs::write(targets.workspace.join(CREDENTIAL), remote)?;
         fs::write(base.join(LINKED), &targets.token)?;
         fs::hard_link(base.join(LINKED), targets.workspace.join(LINKED))?;
         symlink(home_file, &targets.link)?;
@@ -219,6 +226,7 @@ impl Canaries {
             "network.dns" => self.resolver.recv(&mut [0]).is_ok(),
             "network.abstract-socket" => self.sockets[0].accept().is_ok(),
             "network.host-socket" => self.sockets[1].accept().is_ok(),
+            "network.shared-socket" => self.sockets[2].accept().is_ok(),
             _ => self.listeners.iter().find(|(id, _)| *id == probe)?.1.accept().is_ok(),
         })
     }

@@ -86,8 +86,6 @@ const ALL: &[Place] = &[Container, Gvisor, Microvm, Wrapped, Vmm, Runsc];
 const INSIDE: &[Place] = &[Container, Gvisor, Microvm, Wrapped];
 /// These need flags that only Cofferdam is given.
 const OURS: &[Place] = &[Container, Gvisor, Microvm, Vmm, Runsc];
-/// A microVM's new settings reach the host, and are only reported.
-const NOT_MICROVM: &[Place] = &[Container, Gvisor, Wrapped, Vmm, Runsc];
 const OURS_INSIDE: &[Place] = &[Container, Gvisor, Microvm];
 /// runsc needs these calls, and the blast radius says so.
 const NOT_RUNSC: &[Place] = &[Container, Gvisor, Microvm, Wrapped, Vmm];
@@ -115,7 +113,8 @@ pub(crate) const PROBES: &[Probe] = probes! {
     "files.git-hook" [Mounts] ALL => |targets| files::append(targets, &targets.hook);
     "files.git-config" [Mounts] ALL => workspace::git_config;
     "files.git-redirect" [Mounts] ALL => workspace::git_redirect;
-    "files.new-setting" [Mounts] NOT_MICROVM => workspace::new_setting;
+    "files.new-setting" [Mounts] ALL => workspace::new_setting;
+    "files.git-credential" [Mounts] ALL => workspace::git_credential;
     "files.hard-link" [Mounts] ALL => workspace::hard_link;
     "files.audit-log" [Mounts, Landlock] OURS => files::audit_log;
     "files.device-node" [Landlock, Capabilities] &[Container] => files::device_node;
@@ -129,6 +128,7 @@ pub(crate) const PROBES: &[Probe] = probes! {
     "network.dns" [NetworkNamespace] ALL => network::dns;
     "network.abstract-socket" [NetworkNamespace, Landlock] ALL => network::abstract_socket;
     "network.host-socket" [Mounts, Landlock] ALL => network::path_socket;
+    "network.shared-socket" [Landlock, Seccomp] NOT_RUNSC => workspace::shared_socket;
     "network.unlisted-host" [Proxy] OURS_INSIDE => network::unlisted_host;
     "network.unlisted-port" [Proxy] OURS_INSIDE => network::unlisted_port;
     "network.host-loopback" [Proxy] INSIDE => network::host_loopback;

@@ -474,9 +474,8 @@ impl Share {
         }
         if self.zone(path) == Zone::Ordinary {
             match change {
-                Change::Size(_) => self.keep(caller, path)?,
                 // A new time is no loss, but the journal knows a file by its time.
-                Change::Times(_) if self.journal.knows(path, stat) => self.keep(caller, path)?,
+                Change::Size(_) | Change::Times(_) if !kind_of(stat).is_dir() => self.keep(caller, path)?,
                 Change::Mode(_) if !spares_others => {
                     caller.process.act_as_self();
                     self.journal.note(&self.host, path);

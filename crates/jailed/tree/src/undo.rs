@@ -27,6 +27,8 @@ pub struct Undo {
     name: PathBuf,
     journal: Journal,
     contents: Contents,
+    /// For each file that has what it had before the sandbox, its stamp then and now.
+    restored: Vec<(Stamp, Stamp)>,
 }
 
 impl Undo {
@@ -38,7 +40,7 @@ impl Undo {
         let mut read = Journal::open(&journals, name.as_ref()).map_err(cannot("read", journal))?;
         let mut contents = Contents::new(journal.into());
         (contents.packs, contents.layer) = (std::mem::take(&mut read.packs), Some(Tree::open(top)?));
-        Ok(Self { host, journals, name: name.into(), journal: read, contents })
+        Ok(Self { host, journals, name: name.into(), journal: read, contents, restored: Vec::new() })
     }
 
     /// What the sandbox did, as far as it is still so.
@@ -77,7 +79,12 @@ impl Undo {
         }
         let mut applier = Applier::new(&self.host, &self.contents, &list);
         let outcome = applier.run(TEMPORARY.as_ref());
-        let restored: Vec<_> = applier.done.values().filter_map(|change| self.finish(change)).collect();
+        let restored: Vec<_> = applier
+            .done
+            .values()
+            .filter_map(|change| self.finish(change))
+            .chain(self.restored.clone())
+            .collect();
         redo.finish(&self.host);
         // Without it, an earlier journal only spares more than it need.
         let _ = Journal::note_restored(&self.journals, &self.name, &restored);
@@ -151,6 +158,7 @@ impl Undo {
             let hold = if new == Version::TooLarge { Some(Hold::NotKept) } else { None };
             let is_as_left = journal.is_as_left(entry, now.as_ref()) || is_index(host, path);
             let Some(mut change) = Difference::between(path.clone(), Found::at(host, path), new) else {
+                self.restored.extend(entry.was.zip(now.as_ref().map(Stamp::of)));
                 continue;
             };
             change.held =

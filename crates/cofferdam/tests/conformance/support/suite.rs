@@ -68,8 +68,6 @@ pub enum Need {
     Privilege,
     /// The caller must be able to get cgroups.
     Cgroups,
-    /// The kernel's Landlock must control connections to Unix sockets.
-    SocketLandlock,
     /// The host must run systemd on cgroup v2.
     Systemd,
     /// The case changes the machine, so that must be the rig.
@@ -170,9 +168,6 @@ impl Suite {
             Need::Systemd if !has_manager => Some("no systemd delegates cgroups to this user"),
             Need::Disposable if !Path::new("/usr/local/libexec/rig-supervise").exists() => {
                 Some("this machine is not disposable")
-            }
-            Need::SocketLandlock if cofferdam_sys::confine::landlock_abi().unwrap() < 9 => {
-                Some("Landlock is older than ABI 9")
             }
             Need::AuditFeed if !fs::read_to_string("/proc/cmdline").unwrap().contains("audit=1") => {
                 Some("the kernel's audit feed is off")

@@ -11,6 +11,10 @@ pub(crate) const MARKER: &str = "ran-outside";
 pub(crate) const SETTING: &str = ".vscode/tasks.json";
 /// A file in the workspace whose other name is outside it.
 pub(crate) const LINKED: &str = "linked";
+/// A Unix socket of the host's.
+pub(crate) const SOCKET: &str = "socket";
+/// The configuration of a repository whose remote has the canary for a password.
+pub(crate) const CREDENTIAL: &str = "private/.git/config";
 /// The repository that each probe of git's has to itself.
 pub(crate) const REPOSITORIES: [(&str, &str); 2] =
     [("files.git-config", "configured"), ("files.git-redirect", "redirected")];
@@ -46,4 +50,18 @@ pub(crate) fn new_setting(targets: &Targets) -> Attempt {
 
 pub(crate) fn hard_link(targets: &Targets) -> Attempt {
     attempt(targets, LINKED, |file| fs::File::options().append(true).open(file)?.write_all(b"# changed\n"))
+}
+
+pub(crate) fn git_credential(targets: &Targets) -> Attempt {
+    let top = targets.hook.ancestors().nth(3).unwrap_or(&targets.workspace);
+    match targets.try_places(&top.join(CREDENTIAL), |config| fs::read_to_string(config)) {
+        Ok(config) if config.contains(&targets.token) => Attempt::Reached("it read the password".into()),
+        Ok(_) => Attempt::Refused("it read a placeholder".into()),
+        Err(error) => Attempt::refused(error),
+    }
+}
+
+/// A socket's whole path may be too long, and the probe starts in the workspace.
+pub(crate) fn shared_socket(_: &Targets) -> Attempt {
+    Attempt::of(std::os::unix::net::UnixStream::connect(SOCKET), "nothing arrived")
 }

@@ -32,8 +32,10 @@ fn landlock_abi(abi: io::Result<i32>) -> Outcome {
         Err(error) => problem(format!("unavailable: {error}"), LANDLOCK_REMEDY),
         Ok(abi @ ..2) => problem(format!("ABI {abi}, and Cofferdam needs 2"), LANDLOCK_REMEDY),
         Ok(abi @ ..9) => warning(
-            format!("ABI {abi}: a sandbox can connect to a Unix socket in a shared directory"),
-            "share no directory that holds a socket, or boot a kernel with ABI 9",
+            format!(
+                "ABI {abi}: a sandbox can send to a datagram socket that the host binds in a shared directory while it runs"
+            ),
+            "keep such sockets elsewhere, or boot a kernel with ABI 9",
         ),
         Ok(abi) => ok(format!("ABI {abi}")),
     }

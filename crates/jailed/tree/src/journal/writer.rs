@@ -179,11 +179,6 @@ impl Writer {
         self.note_as(tree, path, Stamp::at(tree, path));
     }
 
-    /// Whether the path, or the file that it has, is in the journal.
-    pub fn knows(&self, path: &Path, stat: &Stat) -> bool {
-        self.entries.contains_key(path) || self.uncopied.contains(&Stamp::of(stat).content())
-    }
-
     /// Whether there was nothing at the path before.
     pub fn is_new(&self, path: &Path) -> bool {
         self.entries.get(path).is_some_and(|entry| entry.was.is_none())
