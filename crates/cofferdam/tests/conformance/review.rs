@@ -1,6 +1,6 @@
 //! `--workspace-mode review`, `diff` and `apply`. The crate `tree` tests the rules one by one.
 
-use crate::support::{Case, Finish, Pty};
+use crate::support::{Case, Finish, Pty, status_field};
 
 crate::cases![
     review_then_apply_equals_the_same_edits_made_directly[Shell],
@@ -11,6 +11,7 @@ crate::cases![
     a_patch_lands_where_it_was_judged[Container],
     other_shares_and_hidden_paths_keep_their_rules[Shell],
     a_terminal_gets_no_control_characters[Container],
+    the_reader_of_a_tree_is_confined[Container],
     a_change_past_the_disk_limit_says_so_and_holds_up_no_other[Shell],
     a_directory_that_the_host_renames_into_place_is_a_conflict[Container],
 ];
@@ -184,4 +185,27 @@ fn a_directory_that_the_host_renames_into_place_is_a_conflict(case: &Case) {
         case.order("apply job").exits(1).says("held back src/deep/file: the host changed it too");
     }
     case.host("cat src/deep/file busy/file").prints("mine\ntheirs");
+}
+
+fn the_reader_of_a_tree_is_confined(case: &Case) {
+    case.sh("--name job --workspace-mode review", "seq 200000 > long").succeeds();
+    // Nothing reads the patch, so its writer stays.
+    let mut child = Case::await_line(case.command(&[], &case.binary).args(["diff", "job"]));
+    let parent = Some(child.id().to_string());
+    let worker = case.processes().into_iter().find(|pid| status_field(*pid, "PPid") == parent).unwrap();
+    let fields = ["Seccomp", "NoNewPrivs", "CapPrm"].map(|name| status_field(worker, name).unwrap());
+    assert_eq!(fields, ["2", "1", if case.uid == 0 { "000000000000001f" } else { "0000000000000000" }]);
+    assert_eq!(
+        std::fs::read_to_string(format!("/proc/{worker}/environ")).unwrap(),
+        format!("HOME={}\0", case.home.display())
+    );
+    child.kill().unwrap();
+    child.finish();
+
+    // The index says whether an ignored file is tracked. One that lies outside the workspace cannot be read.
+    case.host("git init -q; printf '*.o' > .gitignore; touch a.o b.o; git add .gitignore").succeeds();
+    case.sh("--name build --workspace-mode review", "echo x | tee a.o b.o").succeeds();
+    case.order("diff build").prints("").says("2 modified").says("will be applied too");
+    case.host("mv .git ../elsewhere; echo 'gitdir: ../elsewhere' > .git; git status").succeeds();
+    assert!(case.order("diff build").succeeds().out.contains("b/a.o"));
 }
