@@ -101,6 +101,7 @@ impl Init<'_> {
                 Kind::Host { access: Access::Write, as_owner: true, .. }
                     | Kind::Layered { .. }
                     | Kind::Gated(_)
+                    | Kind::Deferred(_)
             )
         };
         let set_id_refused =

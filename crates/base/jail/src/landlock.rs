@@ -94,6 +94,7 @@ fn rights(kind: &Kind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         | Kind::Scratch { .. }
         | Kind::Image(_)
         | Kind::Gated(_)
+        | Kind::Deferred(_)
         | Kind::Layered { .. } => Some(AccessFs::from_all(abi) & !never),
         Kind::Host { access: Access::Device, .. } | Kind::Terminals => Some(contents | AccessFs::IoctlDev),
         Kind::Proc => Some(contents),

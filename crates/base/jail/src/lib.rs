@@ -30,7 +30,9 @@ pub use init::drop_privileges;
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
 pub use landlock::landlock_guards_sockets;
 pub use launcher::{Jail, Launcher, Notice, Packer, Sensors};
-pub use plan::{Access, Enforce, Entry, Gated, JailPlan, Kind, Layered, Limit, Network, Resources, Restore};
+pub use plan::{
+    Access, Deferred, Enforce, Entry, Gated, JailPlan, Kind, Layered, Limit, Network, Resources, Restore,
+};
 pub use report::{Ending, Enforcement, Layers, Resource};
 pub use seccomp::{
     Filter, Gating, Hearer, Imported, Listener, Narrowed, Profile, Refusals, Relayed, Sorter, Waiting,

@@ -123,7 +123,9 @@ impl Kind {
     pub(crate) fn source(&self) -> Option<(&std::path::Path, Access, bool)> {
         match self {
             Self::Host { source, access, as_owner } => Some((source, *access, *as_owner)),
-            Self::Image(source) | Self::Layered(Layered { source, .. }) => Some((source, Access::Read, true)),
+            Self::Image(source)
+            | Self::Layered(Layered { source, .. })
+            | Self::Deferred(Deferred { source, .. }) => Some((source, Access::Read, true)),
             Self::Gated(share) => Some((&share.source, share.access, true)),
             _ => None,
         }
@@ -149,13 +151,18 @@ impl JailPlan {
         })
     }
 
-    /// What the entries take from the host, a slot for each. Then a slot for each gated share's store, and one for the layer.
+    /// What the entries take from the host, a slot for each. Then a slot for each share's store, and one for the layer.
     pub(crate) fn sources(&self) -> impl Iterator<Item = Option<(&std::path::Path, Access, bool)>> {
         let layer = self.entries.iter().find_map(|entry| match &entry.kind {
             Kind::Layered(Layered { layer, .. }) => Some((layer.as_path(), Access::Write, true)),
             _ => None,
         });
-        let stores = self.gated().map(|(_, share)| Some((share.store.as_path(), Access::Write, true)));
+        let stores = self.entries.iter().filter_map(|entry| match &entry.kind {
+            Kind::Gated(share) => Some(&share.store),
+            Kind::Deferred(share) => Some(&share.store),
+            _ => None,
+        });
+        let stores = stores.map(|store| Some((store.as_path(), Access::Write, true)));
         self.entries.iter().map(|entry| entry.kind.source()).chain(stores).chain([layer])
     }
 }
@@ -182,6 +189,8 @@ pub enum Kind {
     Layered(Layered),
     /// A directory of the host's that is read-only to the jail. The gate makes its changes.
     Gated(Box<Gated>),
+    /// A directory of the host's under the changes that are held for it, and under a layer that a gate replays later.
+    Deferred(Deferred),
     /// A private, writable directory in memory. All of them share [`Resources::scratch_bytes`].
     Scratch {
         mode: u32,
@@ -211,6 +220,19 @@ pub struct Layered {
     /// The name in `layer` of the directory for the changes.
     pub upper: String,
     /// Git configuration files, relative to `source`, and the content that the jail sees.
+    pub masks: Vec<(OsString, Vec<u8>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Deferred {
+    #[serde(with = "path_bytes")]
+    pub source: PathBuf,
+    #[serde(with = "path_bytes")]
+    pub store: PathBuf,
+    /// The directories in `store` for what is held, and for the layer's `upper` and `work`.
+    pub held: String,
+    pub layer: String,
+    /// As [`Layered::masks`].
     pub masks: Vec<(OsString, Vec<u8>)>,
 }
 

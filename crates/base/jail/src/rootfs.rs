@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, UnmountFlags};
 
 use crate::mounts::{attach, copy, copy_from_host, flags, locate, new_filesystem};
-use crate::plan::{Access, Entry, JailPlan, Kind, Layered, Network, Restore};
+use crate::plan::{Access, Deferred, Entry, JailPlan, Kind, Layered, Network, Restore};
 use crate::written;
 
 /// A directory of the host's to build on. It is covered only in the jail's namespace.
@@ -91,6 +91,10 @@ pub(crate) fn build(
                 "review mode needs a workspace with no mount point in it, and a state directory outside it, on a \
                  filesystem such as ext4, XFS or Btrfs; move it with COFFERDAM_HOME, or use a microVM",
             ),
+            Kind::Deferred(_) => error.remedy(
+                "something else listens to seccomp here, so a writable directory may hold no mount point, and not the state \
+                 directory, which must be on a filesystem such as ext4; move that with COFFERDAM_HOME, or use a microVM",
+            ),
             _ => error,
         })?;
     }
@@ -157,6 +161,19 @@ impl Root {
                 }
                 let work = if upper == "upper" { "layer/work".into() } else { format!("layer/{upper}-work") };
                 self.mount(&self.overlay(&lower, &format!("layer/{upper}"), &work)?, path)
+            }
+            Kind::Deferred(Deferred { held, layer, masks, .. }) => {
+                let [source, store] = ["source", "store"].map(|part| format!("{}-{part}", self.stores.len()));
+                let (stored, tree) = self.stores.next().flatten().zip(tree).ok_or(Errno::BADF)?;
+                self.hold(&source, &tree).and_then(|()| self.hold(&store, &stored))?;
+                let masks = (!masks.is_empty()).then(|| self.mask_layer(&source, masks)).transpose()?;
+                let lower = masks
+                    .into_iter()
+                    .chain([format!("{store}/{held}"), source])
+                    .collect::<Vec<_>>()
+                    .join(":");
+                let [upper, work] = ["upper", "work"].map(|name| format!("{store}/{layer}/{name}"));
+                self.mount(&self.overlay(&lower, &upper, &work)?, path)
             }
             Kind::Gated(_) => {
                 let (store, writable) = self.stores.next().flatten().zip(tree).ok_or(Errno::BADF)?;

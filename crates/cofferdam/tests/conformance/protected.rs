@@ -284,13 +284,28 @@ fn two_sandboxes_share_what_is_held(case: &Case) {
 
 fn without_a_listener_changes_arrive_at_the_end(case: &Case) {
     let listen = include_str!("programs/take_listener.py");
-    let run = |flags| {
-        case.wrapped(&["python3", "-c", listen], flags, &["sh", "-c", "echo a > plain; echo b > .envrc"])
-            .finish()
-    };
-    run("").succeeds().says("only when a sandbox ends").says("1 change awaits review");
-    assert_eq!((case.read("plain"), case.has(".envrc")), ("a\n".into(), false));
-    run("--write ../home").exits(125).says("no --write");
+    let run = |flags, script| case.wrapped(&["python3", "-c", listen], flags, &["sh", "-ec", script]);
+    ["old/gone", "kept/gone", "both", "../cache/entry"].iter().for_each(|file| case.write(file, "old\n"));
+    case.host("git init -q; git remote add origin https://me:url-canary@example.com/r").succeeds();
+    let before = case.host(LISTING).out;
+    let work = "rm -r old kept; mkdir kept; echo a | tee plain .envrc > ../cache/entry; git config user.name Test; git config core.pager less
+        ! grep url-canary .git/config";
+    run("--write ../cache", work)
+        .finish()
+        .succeeds()
+        .says("only when a sandbox ends")
+        .says("held: .envrc, .git/config;");
+    case.host("ls -A . kept; cat ../cache/entry; git config user.name; git remote get-url origin; ! git config core.pager")
+        .prints(".:\n.git\nboth\nkept\nplain\n\nkept:\na\nTest\nhttps://me:url-canary@example.com/r");
+    case.order("undo").succeeds();
+    assert_eq!(case.host(LISTING).out, before);
+
+    let child = Case::await_line(&mut run("", "cat .envrc | tee both > other; echo ready; sleep 600"));
+    case.write("both", "host");
+    kill(child.id(), Signal::KILL);
+    child.finish();
+    eventually("the sandbox to end", || case.processes().is_empty().then_some(()));
+    run("", "cat other both").finish().prints("a\nhost").says("held back both: it changed on the host too");
 }
 
 fn a_guests_changes_pass_the_gate(case: &Case) {

@@ -70,6 +70,13 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
+    /// The masked files of one share, relative to it, and what the sandbox sees in each.
+    pub(crate) fn masks_in(&self, share: &Path) -> Vec<(std::ffi::OsString, Vec<u8>)> {
+        let own = self.masks.files.iter().filter(|(file, _)| self.view.share_of(file) == Some(share));
+        own.filter_map(|(file, content)| Some((file.strip_prefix(share).ok()?.into(), content.clone())))
+            .collect()
+    }
+
     /// Says why not, with the remedy.
     pub fn check_snapshots(&self) -> std::result::Result<(), &'static str> {
         match () {

@@ -6,8 +6,9 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
+use cofferdam_gate::store::HELD;
 use cofferdam_gate::{Briefing, Debriefing};
-use cofferdam_jail::{Access, Entry, Gated, Gating, Jail, Kind};
+use cofferdam_jail::{Access, Deferred, Entry, Gated, Gating, Jail, Kind};
 use cofferdam_policy::WorkspacePath;
 use cofferdam_state::held::Held;
 use cofferdam_state::{State, quoted};
@@ -46,6 +47,8 @@ pub struct Guards {
     pub gating: Gating,
     /// What was held for each writable directory at the start.
     held: Vec<(Held, BTreeMap<PathBuf, Time>)>,
+    /// Where there is no listener: the layer of each writable directory, and its lock until the sandbox has ended.
+    pending: BTreeMap<PathBuf, (Deferred, Option<std::fs::File>)>,
     /// Takes the gate's socket to a survey that is still under way.
     surveyor: Option<mpsc::Sender<OwnedFd>>,
 }
@@ -137,9 +140,17 @@ impl Guards {
             surveys.push(Survey::start(top, protection).step(format_args!("look through {}", quoted(top)))?);
             held.push((store, roots));
         }
+        let connects =
+            !tier.has_own_kernel && !view.shares.is_empty() && !cofferdam_jail::landlock_guards_sockets();
+        let can_listen = !tier.copies_shares
+            && (view.reviews || connects || !held.is_empty())
+            && cofferdam_jail::can_listen();
         // Whether a single file is shared writable has to be known from the start.
-        let is_deferred =
-            will_brief && !tier.copies_shares && !surveys.is_empty() && surveys.len() == writable.len();
+        let is_deferred = will_brief
+            && can_listen
+            && !surveys.is_empty()
+            && surveys.len() == writable.len()
+            && !held.iter().any(|(held, _)| held.has_pending());
         if !is_deferred {
             surveys = surveys.into_iter().map(Survey::complete).collect();
         }
@@ -183,17 +194,49 @@ impl Guards {
             };
             gates.insert(top.into(), gate);
         }
-        let connects =
-            !tier.has_own_kernel && !view.shares.is_empty() && !cofferdam_jail::landlock_guards_sockets();
-        let can_listen = (view.reviews || connects) && cofferdam_jail::can_listen();
         let gating = Gating {
-            writes: !held.is_empty(),
+            writes: !held.is_empty() && can_listen,
             renames: view.reviews && can_listen,
             connects: connects && can_listen,
         };
         let surveyor =
             is_deferred.then(|| survey_meanwhile(surveys)).transpose().step("look through the shares")?;
-        Ok(Self { opened, fixed, gates, gating, held, surveyor })
+        Ok(Self { opened, fixed, gates, gating, held, pending: BTreeMap::new(), surveyor })
+    }
+
+    /// Whether the sandbox has the host's own directories, and yet can have no gate before them.
+    pub fn needs_layers(&self, blueprint: &Blueprint) -> bool {
+        !self.held.is_empty() && !self.gating.writes && !blueprint.tier.copies_shares
+    }
+
+    /// Gives it a layer over each in place of the gate.
+    pub fn add_layers(&mut self, blueprint: &Blueprint) -> Result<()> {
+        for (held, _) in &self.held {
+            let ((layer, lock), masks) = (held.add_pending(&blueprint.id)?, blueprint.masks_in(&held.top));
+            let deferred = Deferred {
+                source: held.top.clone(),
+                store: held.store.clone(),
+                held: HELD.into(),
+                layer,
+                masks,
+            };
+            self.pending.insert(held.top.clone(), (deferred, Some(lock)));
+        }
+        Ok(())
+    }
+
+    /// Whether a layer waits, and all is known that a gate needs to replay it.
+    pub fn can_replay(&self) -> bool {
+        self.gates.values().all(|gate| !gate.awaits_survey) && self.gated().any(Held::has_pending)
+    }
+
+    pub fn has_layers(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Call it once the sandbox is gone. A gate can then replay the layers.
+    pub fn release_layers(&mut self) {
+        self.pending.values_mut().for_each(|(_, lock)| *lock = None);
     }
 
     /// Has the jail's gate told of the survey, once that is over.
@@ -217,7 +260,8 @@ impl Guards {
     /// Puts the gate before the shares among `entries`, and covers what the sandbox must not see.
     pub fn guard(&self, entries: &mut Vec<Entry>, Blueprint { view, .. }: &Blueprint) {
         for entry in entries.iter_mut().filter(|entry| matches!(entry.kind, Kind::Host { .. })) {
-            if let Some(gate) = self.gate_of(&entry.path) {
+            let layer = self.pending.get(&entry.path).map(|(layer, _)| Kind::Deferred(layer.clone()));
+            if let Some(gate) = layer.or_else(|| self.gate_of(&entry.path)) {
                 entry.kind = gate;
             }
         }

@@ -81,15 +81,8 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         let source = path.clone();
         let kind = match blueprint.layer.clone().filter(|_| view.is_reviewed(path)) {
             Some(layer) => {
-                let masks =
-                    blueprint.masks.files.iter().filter(|(file, _)| view.share_of(file) == Some(path));
-                let masks = masks
-                    .filter_map(|(file, content)| {
-                        Some((file.strip_prefix(path).ok()?.into(), content.clone()))
-                    })
-                    .collect();
                 let upper = if view.workspace.as_ref() == Some(path) { UPPER } else { REPOSITORY }.into();
-                Kind::Layered(Layered { source, layer, upper, masks })
+                Kind::Layered(Layered { source, layer, upper, masks: blueprint.masks_in(path) })
             }
             None => Kind::Host { source, access, as_owner },
         };

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{fs, io};
 
-use cofferdam_gate::store::{self, HELD, Store};
+use cofferdam_gate::store::{self, HELD, PENDING, Store};
 use cofferdam_tree::job::{Changes, Origin, Shown, Subject};
 use cofferdam_tree::{Applied, Request, Scope, journal};
 use cofferdam_wire::{Failure, Result, Step, hex};
@@ -88,6 +88,29 @@ impl Held {
                 .step("make a place for held changes")?;
         }
         Ok(self)
+    }
+
+    /// Makes a layer for a sandbox that has no gate. Returns its path in the store, and a lock that keeps it from being replayed.
+    pub fn add_pending(&self, id: &str) -> Result<(String, fs::File)> {
+        // A file's time comes from this clock.
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+        let layer = format!("{PENDING}/{:011}{:09}-{id}", now.tv_sec, now.tv_nsec + 1);
+        let make = || {
+            // It has its name only once it is locked.
+            let unnamed = self.store.join(format!("new-{id}"));
+            [HELD, PENDING].iter().try_for_each(|name| fs::create_dir_all(self.store.join(name)))?;
+            fs::create_dir_all(unnamed.join("upper"))?;
+            fs::set_permissions(unnamed.join("upper"), self.top.metadata()?.permissions())?;
+            let lock = fs::File::open(&unnamed)?;
+            lock.lock().and_then(|()| fs::rename(unnamed, self.store.join(&layer))).map(|()| lock)
+        };
+        make().step(format_args!("make a layer for {}", quoted(&self.top))).map(|lock| (layer, lock))
+    }
+
+    /// Whether a layer waits that no sandbox is using.
+    pub fn has_pending(&self) -> bool {
+        let mut layers = fs::read_dir(self.store.join(PENDING)).into_iter().flatten().flatten();
+        layers.any(|layer| fs::File::open(layer.path()).is_ok_and(|layer| layer.try_lock().is_ok()))
     }
 
     /// Of `directory`, or of the nearest one above it for which anything is held.

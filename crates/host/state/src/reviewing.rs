@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use cofferdam_tree::job::{Changes, Origin, Shown, Subject};
 use cofferdam_tree::{Applied, Form, Request, Review, Scope};
-use cofferdam_wire::{Result, Step};
 
 use crate::registry::{CHANGES, Claim, DISK, Folder, REPOSITORY, Record, UPPER, may_hold_changes};
 
@@ -114,16 +113,6 @@ impl Reviewed<'_> {
 
 fn stored<'a>(folder: &'a Folder, record: &'a Record) -> Reviewed<'a> {
     Reviewed { folder, record, is_alive: false, fetch: None }
-}
-
-/// Applies what is not held back of the changes of a sandbox that is gone.
-pub fn apply_free(Claim { folder, record, .. }: &Claim) -> Result<()> {
-    let has_changes =
-        folder.layer(record).is_some_and(|layer| layer.join(CHANGES).exists() || layer.join(UPPER).exists());
-    if record.review.is_none() || !has_changes {
-        return Ok(());
-    }
-    stored(folder, record).apply(&[], false).map(drop).step("apply the sandbox's changes")
 }
 
 /// Once a sandbox is gone, drops a layer that holds nothing. Returns a line about one that does.

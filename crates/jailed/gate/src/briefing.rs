@@ -17,12 +17,12 @@ pub enum Briefing {
     /// For each share, the paths that links and git's configuration make protected. Finding those takes a walk of the whole
     /// tree, which only the first change has to wait for.
     Surveyed(BTreeMap<OsString, Vec<OsString>>),
-    /// It comes with a guest's stream of changes.
+    /// It comes with a guest's stream of changes, or else is for the shares' pending layers.
     Replay(Order),
 }
 
 /// Its paths are absolute.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Order {
     /// The host's files as they were when they were copied.
     pub stamps: std::collections::HashMap<OsString, Stamp>,
@@ -92,17 +92,18 @@ impl Owner {
     }
 
     /// Carries out an order, if one has come.
-    pub fn serve(&self, replay: impl FnOnce(Order, File) -> io::Result<Report>) {
+    pub fn serve(&self, replay: impl FnOnce(Order, Option<File>) -> io::Result<Report>) {
         if cofferdam_sys::wait::readable([self.source()], Some(std::time::Duration::ZERO)).ok()
             != Some([true])
         {
             return;
         }
         match self.channel.receive_with().map(|(briefing, mut fds)| (briefing, fds.pop())) {
-            Ok((Briefing::Replay(order), Some(stream))) => drop(
-                self.channel
-                    .send(&Debriefing(replay(order, stream.into()).map_err(|error| error.to_string()))),
-            ),
+            Ok((Briefing::Replay(order), stream)) => {
+                drop(self.channel.send(&Debriefing(
+                    replay(order, stream.map(File::from)).map_err(|error| error.to_string()),
+                )))
+            }
             _ => self.has_gone.set(true),
         }
     }

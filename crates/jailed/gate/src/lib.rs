@@ -14,6 +14,7 @@ mod hold;
 mod layers;
 mod locate;
 mod operations;
+mod pending;
 mod rename;
 pub mod replay;
 mod share;
@@ -137,9 +138,10 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
                 gate.process.act_as_self();
                 gate.shares.iter_mut().for_each(Share::look);
             }
-            None => {
-                briefing.serve(|order, stream| replay::run(&mut gate.shares, &gate.process, order, stream))
-            }
+            None => briefing.serve(|order, stream| match stream {
+                Some(stream) => replay::run(&mut gate.shares, &gate.process, order, stream),
+                None => pending::replay_all(&mut gate.shares, &gate.process, &order),
+            }),
             Some(_) => {}
         }
         listener.into_iter().for_each(|listener| gate.connections.try_again(listener, &gate.process));

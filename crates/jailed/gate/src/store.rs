@@ -6,6 +6,7 @@
 //! | `held/` | The held changes, as the upper directory of an overlay |
 //! | `marks/` | A file for each held path. It says whether the host has a stand-in there, to mount on. |
 //! | `aside/` | The host's own protected paths, while a running sandbox has removed them |
+//! | `pending/TIME-ID/` | The layer of a sandbox that has no gate, which it has locked |
 //! | `undo/` | The [journals](cofferdam_tree::journal) of its sandboxes |
 //! | `runs/ID/` | One gate's work directories, and its views of git's files |
 
@@ -23,6 +24,7 @@ use crate::files::{self, kind, kind_of};
 
 pub const VERSION_FILE: &str = "version";
 pub const HELD: &str = "held";
+pub const PENDING: &str = "pending";
 const MARKS: &str = "marks";
 const VERSION: &[u8] = b"1\n";
 const STAND_IN: &[u8] = b"stand-in\n";
@@ -30,6 +32,12 @@ const OPAQUE: &str = "user.overlay.opaque";
 
 pub(crate) fn is_whiteout(stat: &Stat) -> bool {
     kind_of(stat).is_char_device() && stat.st_rdev == 0
+}
+
+pub(crate) fn is_opaque(layer: &Tree, path: &Path) -> bool {
+    let (directory, mut value) = (layer.reach(path, OFlags::RDONLY | OFlags::DIRECTORY), [0]);
+    directory.and_then(|directory| rustix::fs::fgetxattr(directory, OPAQUE, &mut value)).is_ok()
+        && value == *b"y"
 }
 
 fn marked(store: &Tree) -> Vec<PathBuf> {
@@ -50,8 +58,8 @@ pub fn roots_in(store: &Tree) -> Vec<PathBuf> {
 
 /// Whether the store has nothing that is held, and nothing of the host's.
 pub fn is_empty(store: &Tree) -> bool {
-    marked(store).is_empty()
-        && files::names(store, cofferdam_tree::journal::DIRECTORY.as_ref()).unwrap_or_default().is_empty()
+    let has_none = |name: &&str| files::names(store, name.as_ref()).unwrap_or_default().is_empty();
+    marked(store).is_empty() && [cofferdam_tree::journal::DIRECTORY, PENDING].iter().all(has_none)
 }
 
 pub struct Store {
@@ -144,9 +152,7 @@ impl Store {
     }
 
     pub(crate) fn is_opaque(&self, path: &Path) -> bool {
-        let (directory, mut value) = (self.held.reach(path, OFlags::RDONLY | OFlags::DIRECTORY), [0]);
-        directory.and_then(|directory| rustix::fs::fgetxattr(directory, OPAQUE, &mut value)).is_ok()
-            && value == *b"y"
+        is_opaque(&self.held, path)
     }
 
     pub(crate) fn make_opaque(&self, path: &Path) -> io::Result<()> {

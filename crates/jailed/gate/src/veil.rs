@@ -34,7 +34,7 @@ impl Veil {
     }
 
     fn unmount(&self, name: &Path) -> io::Result<()> {
-        while let Some(place) = self.seen.reach(name, OFlags::PATH).ok().filter(|place| is_mount(place)) {
+        while let Some(place) = self.seen.reach(name, OFlags::PATH).ok().filter(is_mount) {
             rustix::mount::unmount(path_of(&place), UnmountFlags::DETACH)?;
         }
         Ok(())

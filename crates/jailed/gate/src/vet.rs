@@ -48,7 +48,11 @@ impl Share {
                     && self.zone(&place) == Zone::Ordinary,
             )
         };
-        is_inert(key, value)
+        // Another sandbox's placeholder must not take the place of the host's credential.
+        let has_placeholder = [&b":cofferdam_"[..], b"//cofferdam_"]
+            .iter()
+            .any(|mark| value.windows(mark.len()).any(|part| part == *mark));
+        !has_placeholder && is_inert(key, value)
             || key.family() == "core.worktree" && key.subsection.is_none() && worktree() == Some(true)
     }
 

@@ -115,12 +115,7 @@ pub(crate) fn enforce_with_gate(profile: Profile, gating: Gating, hearer: Hearer
     let rules = parse(profile, gating).step("read the seccomp rules")?;
     let rules = if hearer == Hearer::Listener { rules } else { rules.unreported() };
     let program = bpf::compile(&rules).step("compile the seccomp rules")?;
-    install_seccomp_with_listener(&program).map(Some).step("install the gate's seccomp filter").map_err(
-        |failure| {
-            failure
-                .remedy("something else may listen to seccomp; use `--workspace-mode review` and no --write")
-        },
-    )
+    install_seccomp_with_listener(&program).map(Some).step("install the gate's seccomp filter")
 }
 
 /// Confines the calling thread, and all that it starts.

@@ -36,11 +36,15 @@ impl Launch {
         } else if let Some(copy_back) = copy_back {
             self.copy_back(copy_back, &mut journal);
         }
-        if self.applies_at_end
-            && !is_discarded
-            && let Err(failure) = reviewing::apply_free(claim)
-        {
-            journal.fail(failure);
+        if self.guards.has_layers() {
+            self.guards.release_layers();
+            match cofferdam_tiers::replay_pending(&self.blueprint, &self.guards) {
+                Ok(Some((report, kept))) => {
+                    journal.held_back(report, &kept, self.blueprint.view.workspace.as_deref())
+                }
+                Ok(None) => {}
+                Err(failure) => journal.fail(failure),
+            }
         }
         if let Some(line) = reviewing::settle(claim, is_discarded) {
             journal.warn(line);

@@ -9,7 +9,7 @@ mod start_record;
 use std::os::fd::OwnedFd;
 
 use cofferdam_blueprint::{Blueprint, Guards, Spec, environment, narrowing};
-use cofferdam_policy::{Action, AlertRule, WorkspaceMode, defaults};
+use cofferdam_policy::{Action, AlertRule, defaults};
 use cofferdam_state::State;
 use cofferdam_state::audit::{Copy, Log, Store};
 use cofferdam_state::registry::{Claim, remove_unused};
@@ -40,8 +40,8 @@ pub(crate) struct Launch {
     pub command: Command,
     pub rules: Vec<AlertRule>,
     pub observer: Option<Box<dyn Observer>>,
-    /// This host can have no gate, so the workspace is under review, and what is not held is applied at the end.
-    applies_at_end: bool,
+    /// What could not be applied of the layers that earlier sandboxes left, and where that is kept.
+    recovered: Option<(cofferdam_gate::replay::Report, std::path::PathBuf)>,
     /// What the rules will miss on this host.
     blind_spot: Option<&'static str>,
 }
@@ -49,7 +49,7 @@ pub(crate) struct Launch {
 impl Launch {
     /// Takes over this process's signals. After an error, no command has run. Returns the command's streams too.
     pub fn start(
-        mut spec: Spec,
+        spec: Spec,
         streams: Streams,
         source: Option<RestoreSource>,
         oversight: Oversight,
@@ -61,17 +61,12 @@ impl Launch {
             cofferdam_advisory::require_patched(&state.path)?;
         }
         let published = Published::open(&spec.policy.network.publish)?;
-        // A guest's changes pass the gate with no listener.
-        let copies_shares = cofferdam_tiers::capabilities(spec.policy.isolation).copies_shares;
-        let lacks_gate = spec.policy.workspace.mode == WorkspaceMode::Write
-            && !copies_shares
-            && !cofferdam_jail::can_listen();
-        if lacks_gate {
-            spec.policy.workspace.mode = WorkspaceMode::Review;
-        }
         let tier = cofferdam_tiers::choose(&spec)?;
         let (mut launch, feed) = Self::resolve(spec, state, streams, source.as_ref(), oversight)?;
-        launch.applies_at_end = lacks_gate;
+        launch.recovered = cofferdam_tiers::replay_pending(&launch.blueprint, &launch.guards)?;
+        if launch.guards.needs_layers(&launch.blueprint) {
+            launch.guards.add_layers(&launch.blueprint)?;
+        }
         let copy = launch.open_log_copy()?;
         if launch.blueprint.spec.is_long_lived() || launch.blueprint.view.reviews {
             launch.claim = Some(claiming::claim(&mut launch.blueprint, source)?);
@@ -127,7 +122,7 @@ impl Launch {
                 command,
                 rules,
                 observer,
-                applies_at_end: false,
+                recovered: None,
                 blind_spot: None,
             },
             feed,
@@ -181,6 +176,14 @@ impl Launch {
             && let Some(old_layer) = claim.adopt_layer(self.blueprint.layer.as_deref())?
         {
             remove_unused(&old_layer);
+        }
+        if let Some((report, kept)) = self.recovered.take() {
+            journal.warn("the changes of a sandbox that was killed here have now reached the host");
+            journal.held_back(
+                cofferdam_gate::replay::Report { has_failures: false, ..report },
+                &kept,
+                self.blueprint.view.workspace.as_deref(),
+            );
         }
         journal.reached = self.observer.is_some().then(Default::default);
         for hit in ready.hits {
@@ -269,7 +272,7 @@ impl Launch {
                 defaults::PIDS
             )
         });
-        let late = (self.applies_at_end && state.is_first_notice("no-gate")).then(|| {
+        let late = (self.guards.has_layers() && state.is_first_notice("no-gate")).then(|| {
             "something else listens to seccomp here, so changes reach the workspace only when a sandbox ends. This is said once.".into()
         });
         [weaker_limits, blind_spot, late].into_iter().flatten().collect()

@@ -17,8 +17,11 @@ use crate::launch::Launch;
 pub(super) fn share_of(launch: &Launch, path: &Path) -> Option<PathBuf> {
     let (view, is_plain) =
         (&launch.blueprint.view, path.components().all(|part| part != Component::ParentDir));
-    let is_ours =
-        is_plain && !launch.blueprint.tier.has_own_kernel && view.is_writable(path) && !view.hides(path);
+    let is_ours = is_plain
+        && !launch.blueprint.tier.has_own_kernel
+        && !launch.guards.has_layers()
+        && view.is_writable(path)
+        && !view.hides(path);
     launch.guards.gated().map(|held| held.top.clone()).find(|top| is_ours && path.starts_with(top))
 }
 
