@@ -16,7 +16,7 @@ from work import write_project
 # What is done first, what is timed, and the target. The sandbox's own start is another row's.
 JOBS = {
     "`git status`": ("true", "git status -s", 1.1),
-    "`npm ci` from a cache": ("cd app", "npm ci --offline --silent --no-audit --cache ../cache", 1.1),
+    "`npm ci` from a cache": ("cd app", "npm ci --offline --loglevel error --no-audit --cache ../cache", 1.1),
     "Unpacking 20,000 small files": ("mkdir out", "tar xf small.tar -C out", 2),
 }
 

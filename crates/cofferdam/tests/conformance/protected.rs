@@ -18,6 +18,7 @@ crate::cases![
     hooks_kept_elsewhere_are_held[Live],
     a_hard_link_outside_keeps_its_content[Live],
     ordinary_calls_behave_as_outside[Container],
+    threads_that_race_get_the_errors_that_they_would_outside[Container],
     two_sandboxes_share_what_is_held[Container],
     without_a_listener_changes_arrive_at_the_end[Container],
     a_guests_changes_pass_the_gate[Microvm],
@@ -268,6 +269,20 @@ fn ordinary_calls_behave_as_outside(case: &Case) {
         .succeeds();
     assert!(outside.out.lines().count() > 50);
     assert_eq!(case.python("", program).succeeds().out, outside.out);
+}
+
+fn threads_that_race_get_the_errors_that_they_would_outside(case: &Case) {
+    let script = "import errno, os, threading
+seen = set()
+def race():
+    lock = lambda: os.close(os.open('d/lock', os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+    for step in [lambda: os.mkdir('d/e'), lambda: os.mkdir('d'), lock, lambda: os.utime('d/lock'), lambda: os.remove('d/lock'), lambda: os.rmdir('d/e'), lambda: os.rmdir('d')] * 300:
+        try: step()
+        except OSError as error: seen.add(errno.errorcode[error.errno])
+threads = [threading.Thread(target=race) for _ in range(6)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+print('ENOENT' in seen, seen - {'ENOENT', 'EEXIST', 'ENOTEMPTY'})";
+    case.python("", script).prints("True set()");
 }
 
 fn two_sandboxes_share_what_is_held(case: &Case) {

@@ -75,6 +75,24 @@ pub(crate) fn parent<'a>(caller: &Caller<'_>, at: &'a At) -> io::Result<(OwnedFd
     Ok((open(caller, at, above, OFlags::DIRECTORY)?, name))
 }
 
+/// Whether the path leads into a share, and there to a name that does not exist.
+pub(crate) fn is_missing(shares: &[Share], caller: &Caller<'_>, at: &At) -> bool {
+    let mut path = at.path.as_slice();
+    while !path.is_empty() {
+        // A link may lead where only the caller can follow, and a last slash would have it followed.
+        let (above, name) = split(path);
+        let found = open(caller, at, &path[..above.len() + name.len()], OFlags::NOFOLLOW);
+        if name.is_empty() || !found.is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+            return false;
+        }
+        path = above;
+        if let Ok(directory) = open(caller, at, path, OFlags::DIRECTORY) {
+            return find(shares, caller, directory).is_some();
+        }
+    }
+    false
+}
+
 /// The directory, with its last slash, and the last name.
 pub(crate) fn split(path: &[u8]) -> (&[u8], &[u8]) {
     let path = &path[..path.iter().rposition(|byte| *byte != b'/').map_or(0, |last| last + 1)];

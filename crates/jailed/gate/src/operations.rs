@@ -38,6 +38,27 @@ pub(crate) fn perform(shares: &mut [Share], caller: &Caller<'_>, operation: Oper
     if caller.lend_rights().is_err() {
         return Ok(Answer::GoOn);
     }
+    let above = |at: &At| At { path: locate::split(&at.path).0.into(), follows: true, ..at.clone() };
+    let needed = match &operation {
+        Operation::Open(at, flags, _) if flags.contains(OFlags::CREATE) => [Some(above(at)), None],
+        Operation::Open(at, ..) | Operation::Change(at, _) | Operation::Access(at, _) => {
+            [Some(at.clone()), None]
+        }
+        Operation::Make(at, _) | Operation::Remove { at, .. } => [Some(above(at)), None],
+        Operation::Link(from, to) => [Some(from.clone()), Some(above(to))],
+        Operation::Rename(from, to, _) => [Some(above(from)), Some(above(to))],
+        Operation::Enter(_) => [None, None],
+    };
+    match attempt(shares, caller, operation)? {
+        // Another thread could make it before the kernel looks, and the kernel would then find the mount read-only.
+        Answer::GoOn if needed.iter().flatten().any(|at| locate::is_missing(shares, caller, at)) => {
+            Err(Errno::NOENT.into())
+        }
+        answer => Ok(answer),
+    }
+}
+
+fn attempt(shares: &mut [Share], caller: &Caller<'_>, operation: Operation) -> io::Result<Answer> {
     let entry = |at: &At| locate::entry(shares, caller, at);
     let object = |at: &At| {
         let (file, stat) = locate::object(caller, at).ok()?;
@@ -124,11 +145,14 @@ fn open(
             Ok((file, stat)) => {
                 let is_ours = match flags.contains(OFlags::TMPFILE) {
                     true => kind_of(&stat).is_dir(),
-                    false => kind_of(&stat).is_file() && !flags.contains(OFlags::CREATE | OFlags::EXCL),
+                    false => kind_of(&stat).is_file() || flags.contains(OFlags::CREATE | OFlags::EXCL),
                 };
                 let Some(place) = is_ours.then(|| locate::find(shares, caller, file)).flatten() else {
                     break;
                 };
+                if flags.contains(OFlags::CREATE | OFlags::EXCL) {
+                    return Err(Errno::EXIST.into());
+                }
                 (place, true)
             }
             Err(error)
