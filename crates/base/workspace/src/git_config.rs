@@ -70,6 +70,14 @@ pub type Settings = BTreeMap<Key, Vec<Vec<u8>>>;
 #[derive(Clone, Default)]
 pub struct Config(gix_config::File);
 
+/// Whether the host may have `after` as it is, in the place of `before`.
+pub fn is_inert_change(before: &[u8], after: &[u8]) -> bool {
+    Config::parse(before).zip(Config::parse(after)).is_some_and(|(mut host, written)| {
+        host.take_changes(&written, is_inert);
+        host.settings() == written.settings() && is_plain(after, before)
+    })
+}
+
 /// Whether each line is one that no two parsers would read differently: a comment, a header or a setting, alone and unbroken.
 /// A setting with quotes or escapes must be one of those in `known`.
 pub fn is_plain(text: &[u8], known: &[u8]) -> bool {
@@ -179,6 +187,20 @@ impl Config {
         for (key, values) in changes.take(MAX_CHANGES) {
             self.set(key, values);
         }
+    }
+
+    /// As [`Self::take_inert`], for the host's file and what a sandbox has made of it.
+    pub fn take_changes(&mut self, written: &Self, is_inert: impl Fn(&Key, &[u8]) -> bool) {
+        // Git sends such a header to any remote.
+        let has_header =
+            self.settings().keys().any(|key| key.family() == "http.extraheader" && key.subsection.is_none());
+        // Nor may a placeholder take the place of the host's credential.
+        let has_placeholder = |value: &[u8]| {
+            [":cofferdam_", "//cofferdam_"].iter().any(|mark| bstr::ByteSlice::contains_str(value, mark))
+        };
+        self.take_inert(written, |key, value| {
+            is_inert(key, value) && !has_placeholder(value) && !(has_header && value.starts_with(b"http"))
+        });
     }
 
     /// Each replacement has a key's family, a whole value, and the value to put in its place.

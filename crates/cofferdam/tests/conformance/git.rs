@@ -10,6 +10,7 @@ crate::cases![
     a_path_can_change_between_a_git_file_and_a_directory[Container],
     the_configuration_keeps_what_was_written[Container],
     git_works_under_review,
+    inert_settings_come_along_with_a_review[Container],
     a_linked_worktree_is_reviewed_with_its_repository,
     git_works_in_a_linked_worktree[Live],
     git_works_in_a_submodule[Live],
@@ -131,6 +132,7 @@ fn git_works_in_a_linked_worktree(case: &Case) {
     case.host("git -C ../main log --format=%s project; git remote").prints("second\nfirst\nup");
     let paths = ".git ../main/.git/config ../main/.git/hooks/new ../main/.git/worktrees/project/commondir";
     case.sh("", &format!("for path in {paths}; do echo planted >> $path; done")).succeeds();
+    case.sh("", "echo planted >> ../main/.git/HEAD").fails();
     case.host("grep -rl planted . ../main || :").prints("");
     case.sh("--workspace-mode read-only", "git log -1 --format=%s; ! git tag new").prints("second");
 }
@@ -165,6 +167,20 @@ fn git_works_under_review(case: &Case) {
     case.order("apply job").exits(1).says("held back library/.git");
     case.host("git log -1 --format=%s; git status -s; ls lib/deep .gitmodules")
         .prints("second\n.gitmodules\n\nlib/deep:\nfile");
+}
+
+fn inert_settings_come_along_with_a_review(case: &Case) {
+    case.host("git init -q").succeeds();
+    case.sh(
+        "--name inert --workspace-mode review",
+        "git remote add up https://example.com/r; git config branch.main.remote up",
+    )
+    .succeeds();
+    case.host("$CD diff inert | grep -c '^# +[^+]'; $CD apply inert; git config branch.main.remote")
+        .prints("5\napplied 1 change\nup");
+    case.sh("--name mixed --workspace-mode review", "git config user.name Test; git config core.pager less")
+        .succeeds();
+    case.order("apply mixed").exits(1).says("held back .git/config");
 }
 
 fn a_linked_worktree_is_reviewed_with_its_repository(case: &Case) {
@@ -283,6 +299,10 @@ fn credentials_stay_outside(case: &Case) {
         let copy = "git init -q a/b; git -C a/b remote add origin $(git remote get-url origin)";
         case.sh("", &format!("{copy}; ! mv .git a/.git; rm .git/config; ! ln -s x .git/config")).succeeds();
         case.host("! grep -r url-canary a").succeeds();
+        let failed_removal = "mv .git/* /tmp/git; chmod 555 .; ! rmdir .git; chmod 755 .; mv /tmp/git/* .git; grep -q '/.git ' /proc/self/mounts";
+        if !case.tier.is_gvisor() && case.tier.image.is_none() {
+            case.sh("", &format!("mkdir /tmp/git; {failed_removal}")).succeeds();
+        }
     }
     case.host("grep -c -e url-canary -e eDpoZWFkZXItY2FuYXJ5 .git/config").prints("2");
 }

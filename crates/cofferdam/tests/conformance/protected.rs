@@ -246,6 +246,8 @@ fn hooks_kept_elsewhere_are_held(case: &Case) {
         "mkdir -p tools/hooks; touch tools/hooks/pre-commit plain ../cache/plain; echo x >> .envrc",
     )
     .succeeds();
+    case.host("mkdir ../hooks; git config core.fsmonitor $PWD/../hooks").succeeds();
+    case.sh("--write ../hooks", "touch ../hooks/new").fails().says("Read-only");
     case.host("cat .envrc; ls tools ../cache/plain").prints("../cache/plain\n\ntools:");
 }
 
@@ -367,6 +369,9 @@ fn links_deep_in_a_tree_protect_their_targets(case: &Case) {
         "seq 3000 | sed 's,.*,d/&/e,' | xargs mkdir -p; touch script; ln -s ../../../script d/1500/e/.envrc",
     )
     .succeeds();
+    case.host("ln -s near .envrc; touch near").succeeds();
+    case.sh("", "rm .envrc; echo planted > near").succeeds();
+    case.host("cat .envrc").prints("");
     case.sh("", "echo planted > script; rm d/1500/e/.envrc").succeeds().says("script");
     case.order("discard script").succeeds();
     // The link is gone from the host for as long as this one runs.

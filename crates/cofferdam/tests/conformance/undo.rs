@@ -9,7 +9,11 @@ crate::cases![
     later_edits_are_spared[Live],
     an_edit_while_the_sandbox_runs_is_spared[Live],
     later_commits_are_spared[Container],
+    unfinished_and_empty_work_in_git_is_undone[Container],
     a_new_repository_goes_whole[Container],
+    work_in_a_submodule_or_on_the_sandboxs_branch_is_spared[Container],
+    nothing_hides_a_change_or_blocks_its_undoing[Container],
+    an_old_file_does_not_come_back_as_a_hook[Container],
     paths_and_other_directories_can_be_chosen[Container],
     the_journal_outlasts_a_kill[Container, UserCaller],
     what_cannot_be_kept_is_named[Container],
@@ -94,8 +98,11 @@ fn later_edits_are_spared(case: &Case) {
     case.order("undo").exits(1).says("left edited: it has changed since").says("left moved: what it was");
     case.host("cat plain edited gone made there; ls d")
         .prints("old\nnew\nmine\nmine\nnew\nmine\nold\nmine\nmine");
-    case.order("undo --overwrite edited").succeeds();
-    assert_eq!(case.read("edited"), "old\n");
+    case.order("undo --overwrite edited there d")
+        .exits(1)
+        .says("left there: the sandbox moved it")
+        .says("left d: it holds");
+    case.host("cat edited there").prints("old\nold\nmine");
 }
 
 fn an_edit_while_the_sandbox_runs_is_spared(case: &Case) {
@@ -121,10 +128,31 @@ fn later_commits_are_spared(case: &Case) {
         .prints("first\nold");
 
     case.sh("", work).succeeds();
+    case.host("sleep 0.05; echo staged > other; git add other; rm other; ! $CD undo > /dev/null; git show :other; git reset -q --hard HEAD~").prints("staged");
+
+    case.sh("", work).succeeds();
     case.host(COMMIT).succeeds();
     case.order("undo").exits(1).says("left .git: it has changed since");
     case.host("git fsck --strict --no-dangling; git log --format=%s; cat file")
         .prints("first\nsecond\nfirst\nold");
+}
+
+fn unfinished_and_empty_work_in_git_is_undone(case: &Case) {
+    case.host(&format!(
+        "git init -q ../main; cd ../main; {COMMIT}; {COMMIT}; git worktree add -q ../project"
+    ))
+    .succeeds();
+    let state = "git status | cksum; git rev-parse HEAD; ls ../main/.git/worktrees/project";
+    let before = case.host(state).out;
+    for work in [
+        "! git rebase -q -x false HEAD~",
+        "git rebase -q -f -x true HEAD~",
+        "git commit -q --allow-empty -m more",
+    ] {
+        case.sh("", work).succeeds();
+        case.order("undo").succeeds();
+        assert_eq!(case.host(state).out, before, "{work}");
+    }
 }
 
 fn a_new_repository_goes_whole(case: &Case) {
@@ -137,6 +165,43 @@ fn a_new_repository_goes_whole(case: &Case) {
         .prints("one");
 }
 
+fn work_in_a_submodule_or_on_the_sandboxs_branch_is_spared(case: &Case) {
+    let add = "git -c protocol.file.allow=always submodule -q add ../library";
+    case.host(&format!("git init -q ../library; (cd ../library; {COMMIT}); git init -q; {add}; {COMMIT}"))
+        .succeeds();
+    case.host(&format!("cd library; $RUN git commit -q --allow-empty -m second; {COMMIT}; ! $CD undo > /dev/null; git fsck; git log --format=%s"))
+        .prints("first\nsecond\nfirst");
+    case.sh("", "git branch new").succeeds();
+    case.host("sleep 0.05; git switch -q new; ! $CD undo > /dev/null; git log --format=%s").prints("first");
+}
+
+fn nothing_hides_a_change_or_blocks_its_undoing(case: &Case) {
+    case.host("git init -q; mkdir src d; echo old | tee same a d/f locked src/a > src/b; git add -A")
+        .succeeds();
+    let before = case.host(LISTING).out;
+    let work = "cp -p same /tmp/same; echo new > same; touch -r /tmp/same same
+        mv a t; mkdir a; mv t a/a; mv d/f t; rmdir d; mv t d; mkdir .cofferdam-undo.d; touch .cofferdam-undo.d/x; truncate -s 8G holes
+        echo src >> .git/info/exclude; git rm -qr --cached src; echo new | tee src/a > src/b; mkdir -m 750 e; cp -a e copy; echo new > locked
+        python3 -c \"import os, time; file = os.open('locked', os.O_RDONLY | os.O_CREAT); time.sleep(0.1); os.utime(file); time.sleep(0.1)\"; echo more >> locked";
+    case.sh("--disk 10G", work).succeeds();
+    let patch = case.order("diff").succeeds().says("holes: it is a large sparse file").out;
+    assert!(
+        patch.contains("+++ b/same") && patch.contains("+++ b/src/a") && patch.contains("-old\n+new\n+more"),
+        "{patch}"
+    );
+    case.order("undo").succeeds();
+    assert_eq!(case.host(LISTING).out, before);
+}
+
+fn an_old_file_does_not_come_back_as_a_hook(case: &Case) {
+    case.sh("", "mkdir -p d/hooks; echo planted > d/hooks/pre-receive").succeeds();
+    case.sh("", "rm -r d/hooks; git init -q --bare --template= d").succeeds();
+    case.order("undo d/hooks").exits(1).says("has become a repository");
+    assert!(!case.has("d/hooks/pre-receive"));
+    case.order("undo").succeeds();
+    case.host("ls d; cat d/hooks/pre-receive").prints("hooks\nplanted");
+}
+
 fn paths_and_other_directories_can_be_chosen(case: &Case) {
     ["d/one", "d/two", "big", "../cache/entry"].iter().for_each(|file| case.write(file, "old\n"));
     case.sh("--write ../cache", "rm -r d ../cache/entry; mv big other").succeeds();
@@ -146,6 +211,7 @@ fn paths_and_other_directories_can_be_chosen(case: &Case) {
     case.host("ls . d ../cache").prints(".:\nd\nother\n\n../cache:\n\nd:\none");
     case.order("undo").succeeds();
     case.host("cat big d/two ../cache/entry; ls").prints("old\nold\nold\nbig\nd");
+    assert!(case.order("undo").succeeds().out.starts_with("undid 0 changes"));
 }
 
 fn the_journal_outlasts_a_kill(case: &Case) {
@@ -166,7 +232,7 @@ fn what_cannot_be_kept_is_named(case: &Case) {
     case.sh("-q", "rm -r .gitignore build huge small")
         .succeeds()
         .says("huge could not be kept")
-        .never_says("big");
+        .says("build could be kept");
     case.order("undo").exits(1).says("left huge: what it was").says("left build/big");
     case.host("cat small build/small").prints("old\nold");
 }

@@ -14,7 +14,9 @@ use cofferdam_state::held::Held;
 use cofferdam_state::{State, quoted};
 use cofferdam_wire::{Channel, Result, Step};
 use cofferdam_workspace::names::{IN_GIT_DIRECTORY, in_packages, is_dot_git};
-use cofferdam_workspace::{IN_HOME, Protection, Survey, Time, is_setting, last_change, resolve};
+use cofferdam_workspace::{
+    IN_HOME, Protection, Survey, Time, git_directory, is_setting, last_change, resolve,
+};
 
 use crate::blueprint::Blueprint;
 use crate::program::Program;
@@ -72,6 +74,19 @@ pub fn fixed_paths(spec: &Spec, view: &View, state: &State) -> Result<Vec<PathBu
     let state_of =
         |(own, _): &(PathBuf, PathBuf)| ["HEAD", "index", "gitdir", "commondir"].map(|name| own.join(name));
     let mut fixed: Vec<_> = view.unseen_worktrees.iter().flat_map(state_of).collect();
+    // From a linked worktree, the main one is such another.
+    let is_linked = |repository: &&PathBuf| {
+        view.workspace
+            .iter()
+            .any(|top| git_directory(top).canonicalize().is_ok_and(|own| own != **repository))
+            && !repository.parent().is_some_and(|main| view.shows(main))
+    };
+    fixed.extend(
+        view.repository
+            .iter()
+            .filter(is_linked)
+            .flat_map(|main| ["HEAD", "index"].map(|name| main.join(name))),
+    );
     let program = Program::own().ok().map(|own| own.path);
     let authorities = spec.policy.network.upstream_ca.iter().map(|path| &path.0);
     for path in spec.policy_files.iter().chain(authorities).chain(&spec.log_copy).chain(&program) {
@@ -107,15 +122,19 @@ fn unnamed(survey: &Survey) -> Vec<OsString> {
     beneath(survey.top(), survey.sought().filter(|path| !is_known_by_name(path)))
 }
 
-fn survey_meanwhile(surveys: Vec<Survey>) -> std::io::Result<mpsc::Sender<OwnedFd>> {
+/// `added` are the paths that the policy protects, which the caller may share writable by name.
+fn survey_meanwhile(surveys: Vec<Survey>, added: Vec<PathBuf>) -> std::io::Result<mpsc::Sender<OwnedFd>> {
     let (sender, sockets) = mpsc::channel();
     let survey = move || {
         // They are for the supervisor's own thread.
         let _ = cofferdam_sys::signal::block_all();
         let mut surveys: Vec<_> = surveys.into_iter().map(Survey::complete).collect();
-        cross(&mut surveys);
-        let found =
-            Briefing::Surveyed(surveys.iter().map(|survey| (survey.top().into(), unnamed(survey))).collect());
+        let elsewhere = cross(&mut surveys);
+        let protected = |survey: &Survey| {
+            let is_whole = elsewhere.iter().any(|path| path == survey.top() && !added.contains(path));
+            (survey.top().into(), if is_whole { vec![OsString::new()] } else { unnamed(survey) })
+        };
+        let found = Briefing::Surveyed(surveys.iter().map(protected).collect());
         // A gate that hears nothing takes every path for protected.
         let _ = sockets.recv().map(|socket| Channel::<Briefing, Debriefing>::new(socket).send(&found));
     };
@@ -199,8 +218,10 @@ impl Guards {
             renames: view.reviews && can_listen,
             connects: connects && can_listen,
         };
-        let surveyor =
-            is_deferred.then(|| survey_meanwhile(surveys)).transpose().step("look through the shares")?;
+        let surveyor = is_deferred
+            .then(|| survey_meanwhile(surveys, protection.add))
+            .transpose()
+            .step("look through the shares")?;
         Ok(Self { opened, fixed, gates, gating, held, pending: BTreeMap::new(), surveyor })
     }
 

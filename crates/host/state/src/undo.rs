@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use cofferdam_policy::printable;
 use cofferdam_tree::job::{Changes, Shown, Subject};
-use cofferdam_tree::journal::{self, DIRECTORY, Header};
+use cofferdam_tree::journal::{self, DIRECTORY, Header, Shortfall};
 use cofferdam_tree::{Applied, Request};
 use cofferdam_wire::{Result, Step};
 use cofferdam_workspace::tree::Tree;
@@ -70,24 +70,30 @@ pub fn of_sandbox(wanted: &str, directory: &Path) -> Result<Vec<Journal>> {
     Ok(all)
 }
 
-/// A line about what this sandbox replaced and could not keep, if anything.
-pub fn shortfall(held: &Held, id: &str) -> Option<String> {
-    let journals = Tree::open(&held.store.join(DIRECTORY)).ok()?;
-    let name = journal::list(&journals).into_iter().rfind(|name| name.to_string_lossy().ends_with(id))?;
-    Some(match journal::shortfall(&journals, &name)? {
-        (1, Some(path)) => format!("{} could not be kept for `cofferdam undo`", quoted(&held.top.join(path))),
-        (count, Some(path)) => {
-            format!(
-                "{} and {} more could not be kept for `cofferdam undo`",
-                quoted(&held.top.join(path)),
-                count.saturating_sub(1)
-            )
-        }
-        (_, None) => format!(
+/// Lines about what this sandbox replaced and could not keep.
+pub fn shortfall(held: &Held, id: &str) -> Vec<String> {
+    let find = || {
+        let journals = Tree::open(&held.store.join(DIRECTORY)).ok()?;
+        journal::shortfall(
+            &journals,
+            &journal::list(&journals).into_iter().rfind(|name| name.to_string_lossy().ends_with(id))?,
+        )
+    };
+    let Some(Shortfall { count, first, ignored }) = find() else { return Vec::new() };
+    let (whole, more) = (
+        |path| quoted(&held.top.join(path)),
+        if count > 1 { format!(" and {} more", count - 1) } else { String::new() },
+    );
+    let files = first
+        .map(|path| format!("{}{more} could not be kept for `cofferdam undo`, which has 2 GiB", whole(path)));
+    let ignored = ignored.map(|path| format!("not all that was in {} could be kept for `cofferdam undo`, which has 256 MiB for what git ignores", whole(path)));
+    match files.into_iter().chain(ignored).collect::<Vec<_>>() {
+        lines if lines.is_empty() => vec![format!(
             "only the first changes in {} are recorded for `cofferdam undo`: they were too many, or the disk was full",
             quoted(&held.top)
-        ),
-    })
+        )],
+        lines => lines,
+    }
 }
 
 impl Journal {

@@ -3,6 +3,7 @@
 use std::cell::{Cell, OnceCell};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use cofferdam_jail::{FILE_CAPABILITIES, OWN_CAPABILITIES};
 use cofferdam_sys::mediate::read_memory;
@@ -40,6 +41,8 @@ pub(crate) struct Process {
     has_several_users: bool,
     own: Rights,
     present: Cell<Option<Rights>>,
+    /// The thread whose umask the gate has, and when that was read. Reading it takes longer than making a file.
+    pub last_umask: Cell<Option<(u32, Instant)>>,
 }
 
 impl Process {
@@ -61,6 +64,7 @@ impl Process {
             has_several_users,
             own,
             present: Some(own).into(),
+            last_umask: None.into(),
         })
     }
 
@@ -196,7 +200,14 @@ impl<'a> Caller<'a> {
     }
 
     pub fn lend_umask(&self) -> io::Result<()> {
-        rustix::process::umask(self.status()?.umask);
+        // Any call of `umask` clears this. It is also so brief that no other thread can have come by the id.
+        let is_current = |(thread, read): (u32, Instant)| {
+            thread == self.thread && read.elapsed() < Duration::from_millis(2)
+        };
+        if self.thread == OWN_THREAD || !self.process.last_umask.get().is_some_and(is_current) {
+            rustix::process::umask(self.status()?.umask);
+            self.process.last_umask.set(Some((self.thread, Instant::now())));
+        }
         Ok(())
     }
 

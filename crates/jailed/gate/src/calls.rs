@@ -78,7 +78,7 @@ fn times(caller: &Caller<'_>, address: u64, scale: Option<i64>) -> Option<Change
     }))
 }
 
-/// `None` if the arguments cannot be read or make no sense. The kernel then gives the error.
+/// `None` if the call is the kernel's to make, or its arguments cannot be read or make no sense. The kernel then gives the error.
 pub(crate) fn decode(caller: &Caller<'_>, call: &Notification) -> Option<Operation> {
     use Operation::{Access, Change as Alter, Enter, Link, Make, Open, Remove, Rename};
     let ([a, b, c, d, e, _], here) = (call.arguments, u64::from(CWD.as_raw_fd().cast_unsigned()));
@@ -99,6 +99,13 @@ pub(crate) fn decode(caller: &Caller<'_>, call: &Notification) -> Option<Operati
             caller.text(path).filter(|path| !path.is_empty() || flags.contains(AtFlags::EMPTY_PATH))?;
         Some(place(descriptor, path, !flags.contains(AtFlags::SYMLINK_NOFOLLOW)))
     };
+    let name = cofferdam_jail::call_name(call.number);
+    let is_by_descriptor = ["fchmod", "fchown", "fsetxattr", "fremovexattr"].contains(&name)
+        || b == 0 && ["utimensat", "futimesat"].contains(&name);
+    if name == "umask" || is_by_descriptor && caller.can_change(low(a).cast_signed()) {
+        caller.process.last_umask.set(caller.process.last_umask.get().filter(|_| name != "umask"));
+        return None;
+    }
     let mode = |bits| Mode::from_raw_mode(low(bits));
     let open = |descriptor, path, flags: OFlags, bits| {
         let follows = !flags.contains(OFlags::NOFOLLOW) && !flags.contains(OFlags::CREATE | OFlags::EXCL);
@@ -116,7 +123,7 @@ pub(crate) fn decode(caller: &Caller<'_>, call: &Notification) -> Option<Operati
     };
     let unset = || caller.text(b).map(Change::RemoveAttribute);
     let wanted = |bits| rustix::fs::Access::from_bits(low(bits));
-    Some(match cofferdam_jail::call_name(call.number) {
+    Some(match name {
         "open" => open(here, a, how(b), c)?,
         "openat" => open(a, b, how(c), d)?,
         "creat" => open(here, a, OFlags::CREATE | OFlags::WRONLY | OFlags::TRUNC, b)?,

@@ -147,11 +147,7 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
         listener.into_iter().for_each(|listener| gate.connections.try_again(listener, &gate.process));
     }
     gate.process.act_as_self();
-    let close = |share: Share| {
-        let step = format!("put away the changes that are held for {:?}", share.plan.source);
-        share.close().step(step)
-    };
-    gate.shares.into_iter().map(close).fold(Ok(()), Result::and)
+    Share::close_all(gate.shares).step("put away the changes that are held")
 }
 
 impl Gate {

@@ -94,7 +94,6 @@ fn attempt(shares: &mut [Share], caller: &Caller<'_>, operation: Operation) -> i
                 crate::rename::rename(share, caller, &from.path, &to.path, flags)
             })
         }
-        Operation::Change(at, _) if at.path.is_empty() && caller.can_change(at.descriptor) => None,
         Operation::Change(at, change) => object(&at)
             .map(|(Place { share, path }, stat)| shares[share].change(caller, &path, &stat, &change)),
         Operation::Access(at, wanted) => object(&at).map(|(Place { share, path }, _)| {
@@ -137,7 +136,7 @@ fn open(
         && let Some(Place { share, path }) = locate::entry(shares, caller, &at)
         && let Some(made) = shares[share].create(caller, &path, flags, mode)
     {
-        return made.map(opened);
+        return made.map(|file| opened(shares[share].narrow(&path, file, flags)));
     }
     for _ in 0..MAX_LINKS {
         let (Place { share, path }, exists) = match locate::object(caller, &at) {
@@ -175,7 +174,8 @@ fn open(
             }
             Err(_) => break,
         };
-        return shares[share].open_file(caller, &path, exists, flags, mode).map(opened);
+        let file = shares[share].open_file(caller, &path, exists, flags, mode)?;
+        return Ok(opened(shares[share].narrow(&path, file, flags)));
     }
     Ok(Answer::GoOn)
 }
@@ -276,6 +276,24 @@ impl Share {
             self.vet_views();
         }
         Some(Ok(file))
+    }
+
+    fn note_bound(&mut self, path: &Path) {
+        if let (Ok(socket), ..MAX_LINKED) = (self.host.stat(path), self.bound.len()) {
+            self.bound.insert((socket.st_dev, socket.st_ino, (socket.st_mtime, socket.st_mtime_nsec)));
+        }
+    }
+
+    /// Through a descriptor on the writable mount, a file's mode and times change with no call to the gate. The journal
+    /// allows for that only while the file is open for writing.
+    fn narrow(&self, path: &Path, file: OwnedFd, flags: OFlags) -> OwnedFd {
+        let is_for_reading = !flags.intersects(OFlags::WRONLY | OFlags::RDWR);
+        let again = || {
+            open_in(&self.view, path, flags - OFlags::CREATE - OFlags::EXCL - OFlags::TRUNC, Mode::empty())
+                .ok()
+        };
+        let inode = |file: &OwnedFd| rustix::fs::fstat(file).ok().map(|stat| stat.st_ino);
+        is_for_reading.then(again).flatten().filter(|again| inode(again) == inode(&file)).unwrap_or(file)
     }
 
     /// Which of git's files `path` is, if it is one and is regular or missing.
@@ -381,9 +399,8 @@ impl Share {
         if zone == Zone::Ordinary || matches!(new, New::Directory(_)) && zone == Zone::Git(GitFile::Pointer) {
             caller.lend_rights().and_then(|()| make_in(&self.host, path, new, caller))?;
             self.made(caller, path);
-            if let (New::Socket(_), Ok(socket), ..MAX_LINKED) = (new, self.host.stat(path), self.bound.len())
-            {
-                self.bound.insert((socket.st_dev, socket.st_ino, (socket.st_mtime, socket.st_mtime_nsec)));
+            if matches!(new, New::Socket(_)) {
+                self.note_bound(path);
             }
             return Ok(());
         }
@@ -441,21 +458,27 @@ impl Share {
             }
         }
         if self.zone(path) == Zone::Ordinary {
-            if is_directory
-                && self.veiled().iter().any(|veiled| veiled == path)
-                && files::names(&self.host, path)?.is_empty()
-            {
-                self.lift_veil(path)?;
-            }
             self.keep(caller, path)?;
         }
         if let Some(tree) = self.site(caller, path)? {
             let (directory, name) = files::parent(tree, path)?;
-            rustix::fs::unlinkat(
-                directory,
-                name,
-                if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() },
-            )?;
+            let unlink = || {
+                rustix::fs::unlinkat(
+                    &directory,
+                    name,
+                    if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() },
+                )
+            };
+            match unlink() {
+                // The kernel has found nothing against it but the veil.
+                Err(Errno::BUSY) if self.veiled().iter().any(|veiled| veiled == path) => {
+                    if !files::names(&self.host, path)?.is_empty() {
+                        return Err(Errno::NOTEMPTY.into());
+                    }
+                    self.lift_veil(path).and_then(|()| Ok(unlink()?))?;
+                }
+                unlinked => unlinked?,
+            }
             if seen.st_nlink <= 2 {
                 self.linked_here.remove(&(seen.st_dev, seen.st_ino));
             }
@@ -500,7 +523,8 @@ impl Share {
             match change {
                 // A new time is no loss, but the journal knows a file by its time.
                 Change::Size(_) | Change::Times(_) if !kind_of(stat).is_dir() => self.keep(caller, path)?,
-                Change::Mode(_) if !spares_others => {
+                // An access list sets the mode too.
+                _ if !spares_others => {
                     caller.process.act_as_self();
                     self.journal.note(&self.host, path);
                     self.journal.flush();
@@ -512,7 +536,12 @@ impl Share {
             }
         }
         if let Some(tree) = self.site(caller, path)? {
-            return apply(tree, path, change);
+            apply(tree, path, change)?;
+            if self.has_bound(stat) {
+                self.bound.remove(&(stat.st_dev, stat.st_ino, (stat.st_mtime, stat.st_mtime_nsec)));
+                self.note_bound(path);
+            }
+            return Ok(());
         }
         caller.process.act_as_self();
         match self.as_git_file(path) {

@@ -14,12 +14,14 @@ use rustix::fs::{FileType, OFlags, Stat};
 
 use crate::caller::Process;
 use crate::files::{self, above, kind_of};
-use crate::replay::{self, Order, Report};
+use crate::replay::{self, Order, Refusal, Report};
 use crate::share::Share;
-use crate::store::{PENDING, is_opaque, is_whiteout, subtree};
+use crate::store::{FAILED, PENDING, is_opaque, is_whiteout, subtree};
 
-/// Of the holes in one layer's files, which would cost the host room that the sandbox never paid for.
-const MAX_HOLE_BYTES: u64 = 16 << 30;
+/// Of the holes and further names of one layer's files, which cost the host room that the sandbox never paid for.
+const MAX_UNPAID_BYTES: u64 = 2 << 30;
+
+const STREAM: &str = "stream";
 
 struct Converter<'a> {
     share: &'a Share,
@@ -28,7 +30,9 @@ struct Converter<'a> {
     since: Time,
     out: BufWriter<&'a File>,
     stamps: HashMap<OsString, Stamp>,
-    hole_bytes: u64,
+    unpaid_bytes: u64,
+    /// The files with several names that have been written.
+    linked: std::collections::HashSet<u64>,
 }
 
 impl Converter<'_> {
@@ -40,6 +44,12 @@ impl Converter<'_> {
             self.stamps.extend(known.map(|stat| (whole(path).into(), Stamp::of(&stat))));
         }
         Writer::new(&mut self.out).change(&whole(path), operation)
+    }
+
+    fn has_same_content(&self, path: &Path) -> bool {
+        let digest =
+            |tree| files::open(tree, path, OFlags::RDONLY).and_then(cofferdam_tree::Content::of).ok();
+        digest(&self.upper).is_some_and(|ours| Some(ours) == digest(&self.share.view))
     }
 
     fn remove(&mut self, path: &Path) -> io::Result<()> {
@@ -75,13 +85,16 @@ impl Converter<'_> {
                 }
             }
             // It was only opened, or a replay that was cut short has brought it.
-            FileType::RegularFile if seen.is_some_and(|seen| facts(&seen) == facts(&ours)) => {}
+            FileType::RegularFile
+                if seen.is_some_and(|seen| facts(&seen) == facts(&ours)) && self.has_same_content(path) => {}
             FileType::RegularFile => {
-                let holes = size.saturating_sub(ours.st_blocks.unsigned_abs() * 512);
-                if self.hole_bytes.saturating_add(holes) > MAX_HOLE_BYTES {
+                let is_repeat = ours.st_nlink > 1 && !self.linked.insert(ours.st_ino);
+                let unpaid =
+                    size.saturating_sub(if is_repeat { 0 } else { ours.st_blocks.unsigned_abs() * 512 });
+                if self.unpaid_bytes.saturating_add(unpaid) > MAX_UNPAID_BYTES {
                     return self.write(path, Operation::TooLarge).map(|()| None);
                 }
-                self.hole_bytes += holes;
+                self.unpaid_bytes += unpaid;
                 let modified = (ours.st_mtime, ours.st_mtime_nsec.try_into().unwrap_or(0));
                 self.write(path, Operation::File { mode, modified, size })?;
                 io::copy(
@@ -138,17 +151,33 @@ pub(crate) fn replay_all(shares: &mut [Share], process: &Process, order: &Order)
             else {
                 continue;
             };
-            let (layer, since) = (Tree::of(name.clone(), lock.try_clone()?.into()), started_at(&name));
-            let mut stream = files::remove(&layer, "stream".as_ref())
-                .and_then(|()| files::create(&layer, "stream".as_ref(), 0o600))?;
-            let (upper, out) = (subtree(&layer, "upper".as_ref())?, BufWriter::new(&stream));
-            let stamps =
-                Converter { share: &shares[index], upper, since, out, stamps: HashMap::new(), hole_bytes: 0 }
-                    .convert()?;
-            stream = files::open(&layer, "stream".as_ref(), OFlags::RDONLY)?;
-            let report = replay::run(shares, process, Order { stamps, ..order.clone() }, stream)?;
-            rustix::fs::syncfs(shares[index].host.reach("".as_ref(), OFlags::RDONLY)?)?;
-            files::remove(&pending, &name)?;
+            let layer = Tree::of(name.clone(), lock.try_clone()?.into());
+            let (mut report, failure) = match replay_layer(shares, index, process, order, &layer) {
+                Ok(report)
+                    if report.refused.iter().any(|(_, refusal)| matches!(refusal, Refusal::Failed(_))) =>
+                {
+                    (report, Some("not all of it could be written".into()))
+                }
+                Ok(report) => (report, None),
+                Err(error) => (Report::default(), Some(error.to_string())),
+            };
+            let Share { store, plan, .. } = &shares[index];
+            match failure {
+                None => files::remove(&pending, &name)?,
+                Some(cause) => {
+                    files::remove(&layer, STREAM.as_ref())?;
+                    files::rename((&pending, &name), (&subtree(&store.top, FAILED.as_ref())?, &name))?;
+                    let place = plan.store.join(FAILED).join(&name).join("upper");
+                    report.refused.insert(
+                        0,
+                        (
+                            place.into(),
+                            Refusal::Failed(format!("{cause}, so the sandbox's files stay there")),
+                        ),
+                    );
+                    (report.refused_count, report.has_failures) = (report.refused_count + 1, true);
+                }
+            }
             all.refused.extend(report.refused);
             all.refused_count += report.refused_count;
             (all.has_failures, all.kept_any) =
@@ -156,6 +185,30 @@ pub(crate) fn replay_all(shares: &mut [Share], process: &Process, order: &Order)
         }
     }
     Ok(all)
+}
+
+fn replay_layer(
+    shares: &mut [Share],
+    index: usize,
+    process: &Process,
+    order: &Order,
+    layer: &Tree,
+) -> io::Result<Report> {
+    let stream =
+        files::remove(layer, STREAM.as_ref()).and_then(|()| files::create(layer, STREAM.as_ref(), 0o600))?;
+    let (upper, out, since) =
+        (subtree(layer, "upper".as_ref())?, BufWriter::new(&stream), started_at(&layer.top));
+    let (stamps, unpaid_bytes, linked) = Default::default();
+    let stamps =
+        Converter { share: &shares[index], upper, since, out, stamps, unpaid_bytes, linked }.convert()?;
+    let report = replay::run(
+        shares,
+        process,
+        Order { stamps, ..order.clone() },
+        files::open(layer, STREAM.as_ref(), OFlags::RDONLY)?,
+    )?;
+    rustix::fs::syncfs(shares[index].host.reach("".as_ref(), OFlags::RDONLY)?)?;
+    Ok(report)
 }
 
 fn started_at(name: &Path) -> Time {

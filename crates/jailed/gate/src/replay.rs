@@ -260,5 +260,5 @@ pub fn into_directory(top: &Path, store: &Path, order: Order, stream: &[u8]) -> 
     let (process, mut shares) =
         (Process::new(open("/proc".as_ref())?, false, false, u64::MAX)?, [Share::open(mounts, None)?]);
     let report = run(&mut shares, &process, order, io::Cursor::new(stream));
-    shares.into_iter().try_for_each(Share::close).and(report)
+    Share::close_all(shares.into()).and(report)
 }

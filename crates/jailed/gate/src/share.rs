@@ -27,6 +27,8 @@ pub(crate) struct Veil {
     pub own: Tree,
     pub seen: Tree,
     pub watched: OwnedFd,
+    /// How many entries it has.
+    pub count: std::cell::Cell<usize>,
     /// The lock file that the sandbox has made. While it is open, no other file can have its inode.
     pub lock: Option<OwnedFd>,
 }
@@ -139,8 +141,24 @@ impl Share {
         self.shown.values().any(Option::is_some)
     }
 
-    /// Call it once the sandbox is gone.
-    pub fn close(mut self) -> io::Result<()> {
+    /// Call it once the sandbox is gone. An undo finds all its journals by any one, so each share gets one if any has.
+    pub fn close_all(mut shares: Vec<Self>) -> io::Result<()> {
+        let close = |share: &mut Self| {
+            share.close().map_err(|error| io::Error::other(format!("{:?}: {error}", share.plan.source)))
+        };
+        let mut closed = shares.iter_mut().map(close).fold(Ok(()), io::Result::and);
+        let has_changes =
+            shares.iter_mut().map(|share| share.journal.settle(&share.host)).filter(|has| *has).count() > 0;
+        for mut share in shares {
+            if has_changes && share.plan.access == cofferdam_jail::Access::Write {
+                share.journal.begin();
+            }
+            closed = closed.and(share.journal.finish());
+        }
+        closed
+    }
+
+    fn close(&mut self) -> io::Result<()> {
         self.vet_views();
         self.veiled().iter().try_for_each(|path| self.lift_veil(path))?;
         let roots: Vec<_> = std::mem::take(&mut self.shown).into_keys().rev().collect();
@@ -151,7 +169,6 @@ impl Share {
         };
         let settled = settle();
         self.note_released(&roots);
-        self.journal.finish(&self.host);
         settled
     }
 }

@@ -7,6 +7,7 @@
 //! | `marks/` | A file for each held path. It says whether the host has a stand-in there, to mount on. |
 //! | `aside/` | The host's own protected paths, while a running sandbox has removed them |
 //! | `pending/TIME-ID/` | The layer of a sandbox that has no gate, which it has locked |
+//! | `failed/TIME-ID/` | Such a layer that could not be replayed. It stays until the user removes it. |
 //! | `undo/` | The [journals](cofferdam_tree::journal) of its sandboxes |
 //! | `runs/ID/` | One gate's work directories, and its views of git's files |
 
@@ -25,6 +26,7 @@ use crate::files::{self, kind, kind_of};
 pub const VERSION_FILE: &str = "version";
 pub const HELD: &str = "held";
 pub const PENDING: &str = "pending";
+pub(crate) const FAILED: &str = "failed";
 const MARKS: &str = "marks";
 const VERSION: &[u8] = b"1\n";
 const STAND_IN: &[u8] = b"stand-in\n";
@@ -59,7 +61,7 @@ pub fn roots_in(store: &Tree) -> Vec<PathBuf> {
 /// Whether the store has nothing that is held, and nothing of the host's.
 pub fn is_empty(store: &Tree) -> bool {
     let has_none = |name: &&str| files::names(store, name.as_ref()).unwrap_or_default().is_empty();
-    marked(store).is_empty() && [cofferdam_tree::journal::DIRECTORY, PENDING].iter().all(has_none)
+    marked(store).is_empty() && [cofferdam_tree::journal::DIRECTORY, PENDING, FAILED].iter().all(has_none)
 }
 
 pub struct Store {

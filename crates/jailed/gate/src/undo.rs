@@ -49,7 +49,10 @@ impl Share {
     /// Call it before the store forgets the protected paths of the host's that a removed directory had.
     pub fn keep_aside(&mut self, directory: &Path) {
         let Self { journal, store, .. } = self;
-        store.aside.walk(directory, |above, name, _| journal.keep(&store.aside, &above.join(name)));
+        store.aside.walk(directory, |above, name, _| {
+            journal.keep(&store.aside, &above.join(name));
+            journal.vouch_for(&above.join(name));
+        });
     }
 
     /// Records how the files that have been closed are left.

@@ -23,6 +23,8 @@ use crate::store::subtree;
 
 const CONFIG: &str = "config";
 const LOCK: &str = "config.lock";
+/// To how many entries a sandbox can bring a veiled directory. Git makes some thirty, and each change looks at all.
+const MAX_ENTRIES: usize = 200;
 
 fn is_same(one: &Stat, other: &Stat) -> bool {
     (one.st_dev, one.st_ino) == (other.st_dev, other.st_ino)
@@ -79,11 +81,9 @@ impl Veil {
             .unwrap_or_default()
             .into_iter()
             .chain(files::names(&self.own, "".as_ref())?);
-        names
-            .collect::<BTreeSet<_>>()
-            .iter()
-            .map(|name| self.follow(view, name.as_ref()))
-            .fold(Ok(()), io::Result::and)
+        let names: BTreeSet<_> = names.collect();
+        self.count.set(names.len());
+        names.iter().map(|name| self.follow(view, name.as_ref())).fold(Ok(()), io::Result::and)
     }
 }
 
@@ -104,7 +104,8 @@ impl Share {
             let seen = copy(own.reach("".as_ref(), OFlags::PATH)?, Access::Read)?;
             attach(&seen, &real)?;
             self.view.uncovered.push((path.clone(), real));
-            let veil = Veil { seen: Tree::of(path.clone(), seen), path, own, watched, lock: None };
+            let veil =
+                Veil { seen: Tree::of(path.clone(), seen), path, own, watched, count: 0.into(), lock: None };
             veil.follow_all(&self.view)?;
             self.veils.push(veil);
         }
@@ -160,6 +161,13 @@ impl Share {
     pub fn is_foreign_lock(&self, path: &Path) -> bool {
         self.veil_locked_by(path)
             .is_some_and(|index| !self.host.stat(path).is_ok_and(|lock| self.veils[index].owns(&lock)))
+    }
+
+    /// Whether `path` would be one entry too many in a veil.
+    pub fn overfills_veil(&self, path: &Path) -> bool {
+        self.veils.iter().any(|veil| {
+            veil.count.get() >= MAX_ENTRIES && above(path) == veil.path && kind(&self.host, path).is_none()
+        })
     }
 
     /// For a lock file that the sandbox has just made.

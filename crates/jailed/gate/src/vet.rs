@@ -48,11 +48,7 @@ impl Share {
                     && self.zone(&place) == Zone::Ordinary,
             )
         };
-        // Another sandbox's placeholder must not take the place of the host's credential.
-        let has_placeholder = [&b":cofferdam_"[..], b"//cofferdam_"]
-            .iter()
-            .any(|mark| value.windows(mark.len()).any(|part| part == *mark));
-        !has_placeholder && is_inert(key, value)
+        is_inert(key, value)
             || key.family() == "core.worktree" && key.subsection.is_none() && worktree() == Some(true)
     }
 
@@ -109,14 +105,7 @@ impl Share {
                     let is_same = before == content;
                     return (before, is_same);
                 };
-                // Git sends such a header to any remote.
-                let has_header = host
-                    .settings()
-                    .keys()
-                    .any(|key| key.family() == "http.extraheader" && key.subsection.is_none());
-                host.take_inert(&own, |key, value| {
-                    self.is_inert_in(path, key, value) && !(has_header && value.starts_with(b"http"))
-                });
+                host.take_changes(&own, |key, value| self.is_inert_in(path, key, value));
                 let is_whole = host.settings() == own.settings();
                 // The sandbox's own text has its comments, but git must read it as the gate has.
                 return (
@@ -208,7 +197,8 @@ impl Share {
         if self.store.has_stand_in(&self.host, path) {
             self.journal.made(&self.host, path)
         } else {
-            self.journal.keep(&self.host, path)
+            self.journal.keep(&self.host, path);
+            self.journal.vouch_for(path);
         }
     }
 
@@ -226,6 +216,9 @@ impl Share {
         let present = files::read(&self.host, path).ok();
         if present.as_ref() != Some(&published) && (is_whole || !published.is_empty() || present.is_some()) {
             self.publish(path, git_file, &published)?;
+        }
+        if is_whole && self.store.has_stand_in(&self.host, path) {
+            self.journal.made(&self.host, path);
         }
         if in_use {
             self.attach_view(path, git_file)?;

@@ -93,7 +93,13 @@ impl Share {
     }
 
     pub fn zone(&self, path: &Path) -> Zone {
-        if is_among(&self.plan.fixed, path) || self.is_foreign_lock(path) {
+        // This waits for the survey, so no link or setting goes before that has followed it.
+        let is_wholly_protected = self.protects(|list| list.iter().any(|listed| listed.is_empty()));
+        if is_wholly_protected
+            || is_among(&self.plan.fixed, path)
+            || self.is_foreign_lock(path)
+            || self.overfills_veil(path)
+        {
             return Zone::Fixed;
         }
         let mut place = PathBuf::new();

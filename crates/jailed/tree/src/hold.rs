@@ -20,6 +20,12 @@ pub enum Hold {
     NotKept,
     /// Of an undo: the sandbox moved the file here, and its old place is not being restored.
     OnlyCopy,
+    /// Of an undo: git would take commands from the file, as it did not before.
+    InRepository,
+    /// Of what a sandbox did: the file has too many holes to read.
+    Sparse,
+    /// Of an undo: a directory that the sandbox made holds someone else's files.
+    NotEmpty,
 }
 
 impl Hold {
@@ -37,6 +43,9 @@ impl Hold {
             Self::Failed(_) => "failed",
             Self::ChangedSince => "changed-since",
             Self::NotKept => "not-kept",
+            Self::InRepository => "in-repository",
+            Self::Sparse => "sparse",
+            Self::NotEmpty => "not-empty",
             Self::OnlyCopy => "only-copy",
         }
     }
@@ -64,8 +73,11 @@ impl fmt::Display for Hold {
                 "with it the changes are larger than --disk; name it in `diff` and `apply`, or copy it out with `cofferdam cp`"
             }
             Self::ChangedSince => "it has changed since the sandbox wrote it; name it in `undo --overwrite` to put it back anyway",
-            Self::OnlyCopy => "the sandbox moved it here, and there is no other copy; undo its old path too",
-            Self::NotKept => "what it was before the sandbox could not be kept",
+            Self::OnlyCopy => "the sandbox moved it here, and there is no other copy; undo its old path too, or if you have edited it, move it back",
+            Self::InRepository => "its directory has become a repository, and git would take commands from it; undo that first",
+            Self::Sparse => "it is a large sparse file",
+            Self::NotEmpty => "it holds files that the sandbox did not make",
+            Self::NotKept => "what it was before the sandbox is not kept: that did not fit, or was moved and has changed since",
             Self::Failed(cause) => return write!(out, "{cause}; fix that and apply again"),
         })
     }

@@ -29,6 +29,8 @@ struct Directory {
 #[derive(Default)]
 pub struct Rules {
     directories: HashMap<PathBuf, Directory>,
+    /// What to take for these files of rules, in place of what the host has.
+    pub earlier: HashMap<PathBuf, Vec<u8>>,
     bytes: u64,
     /// By the top of each repository. `None` if it cannot be read whole.
     indexes: HashMap<PathBuf, Option<gix_index::State>>,
@@ -99,7 +101,9 @@ impl Rules {
         if directory.ignored.is_none() {
             directory.is_top = host.stat(&path.join(".git")).is_ok();
             for name in [".git/info/exclude", ".gitignore"].into_iter().skip((!directory.is_top).into()) {
-                let Some(content) = read(host, &path.join(name), MAX_RULE_BYTES - self.bytes) else {
+                let (file, room) = (path.join(name), MAX_RULE_BYTES - self.bytes);
+                let content = self.earlier.remove(&file).or_else(|| read(host, &file, room));
+                let Some(content) = content.filter(|content| content.len() as u64 <= room) else {
                     continue;
                 };
                 self.bytes += content.len() as u64;

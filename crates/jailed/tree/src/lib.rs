@@ -40,3 +40,4 @@ pub use review::Review;
 pub use scope::Scope;
 pub use source::Source;
 pub use undo::Undo;
+pub use version::Content;

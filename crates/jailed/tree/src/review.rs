@@ -115,7 +115,7 @@ impl Review {
             let wanted = Wanted { kept: Some(&selection), unlimited: None };
             let (all, contents) = self.collect(source, &host, &ledger, wanted)?;
             selection.check(|path| !at_or_beneath(&all, path).is_empty())?;
-            let judged = self.judge_for_diff(all, &host, &ledger, &selection)?;
+            let judged = self.judge_for_diff(all, (&host, &contents), &ledger, &selection)?;
             show(&Diff::new(host, contents, &judged, request, Host::Old)?)
         };
         let shown = preview();
@@ -152,11 +152,11 @@ impl Review {
     fn judge_for_diff(
         &self,
         all: Vec<Difference>,
-        host: &Tree,
+        (host, contents): (&Tree, &Contents),
         ledger: &Ledger,
         selection: &Selection,
     ) -> io::Result<Vec<Difference>> {
-        Judge { scope: &self.scope, host, ledger, selection, overwrite: true }.rule(all)
+        Judge { scope: &self.scope, host, contents, ledger, selection, overwrite: true }.rule(all)
     }
 
     fn freeze(&self, source: Source, request: &Request) -> io::Result<Diff> {
@@ -166,7 +166,7 @@ impl Review {
         let wanted = Wanted { kept: Some(selection), unlimited: Some(selection) };
         let (all, contents) = self.collect(source, &host, &ledger, wanted)?;
         selection.check(|path| !at_or_beneath(&all, path).is_empty())?;
-        let judged = self.judge_for_diff(all, &host, &ledger, selection)?;
+        let judged = self.judge_for_diff(all, (&host, &contents), &ledger, selection)?;
         manifest.freeze(&judged, selection, is_patch);
         contents.sync(judged.iter().filter_map(|change| change.new.content()))?;
         let diff = Diff::new(host, contents, &judged, request, Host::Old)?;
@@ -198,13 +198,13 @@ impl Review {
     fn marked(
         &self,
         present: &[Difference],
-        host: &Tree,
+        sides: (&Tree, &Contents),
         ledger: &Ledger,
         selection: &Selection,
     ) -> io::Result<Manifest> {
         for selection in [selection, &Selection::new(&[])?] {
             let manifest =
-                Manifest::of(&self.judge_for_diff(present.into(), host, ledger, selection)?, selection);
+                Manifest::of(&self.judge_for_diff(present.into(), sides, ledger, selection)?, selection);
             if marks::has(&self.directory, &ledger.layer, &manifest)? {
                 return Ok(manifest);
             }
@@ -227,7 +227,7 @@ impl Review {
             self.collect(source, &host, &ledger, Wanted { kept, unlimited: Some(selection) })?;
         let is_marked = marks::any(&self.directory)?;
         if is_marked {
-            manifest = Some(self.marked(&present, &host, &ledger, selection)?);
+            manifest = Some(self.marked(&present, (&host, &contents), &ledger, selection)?);
         }
         // A path that is applied already is no mistake: the same command may be run again.
         selection.check(|path| {
@@ -240,7 +240,14 @@ impl Review {
             .as_ref()
             .map(|frozen| manifest::unreviewed(frozen, &present, selection))
             .unwrap_or_default();
-        let judge = Judge { scope: &self.scope, host: &host, ledger: &ledger, selection, overwrite };
+        let judge = Judge {
+            scope: &self.scope,
+            host: &host,
+            contents: &contents,
+            ledger: &ledger,
+            selection,
+            overwrite,
+        };
         let mut judged = judge.rule(frozen.unwrap_or(present))?;
         unreviewed.extend(manifest.iter().flat_map(|manifest| manifest.take_unseen(&mut judged)));
 

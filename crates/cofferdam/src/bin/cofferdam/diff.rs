@@ -67,7 +67,7 @@ fn find(chosen: &Chosen, request: &Request) -> Result<Vec<(Part, Shown)>> {
     let written = (!chosen.held && !is_reviewed)
         .then(|| crate::undo::choose(chosen.sandbox.as_deref(), &chosen.paths))
         .transpose()?;
-    let Some((journals, paths)) = written.filter(|(journals, _)| !journals.is_empty()) else {
+    let Some((mut journals, paths)) = written.filter(|(journals, _)| !journals.is_empty()) else {
         return Ok(match chosen.open()? {
             Some((Changes::Sandbox(sandbox), paths)) => {
                 vec![(Part::Awaiting, sandbox.diff(Request { paths, ..request.clone() }, true)?)]
@@ -78,12 +78,16 @@ fn find(chosen: &Chosen, request: &Request) -> Result<Vec<(Part, Shown)>> {
             None => Vec::new(),
         });
     };
+    // Of a sandbox that has been started again, only the last turn is shown.
+    let mut seen = std::collections::HashSet::new();
+    journals.retain(|journal| seen.insert(journal.held.top.clone()));
     let held = if sandbox.is_some() { Held::find(&journals[0].held.top)? } else { held_here()? };
     let (held, rest) = held.map_or(Ok((None, paths.clone())), |held| held_part(&held, &paths, request))?;
     let mut parts = Vec::new();
     for (journal, paths) in
         crate::undo::divide(&journals, &rest)?.into_iter().filter(|_| paths.is_empty() || !rest.is_empty())
     {
+        cofferdam_state::undo::shortfall(&journal.held, &journal.header.id).into_iter().for_each(print::note);
         parts.push((
             Part::Made(journal.held.top.clone()),
             journal.diff(Request { paths, ..request.clone() })?,
@@ -159,7 +163,7 @@ pub fn run(Arguments { chosen, stat, escape, ignored }: &Arguments) -> Status {
         print::note(if chosen.held {
             NOTHING_HELD
         } else {
-            "no sandbox's changes are left here, and nothing is held"
+            "no sandbox's changes are left here, and nothing is held; name one that is in review mode, as `cofferdam ls` lists it"
         });
     }
     parts.retain(|(_, diff)| !diff.changes.is_empty());

@@ -21,7 +21,7 @@ pub struct Arguments {
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Put the named paths back even where they have changed since
-    #[arg(long, requires = "sandbox")]
+    #[arg(long)]
     overwrite: bool,
     /// Report as JSON
     #[arg(long)]
@@ -71,7 +71,7 @@ pub fn run(Arguments { sandbox, paths, overwrite, json }: &Arguments) -> Status 
     let Some(first) = journals.first() else {
         let cause = "no changes are on record for that here; they are kept for seven days";
         return Err(Failure::new("undo", cause)
-            .remedy("run it in the workspace, or name the sandbox; one in review mode has changed nothing")
+            .remedy("run it in the workspace, or name the sandbox; an `apply` cannot be undone")
             .into());
     };
     let (id, here, mut report) =
@@ -83,9 +83,12 @@ pub fn run(Arguments { sandbox, paths, overwrite, json }: &Arguments) -> Status 
         report.applied.extend(applied.into_iter().map(named));
         report.held.extend(held.into_iter().map(|(path, hold)| (named(path), hold)));
         undo::shortfall(&journal.held, &journal.header.id)
-            .filter(|line| line.starts_with("only"))
             .into_iter()
+            .filter(|_| paths.is_empty())
             .for_each(print::note);
+    }
+    for line in journals.iter().flat_map(|journal| undo::shortfall(&journal.held, &id)) {
+        print::note(format_args!("of what this replaced, {line}"));
     }
     let can_redo = !undo::of_sandbox(&id, &here)?.is_empty();
     if *json {
@@ -97,6 +100,11 @@ pub fn run(Arguments { sandbox, paths, overwrite, json }: &Arguments) -> Status 
     }
     print::line(format_args!("undid {} of {}", changes(report.applied.len()), first.title()))?;
     tell_of_held("left", report.held.iter().map(|(path, hold)| (path, hold)));
+    if paths.is_empty() && journals.iter().any(|journal| !journal.held.roots().is_empty()) {
+        print::note(
+            "changes to protected paths are still held; see `cofferdam diff --held`, and `cofferdam discard .`",
+        );
+    }
     if can_redo {
         print::note(format_args!("to take this back, run `cofferdam undo {id}`"));
     }

@@ -37,6 +37,7 @@ def connect():
 
     private = f"/tmp/own{os.getpid()}"
     kept = [listen("own"), listen(private), listen("\0" + private), listen(("127.0.0.1", 0), socket.AF_INET)]
+    os.utime("own", (1, 1))
     for name, address in [("own", "own"), ("own in /tmp", private), ("abstract", "\0" + private)]:
         attempt(name, address)
     os.remove(private)

@@ -50,7 +50,7 @@ impl Launch {
             journal.warn(line);
         }
         for line in
-            self.guards.gated().filter_map(|held| cofferdam_state::undo::shortfall(held, &self.blueprint.id))
+            self.guards.gated().flat_map(|held| cofferdam_state::undo::shortfall(held, &self.blueprint.id))
         {
             journal.warn(line);
         }

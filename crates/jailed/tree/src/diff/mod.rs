@@ -213,13 +213,29 @@ impl Diff {
             }
         }
         let mut changes: Vec<_> = changes.into_values().collect();
-        let ignored = match request.shows_ignored {
-            true => Vec::new(),
-            false => sum_up(&mut changes, &host, &Selection::new(&request.paths)?),
+        let mut diff = Self {
+            changes: Vec::new(),
+            ignored: Vec::new(),
+            form: request.form,
+            host,
+            side,
+            is_repository,
+            contents,
         };
+        if !request.shows_ignored {
+            let mut rules = Rules::default();
+            // The sandbox has written the host's, and must not hide a change by that.
+            let is_rules = |change: &&Change| {
+                side == Host::New
+                    && (change.path.ends_with(".gitignore") || change.path.ends_with("info/exclude"))
+            };
+            for change in changes.iter().filter(is_rules) {
+                let earlier = if change.is_shown { diff.sides(change)[0].text()? } else { None };
+                rules.earlier.insert(change.path.clone(), earlier.unwrap_or_default());
+            }
+            diff.ignored = sum_up(&mut changes, &diff.host, rules, &Selection::new(&request.paths)?);
+        }
         let mut changes = pair_renames(changes);
-        let mut diff =
-            Self { changes: Vec::new(), ignored, form: request.form, host, side, is_repository, contents };
         let mut comparer = Comparer::default();
         let is_counted =
             |change: &&mut Change| request.form == Form::Stat && (change.in_patch || change.is_remark);
@@ -262,8 +278,13 @@ impl Diff {
 }
 
 /// Takes out of the patch what git ignores, and counts it. A named path stays, and so does a file that would be alone in its line.
-fn sum_up(changes: &mut [Change], host: &Tree, selection: &Selection) -> Vec<(PathBuf, Ignored)> {
-    let (mut rules, mut groups) = (Rules::default(), BTreeMap::<_, Vec<&mut Change>>::new());
+fn sum_up(
+    changes: &mut [Change],
+    host: &Tree,
+    mut rules: Rules,
+    selection: &Selection,
+) -> Vec<(PathBuf, Ignored)> {
+    let mut groups = BTreeMap::<_, Vec<&mut Change>>::new();
     let is_plain = |change: &&mut Change| {
         change.is_shown
             && change.held.is_none()

@@ -3,17 +3,23 @@
 use std::io;
 use std::io::{BufWriter, Write};
 
-use super::{Change, Diff, Kind, is_in_git};
+use super::{Change, Diff, Host, Kind, is_in_git};
 use crate::text::quoted;
 
 const MAX_NAME_WIDTH: usize = 60;
 const MAX_BAR_WIDTH: usize = 40;
 
-pub fn write(Diff { changes, ignored, is_repository, .. }: &Diff, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(
+    Diff { changes, ignored, is_repository, side, .. }: &Diff,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     if changes.is_empty() {
         return Ok(());
     }
-    let mut out = BufWriter::new(out);
+    let (mut out, (word, words)) = (
+        BufWriter::new(out),
+        if *side == Host::Old { ("held", "held back") } else { ("not shown", "not shown") },
+    );
     let is_git_data = |change: &&Change| {
         change.is_shown
             && (*is_repository || is_in_git(&change.path))
@@ -25,7 +31,7 @@ pub fn write(Diff { changes, ignored, is_repository, .. }: &Diff, out: &mut dyn 
     let width = listed.iter().map(|change| name(change).len()).max().unwrap_or(0).min(MAX_NAME_WIDTH);
     let most = listed.iter().map(|change| change.insertions + change.deletions).max().unwrap_or(0);
     for change in &listed {
-        writeln!(out, " {:width$} | {}", name(change), describe(change, most))?;
+        writeln!(out, " {:width$} | {}", name(change), describe(change, most, word))?;
     }
     for (directory, counts) in ignored {
         let name = quoted(&if directory.as_os_str().is_empty() { "./".into() } else { directory.join("") });
@@ -42,7 +48,7 @@ pub fn write(Diff { changes, ignored, is_repository, .. }: &Diff, out: &mut dyn 
     let (shown, held): (Vec<&Change>, Vec<_>) = listed.iter().partition(|change| change.is_shown);
     let insertions = count(shown.iter().map(|change| change.insertions).sum(), "insertion");
     let deletions = count(shown.iter().map(|change| change.deletions).sum(), "deletion");
-    let held = if held.is_empty() { String::new() } else { format!(", {} held back", held.len()) };
+    let held = if held.is_empty() { String::new() } else { format!(", {} {words}", held.len()) };
     writeln!(out, " {} changed, {insertions}(+), {deletions}(-){held}", count(shown.len(), "file"))?;
     out.flush()
 }
@@ -65,7 +71,7 @@ fn name(change: &Change) -> String {
     }
 }
 
-fn describe(change: &Change, most: usize) -> String {
+fn describe(change: &Change, most: usize, word: &str) -> String {
     let Change { old, new, insertions, deletions, .. } = change;
     let mut parts = Vec::new();
     if change.is_binary {
@@ -88,6 +94,6 @@ fn describe(change: &Change, most: usize) -> String {
             _ => {}
         }
     }
-    parts.extend(change.held.iter().map(|hold| format!("held: {}", hold.code())));
+    parts.extend(change.held.iter().map(|hold| format!("{word}: {}", hold.code())));
     parts.join(", ")
 }

@@ -5,7 +5,7 @@
 //! | `log` | The records below. The writer has it locked. |
 //! | `kept` | The content of files, one after another |
 //! | `ignored` | The same for files in directories that git ignores, which are dropped first |
-//! | `shortfall` | If anything else could not be kept: how many files, and the first. If it is empty, the log ends early. |
+//! | `shortfall` | What could not be kept, if anything. If it is empty, the log ends early. |
 //! | `restored` | For each file that an undo has put back, its stamp before the sandbox and its stamp now |
 //!
 //! Content is copied only when it is about to be lost. A file that was merely moved is found again by its stamp.
@@ -16,7 +16,7 @@ mod writer;
 
 use std::ffi::OsString;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use cofferdam_workspace::tree::{Time, Tree};
 pub(crate) use reader::Journal;
@@ -90,6 +90,8 @@ enum Record {
     Touched(OsString),
     /// What the sandbox left at a path, once nothing had it open for writing.
     Left(OsString, Option<Stamp>),
+    /// The path was protected already, so what it had is the host's own word.
+    Vouched(OsString),
     /// Every change is recorded.
     End,
 }
@@ -108,13 +110,19 @@ pub fn header(journals: &Tree, name: &Path) -> io::Result<Header> {
     open_log(journals, name).map(|(header, _)| header)
 }
 
-/// The files of a journal that lie in no ignored directory and could not be kept: how many, and the first of them.
-/// `None` stands for every change from some point on.
-pub fn shortfall(journals: &Tree, name: &Path) -> Option<(usize, Option<PathBuf>)> {
+/// What a journal could not keep. If it names nothing, that is every change from some point on.
+#[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shortfall {
+    /// Of the files outside ignored directories.
+    pub count: usize,
+    pub first: Option<OsString>,
+    /// The first ignored directory that had any.
+    pub ignored: Option<OsString>,
+}
+
+pub fn shortfall(journals: &Tree, name: &Path) -> Option<Shortfall> {
     let (file, _) = crate::version::open_file(journals, &name.join(writer::SHORTFALL)).ok()?;
-    let (count, first): (usize, Option<OsString>) =
-        crate::framing::read(&mut &file).ok()?.unwrap_or_default();
-    Some((count, first.map(PathBuf::from)))
+    crate::framing::read(&mut &file).ok().map(Option::unwrap_or_default)
 }
 
 fn append_to(journals: &Tree, name: &Path, file: &str) -> io::Result<std::fs::File> {

@@ -1,6 +1,6 @@
 //! Reads a journal. One that was cut short by a kill is read as far as it goes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -23,13 +23,14 @@ pub(crate) struct Entry {
 pub(crate) struct Journal {
     pub header: Header,
     pub entries: BTreeMap<PathBuf, Entry>,
+    pub vouched: HashSet<PathBuf>,
     /// The pack and offset of each content.
     pub kept: HashMap<Stamp, (usize, u64)>,
     pub packs: Vec<File>,
     /// Its sandbox still runs.
     pub is_live: bool,
     last_written: Time,
-    /// For a file that the undoing of a later journal has put back, the stamp of the file that it stands for.
+    /// For a file that the undoing of this journal or a later one has put back, the stamp of the file that it stands for.
     originals: HashMap<Stamp, Stamp>,
     /// Its lock keeps the journal from being removed.
     _log: File,
@@ -44,6 +45,7 @@ impl Journal {
         let (header, log) = open_log(journals, name)?;
         let (is_live, stat) = (log.get_ref().try_lock_shared().is_err(), rustix::fs::fstat(log.get_ref())?);
         let (mut log, mut entries, mut kept) = (log.take(2 * MAX_LOG_BYTES), BTreeMap::new(), HashMap::new());
+        let mut vouched = HashSet::new();
         while let Some(record) = framing::read(&mut log)?.filter(|_| entries.len() <= MAX_PATHS) {
             let (path, left) = match record {
                 Record::Was(path, was, target) if is_within(path.as_ref()) => {
@@ -52,6 +54,10 @@ impl Journal {
                 }
                 Record::Kept(stamp, pack, offset) => {
                     kept.insert(stamp, (usize::from(pack), offset));
+                    continue;
+                }
+                Record::Vouched(path) => {
+                    vouched.insert(path.into());
                     continue;
                 }
                 Record::Touched(path) => (path, None),
@@ -75,16 +81,17 @@ impl Journal {
             .collect::<io::Result<_>>()?;
 
         let mut originals = HashMap::new();
-        for later in list(journals).iter().filter(|other| other.as_path() > name) {
+        for later in list(journals).iter().filter(|other| other.as_path() >= name) {
             let Ok((file, _)) = open_file(journals, &later.join(RESTORED)) else { continue };
             let mut file = BufReader::new(file.take(MAX_LOG_BYTES));
             while let Some((was, now)) = framing::read(&mut file)? {
-                originals.insert(now, originals.get(&was).copied().unwrap_or(was));
+                originals.insert(now, was);
             }
         }
         Ok(Self {
             header,
             entries,
+            vouched,
             kept,
             packs,
             is_live,
@@ -94,24 +101,27 @@ impl Journal {
         })
     }
 
-    /// The stamp by which this journal would know a file.
-    pub fn stamp(&self, stat: &Stat) -> Stamp {
-        let first = Stamp::of(stat);
-        std::iter::successors(Some(first), |stamp| self.originals.get(stamp).copied())
-            .take(100)
-            .last()
-            .unwrap_or(first)
+    /// The stamps by which this journal may know a file: its own, and those of the files that it stands for.
+    pub fn stamps(&self, stat: &Stat) -> impl Iterator<Item = Stamp> {
+        let next = |stamp: &Stamp| self.originals.get(stamp).copied().filter(|original| original != stamp);
+        std::iter::successors(Some(Stamp::of(stat)), next).take(100)
+    }
+
+    pub fn is(&self, known: Option<Stamp>, now: Option<&Stat>) -> bool {
+        now.map_or(known.is_none(), |now| self.stamps(now).any(|stamp| Some(stamp) == known))
+    }
+
+    /// Whether a file has changed since the sandbox last did anything.
+    pub fn is_later(&self, stat: &Stat) -> bool {
+        changed_at(stat) > self.last_written
     }
 
     /// Whether what is at the entry's path now is the sandbox's work.
     pub fn is_as_left(&self, entry: &Entry, now: Option<&Stat>) -> bool {
         match entry.left {
-            Some(left) => left == now.map(|now| self.stamp(now)),
+            Some(left) => self.is(left, now),
             None => {
-                self.is_live
-                    || now.is_none_or(|now| {
-                        Stamp::of(now).kind().is_dir() || changed_at(now) <= self.last_written
-                    })
+                self.is_live || now.is_none_or(|now| Stamp::of(now).kind().is_dir() || !self.is_later(now))
             }
         }
     }

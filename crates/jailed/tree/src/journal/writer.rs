@@ -7,11 +7,11 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use cofferdam_workspace::tree::{Tree, link_target};
+use cofferdam_workspace::tree::{Time, Tree, changed_at, link_target};
 use rustix::fs::{Mode, OFlags, Stat};
 
 use super::retention::{self, MAX_BYTES, MAX_IGNORED_BYTES};
-use super::{Header, LOG, MAX_LOG_BYTES, MAX_PATHS, PACKS, Record, Stamp, VERSION, append_to};
+use super::{Header, LOG, MAX_LOG_BYTES, MAX_PATHS, PACKS, Record, Shortfall, Stamp, VERSION, append_to};
 use crate::contents::has_room;
 use crate::framing;
 use crate::ignore::Rules;
@@ -28,6 +28,8 @@ const PATHS_PER_LOOK: usize = 64;
 
 struct Entry {
     was: Option<Stamp>,
+    /// The change time of a file whose content was about to be written. A sandbox can put all else back.
+    changed: Option<Time>,
     state: State,
 }
 
@@ -67,7 +69,7 @@ pub struct Writer {
     /// The content that was the host's, and that is still only in its file.
     uncopied: HashSet<Stamp>,
     rules: Rules,
-    lost: (usize, Option<PathBuf>),
+    lost: Shortfall,
 }
 
 impl Writer {
@@ -152,7 +154,7 @@ impl Writer {
         let was = match self.entries.get_mut(path) {
             _ if self.has_stopped => return,
             Some(Entry { state: state @ State::Changing(_), .. }) => return *state = State::Changing(None),
-            Some(Entry { was, state }) if *state == State::Left(now) => Some(*was),
+            Some(Entry { was, state, .. }) if *state == State::Left(now) => Some(*was),
             // If someone else has changed it since, that is the version to go back to.
             _ => None,
         };
@@ -165,7 +167,9 @@ impl Writer {
             self.uncopied.extend(now.filter(|now| now.kind().is_file()).map(Stamp::content));
             self.record(path, &Record::Was(path.into(), now, link));
         }
-        self.entries.insert(path.into(), Entry { was: was.unwrap_or(now), state: State::Changing(None) });
+        let changed = was.and_then(|_| self.entries.get(path)?.changed);
+        self.entries
+            .insert(path.into(), Entry { was: was.unwrap_or(now), changed, state: State::Changing(None) });
         self.changing.push_back(path.into());
     }
 
@@ -186,19 +190,37 @@ impl Writer {
 
     /// Call it before a path is written, replaced or removed. `tree` has what was there.
     pub fn keep(&mut self, tree: &Tree, path: &Path) {
-        let now = Stamp::at(tree, path);
+        let stat = tree.stat(path).ok();
+        let now = stat.as_ref().map(Stamp::of);
         self.note_as(tree, path, now);
+        if let Some(entry) =
+            self.entries.get_mut(path).filter(|_| now.is_some_and(|now| now.kind().is_file()))
+        {
+            entry.changed = entry.changed.or(stat.as_ref().map(changed_at));
+        }
         let Some(stamp) = now.map(Stamp::content).filter(|stamp| self.uncopied.remove(stamp)) else { return };
-        let is_ignored = self.rules.ignored_above(tree, path).is_some();
-        match self.copy(tree, path, stamp.size, is_ignored) {
-            Some(offset) => self.record(path, &Record::Kept(stamp, is_ignored.into(), offset)),
-            None if is_ignored => {}
-            None => self.lost = (self.lost.0 + 1, self.lost.1.take().or_else(|| Some(path.into()))),
+        let ignored = self.rules.ignored_above(tree, path).map(PathBuf::from);
+        match (self.copy(tree, path, stamp.size, ignored.is_some()), ignored) {
+            (Some(offset), ignored) => {
+                self.record(path, &Record::Kept(stamp, ignored.is_some().into(), offset))
+            }
+            (None, Some(directory)) => drop(self.lost.ignored.get_or_insert_with(|| directory.into())),
+            (None, None) => {
+                self.lost.count += 1;
+                self.lost.first.get_or_insert_with(|| path.into());
+            }
         }
         self.flush();
     }
 
-    /// What is recorded from here on outlasts a kill.
+    /// Says that a path which has just been kept was a protected one.
+    pub fn vouch_for(&mut self, path: &Path) {
+        if !self.is_new(path) {
+            self.record(path, &Record::Vouched(path.into()));
+        }
+    }
+
+    /// What has been recorded then outlasts a kill.
     pub fn flush(&mut self) {
         if self.files.is_some() {
             self.with_files(|files| files.log.flush());
@@ -306,28 +328,47 @@ impl Writer {
         self.record(&path, &Record::Left(path.as_os_str().into(), left));
     }
 
-    /// Call it once nothing of the sandbox is left.
-    pub fn finish(mut self, tree: &Tree) {
+    /// Call it once nothing of the sandbox is left. Returns whether there is anything to undo.
+    pub fn settle(&mut self, tree: &Tree) -> bool {
         while let Some(path) = self.changing.pop_front().or_else(|| self.busy.pop()) {
             let now = Stamp::at(tree, &path);
             self.leave(path, now, false);
         }
-        let Some(name) = self.files.as_ref().map(|files| files.name.clone()) else { return };
         // Even `git status` writes the index, by way of a lock file.
         let is_trivial = |(path, entry): (&PathBuf, &Entry)| {
-            entry.state == State::Left(entry.was)
+            let is_unwritten = || {
+                entry.was.is_none()
+                    || entry
+                        .changed
+                        .is_none_or(|changed| tree.stat(path).is_ok_and(|now| changed_at(&now) == changed))
+            };
+            entry.state == State::Left(entry.was) && is_unwritten()
                 || path.ends_with("index") && tree.stat(&path.with_file_name("HEAD")).is_ok()
         };
-        if !self.has_stopped && !self.is_wanted && self.entries.iter().all(is_trivial) {
-            return retention::remove(&self.journals, &name);
+        self.is_wanted |= self.has_stopped || !self.entries.iter().all(is_trivial);
+        self.is_wanted
+    }
+
+    /// Call [`Self::settle`] first. It fails if there were changes, and not even their lack could be recorded.
+    pub fn finish(mut self) -> io::Result<()> {
+        let Some(name) = self.files.as_ref().map(|files| files.name.clone()) else {
+            let lack = || {
+                io::Error::other(
+                    "none of the changes could be recorded for `undo`; free space for the state directory",
+                )
+            };
+            return if self.has_stopped { Err(lack()) } else { Ok(()) };
+        };
+        if !self.is_wanted {
+            retention::remove(&self.journals, &name);
+            return Ok(());
         }
         self.record("".as_ref(), &Record::End);
         self.flush();
-        if let (count @ 1.., first) = (self.lost.0, self.lost.1.map(PathBuf::into_os_string))
-            && !self.has_stopped
-        {
+        if self.lost != Shortfall::default() && !self.has_stopped {
             let _ = append_to(&self.journals, &name, SHORTFALL)
-                .and_then(|mut file| framing::write(&mut file, &(count, first)));
+                .and_then(|mut file| framing::write(&mut file, &self.lost));
         }
+        Ok(())
     }
 }

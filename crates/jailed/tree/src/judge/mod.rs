@@ -7,22 +7,25 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use cofferdam_workspace::git_config::is_inert_change;
 use cofferdam_workspace::names::is_dot_git;
 use cofferdam_workspace::tree::Tree;
 use cofferdam_workspace::{Protection, Survey};
 use protection::Guards;
 pub use protection::guarded_in_git;
 
+use crate::contents::Contents;
 use crate::difference::{Difference, position, spread};
 use crate::ledger::Ledger;
 use crate::paths::{Selection, outermost, parent};
 use crate::text::cannot;
-use crate::version::Version;
+use crate::version::{Content, Version, open_file};
 use crate::{Hold, Scope};
 
 pub struct Judge<'a> {
     pub scope: &'a Scope,
     pub host: &'a Tree,
+    pub contents: &'a Contents,
     pub ledger: &'a Ledger,
     pub selection: &'a Selection,
     /// Whether naming a path lifts a conflict.
@@ -47,6 +50,7 @@ impl Judge<'_> {
                 Some((root, Hold::NewlyProtected)) if guards.is_named(&root, &change.path) => {
                     change.waived = Some(Hold::NewlyProtected);
                 }
+                Some((root, _)) if guards.is_config(&root, &change.path) && self.is_inert(change) => {}
                 held => change.held = held,
             }
             if change.held.is_none() {
@@ -57,6 +61,20 @@ impl Judge<'_> {
         hold_git_together(&mut all, survey.repositories().any(|repository| repository == *top));
         spread(&mut all);
         Ok(all)
+    }
+
+    /// Whether a change to git's configuration is only to keys that run nothing, such as a branch's upstream.
+    fn is_inert(&self, Difference { path, old, new, .. }: &Difference) -> bool {
+        let is_small = |content: &&Content| content.size < 1 << 20;
+        let Some((was, is)) = old.version.content().filter(is_small).zip(new.content().filter(is_small))
+        else {
+            return false;
+        };
+        let (mut before, mut after) = (Vec::new(), Vec::new());
+        open_file(self.host, path).is_ok_and(|(file, _)| was.copy_checked(file, &mut before).is_ok())
+            && self.contents.copy(path, is, &mut after).is_ok()
+            && old.version.mode() == new.mode()
+            && is_inert_change(&before, &after)
     }
 
     /// Keeps what is covered, and the new directories that it needs.

@@ -136,6 +136,16 @@ impl<'a> Guards<'a> {
         self.judge.ledger.created(directory) || is_there.is_err()
     }
 
+    /// Whether `path` is held as `root` only for being a repository's configuration.
+    pub fn is_config(&self, root: &Path, path: &Path) -> bool {
+        let is_added = self.judge.scope.protect.contains(&self.judge.scope.top.join(path));
+        root == path
+            && path.ends_with("config")
+            && self.repositories.contains(parent(path))
+            && !self.fixed.contains(path)
+            && !is_added
+    }
+
     /// Whether the user asked for `path` by a name that is itself protected.
     pub fn is_named(&self, root: &Path, path: &Path) -> bool {
         let named = &self.judge.selection.named;
