@@ -78,7 +78,7 @@ fn kill_comes_before_the_call_returns(case: &Case) {
     ran.says(if case.tier.is_microvm() {
         "its changes were discarded"
     } else {
-        "is still there, so review them"
+        "is still there; see `cofferdam diff`"
     });
     assert_eq!((case.has("before"), case.has("after")), (!case.tier.is_microvm(), false));
     assert_eq!(case.records("alert")[0]["action"], "kill");

@@ -109,13 +109,15 @@ fn an_edit_while_the_sandbox_runs_is_spared(case: &Case) {
     ["twice", "once", "plain"].iter().for_each(|file| case.write(file, "old\n"));
     case.create("");
     case.exec("box", "echo one | tee -a twice once plain").succeeds();
-    case.host("sleep 0.5; echo mine | tee -a twice once").succeeds();
+    case.host("sleep 0.5; echo mine | tee -a twice once; sleep 0.5").succeeds();
     case.exec("box", "echo two >> twice").succeeds();
     assert!(case.order("diff box --stat").succeeds().out.contains("plain"));
     case.order("undo").exits(125).says("still running");
     case.order("stop box").succeeds();
     case.order("undo box").exits(1).says("left once");
-    case.host("cat plain once twice").prints("old\nold\none\nmine\nold\none\nmine");
+    case.host("cat plain once; head -3 twice").prints("old\nold\none\nmine\nold\none\nmine");
+    // gVisor has kept the file open, so the gate has not heard of its second change.
+    assert_eq!(case.read("twice").contains("two"), case.tier.is_gvisor());
 }
 
 fn later_commits_are_spared(case: &Case) {

@@ -1,6 +1,6 @@
 //! Reads a waiting call's arguments, and turns the many forms of each call into one.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use cofferdam_sys::confine::Notification;
 use rustix::fs::{
@@ -50,6 +50,18 @@ pub(crate) enum Operation {
     Change(At, Change),
     Access(At, rustix::fs::Access),
     Enter(At),
+}
+
+pub(crate) enum Answer {
+    /// It is for the kernel.
+    GoOn,
+    Done,
+    /// The caller goes on waiting.
+    Later,
+    Opened {
+        file: OwnedFd,
+        closes_on_exec: bool,
+    },
 }
 
 /// The kernel ignores the high half of an argument that is an `int`.

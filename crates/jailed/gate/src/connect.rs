@@ -14,10 +14,9 @@ use rustix::net::AddressFamily;
 use rustix::net::sockopt::{Timeout, socket_domain, socket_timeout};
 
 use crate::caller::{Caller, Process, path_of};
-use crate::calls::At;
+use crate::calls::{Answer, At};
 use crate::files::{is_mount, kind_of};
 use crate::locate;
-use crate::operations::Answer;
 use crate::share::Share;
 
 const MAX_ADDRESS_BYTES: usize = 128;

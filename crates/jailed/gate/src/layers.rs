@@ -11,10 +11,9 @@ use rustix::fs::{AtFlags, Mode, RenameFlags, StatxFlags};
 use rustix::io::Errno;
 
 use crate::caller::Caller;
-use crate::calls::At;
+use crate::calls::{Answer, At};
 use crate::files::{self, MAX_DEPTH, kind_of};
 use crate::locate;
-use crate::operations::Answer;
 
 /// Their devices.
 pub(crate) struct Layers(Vec<u64>);

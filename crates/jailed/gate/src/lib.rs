@@ -8,11 +8,13 @@
 mod briefing;
 mod caller;
 mod calls;
+mod closings;
 mod connect;
 mod files;
 mod hold;
 mod layers;
 mod locate;
+mod open;
 mod operations;
 mod pending;
 mod rename;
@@ -41,10 +43,10 @@ use rustix::io::Errno;
 
 use crate::briefing::Owner;
 use crate::caller::{Caller, Process};
-use crate::calls::Operation;
+use crate::calls::{Answer, Operation};
 use crate::connect::Connections;
 use crate::layers::Layers;
-use crate::operations::{Answer, perform};
+use crate::operations::perform;
 use crate::share::Share;
 
 /// How often the views of git's files are looked at, while there are any.
@@ -107,7 +109,10 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
             gate.shares.iter_mut().for_each(Share::vet_views);
             last_tick = Instant::now();
         }
-        let looks = gate.shares.iter().filter_map(|share| share.journal.next_look());
+        let looks = gate
+            .shares
+            .iter()
+            .flat_map(|share| share.journal.next_look().into_iter().chain(share.closings.next_due()));
         let wait = looks.chain(gate.connections.next_try()).chain(has_views.then_some(TICK)).min();
         // Each source costs every call some time, so a gate that has a listener hears of the end from that.
         let sources = [
@@ -115,12 +120,22 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
             gate.changes.as_ref().map(AsFd::as_fd),
             briefing.source().filter(|_| listener.is_none()),
         ];
-        let mut polled: Vec<_> =
-            sources.iter().flatten().map(|source| PollFd::new(source, PollFlags::IN)).collect();
+        let closings = gate.shares.iter().filter_map(|share| share.closings.source());
+        let mut polled: Vec<_> = sources
+            .into_iter()
+            .flatten()
+            .chain(closings)
+            .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN))
+            .collect();
         let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
         let is_idle =
             rustix::io::retry_on_intr(|| poll(&mut polled, wait.as_ref())).step("wait for a call")? == 0;
-        let first = polled[0].revents();
+        let (first, has_news) =
+            (polled[0].revents(), polled[1..].iter().any(|source| !source.revents().is_empty()));
+        if is_idle || has_news {
+            gate.process.act_as_self();
+            gate.shares.iter_mut().for_each(Share::hear_closings);
+        }
         gate.follow_changes();
         match listener {
             Some(listener) if first.contains(PollFlags::IN) => {
@@ -134,10 +149,7 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
                 }
             }
             _ if !first.is_empty() => break,
-            _ if is_idle => {
-                gate.process.act_as_self();
-                gate.shares.iter_mut().for_each(Share::look);
-            }
+            _ if is_idle => gate.shares.iter_mut().for_each(|share| share.look(nests)),
             None => briefing.serve(|order, stream| match stream {
                 Some(stream) => replay::run(&mut gate.shares, &gate.process, order, stream),
                 None => pending::replay_all(&mut gate.shares, &gate.process, &order),

@@ -105,7 +105,11 @@ fn refusal(error: io::Error) -> Refusal {
 fn fill(file: &mut File, operation: &Operation, content: &mut impl Read) -> io::Result<()> {
     let Operation::File { mode, modified, size } = operation else { return Ok(()) };
     io::copy(&mut content.take(*size), file)?;
-    rustix::fs::fchmod(&*file, Mode::from_raw_mode(mode & 0o777))?;
+    // Only its owner may set the rest.
+    match rustix::fs::fchmod(&*file, Mode::from_raw_mode(mode & 0o777)) {
+        Err(Errno::PERM) => return Ok(()),
+        changed => changed?,
+    }
     let time = Timespec { tv_sec: modified.0, tv_nsec: (modified.1 % 1_000_000_000).into() };
     Ok(rustix::fs::futimens(file, &Timestamps { last_access: time, last_modification: time })?)
 }
@@ -199,6 +203,18 @@ fn perform(
                 OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL,
                 Mode::RUSR,
             )?;
+            // Only the file itself can keep an owner or a group that a new one would not get.
+            let owner = |stat: &rustix::fs::Stat| (stat.st_uid, stat.st_gid);
+            let is_anothers = seen
+                .zip(rustix::fs::fstat(&file).ok())
+                .is_some_and(|(old, new)| kind_of(&old).is_file() && owner(&old) != owner(&new));
+            if is_anothers
+                && let Ok(old) =
+                    share.open_file(caller, path, true, OFlags::WRONLY | OFlags::TRUNC, Mode::empty())
+            {
+                share.remove(caller, &beside, false)?;
+                return fill(&mut old.into(), operation, content);
+            }
             fill(&mut file.into(), operation, content)
         }
     };

@@ -68,6 +68,7 @@ pub(crate) struct Share {
     /// The sockets that this sandbox has bound. An inode's number can come again, so each has its time too.
     pub bound: HashSet<(u64, u64, Time)>,
     pub veils: Vec<Veil>,
+    pub closings: crate::closings::Closings,
     pub journal: journal::Writer,
     /// It has the rest of the protected paths.
     owner: Option<Rc<Owner>>,
@@ -93,6 +94,7 @@ impl Share {
             journal: journal::Writer::new(journals, journal::Header { id, name, top, is_undo: false }),
             bound: HashSet::new(),
             veils: Vec::new(),
+            closings: Default::default(),
             owner: None,
             path,
             plan,

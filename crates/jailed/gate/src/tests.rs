@@ -15,8 +15,13 @@ struct Scene {
     _directory: tempfile::TempDir,
 }
 
+/// The gate sets the umask of the whole process.
 fn sh(directory: &Path, script: &str) -> String {
-    let ran = Command::new("sh").current_dir(directory).args(["-ec", script]).output().unwrap();
+    let ran = Command::new("sh")
+        .current_dir(directory)
+        .args(["-ec", &format!("umask 022; {script}")])
+        .output()
+        .unwrap();
     assert!(ran.status.success(), "{ran:?}");
     String::from_utf8_lossy(&ran.stdout).trim_end().into()
 }
@@ -111,7 +116,7 @@ fn nothing_is_written_through_a_link() {
         ("host/file", empty_file(0o6755)),
         ("host/hard", empty_file(0o777)),
     ]);
-    assert_eq!(scene.apply(stream).unwrap().refused_count, 3);
+    assert_eq!(scene.apply(stream).unwrap().refused_count, 2);
     assert_eq!(sh(&scene.top, "stat -c %a host/file"), "755");
 }
 

@@ -56,11 +56,21 @@ impl Share {
     }
 
     /// Records how the files that have been closed are left.
-    pub fn look(&mut self) {
-        let Self { journal, host, linked_here, .. } = self;
-        if journal.next_look().is_some() {
-            journal.look(host, |stat| stat.st_nlink > 1 && linked_here.contains(&(stat.st_dev, stat.st_ino)));
+    pub fn look(&mut self, nests: bool) {
+        let Self { journal, host, linked_here, closings, .. } = self;
+        let has_other_names =
+            |stat: &rustix::fs::Stat| stat.st_nlink > 1 && linked_here.contains(&(stat.st_dev, stat.st_ino));
+        let open =
+            if journal.next_look().is_some() { journal.look(host, has_other_names) } else { Vec::new() };
+        for path in open.into_iter().filter(|_| nests) {
+            host.reach(&path, rustix::fs::OFlags::PATH)
+                .into_iter()
+                .for_each(|file| closings.watch(path.clone(), &file));
         }
+    }
+
+    pub fn hear_closings(&mut self) {
+        self.closings.take_due().iter().for_each(|path| self.journal.closed(&self.host, path));
     }
 
     /// Call it with the paths that were held, once the store has settled. The host may then have a new repository's samples.

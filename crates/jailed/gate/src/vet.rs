@@ -19,6 +19,7 @@ use crate::share::{GitFile, MAX_SHOWN, Share};
 use crate::zone::{Zone, is_among, is_repository_part, leads_to};
 
 pub(crate) const VIEWS: &str = "views";
+const MAX_TRIES: usize = 20;
 
 /// The rest of a path, after the `..`s that it starts with, if it has no other.
 fn after_parents(path: &Path) -> Option<(usize, std::path::PathBuf)> {
@@ -159,6 +160,18 @@ impl Share {
         if self.shown.contains_key(path) && self.is_mounted(path) {
             return Ok(());
         }
+        // The host may replace its file before the mount is on it, and nothing would then tell of that.
+        for _ in 0..MAX_TRIES {
+            let before = files::read(&self.host, path).ok();
+            self.make_view(path, git_file)?;
+            if files::read(&self.host, path).ok() == before || before.is_none() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn make_view(&mut self, path: &Path, git_file: GitFile) -> io::Result<()> {
         let (host, held) = (files::read(&self.host, path).ok(), files::read(&self.store.held, path).ok());
         let mut content = held.clone().or(host.clone()).unwrap_or_default();
         if git_file == GitFile::Config {

@@ -32,6 +32,9 @@ fn main() -> ExitCode {
         );
         return kept.map_or(NEVER_STARTED, |()| 0).into();
     }
+    if std::env::args_os().nth(1).is_some_and(|word| word == cofferdam_tree::job::ARGUMENT) {
+        return cofferdam_tree::job::main().map_or(NEVER_STARTED, |()| 0).into();
+    }
     let result = match Arguments::try_parse() {
         Ok(Arguments { command, selftest }) => match command {
             Command::Serve(arguments) if selftest => serve::selftest(*arguments),

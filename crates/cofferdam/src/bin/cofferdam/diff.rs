@@ -163,7 +163,7 @@ pub fn run(Arguments { chosen, stat, escape, ignored }: &Arguments) -> Status {
         print::note(if chosen.held {
             NOTHING_HELD
         } else {
-            "no sandbox's changes are left here, and nothing is held; name one that is in review mode, as `cofferdam ls` lists it"
+            "no sandbox's changes are left here, and nothing is held; a sandbox with `--workspace-mode review` must be named"
         });
     }
     parts.retain(|(_, diff)| !diff.changes.is_empty());

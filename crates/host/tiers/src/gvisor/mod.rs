@@ -272,9 +272,7 @@ fn specification(
             Failure::new(format_args!("share {}", quoted(path)), "runsc takes only paths that are UTF-8")
                 .remedy("rename it")
         })?;
-        let mut options = vec!["rbind", "nosuid", "nodev", mode];
-        // A cached file stays open on the host, and `undo` could not then tell the host's edits from the sandbox's.
-        options.extend(blueprint.view.is_writable(path).then_some("disable_file_handle_sharing"));
+        let options = ["rbind", "nosuid", "nodev", mode];
         mounts.push(json!({ "destination": destination, "type": "bind", "source": beneath_root(path), "options": options }));
     }
     // The guest's first process drops these before it starts init.

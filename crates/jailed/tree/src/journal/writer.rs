@@ -72,6 +72,14 @@ pub struct Writer {
     lost: Shortfall,
 }
 
+/// Nothing can open the file for writing while the result lives. `None` if something has.
+fn lease(tree: &Tree, path: &Path) -> Option<File> {
+    open_file(tree, path)
+        .ok()
+        .map(|(file, _)| file)
+        .filter(|file| cofferdam_sys::lease::take_shared(file.as_fd()).is_ok())
+}
+
 impl Writer {
     pub fn new(journals: Tree, header: Header) -> Self {
         let (files, has_stopped, log_bytes, entries, changing, busy, uncopied, rules, lost) =
@@ -285,7 +293,9 @@ impl Writer {
 
     /// Records how some of the changed paths are left, if nothing can write to them any more. A later change to one is then
     /// known to be someone else's. `has_other_names` says of a file that the sandbox can write it by another path.
-    pub fn look(&mut self, tree: &Tree, has_other_names: impl Fn(&Stat) -> bool) {
+    /// Returns the paths that are still open, as is new to it.
+    pub fn look(&mut self, tree: &Tree, has_other_names: impl Fn(&Stat) -> bool) -> Vec<PathBuf> {
+        let mut open = Vec::new();
         if self.changing.is_empty() && Instant::now() >= self.busy_times.1 {
             self.changing.extend(self.busy.drain(..));
             self.busy_times.1 = Instant::now() + self.busy_times.0.elapsed().min(LONG_PAUSE);
@@ -295,11 +305,12 @@ impl Writer {
             let mut now = tree.stat(&path).ok();
             let mut is_busy = false;
             if now.is_some_and(|now| Stamp::of(&now).kind().is_file()) {
-                let unwritten = open_file(tree, &path)
-                    .ok()
-                    .filter(|(file, _)| cofferdam_sys::lease::take_shared(file.as_fd()).is_ok());
+                let unwritten = lease(tree, &path);
                 is_busy = unwritten.is_none() || now.as_ref().is_some_and(&has_other_names);
-                now = unwritten.and_then(|(file, _)| rustix::fs::fstat(file).ok()).or(now);
+                now = unwritten.and_then(|file| rustix::fs::fstat(file).ok()).or(now);
+            }
+            if is_busy && self.entries.get(&path).is_some_and(|entry| entry.state == State::Changing(None)) {
+                open.push(path.clone());
             }
             self.leave(path, now.as_ref().map(Stamp::of), is_busy);
         }
@@ -310,10 +321,27 @@ impl Writer {
             .iter()
             .filter(|_| !self.has_stopped)
             .try_for_each(|files| files.log.get_ref().set_modified(SystemTime::now()));
+        open
+    }
+
+    /// For a file that the sandbox had open once, and that a writer has closed. If it is open still, that was someone else.
+    pub fn closed(&mut self, tree: &Tree, path: &Path) {
+        let is_watched = |entry: &&mut Entry| matches!(entry.state, State::Changing(Some(_)));
+        if let Some(entry) = self.entries.get_mut(path).filter(is_watched)
+            && lease(tree, path).is_none()
+        {
+            entry.state = State::Left(Some(Stamp::default()));
+            self.record(path, &Record::Left(path.into(), Some(Stamp::default())));
+            self.flush();
+        }
     }
 
     fn leave(&mut self, path: PathBuf, now: Option<Stamp>, is_busy: bool) {
-        let Some(entry) = self.entries.get_mut(&path) else { return };
+        let Some(entry) =
+            self.entries.get_mut(&path).filter(|entry| matches!(entry.state, State::Changing(_)))
+        else {
+            return;
+        };
         let inode = now.map(|now| now.inode);
         let is_replaced = matches!(entry.state, State::Changing(seen @ Some(_)) if seen != inode);
         if is_busy && !is_replaced {

@@ -146,7 +146,7 @@ impl Drop for Scene {
 }
 
 pub fn streamed(stream: Vec<u8>) -> Source<'static> {
-    Source::Stream(Box::new(Cursor::new(stream)), None)
+    Source::Stream(Box::new(Cursor::new(stream)), tempfile::tempfile().ok())
 }
 
 pub fn paths(names: &[&str]) -> Vec<PathBuf> {
