@@ -58,7 +58,7 @@ impl Handle {
         let applied = self.with_changes("apply the changes", |changes| changes.apply(paths, overwrite))?;
         let layer = self.folder.layer(&self.folder.read()?).filter(|_| !was_alive && applied.held.is_empty());
         if let Some(layer) = layer
-            && self.count_changes()? == 0
+            && (paths.is_empty() && applied.unreviewed == 0 || self.count_changes()? == 0)
             && !self.folder.is_alive()?
         {
             self.folder.spend(&layer);
