@@ -44,14 +44,23 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for file in [&protected.join("tasks.json"), &edited, &share.join("file"), &share.join("directory/file")] {
         fs::write(file, "old").unwrap();
     }
-    let stamp = |(path, _): (std::path::PathBuf, _)| (path.clone().into(), Stamp::of(&rustix::fs::lstat(path).unwrap()));
-    let order = Order { stamps: walk(share).into_iter().map(stamp).collect(), kept: kept.clone().into(), ..Order::default() };
+    let stamp = |(path, _): (std::path::PathBuf, _)| {
+        (path.clone().into(), Stamp::of(&rustix::fs::lstat(path).unwrap()))
+    };
+    let order = Order {
+        stamps: walk(share).into_iter().map(stamp).collect(),
+        kept: kept.clone().into(),
+        ..Order::default()
+    };
     fs::write(&edited, "the host's edit").unwrap();
 
     let stream = script(input).map_or_else(|| input.into(), |lines| encode(share, lines));
     let guarded = || [&protected, &edited].map(|path| contents(path));
     let (before, guarded_before) = (contents(share), guarded());
+    // The gate changes the working directory, in which the fuzzer finds its corpus.
+    let directory = std::env::current_dir().unwrap();
     let outcome = into_directory(share, &store, order, &stream);
+    std::env::set_current_dir(directory).unwrap();
 
     site.assert_contained();
     assert!(outcome.is_ok() || contents(share) == before, "a stream that was refused changed the share");

@@ -21,14 +21,20 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (top, layer) = (&site.inside, site.top.join("kept/layer"));
     for tree in [top, &layer] {
         fs::create_dir_all(tree.join("build")).unwrap();
-        ["build/a", "build/b", "c.o"].iter().for_each(|name| fs::write(tree.join(name), tree.to_str().unwrap()).unwrap());
+        ["build/a", "build/b", "c.o"]
+            .iter()
+            .for_each(|name| fs::write(tree.join(name), tree.to_str().unwrap()).unwrap());
     }
     fs::create_dir(top.join(".git")).unwrap();
     fs::write(top.join(".gitignore"), [b"build/\n", input].concat()).unwrap();
     [".git/index", ".git/config"].iter().for_each(|name| fs::write(top.join(name), input).unwrap());
-    let (since, (protect, release, fixed)) = (SystemTime::now() + std::time::Duration::from_secs(9), Default::default());
+    let (since, (protect, release, fixed)) =
+        (SystemTime::now() + std::time::Duration::from_secs(9), Default::default());
     let scope = Scope { top: top.clone(), since, protect, release, fixed, max_bytes: 1 << 20 };
-    let (mut review, request) = (Review::open(&site.top.join("kept/review"), scope).unwrap(), Request { form: Form::Stat, ..Request::default() });
+    let (mut review, request) = (
+        Review::open(&site.top.join("kept/review"), scope).unwrap(),
+        Request { form: Form::Stat, ..Request::default() },
+    );
     review.preview(Source::StoredLayer(&layer), &request, |diff| diff.write(&mut Vec::new())).unwrap();
     site.assert_contained();
 });

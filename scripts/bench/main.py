@@ -22,7 +22,10 @@ def proxy(binary: Path, runs: int) -> Iterator[Row]:
         yield from (Row(*row, is_more_better=True) for row in tunnels.compare(binary, max(3, runs // 4), Path(top)))
 
 
-PARTS = {part.__name__: part for part in [start, idle, proxy, work, gate, review, guests, growth, long_lived, server, gateway]}
+PARTS = {
+    part.__name__: part
+    for part in [start, idle, proxy, work, gate, review, guests, growth, long_lived, server, gateway]
+}
 
 
 def main() -> None:

@@ -52,7 +52,9 @@ def gate(binary: Path, runs: int) -> Iterator[Row]:
         def time_ms(wrapper: list[str], first: str, timed: str) -> float:
             subprocess.run("rm -rf out app/node_modules; sync", shell=True, check=True)
             script = f"{first}; start=$EPOCHREALTIME; {timed} >/dev/null || exit; echo $start $EPOCHREALTIME"
-            start, end = subprocess.check_output([*wrapper, "bash", "-c", script], env=environment, user=uid, group=uid).split()
+            start, end = subprocess.check_output(
+                [*wrapper, "bash", "-c", script], env=environment, user=uid, group=uid
+            ).split()
             return 1000 * (float(end) - float(start))
 
         for name, (first, timed, target) in JOBS.items():
@@ -66,7 +68,9 @@ def gate(binary: Path, runs: int) -> Iterator[Row]:
             Path(f"../many/{index // 1000}/{index}").mkdir(parents=True)
         Path("../empty").mkdir()
         os.sync()
-        many, empty = medians([[*ours, f"--workspace=../{name}", "true"] for name in ("many", "empty")], environment, 2 * runs)
+        many, empty = medians(
+            [[*ours, f"--workspace=../{name}", "true"] for name in ("many", "empty")], environment, 2 * runs
+        )
         yield Row("Start among 100,000 directories, ms", many, "none", empty, 1.3)
 
 
@@ -76,13 +80,15 @@ def review(binary: Path, _runs: int) -> Iterator[Row]:
         def seconds(*words: str) -> float:
             os.sync()
             started = time.perf_counter()
-            subprocess.run(words, env=environment, stdout=subprocess.DEVNULL, check=True)
+            subprocess.run(words, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
             return time.perf_counter() - started
 
         write_files(Path("../files"), 100_000)
         copy = statistics.median(seconds("sh", "-c", f"cp -r ../files ../copy{n} && sync") for n in range(3))
         seconds(*ours, "--name=job", "--workspace-mode=review", "--read=../files", "cp", "-r", "../files", "new")
         for command in "diff", "apply":
-            yield Row(f"`{command}` of 100,000 new files, s", seconds(ours[0], command, "job"), "`cp -r` and a sync", copy, 3)
+            yield Row(
+                f"`{command}` of 100,000 new files, s", seconds(ours[0], command, "job"), "`cp -r` and a sync", copy, 3
+            )
         seconds(*ours, "rm", "-r", "new")
         yield Row("`undo` of their removal, s", seconds(ours[0], "undo"), "`cp -r` and a sync", copy)

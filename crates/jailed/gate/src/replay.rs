@@ -190,11 +190,7 @@ fn perform(
         (Operation::Directory { mode }, _) => {
             return share.make(caller, path, &New::Directory(Mode::from_raw_mode(mode & 0o1777 | 0o700)));
         }
-        (Operation::Symlink(target), seen) => {
-            share.check_symlink(path, target.as_bytes())?;
-            seen.map_or(Ok(()), |_| share.remove(caller, path, false))?;
-            return share.make(caller, path, &New::Symlink(target.as_bytes().into()));
-        }
+        (Operation::Symlink(target), _) => share.make(caller, &beside, &New::Symlink(target.as_bytes().into())),
         (Operation::File { .. }, _) => {
             let file = share.open_file(
                 caller,
