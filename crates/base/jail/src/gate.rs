@@ -68,6 +68,8 @@ pub struct Handover {
     /// Where the jail has layers over the host's directories.
     pub layers: Vec<PathBuf>,
     pub listener: Option<OwnedFd>,
+    /// The jail's first process.
+    pub first: Pid,
     /// It is readable once the jail has ended.
     pub ended: OwnedFd,
     /// The other end of [`crate::Jail::gate`].
@@ -119,7 +121,7 @@ pub(crate) fn start(
     let kept: Vec<_> = kept.map(|fd| fd.as_raw_fd()).collect();
     let run = move || {
         let keeper = Channel::<GateReport, Parcel>::new(keeper);
-        let handover = enter(plan, identity, [user, mounts, proc, parcels, ended, briefed], owner);
+        let handover = enter(plan, identity, first, [user, mounts, proc, parcels, ended, briefed], owner);
         let ended = handover.and_then(|handover| role(handover, &|| drop(keeper.send(&GateReport(Ok(()))))));
         i32::from(keeper.send(&GateReport(ended)).is_err())
     };
@@ -134,6 +136,7 @@ pub(crate) fn start(
 fn enter(
     plan: &JailPlan,
     identity: &Identity,
+    first: Pid,
     [user, mounts, proc, parcels, ended, briefing]: [OwnedFd; 6],
     owner: Channel<Relayed, Relayed>,
 ) -> Result<Handover> {
@@ -189,6 +192,7 @@ fn enter(
         layers,
         file_bytes,
         listener,
+        first,
         ended,
         briefing,
         sorter,

@@ -14,6 +14,7 @@ crate::cases![
     many_names_and_connections_work[HostDirectories],
     socks_is_served[Container],
     a_published_port_leads_inside[Shell],
+    a_published_port_leads_inside_where_the_gate_connects[Container, DebugBuild],
     a_busy_port_stops_the_launch[Container],
     an_upstream_proxy_is_used_but_for_exceptions[Container],
 ];
@@ -133,11 +134,20 @@ fn free_port() -> u16 {
 }
 
 fn a_published_port_leads_inside(case: &Case) {
+    publish(case, &[]);
+}
+
+fn a_published_port_leads_inside_where_the_gate_connects(case: &Case) {
+    publish(case, &["env", "COFFERDAM_TEST_OLD_LANDLOCK=1"]);
+}
+
+fn publish(case: &Case, wrapper: &[&str]) {
     let (open, silent) = (free_port(), free_port());
     case.host("yes inside | head -n 100000 > index.html").succeeds();
     let script = "if command -v python3 > /dev/null; then python3 -m http.server -b 127.0.0.1 8000; else httpd -f -p 8000; fi \
         > /dev/null 2>&1 & echo ready; cat";
-    let child = case.start(&format!("--publish {open}:8000 --publish {silent}:8001"), script);
+    let flags = format!("--publish {open}:8000 --publish {silent}:8001");
+    let child = Case::await_line(&mut case.wrapped(wrapper, &flags, &["sh", "-c", script]));
     let get = |port| {
         let (mut stream, mut page) = (TcpStream::connect(("127.0.0.1", port)).unwrap(), String::new());
         let _ = stream.write_all(b"GET / HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut page));

@@ -189,6 +189,10 @@ impl<'a> Caller<'a> {
         self.status.get_or_init(read).as_ref().ok_or_else(|| Errno::SRCH.into())
     }
 
+    pub fn is(&self, process: Pid) -> bool {
+        self.status().is_ok_and(|status| status.process == process)
+    }
+
     /// Gives the gate the caller's rights over files, and no more.
     pub fn lend_rights(&self) -> io::Result<()> {
         let plain = Rights { capabilities: CapabilitySet::empty(), ..self.process.own };

@@ -12,6 +12,7 @@ use rustix::fs::{CWD, OFlags, ResolveFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::{Timeout, socket_domain, socket_timeout};
+use rustix::process::Pid;
 
 use crate::caller::{Caller, Process, path_of};
 use crate::calls::{Answer, At};
@@ -34,8 +35,8 @@ struct Attempt {
     deadline: Option<Instant>,
 }
 
-#[derive(Default)]
 pub(crate) struct Connections {
+    init: Pid,
     waiting: Vec<Attempt>,
     last_try: Option<Instant>,
 }
@@ -71,6 +72,10 @@ fn is_the_hosts(shares: &[Share], file: &OwnedFd) -> io::Result<bool> {
 }
 
 impl Connections {
+    pub fn new(init: Pid) -> Self {
+        Self { init, waiting: Vec::new(), last_try: None }
+    }
+
     pub fn connect(
         &mut self,
         shares: &[Share],
@@ -78,7 +83,13 @@ impl Connections {
         call: &Notification,
     ) -> io::Result<Answer> {
         let [descriptor, address, length, ..] = call.arguments;
-        let socket = caller.duplicate(crate::calls::low(descriptor).cast_signed())?;
+        let socket = match caller.duplicate(crate::calls::low(descriptor).cast_signed()) {
+            // Init is as closed to the gate as to the workload, and dials only published ports.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && caller.is(self.init) => {
+                return Ok(Answer::GoOn);
+            }
+            socket => socket?,
+        };
         let length =
             usize::try_from(crate::calls::low(length)).ok().filter(|length| *length <= MAX_ADDRESS_BYTES);
         let mut address = caller.bytes(address, length.ok_or(Errno::INVAL)?).ok_or(Errno::FAULT)?;

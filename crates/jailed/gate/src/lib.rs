@@ -77,6 +77,7 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
         layers,
         file_bytes,
         listener,
+        first,
         ended,
         briefing,
         sorter,
@@ -96,7 +97,7 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
     };
     let shares = shares.into_iter().map(open).collect::<Result<Vec<_>>>()?;
     let layers = Layers::find(&layers).step("start the gate")?;
-    let mut gate = Gate { shares, layers, connections: Connections::default(), process, changes };
+    let mut gate = Gate { shares, layers, connections: Connections::new(first), process, changes };
     let listener = listener.as_ref().map(AsFd::as_fd);
     listener.into_iter().for_each(mediate::wake_in_turn);
     say_ready();

@@ -190,7 +190,9 @@ fn perform(
         (Operation::Directory { mode }, _) => {
             return share.make(caller, path, &New::Directory(Mode::from_raw_mode(mode & 0o1777 | 0o700)));
         }
-        (Operation::Symlink(target), _) => share.make(caller, &beside, &New::Symlink(target.as_bytes().into())),
+        (Operation::Symlink(target), _) => {
+            share.make(caller, &beside, &New::Symlink(target.as_bytes().into()))
+        }
         (Operation::File { .. }, _) => {
             let file = share.open_file(
                 caller,
