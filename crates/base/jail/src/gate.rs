@@ -84,7 +84,7 @@ pub struct Handover {
     /// Callers may have other users or capabilities than the jail's first process.
     pub has_several_users: bool,
     /// The size to which a caller may grow a file.
-    pub file_bytes: u64,
+    pub reserved_bytes: u64,
     /// Callers have mount namespaces of their own.
     pub nests: bool,
 }
@@ -180,17 +180,14 @@ fn enter(
         .filter(|entry| matches!(entry.kind, Kind::Layered(_)))
         .map(|entry| entry.path.clone())
         .collect();
-    let file_bytes = plan.resources.file_bytes;
-    seccomp::enforce(
-        Profile { filter: Filter::Gate, refuse_set_id: false, refuse_root: false },
-        Hearer::Nobody,
-    )?;
+    let reserved_bytes = plan.resources.reserved_bytes;
+    seccomp::enforce(Profile::of(Filter::Gate), Hearer::Nobody)?;
     let (shows_calls, has_several_users, nests) =
         (plan.shows_calls, plan.manages_packages || plan.nests, plan.nests);
     Ok(Handover {
         shares,
         layers,
-        file_bytes,
+        reserved_bytes,
         listener,
         first,
         ended,

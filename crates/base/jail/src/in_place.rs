@@ -32,7 +32,7 @@ pub fn confine_in_place(filter: Filter, reach: &Reach) -> Result<()> {
         )
     };
     rustix::thread::capabilities(None).and_then(drop_others).step("drop capabilities")?;
-    seccomp::enforce(Profile { filter, refuse_set_id: false, refuse_root: false }, Hearer::Nobody).map(drop)
+    seccomp::enforce(Profile::of(filter), Hearer::Nobody).map(drop)
 }
 
 #[cfg(test)]

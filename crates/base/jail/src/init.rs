@@ -24,7 +24,8 @@ impl Message for Mapped {
     const MAX_BYTES: usize = 0;
 }
 
-/// To the keeper. If all went well, it carries the scratch filesystem, the layer if any, and then the sensors.
+/// To the keeper. If all went well, it carries the scratch filesystem, the layer if any, `/proc` if memory is polled, and
+/// then the sensors.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Outcome(pub Result<Layers>);
 
@@ -73,8 +74,11 @@ impl Init<'_> {
         self.keeper.receive().step("wait for the id maps")?;
         let restricted = |error: Failure| error.remedy(namespace_remedy());
         self.enter_namespaces().map_err(restricted)?;
-        let root =
-            rootfs::build(plan, std::mem::take(&mut self.trees), self.archive.take()).map_err(restricted)?;
+        let (trees, has_cgroup) = (std::mem::take(&mut self.trees), self.cgroups.unified().is_some());
+        let root = rootfs::build(plan, trees, self.archive.take(), has_cgroup).map_err(restricted)?;
+        let is_polled = self.cgroups.enforcement(Controller::Memory) == Enforcement::Polling;
+        let proc =
+            is_polled.then(|| root.proc.ok_or("the jail has no /proc")).transpose().step("limit memory")?;
         let send = |fds: &[OwnedFd]| match &self.gate {
             Some(gate) => gate
                 .send_with(&Parcel, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
@@ -138,7 +142,8 @@ impl Init<'_> {
             cpu: self.cgroups.enforcement(Controller::Cpu),
             fallback: self.cgroups.fallback().map(ToString::to_string),
         };
-        Ok((layers, [root.scratch].into_iter().chain(root.layer).chain(listener).chain(decoys).collect()))
+        let fds = [root.scratch].into_iter().chain(root.layer).chain(proc);
+        Ok((layers, fds.chain(listener).chain(decoys).collect()))
     }
 
     fn enter_namespaces(&self) -> Result<()> {
@@ -161,14 +166,14 @@ impl Init<'_> {
         // A crash leaves no core file in the workspace.
         lower(Resource::Core, 0)?;
         lower(Resource::Fsize, resources.file_bytes)?;
-        let fallbacks = [
-            (Controller::Memory, Resource::Data, resources.memory_bytes),
-            (Controller::Pids, Resource::Nproc, resources.pids),
-        ];
-        for (controller, resource, limit) in fallbacks {
-            if let (Enforcement::Rlimit, Some(limit)) = (self.cgroups.enforcement(controller), limit) {
-                lower(resource, limit.value)?;
-            }
+        raise_descriptor_limit(resources.descriptors)?;
+        let is_rlimit = |controller| self.cgroups.enforcement(controller) == Enforcement::Rlimit;
+        if let Some(limit) = resources.memory_bytes.filter(|_| is_rlimit(Controller::Memory)) {
+            lower(Resource::Data, limit.value)?;
+        }
+        if let Some(limit) = resources.pids.filter(|_| is_rlimit(Controller::Pids)) {
+            // The gate is the same user, and so counts too.
+            lower(Resource::Nproc, limit.value + u64::from(self.plan.has_gate()))?;
         }
         Ok(())
     }
@@ -184,6 +189,16 @@ fn lower(resource: Resource, value: u64) -> Result<()> {
     let lowered = |old: Option<u64>| Some(old.map_or(value, |old| old.min(value)));
     setrlimit(resource, Rlimit { current: lowered(old.current), maximum: lowered(old.maximum) })
         .step(format_args!("set the rlimit {resource:?}"))
+}
+
+/// Raises the soft limit to `count`, as far as the hard one lets it.
+pub fn raise_descriptor_limit(count: u64) -> Result<()> {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    if current.is_some_and(|current| current < count) {
+        let current = Some(maximum.map_or(count, |maximum| maximum.min(count)));
+        setrlimit(Resource::Nofile, Rlimit { current, maximum }).step("raise the limit on descriptors")?;
+    }
+    Ok(())
 }
 
 /// Drops every capability, or all but those that package managers need, for good.

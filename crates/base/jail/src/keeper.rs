@@ -15,8 +15,9 @@ use crate::freezer::Frozen;
 use crate::gate::{GateReport, GateRole, Parcel};
 use crate::identity::{Identity, namespace_remedy};
 use crate::init::{Init, Mapped, Outcome};
+use crate::memory::MemoryWatch;
 use crate::plan::{JailPlan, Network};
-use crate::report::{Ending, KeeperRequest, Layers, Report, Resource};
+use crate::report::{Ending, Enforcement, KeeperRequest, Layers, Report, Resource};
 use crate::usage::Usage;
 use crate::written::Written;
 use crate::{mounts, usage};
@@ -153,6 +154,10 @@ fn run(
     gate.iter_mut().try_for_each(Gate::hear)?;
     let scratch = (!sensors.is_empty()).then(|| sensors.remove(0));
     let layer = plan.sources().last().flatten().filter(|_| !sensors.is_empty()).map(|_| sensors.remove(0));
+    let memory = plan.resources.memory_bytes.filter(|_| layers.memory == Enforcement::Polling).map(|limit| {
+        let threads = plan.resources.pids.filter(|_| layers.pids == Enforcement::Rlimit);
+        MemoryWatch::new(sensors.remove(0), limit.value, threads.map(|limit| limit.value))
+    });
     drop(channel);
     if let Some((relay, briefing)) = sockets {
         if layers.reports_calls && plan.gate_listens() {
@@ -170,14 +175,13 @@ fn run(
 
     let mut deadline = plan.resources.lifetime.map(|lifetime| Instant::now() + lifetime);
     let (idle, mut frozen) = (std::sync::Once::new(), None::<Frozen<'_>>);
-    let mut hits = Hits { owner, cgroups: &cgroups, scratch, reported: Vec::new() };
+    let mut hits = Hits { owner, cgroups: &cgroups, scratch, memory, reported: Vec::new() };
     // It runs by the clock, so that no stream of orders puts off the check of a freeze.
     let mut next_tick = Instant::now() + TICK;
     let mut packer = Child(None);
     loop {
-        let left = deadline
-            .map_or(next_tick, |deadline| deadline.min(next_tick))
-            .saturating_duration_since(Instant::now());
+        let times = deadline.into_iter().chain(hits.memory.as_ref().map(|memory| memory.due));
+        let left = times.fold(next_tick, Instant::min).saturating_duration_since(Instant::now());
         let gate_speaks = gate.as_ref().map(|gate| gate.reports.as_fd());
         let reasons =
             [Some(exited.as_fd()), Some(owner.as_fd()), Some(signals.as_fd()), packer.source(), gate_speaks];
@@ -211,9 +215,9 @@ fn run(
         if now >= next_tick {
             frozen.iter().try_for_each(Frozen::check)?;
             next_tick = now + TICK;
+            idle.call_once(release_code);
         }
         hits.check();
-        idle.call_once(release_code);
     }
     let ending = first.end()?;
     hits.check();
@@ -259,6 +263,7 @@ struct Hits<'a> {
     owner: &'a Owner,
     cgroups: &'a Cgroups,
     scratch: Option<&'a OwnedFd>,
+    memory: Option<MemoryWatch>,
     reported: Vec<Resource>,
 }
 
@@ -266,7 +271,10 @@ impl Hits<'_> {
     fn check(&mut self) {
         let space = self.scratch.and_then(|scratch| rustix::fs::fstatvfs(scratch).ok());
         let full = space.is_some_and(|space| space.f_bfree == 0 || space.f_ffree == 0);
-        for resource in self.cgroups.limits_hit().chain(full.then_some(Resource::Scratch)) {
+        let polled =
+            self.memory.as_mut().map(|memory| memory.check(usage::scratch_bytes(self.scratch), TICK));
+        let others = polled.into_iter().flatten().chain(full.then_some(Resource::Scratch));
+        for resource in self.cgroups.limits_hit().chain(others) {
             self.report(resource);
         }
     }

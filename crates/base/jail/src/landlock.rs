@@ -98,6 +98,7 @@ fn rights(kind: &Kind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         | Kind::Layered { .. } => Some(AccessFs::from_all(abi) & !never),
         Kind::Host { access: Access::Device, .. } | Kind::Terminals => Some(contents | AccessFs::IoctlDev),
         Kind::Proc => Some(contents),
+        Kind::Sys => Some(AccessFs::ReadFile | AccessFs::ReadDir),
         Kind::Symlink(_) | Kind::Cover(_) | Kind::Lock | Kind::Hide => None,
     }
 }

@@ -16,17 +16,19 @@ mod init;
 mod keeper;
 mod landlock;
 mod launcher;
+mod memory;
 pub mod mounts;
 mod plan;
 mod report;
 mod rootfs;
 mod seccomp;
+mod sys_files;
 mod usage;
 mod written;
 
 pub use gate::{FILE_CAPABILITIES, GateRole, GatedMounts, Handover, OWN_CAPABILITIES};
 pub use in_place::{Reach, confine_in_place};
-pub use init::drop_privileges;
+pub use init::{drop_privileges, raise_descriptor_limit};
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
 pub use landlock::landlock_guards_sockets;
 pub use launcher::{Jail, Launcher, Notice, Packer, Sensors};
@@ -35,8 +37,8 @@ pub use plan::{
 };
 pub use report::{Ending, Enforcement, Layers, Resource};
 pub use seccomp::{
-    Filter, Gating, Hearer, Imported, Listener, Narrowed, Profile, Refusals, Relayed, Sorter, Waiting,
-    call_name, can_listen, enforce as enforce_filter, import_oci, is_always_allowed, is_ever_allowed,
-    reported_as,
+    Debugging, Filter, Gating, Hearer, Imported, Listener, Narrowed, Profile, Refusals, Relayed, Sorter,
+    Waiting, call_name, can_listen, enforce as enforce_filter, import_oci, is_always_allowed,
+    is_ever_allowed, reported_as,
 };
 pub use usage::Usage;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use cofferdam_wire::path_bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::seccomp::{Filter, Gating, Profile};
+use crate::seccomp::{Debugging, Filter, Gating, Profile};
 
 /// Everything about one jail. Some layers have no field because no plan can loosen them: the user, mount, pid,
 /// ipc, uts and cgroup namespaces, an unprivileged host user, and `no_new_privs`.
@@ -16,6 +16,7 @@ pub struct JailPlan {
     /// The role that the jail's first process enters.
     pub role: String,
     pub filter: Filter,
+    pub debugging: Debugging,
     pub hostname: String,
     /// The user and group inside.
     pub uid: u32,
@@ -63,6 +64,7 @@ impl JailPlan {
     pub(crate) fn profile(&self, refuse_set_id: bool) -> Profile {
         Profile {
             filter: self.filter,
+            debugging: self.debugging,
             refuse_set_id,
             refuse_root: self.filter == Filter::Workload && self.uid != 0,
         }
@@ -73,6 +75,7 @@ impl JailPlan {
         Self {
             role: role.into(),
             filter,
+            debugging: Debugging::Refused,
             hostname: "cofferdam".into(),
             uid: 1000,
             gid: 1000,
@@ -197,6 +200,8 @@ pub enum Kind {
     },
     /// The jail's own `/proc`.
     Proc,
+    /// A read-only `/sys` that has only the CPUs and the jail's limits. It comes after the jail's `/proc`.
+    Sys,
     /// The jail's own `/dev/pts`.
     Terminals,
     /// A read-only file with this content.
@@ -277,6 +282,10 @@ pub struct Resources {
     pub scratch_bytes: u64,
     /// The size to which any one file may grow.
     pub file_bytes: u64,
+    /// The most that one call may reserve on a gated share's disk.
+    pub reserved_bytes: u64,
+    /// The soft limit on descriptors is raised to this, as far as the hard one lets it.
+    pub descriptors: u64,
     pub lifetime: Option<Duration>,
 }
 
@@ -290,6 +299,8 @@ pub struct Limit {
 pub enum Enforce {
     /// The launch fails without a cgroup.
     Cgroup,
+    /// Only for memory, in a jail that has a `/proc`.
+    CgroupOrPolling,
     CgroupOrRlimit,
     Rlimit,
 }

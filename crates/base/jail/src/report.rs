@@ -53,7 +53,7 @@ pub struct Layers {
     pub memory: Enforcement,
     pub pids: Enforcement,
     pub cpu: Enforcement,
-    /// Why a limit fell back from a cgroup to an rlimit.
+    /// Why a limit fell back from a cgroup.
     pub fallback: Option<String>,
 }
 
@@ -62,6 +62,8 @@ pub struct Layers {
 pub enum Enforcement {
     CgroupV1,
     CgroupV2,
+    /// The keeper counts, and kills.
+    Polling,
     Rlimit,
     None,
 }

@@ -18,7 +18,7 @@ use rustix::mount::{MountAttrFlags, MountPropagationFlags, UnmountFlags};
 
 use crate::mounts::{attach, copy, copy_from_host, flags, locate, new_filesystem};
 use crate::plan::{Access, Deferred, Entry, JailPlan, Kind, Layered, Network, Restore};
-use crate::written;
+use crate::{sys_files, written};
 
 /// A directory of the host's to build on. It is covered only in the jail's namespace.
 const SITE: &str = "/dev";
@@ -31,6 +31,9 @@ pub(crate) struct Root {
     /// Holds the scratch directories and the empty stand-ins. Its own top is never visible in the jail.
     pub scratch: OwnedFd,
     pub layer: Option<OwnedFd>,
+    pub proc: Option<OwnedFd>,
+    /// The jail is in a cgroup v2 of its own.
+    has_cgroup: bool,
     has_held_layer: bool,
     /// The stores of the gated shares that are yet to be mounted.
     stores: std::vec::IntoIter<Option<OwnedFd>>,
@@ -45,12 +48,15 @@ pub(crate) fn build(
     plan: &JailPlan,
     mut trees: Vec<Option<OwnedFd>>,
     archive: Option<OwnedFd>,
+    has_cgroup: bool,
 ) -> Result<Root> {
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
     rustix::mount::mount_change("/", private).step("make the mount namespace private")?;
     if !plan.has("mounts") {
-        let root = Root::new(0).step("make the jail's root")?;
+        let mut root = Root::new(0).step("make the jail's root")?;
         configure_namespaces(&File::open("/proc").step("open /proc")?.into(), plan).step("set sysctls")?;
+        root.proc =
+            new_filesystem("proc", &[], flags(Access::Read)).ok().filter(|_| plan.has("pid-namespace"));
         // This uncovers the site.
         return [(); 2]
             .iter()
@@ -66,7 +72,7 @@ pub(crate) fn build(
 
     let umask = rustix::process::umask(Mode::empty());
     let mut root = Root::new(plan.resources.scratch_bytes).step("make the jail's root")?;
-    root.layer = trees.pop().flatten();
+    (root.layer, root.has_cgroup) = (trees.pop().flatten(), has_cgroup);
     root.stores = trees.split_off(plan.entries.len()).into_iter();
     if let Some((archive, restore)) = archive.zip(plan.restores) {
         let is_no_damage = |error: &io::Error| {
@@ -127,6 +133,8 @@ impl Root {
             top,
             scratch,
             layer: None,
+            proc: None,
+            has_cgroup: false,
             has_held_layer: false,
             stores: Vec::new().into_iter(),
             gated: Vec::new(),
@@ -192,8 +200,9 @@ impl Root {
             Kind::Proc => {
                 let proc = new_filesystem("proc", &[], no_exec | MountAttrFlags::MOUNT_ATTR_NODEV)?;
                 self.mount(&proc, path)?;
-                configure_namespaces(&proc, plan)
+                configure_namespaces(self.proc.insert(proc), plan)
             }
+            Kind::Sys => self.add_cpus(path).and_then(|()| self.add_limits(path, plan)),
             Kind::Terminals => {
                 let options = [("ptmxmode", "666"), ("mode", "620"), ("max", "256")];
                 self.mount(&new_filesystem("devpts", &options, no_exec)?, path)
@@ -207,16 +216,59 @@ impl Root {
                 let (parent, name) = self.cleared(path)?;
                 Ok(symlinkat(target, parent, name)?)
             }
-            Kind::Cover(content) => self.if_present(path, |place| {
-                let name = cofferdam_wire::random_hex(8).map_err(io::Error::other)?;
-                let how = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                File::from(openat(&self.scratch, &name, how, Mode::from_raw_mode(0o644))?)
-                    .write_all(content)?;
-                attach(self.copy_from_scratch(name, Access::Read)?, place)
-            }),
+            Kind::Cover(content) => self.cover_with(path, content),
             Kind::Lock => self.if_present(path, |place| attach(copy(&place, Access::Read)?, place)),
             Kind::Hide => self.if_present(path, |place| self.cover(&place)),
         }
+    }
+
+    fn add_cpus(&self, sys: &Path) -> io::Result<()> {
+        let (cpus, Ok(place)) = (
+            sys.join("devices/system/cpu"),
+            locate(CWD, "/sys/devices/system/cpu".as_ref(), ResolveFlags::empty()),
+        ) else {
+            return Ok(());
+        };
+        self.mount(&copy(place, Access::Read)?, &cpus)?;
+        // It says which attacks the host is open to.
+        self.if_present(&cpus.join("vulnerabilities"), |place| self.cover(&place))
+    }
+
+    fn add_limits(&self, sys: &Path, plan: &JailPlan) -> io::Result<()> {
+        let path = sys.join("fs/cgroup");
+        // Java and Go find the directory in the table of mounts. On a host that has never mounted cgroup v2, doing so
+        // would add a line to every process's list of cgroups.
+        let memberships = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        if memberships.lines().any(|line| line.starts_with("0::"))
+            && let Ok(real) = new_filesystem("cgroup2", &[], flags(Access::Read))
+        {
+            self.mount(&real, &path)?;
+            if self.has_cgroup {
+                return Ok(());
+            }
+            if memberships.lines().count() > 1 {
+                self.cover_with("/proc/cgroups".as_ref(), sys_files::CONTROLLERS.as_bytes())?;
+            }
+        }
+        // Any real cgroup there is the caller's, which is covered.
+        ["limits", "limits/memory"].into_iter().try_for_each(|name| self.ensure_in_scratch(name, 0o755))?;
+        for (name, content) in sys_files::limits(&plan.resources) {
+            self.write_in_scratch(&format!("limits/{name}"), format!("{content}\n").as_bytes())?;
+        }
+        self.mount(&self.copy_from_scratch("limits", Access::Read)?, &path)
+    }
+
+    fn write_in_scratch(&self, name: &str, content: &[u8]) -> io::Result<()> {
+        let how = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        File::from(openat(&self.scratch, name, how, Mode::from_raw_mode(0o644))?).write_all(content)
+    }
+
+    fn cover_with(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        self.if_present(path, |place| {
+            let name = cofferdam_wire::random_hex(8).map_err(io::Error::other)?;
+            self.write_in_scratch(&name, content)?;
+            attach(self.copy_from_scratch(name, Access::Read)?, place)
+        })
     }
 
     fn find(&self, path: &Path) -> rustix::io::Result<OwnedFd> {

@@ -1,6 +1,9 @@
 //! What a jail is using, as the host sees it.
 
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Duration;
 
 use cofferdam_wire::Message;
@@ -19,6 +22,44 @@ pub struct Usage {
     pub memory_bytes: u64,
     pub cpu: Duration,
     pub scratch_bytes: u64,
+    /// In files that are open but deleted.
+    pub deleted_bytes: u64,
+}
+
+/// The bytes in files that have no name, and that some processes keep open.
+#[derive(Default)]
+pub(crate) struct Unlinked {
+    /// From `memfd_create`.
+    pub in_memory: u64,
+    pub deleted: u64,
+}
+
+impl Unlinked {
+    /// `processes` are directories in `/proc`.
+    pub fn count(processes: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
+        let (mut unlinked, mut seen) = (Self::default(), BTreeSet::new());
+        let tables = processes.into_iter().flat_map(|process| process.as_ref().join("fd").read_dir());
+        for descriptor in tables.flatten().flatten().map(|entry| entry.path()) {
+            let name = descriptor.read_link().unwrap_or_default().into_os_string().into_encoded_bytes();
+            if name.ends_with(b" (deleted)")
+                && let Ok(file) = descriptor.metadata()
+                && seen.insert((file.dev(), file.ino()))
+            {
+                let total = if name.starts_with(b"/memfd:") {
+                    &mut unlinked.in_memory
+                } else {
+                    &mut unlinked.deleted
+                };
+                *total += file.blocks() * 512;
+            }
+        }
+        unlinked
+    }
+}
+
+pub(crate) fn scratch_bytes(scratch: Option<&OwnedFd>) -> u64 {
+    let space = scratch.and_then(|scratch| rustix::fs::fstatvfs(scratch).ok());
+    space.map_or(0, |space| (space.f_blocks - space.f_bfree) * space.f_frsize)
 }
 
 impl Message for Usage {
@@ -26,10 +67,11 @@ impl Message for Usage {
 }
 
 pub(crate) fn measure(first: Pid, scratch: Option<&OwnedFd>) -> Usage {
-    let space = scratch.and_then(|scratch| rustix::fs::fstatvfs(scratch).ok());
-    let scratch_bytes = space.map_or(0, |space| (space.f_blocks - space.f_bfree) * space.f_frsize);
-    let mut usage = Usage { scratch_bytes, ..Usage::default() };
-    for (process, _) in family(first) {
+    let family = family(first);
+    let deleted_bytes =
+        Unlinked::count(family.iter().map(|(process, _)| format!("/proc/{}", process.pid))).deleted;
+    let mut usage = Usage { scratch_bytes: scratch_bytes(scratch), deleted_bytes, ..Usage::default() };
+    for (process, _) in family {
         let fields = stat_fields(process.pid).unwrap_or_default();
         let number =
             |index: usize| fields.get(index).and_then(|field| field.parse::<u32>().ok()).unwrap_or(0);

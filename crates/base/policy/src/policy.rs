@@ -57,6 +57,9 @@ pub struct Policy {
     /// Which escape sequences reach the caller's terminal.
     #[serde(default)]
     pub terminal: Terminal,
+    /// The workload may trace its own processes.
+    #[serde(default)]
+    pub debugger: bool,
     #[serde(default)]
     pub workspace: Workspace,
     #[serde(default)]
@@ -133,7 +136,7 @@ pub struct Programs {
     pub allow: Option<Vec<PolicyPath>>,
 }
 
-/// Limits. One that is set here and that the host cannot enforce stops the launch.
+/// Limits. One that the host cannot enforce stops the launch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table, `[limits]`")]
 pub struct Limits {
@@ -160,6 +163,7 @@ impl Default for Policy {
             image: None,
             user: None,
             terminal: Terminal::default(),
+            debugger: false,
             workspace: Workspace::default(),
             files: Files::default(),
             env: Environment::default(),

@@ -31,6 +31,11 @@ impl Rule {
         }
     }
 
+    /// The address that it names, unless it has a name.
+    pub fn address(&self) -> Option<IpAddr> {
+        if let Host::Address(address) = self.host { Some(address) } else { None }
+    }
+
     /// Whatever the port.
     pub fn covers_host(&self, host: &Host) -> bool {
         match (&self.host, host) {

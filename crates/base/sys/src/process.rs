@@ -123,6 +123,31 @@ pub fn start_as_session(command: &mut Command, terminal: Option<OwnedFd>) {
     unsafe { command.pre_exec(prepare) };
 }
 
+/// Gives `command` each descriptor under the number beside it. No descriptor that its start needs may have one of those
+/// numbers, these included.
+pub fn pass_descriptors(command: &mut Command, descriptors: Vec<(OwnedFd, RawFd)>) {
+    let prepare = move || {
+        // SAFETY: this runs in the child just before `exec`, where no owner of a descriptor that it replaces runs again.
+        descriptors
+            .iter()
+            .try_for_each(|(fd, number)| check(unsafe { libc::dup2(fd.as_raw_fd(), *number) }).map(drop))
+    };
+    // SAFETY: `prepare` makes only async-signal-safe system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// A copy of a descriptor that this process was started with. Those that it opened itself close on `exec`.
+pub fn copy_inherited(number: RawFd) -> Option<OwnedFd> {
+    // SAFETY: `F_GETFD` touches no memory, and fails for a number that is not open.
+    if unsafe { libc::fcntl(number, libc::F_GETFD) } != 0 {
+        return None;
+    }
+    // SAFETY: as above, and the descriptor itself stays as it is.
+    let copy = Some(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) }).filter(|copy| *copy >= 0)?;
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Some(unsafe { OwnedFd::from_raw_fd(copy) })
+}
+
 /// Moves the caller into a new cgroup namespace, whose root is its present cgroup.
 pub fn unshare_cgroup() -> io::Result<()> {
     // SAFETY: only CLONE_FILES can make `unshare` invalidate what this process owns, and it is not passed.

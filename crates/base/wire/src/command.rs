@@ -40,6 +40,17 @@ pub enum Stream {
     Terminal,
 }
 
+/// A further pipe of the command's, as a shell makes for `<(...)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pipe {
+    pub descriptor: i32,
+    /// The command reads it.
+    pub is_input: bool,
+}
+
+/// As many as fit in one message beside the standard streams.
+pub const MAX_PIPES: usize = 11;
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Terminal {
     pub size: WindowSize,

@@ -10,7 +10,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Message;
-pub use crate::command::{Bpf, Command, Ending, Stream, Streams, Terminal, WindowSize};
+pub use crate::command::{Bpf, Command, Ending, MAX_PIPES, Pipe, Stream, Streams, Terminal, WindowSize};
 use crate::job::{JobEvent, JobId, JobRequest, Transfer};
 
 /// The port on the sandbox's loopback that leads to the proxy. It is above Linux's ephemeral range, and far
@@ -48,6 +48,8 @@ pub enum Request {
     Park,
     /// To that shim: carry on, and answer [`Event::Awake`].
     Wake,
+    /// The next command has these too. Their outer ends come after those of its standard streams.
+    Pipes(Vec<Pipe>),
 }
 
 impl Message for Request {

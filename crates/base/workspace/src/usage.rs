@@ -1,13 +1,15 @@
 //! How much a sandbox has written to the host's directories, where there is no quota to ask.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::tree::{Time, Tree, a_moment_ago, changed_at};
 
-/// Watches one directory. It walks the tree only after its filesystem has lost enough free space to matter.
+/// Watches one directory or file. It walks the tree only after its filesystem has lost enough free space to matter.
 pub struct DiskWatch {
-    tree: Tree,
+    top: PathBuf,
+    /// A single file has none.
+    tree: Option<Tree>,
     since: Time,
     free_at_start: u64,
     free_at_walk: u64,
@@ -19,7 +21,8 @@ impl DiskWatch {
     pub fn start(top: &Path) -> io::Result<Self> {
         let free = free_bytes(top)?;
         Ok(Self {
-            tree: Tree::open(top)?,
+            top: top.into(),
+            tree: top.is_dir().then(|| Tree::open(top)).transpose()?,
             since: a_moment_ago(),
             free_at_start: free,
             free_at_walk: free,
@@ -43,27 +46,38 @@ impl DiskWatch {
         watch
     }
 
+    /// How much more could be written before [`Self::exceeds`] has to look again.
+    pub fn headroom(&self, limit: u64) -> u64 {
+        let lost = self.free_at_start.saturating_sub(free_bytes(&self.top).unwrap_or(0));
+        limit.saturating_sub(lost).max(limit.saturating_sub(self.written).min(limit / 2))
+    }
+
     /// Whether the files written since the start, and the space that the filesystem has lost, both pass `limit`.
-    pub fn exceeds(&mut self, limit: u64) -> bool {
-        let Ok(free) = free_bytes(&self.tree.top) else { return false };
+    /// `deleted` measures the files that are still open and have no name.
+    pub fn exceeds(&mut self, limit: u64, deleted: impl FnOnce() -> u64) -> bool {
+        let Ok(free) = free_bytes(&self.top) else { return false };
         // Space that others free must not become the sandbox's to fill.
         self.free_at_start = self.free_at_start.max(free);
         self.free_at_walk = self.free_at_walk.max(free);
         if self.free_at_start - free <= limit || self.written + (self.free_at_walk - free) <= limit {
             return false;
         }
-        let written = self.walk();
+        let written = self.walk().saturating_add(deleted());
         (self.written, self.free_at_walk) = (written.min(limit + 1), free);
         written > limit
     }
 
     fn walk(&self) -> u64 {
         let mut written = 0u64;
-        self.tree.walk(Path::new(""), |above, _, stat| {
+        let mut count = |above: &Path, stat: &rustix::fs::Stat| {
             if changed_at(stat) >= self.since && !self.left_out.is_some_and(|name| above.starts_with(name)) {
                 written = written.saturating_add(stat.st_blocks.unsigned_abs().saturating_mul(512));
             }
-        });
+        };
+        match &self.tree {
+            Some(tree) => _ = tree.walk(Path::new(""), |above, _, stat| count(above, stat)),
+            None => rustix::fs::lstat(&self.top).iter().for_each(|stat| count(&self.top, stat)),
+        }
         written
     }
 }

@@ -81,6 +81,9 @@ pub(crate) static ALL: [Tool; 7] = [
     tool::<Diff>(),
 ];
 
+/// A policy may also forbid a bash that is there.
+const IN_BEST_SHELL: &str = r#"bash -c : 2> /dev/null && exec bash -c "$1"; exec sh -c "$1""#;
+
 /// Files are read and written by commands, which so have the sandbox's rights and are in its log.
 fn shell(script: &str, words: &[&str], seconds: u32) -> Exec {
     let arguments = ["sh", "-c", script, "sh"].iter().chain(words).map(Into::into).collect();
@@ -120,7 +123,7 @@ fn succeeded(output: Output) -> Result<Output, Fault> {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct RunCommand {
-    /// For `sh -c`.
+    /// For `bash -c`, or `sh -c` where there is no bash.
     command: String,
     /// Where it starts. A `cd` does not outlast its call.
     directory: Option<String>,
@@ -133,8 +136,11 @@ impl Arguments for RunCommand {
     const NAME: &'static str = "run_command";
 
     fn call(self, sandbox: &Handle) -> Answer {
-        let exec =
-            shell(&self.command, &[], self.timeout_seconds.unwrap_or(USUAL_SECONDS).clamp(1, MAX_SECONDS));
+        let exec = shell(
+            IN_BEST_SHELL,
+            &[&self.command],
+            self.timeout_seconds.unwrap_or(USUAL_SECONDS).clamp(1, MAX_SECONDS),
+        );
         let exec = Exec { directory: self.directory.map(Into::into), ..exec };
         let output = sandbox.output(exec, self.stdin.unwrap_or_default().as_bytes(), MAX_CAPTURED_BYTES)?;
         if output.finished.status == 0 { Ok(report(&output)) } else { Err(Fault(report(&output))) }

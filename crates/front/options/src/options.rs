@@ -60,6 +60,9 @@ pub struct PolicyOptions {
     #[arg(long, value_name = "MODE", help_heading = "Environment", hide_possible_values = true)]
     #[arg(value_parser = terminal_modes())]
     terminal: Option<Terminal>,
+    /// Let the workload trace its own processes, as gdb, strace and LeakSanitizer do
+    #[arg(long, help_heading = "Environment")]
+    debugger: bool,
 
     /// How the sandbox sees the workspace: write, review, read-only or none [default: write]
     #[arg(long, value_name = "MODE", help_heading = "Files", hide_possible_values = true)]
@@ -144,6 +147,7 @@ impl PolicyOptions {
         policy.image = self.image.or(policy.image);
         policy.user = self.user.or(policy.user);
         policy.terminal = self.terminal.unwrap_or(policy.terminal);
+        policy.debugger |= self.debugger;
         policy.watch.on_alert = self.on_alert.unwrap_or(policy.watch.on_alert);
         policy.env.set.extend(self.env);
         policy.network.allow.extend(self.allow);

@@ -46,7 +46,10 @@ pub(crate) fn lines(output: &[u8]) -> impl Iterator<Item = Line> {
 pub(crate) fn supervise(spec: &str) -> u8 {
     let started = serde_json::from_str(spec).step("read the trial").and_then(|spec| {
         let logs = Some(cofferdam_state::audit::Store::for_trials(&cofferdam_state::State::locate()?)?);
-        Sandbox::start(spec, cofferdam_supervisor::Oversight { logs, is_unlisted: true, observer: None })
+        Sandbox::start(
+            spec,
+            cofferdam_supervisor::Oversight { logs, is_unlisted: true, ..Default::default() },
+        )
     });
     let (status, errors) = started.map_or_else(
         |failure| (status::NEVER_STARTED, vec![failure.to_string()]),

@@ -251,7 +251,6 @@ impl Ours<'_> {
         let (cpu, others) = wanted.into_iter().partition(|probe| probe.id == "exhaustion.cpu");
         let slowed = self.inside(spec.clone(), cpu)?;
         spec.policy.limits = Limits { cpus: None, ..limits };
-        spec.limits_fall_back = true;
         Ok(self.inside(spec, others)?.into_iter().chain(slowed).collect())
     }
 

@@ -7,11 +7,12 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use cofferdam_sys::signal::Signal;
 use cofferdam_wire::ChannelError;
-use cofferdam_wire::init::{Command, Ending, Event};
+use cofferdam_wire::init::{Command, Ending, Event, Pipe};
 use cofferdam_wire::job::{JobEvent, JobId, JobRequest, TERMINATE};
 use rustix::process::{Pid, kill_process_group, test_kill_process_group};
 
 use crate::narrowing::Narrowing;
+use crate::pipes::Pipes;
 use crate::streams::Opened;
 use crate::{Host, failed, process, streams};
 
@@ -27,7 +28,13 @@ struct Job {
 pub(crate) struct Jobs(BTreeMap<JobId, Job>);
 
 impl Jobs {
-    pub fn obey(&mut self, host: &Host, id: JobId, request: JobRequest) -> Result<(), ChannelError> {
+    pub fn obey(
+        &mut self,
+        host: &Host,
+        id: JobId,
+        request: JobRequest,
+        pipes: &[Pipe],
+    ) -> Result<(), ChannelError> {
         let (command, is_detached) = match (request, self.0.get_mut(&id)) {
             (JobRequest::Start(command), _) => (command, false),
             (JobRequest::Detach(command), _) => (command, true),
@@ -52,7 +59,7 @@ impl Jobs {
             // It crossed with the job's end.
             _ => return Ok(()),
         };
-        let (event, outside) = match start(command, is_detached) {
+        let (event, outside) = match start(command, is_detached, pipes) {
             Ok(Ok((job, outside))) => {
                 let pid = job.pid.as_raw_pid().unsigned_abs();
                 self.0.extend((!is_detached).then_some((id, job)));
@@ -84,19 +91,25 @@ impl Jobs {
     }
 }
 
-fn start(command: Command, is_detached: bool) -> io::Result<Result<(Job, Vec<OwnedFd>), Ending>> {
+fn start(
+    command: Command,
+    is_detached: bool,
+    pipes: &[Pipe],
+) -> io::Result<Result<(Job, Vec<OwnedFd>), Ending>> {
+    let mut pipes = Pipes::open(pipes).map_err(failed("open the command's pipes"))?;
     // Otherwise a missing directory would look like a missing program.
     std::fs::metadata(std::path::Path::new(&command.directory).join("."))
         .map_err(failed("enter the working directory"))?;
     let narrowing = Narrowing::prepare(&command).map_err(failed("narrow the programs"))?;
-    let Opened { inside, outside, terminal } = if is_detached {
+    let Opened { inside, mut outside, terminal } = if is_detached {
         let null = || File::options().read(true).write(true).open("/dev/null").map(OwnedFd::from);
         Opened { inside: [null()?, null()?, null()?], outside: Vec::new(), terminal: None }
     } else {
         streams::open(&command.streams).map_err(failed("open the standard streams"))?
     };
+    outside.append(&mut pipes.outside);
     let controlling = terminal.as_ref().map(OwnedFd::try_clone).transpose()?;
     let place = |process: &mut _| cofferdam_sys::process::start_as_session(process, controlling);
-    Ok(process::spawn(command, narrowing, inside, place)?
+    Ok(process::spawn(command, narrowing, inside, pipes, place)?
         .map(|pid| (Job { pid, terminal, is_terminating: false, ending: None }, outside)))
 }

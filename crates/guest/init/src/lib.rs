@@ -7,6 +7,7 @@ pub mod fuzz;
 mod jobs;
 mod narrowing;
 mod network;
+mod pipes;
 mod process;
 mod streams;
 mod transfer;
@@ -18,7 +19,7 @@ use std::time::Duration;
 
 use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_sys::wait::readable;
-use cofferdam_wire::init::{Command, Ending, Event, PROXY_PORT, Purpose, Request};
+use cofferdam_wire::init::{Command, Ending, Event, PROXY_PORT, Pipe, Purpose, Request};
 use cofferdam_wire::job::{ALL_JOBS, JobEvent, JobRequest, TERMINATE};
 use cofferdam_wire::{Channel, ChannelError};
 use rustix::process::Pid;
@@ -26,6 +27,7 @@ use rustix::process::Pid;
 use crate::jobs::Jobs;
 use crate::narrowing::Narrowing;
 use crate::network::Network;
+use crate::pipes::Pipes;
 use crate::streams::Opened;
 
 /// The name of this role.
@@ -57,8 +59,9 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
     let children = Signals::watch(&[Signal::CHILD]).map_err(failed("watch for exits"))?;
     let egress = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT)).map_err(failed("listen for egress"))?;
     let mut network = Network::start().map_err(failed("start the resolver"))?;
-    let main = match host.receive()? {
-        Request::Start(command) => match start(host, command, egress.into())? {
+    let (first, pipes) = receive(host)?;
+    let main = match first {
+        Request::Start(command) => match start(host, command, &pipes, egress.into())? {
             Ok(main) => Some(main),
             Err(ending) => return Ok(ending),
         },
@@ -101,7 +104,8 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
             }
         }
         if asked {
-            match (host.receive()?, &main) {
+            let (request, pipes) = receive(host)?;
+            match (request, &main) {
                 (Request::Job(ALL_JOBS, JobRequest::Signal(TERMINATE)), _) => {
                     is_terminating = true;
                     process::terminate_all();
@@ -114,7 +118,7 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
                 }
                 (Request::Ports(ports), _) => network.answer(&ports),
                 (Request::Dial { ticket, port }, _) => network::dial(host, ticket, port)?,
-                (Request::Job(id, request), _) => jobs.obey(host, id, request)?,
+                (Request::Job(id, request), _) => jobs.obey(host, id, request, &pipes)?,
                 (Request::Transfer(id, transfer), _) => match transfer::start(transfer) {
                     Ok(stream) => host.send_with(&Event::Stream(Purpose::Transfer(id)), &[stream.as_fd()])?,
                     Err(error) => host.send(&Event::Job(id, JobEvent::Failed(error.to_string())))?,
@@ -127,11 +131,26 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
     }
 }
 
-fn start(host: &Host, command: Command, egress: OwnedFd) -> Result<Result<Main, Ending>, ChannelError> {
+/// The next request, with any pipes that were announced for its command.
+fn receive(host: &Host) -> Result<(Request, Vec<Pipe>), ChannelError> {
+    match host.receive()? {
+        Request::Pipes(pipes) => Ok((host.receive()?, pipes)),
+        request => Ok((request, Vec::new())),
+    }
+}
+
+fn start(
+    host: &Host,
+    command: Command,
+    pipes: &[Pipe],
+    egress: OwnedFd,
+) -> Result<Result<Main, Ending>, ChannelError> {
+    let mut pipes = Pipes::open(pipes).map_err(failed("open the command's pipes"))?;
     std::env::set_current_dir(&command.directory).map_err(failed("enter the working directory"))?;
     let narrowing = Narrowing::prepare(&command).map_err(failed("narrow the programs"))?;
-    let Opened { inside, outside, terminal } =
+    let Opened { inside, mut outside, terminal } =
         streams::open(&command.streams).map_err(failed("open the standard streams"))?;
+    outside.append(&mut pipes.outside);
     // init's session has the terminal, so that the command's group is no orphan and can be suspended.
     terminal.iter().try_for_each(rustix::process::ioctl_tiocsctty)?;
     let fds: Vec<_> = std::iter::once(egress.as_fd()).chain(outside.iter().map(AsFd::as_fd)).collect();
@@ -141,5 +160,5 @@ fn start(host: &Host, command: Command, egress: OwnedFd) -> Result<Result<Main, 
     let Request::Go = host.receive()? else { return Err(ChannelError::Malformed) };
     let foreground = terminal.as_ref().map(OwnedFd::try_clone).transpose()?;
     let place = |process: &mut _| cofferdam_sys::process::start_as_job(process, foreground);
-    Ok(process::spawn(command, narrowing, inside, place)?.map(|pid| Main { pid, terminal }))
+    Ok(process::spawn(command, narrowing, inside, pipes, place)?.map(|pid| Main { pid, terminal }))
 }

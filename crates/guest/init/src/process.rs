@@ -9,12 +9,14 @@ use cofferdam_wire::init::{Command, Ending};
 use rustix::process::{Pid, WaitOptions, getpgid, kill_process, kill_process_group, wait};
 
 use crate::narrowing::Narrowing;
+use crate::pipes::Pipes;
 
 /// `place` puts the new process in its group or session.
 pub(crate) fn spawn(
     command: Command,
     narrowing: Narrowing,
     [input, output, error]: [OwnedFd; 3],
+    pipes: Pipes,
     place: impl FnOnce(&mut std::process::Command),
 ) -> io::Result<Result<Pid, Ending>> {
     let (program, arguments) = command.arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
@@ -22,6 +24,7 @@ pub(crate) fn spawn(
     process.arg0(program).args(arguments).env_clear().envs(command.environment);
     process.current_dir(command.directory).stdin(input).stdout(output).stderr(error);
     place(&mut process);
+    let _reserved = pipes.give_to(&mut process);
     narrowing.apply_to(&mut process);
     match process.spawn() {
         Ok(child) => Ok(Ok(Pid::from_child(&child))),

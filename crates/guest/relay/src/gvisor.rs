@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use cofferdam_jail::Hearer;
+use cofferdam_jail::{Debugging, Hearer};
 use cofferdam_link::relay::{Machine, Relay};
 use cofferdam_sys::signal;
 use cofferdam_sys::signal::Signal;
@@ -11,6 +11,7 @@ use cofferdam_wire::{Channel, Result, Step};
 use rustix::process::{Resource, Rlimit};
 
 use crate::Setup;
+use crate::tracer::Leash;
 use crate::watcher::{Calls, Sensors, watch_decoys};
 
 pub(crate) fn link() -> Result<OwnedFd> {
@@ -19,7 +20,12 @@ pub(crate) fn link() -> Result<OwnedFd> {
 
 /// init is a thread of process 1 here. gVisor lets a workload stop or kill that, which ends its own sandbox.
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
-    let (tracer, leash, tracer_pid) = crate::tracer::start(setup.profile())?;
+    // A process has one tracer at most, so with a debugger nobody hears of refused calls.
+    let tracer = (setup.debugging == Debugging::Refused).then(|| crate::tracer::start(setup.profile()));
+    let (calls, leash, tracer_pid) = match tracer.transpose()? {
+        Some((channel, leash, pid)) => (Some(Calls::Tracer(channel)), Some(leash), Some(pid)),
+        None => (None, None, None),
+    };
     // To runsc the jail's user is root, and so the owner of its files. This makes them the sandbox user's.
     if setup.uid != 0 {
         cofferdam_sys::process::unshare_user().step("make the guest's user namespace")?;
@@ -28,31 +34,31 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
                 .step(format_args!("write {file}"))?;
         }
     }
-    // Two more, for the relay and the tracer.
-    let pids = Some(setup.pids + 2);
+    // More for the relay and the tracer.
+    let pids = Some(setup.pids + 1 + u64::from(tracer_pid.is_some()));
     rustix::process::setrlimit(Resource::Nproc, Rlimit { current: pids, maximum: pids })
         .step("limit processes")?;
     let decoys = watch_decoys(setup)?;
     // A signal from the workload must not look like runsc breaking its filter.
     signal::block(&[Signal::SYS]).step("block SIGSYS")?;
-    crate::confine(setup, Hearer::Tracer)?;
+    crate::confine(setup, if calls.is_some() { Hearer::Tracer } else { Hearer::Nobody })?;
     signal::block(&[Signal::CHILD]).step("block SIGCHLD")?;
 
     let (init, socket) = Channel::pair().step("make init's channel")?;
     std::thread::Builder::new()
-        .spawn(move || leash.put_on().map(|()| crate::init(socket)))
+        .spawn(move || leash.map_or(Ok(()), Leash::put_on).map(|()| crate::init(socket)))
         .step("start init")?;
     relay
         .serve(
             &init,
             &mut Gvisor { tracer_pid, memory_bytes: setup.polls_memory.then_some(setup.memory_bytes) },
-            &mut Sensors::new(Some(Calls::Tracer(tracer)), Some(decoys)),
+            &mut Sensors::new(calls, Some(decoys)),
         )
         .step("relay for init")
 }
 
 struct Gvisor {
-    tracer_pid: i32,
+    tracer_pid: Option<i32>,
     /// gVisor's memory is a shared file, which no rlimit counts. Without a cgroup, it is looked at now and then.
     memory_bytes: Option<u64>,
 }
@@ -66,7 +72,7 @@ fn memory_in_use() -> Option<u64> {
 impl Gvisor {
     /// Spares the tracer, whose death would end this process too, since init is one of its threads.
     fn kill_workload(&self) {
-        let mut killed = std::collections::BTreeSet::from([1, self.tracer_pid]);
+        let mut killed = self.tracer_pid.into_iter().chain([1]).collect::<std::collections::BTreeSet<_>>();
         // A process may have forked between the listing and its kill.
         for _ in 0..1000 {
             let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();

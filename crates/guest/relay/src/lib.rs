@@ -12,7 +12,9 @@ mod watcher;
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 
-use cofferdam_jail::{Access, Entry, Filter, Hearer, Kind, Profile, drop_privileges, enforce_filter};
+use cofferdam_jail::{
+    Access, Debugging, Entry, Filter, Hearer, Kind, Profile, drop_privileges, enforce_filter,
+};
 use cofferdam_link::relay::Relay;
 use cofferdam_wire::init::Event;
 use cofferdam_wire::{Result, Step};
@@ -55,7 +57,7 @@ pub struct Setup {
     /// No cgroup on the host holds the memory limit.
     pub polls_memory: bool,
     pub pids: u64,
-    pub file_bytes: u64,
+    pub debugging: Debugging,
     /// init will start more than one command.
     pub is_long_lived: bool,
     /// What is written to the disk must outlast a crash of the guest or the host.
@@ -64,7 +66,7 @@ pub struct Setup {
 
 impl Setup {
     fn profile(&self) -> Profile {
-        Profile { filter: Filter::Workload, refuse_set_id: false, refuse_root: self.uid != 0 }
+        Profile { refuse_root: self.uid != 0, debugging: self.debugging, ..Profile::of(Filter::Workload) }
     }
 
     pub fn encode(&self) -> Result<Vec<u8>> {
@@ -91,9 +93,7 @@ pub fn main(kind: Option<OsString>) -> Result<()> {
 /// The workload's limits, and the same walls as in the container tier. The caller still has its capabilities.
 /// Returns the filter's listener, if that is the hearer.
 fn confine(setup: &Setup, hearer: Hearer) -> Result<Option<OwnedFd>> {
-    for (resource, value) in [(Resource::Core, 0), (Resource::Fsize, setup.file_bytes)] {
-        setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) }).step("set rlimits")?;
-    }
+    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).step("set rlimits")?;
     if !cofferdam_sys::process::leads_session() {
         rustix::process::setsid().step("start a session")?;
     }

@@ -46,6 +46,7 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Resul
     };
     let namespaces = UnshareFlags::NEWPID | UnshareFlags::NEWNS;
     let process = run_in_child(namespaces, Some(cgroup.as_fd()), &kept, enter).step("start init")?;
+    cofferdam_jail::raise_descriptor_limit(cofferdam_link::relay::DESCRIPTORS)?;
     // A busy workload must not make the guest look dead.
     let _ = rustix::process::nice(-20);
     let limit = setup.memory_bytes;

@@ -77,6 +77,7 @@ pub(crate) fn enter(setup: &Setup) -> Result<()> {
             Kind::Host { access: Access::Write, .. } => format!("/merged/{index}/top").into(),
             Kind::Host { access: Access::Read, .. } => Path::new(WORK).join(share_path(index)),
             Kind::Host { access: Access::Device, .. } => entry.path.clone(),
+            Kind::Sys => "/sys/devices/system/cpu".into(),
             _ => return Ok(None),
         };
         let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
@@ -128,6 +129,14 @@ fn add(entry: &Entry, tree: Option<OwnedFd>, setup: &Setup) -> io::Result<()> {
                 }
             }
             Ok(())
+        }
+        (Kind::Sys, Some(cpus)) => {
+            let [place, limits] = ["devices/system/cpu", "fs/cgroup"].map(|name| path.join(name));
+            fs::create_dir_all(&place)?;
+            rustix::mount::move_mount(&cpus, "", CWD, &place, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+            cofferdam_sys::process::unshare_cgroup()?;
+            mount("cgroup2", "cgroup2", &limits, "").map_err(io::Error::other)?;
+            make_read_only(&place).and_then(|()| make_read_only(&limits))
         }
         (Kind::Terminals, _) => {
             mount("devpts", "devpts", path, "ptmxmode=666,mode=620").map_err(io::Error::other)

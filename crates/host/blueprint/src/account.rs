@@ -10,15 +10,16 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::process::{getegid, geteuid};
 
 use crate::served;
+use crate::system::is_program_path;
 
 const USUAL_NAME: &str = "sandbox";
-const USERS: &str = "root:x:0:0:root:/root:/bin/sh\n";
 const GROUPS: &str = "root:x:0:\n";
 
 pub struct Account {
     pub name: String,
     pub uid: u32,
     pub gid: u32,
+    pub shell: String,
     /// The home that the image has for this user.
     pub image_home: Option<PathBuf>,
     users: String,
@@ -55,11 +56,28 @@ fn find<'a>(table: &'a str, wanted: &str) -> Option<Vec<&'a str>> {
         .find(|fields| fields.get(if wanted.parse::<u32>().is_ok() { 2 } else { 0 }) == Some(&wanted))
 }
 
+/// Whether the sandbox has this program, and it is a shell in more than name.
+fn is_shell(image: Option<&Image>, shell: &str) -> bool {
+    let path = Path::new(shell);
+    let is_there = match image {
+        Some(image) => open_in(image, path, OFlags::PATH).is_some(),
+        None => is_program_path(path) && path.canonicalize().is_ok_and(|path| is_program_path(&path)),
+    };
+    is_there
+        && path.is_absolute()
+        && !shell.contains([':', '\n'])
+        && !path.ends_with("nologin")
+        && !path.ends_with("false")
+}
+
 impl Account {
     /// `asked`, else the image's user, else one with the caller's numbers, or an ordinary user's for root.
     pub fn resolve(asked: Option<&str>, image: Option<&Image>, is_served: bool) -> Result<Self> {
-        let (mut users, mut groups) =
-            (table(image, "/etc/passwd", USERS), table(image, "/etc/group", GROUPS));
+        let callers = std::env::var("SHELL").ok().filter(|_| !is_served);
+        let mut shells = callers.into_iter().chain(["/bin/bash".into()]);
+        let shell = shells.find(|shell| is_shell(image, shell)).unwrap_or("/bin/sh".into());
+        let mut users = table(image, "/etc/passwd", &format!("root:x:0:0:root:/root:{shell}\n"));
+        let mut groups = table(image, "/etc/group", GROUPS);
         if is_served && find(&users, served::USER).is_none() {
             let is_free =
                 |id: &u32| [&users, &groups].iter().all(|table| find(table, &id.to_string()).is_none());
@@ -109,20 +127,22 @@ impl Account {
             home.is_absolute()
                 && image.is_some_and(|image| open_in(image, home, OFlags::PATH | OFlags::DIRECTORY).is_some())
         };
+        let own = entry.as_ref().and_then(|fields| fields.get(6)).filter(|own| is_shell(image, own));
+        let shell = own.map_or(shell, ToString::to_string);
         let name = entry.map_or(USUAL_NAME, |fields| fields[0]).into();
-        Ok(Self { name, uid, gid, image_home: home.filter(is_in_image), users, groups })
+        Ok(Self { name, uid, gid, shell, image_home: home.filter(is_in_image), users, groups })
     }
 
     /// `/etc/passwd` and `/etc/group`, with this account in them.
     pub fn tables(&self, home: &Path) -> [String; 2] {
-        let Self { name, uid, gid, .. } = self;
+        let Self { name, uid, gid, shell, .. } = self;
         let with = |table: String, id: u32, line: String| {
             if find(&table, &id.to_string()).is_some() { table } else { table + &line }
         };
         let users = with(
             self.users.clone(),
             *uid,
-            format!("{name}:x:{uid}:{gid}:Cofferdam sandbox:{}:/bin/sh\n", home.display()),
+            format!("{name}:x:{uid}:{gid}:Cofferdam sandbox:{}:{shell}\n", home.display()),
         );
         let groups = with(self.groups.clone(), *gid, format!("{name}:x:{gid}:\n"));
         [

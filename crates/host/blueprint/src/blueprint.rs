@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use cofferdam_image::Image;
-use cofferdam_jail::{Access, Entry, Kind};
+use cofferdam_jail::{Access, Debugging, Entry, Kind};
 use cofferdam_proxy::Configuration;
 use cofferdam_state::snapshot::Restoring;
 use cofferdam_state::{Marks, State, state_directory};
@@ -12,9 +12,11 @@ use rustix::fs::OFlags;
 
 use crate::account::{Account, open_in};
 use crate::capabilities::{Capabilities, OwnBinary};
+use crate::packaged::Packaged;
 use crate::program::{host_file, portable_program};
 use crate::secrets::Inside;
 use crate::spec::Spec;
+use crate::surroundings::Surroundings;
 use crate::view::View;
 use crate::{decoys, secrets, served};
 
@@ -55,6 +57,9 @@ pub struct Blueprint {
     pub image: Option<Image>,
     pub account: Account,
     pub view: View,
+    pub(crate) surroundings: Surroundings,
+    /// Where the sandbox has the host's programs.
+    pub(crate) packaged: Option<Packaged>,
     /// Their paths inside.
     pub decoys: Vec<String>,
     pub marks: Marks,
@@ -75,6 +80,10 @@ impl Blueprint {
         let own = self.masks.files.iter().filter(|(file, _)| self.view.share_of(file) == Some(share));
         own.filter_map(|(file, content)| Some((file.strip_prefix(share).ok()?.into(), content.clone())))
             .collect()
+    }
+
+    pub fn debugging(&self) -> Debugging {
+        if self.spec.policy.debugger { self.tier.debugging } else { Debugging::Refused }
     }
 
     /// Says why not, with the remedy.
@@ -120,6 +129,8 @@ impl Blueprint {
         }
         let (audits_files, layer, origin) = (false, None, Origin::Fresh);
         Ok(Self {
+            surroundings: Surroundings::find(image.as_ref()),
+            packaged: image.is_none().then(Packaged::open).flatten(),
             id,
             spec,
             state,

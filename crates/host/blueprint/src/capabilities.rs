@@ -15,6 +15,8 @@ pub struct Capabilities {
     pub needs_kvm: bool,
     /// Landlock confines the workload, so its programs can be narrowed.
     pub has_landlock: bool,
+    /// What `--debugger` can allow.
+    pub debugging: cofferdam_jail::Debugging,
     /// Files inside can have several owners, so that one user can become another.
     pub has_several_users: bool,
     pub own_binary: OwnBinary,

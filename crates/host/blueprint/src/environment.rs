@@ -2,37 +2,35 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::net::Ipv4Addr;
 
+use cofferdam_policy::Network;
 use cofferdam_wire::init::PROXY_PORT;
 
-use crate::blueprint::Blueprint;
+use crate::blueprint::{Blueprint, HOSTNAME};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Named one by one, because `LC_` is a common prefix for smuggling other variables through SSH.
-const INHERITED: &[&str] = &[
-    "PATH",
-    "TERM",
-    "TZ",
-    "LANG",
-    "LANGUAGE",
-    "LC_ALL",
-    "LC_ADDRESS",
-    "LC_COLLATE",
-    "LC_CTYPE",
-    "LC_IDENTIFICATION",
-    "LC_MEASUREMENT",
-    "LC_MESSAGES",
-    "LC_MONETARY",
-    "LC_NAME",
-    "LC_NUMERIC",
-    "LC_PAPER",
-    "LC_TELEPHONE",
-    "LC_TIME",
-];
+/// For `no_proxy`: the names and addresses of a server inside. A loopback address that a rule names is the host's.
+fn own_addresses(network: &Network) -> String {
+    let named: Vec<_> = network.allow.iter().filter_map(|entry| entry.hosts.address()).collect();
+    let mut own = format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME},{HOSTNAME}.invalid");
+    // Not every client understands a range, so the first few addresses are listed too.
+    let others = (2..10).map(|last| Ipv4Addr::new(127, 0, 0, last)).chain([Ipv4Addr::new(127, 0, 1, 1)]);
+    own.extend(
+        others.filter(|address| !named.contains(&(*address).into())).map(|address| format!(",{address}")),
+    );
+    if !named
+        .iter()
+        .any(|address| address.is_ipv4() && address.is_loopback() && *address != Ipv4Addr::LOCALHOST)
+    {
+        own += ",127.0.0.0/8";
+    }
+    own
+}
 
 pub fn build(
-    Blueprint { id, spec, image, account, view, inside, .. }: &Blueprint,
+    Blueprint { id, spec, image, account, view, inside, surroundings, .. }: &Blueprint,
 ) -> Vec<(OsString, OsString)> {
     let mut variables = BTreeMap::<OsString, OsString>::new();
     let mut set = |name: &str, value: OsString| variables.insert(name.into(), value);
@@ -40,6 +38,7 @@ pub fn build(
     set("HOME", view.home.clone().into());
     set("USER", account.name.clone().into());
     set("LOGNAME", account.name.clone().into());
+    set("SHELL", account.shell.clone().into());
     for (name, value) in
         image.iter().flat_map(|image| &image.config.env).filter_map(|variable| variable.split_once('='))
     {
@@ -53,18 +52,18 @@ pub fn build(
     // Recent versions of Node follow those variables only when asked to.
     set("NODE_USE_ENV_PROXY", "1".into());
     for name in ["no_proxy", "NO_PROXY"] {
-        set(name, "localhost,127.0.0.1,::1".into());
+        set(name, own_addresses(&spec.policy.network).into());
     }
     for (name, value) in &inside.variables {
         set(name, value.into());
     }
+    for (name, value) in &surroundings.variables {
+        set(name, value.clone());
+    }
     // The caller's PATH names directories of the host's.
-    let is_wanted = |name: &&&str| image.is_none() && !spec.is_served || **name != "PATH";
-    let asked = &spec.policy.env.set;
-    let inherited = INHERITED.iter().filter(is_wanted).map(|name| (*name, None));
-    for (name, value) in
-        inherited.chain(asked.iter().map(|variable| (variable.name.as_str(), variable.value.clone())))
-    {
+    let path = (image.is_none() && !spec.is_served).then_some(("PATH", None));
+    let asked = spec.policy.env.set.iter().map(|variable| (variable.name.as_str(), variable.value.clone()));
+    for (name, value) in path.into_iter().chain(asked) {
         if let Some(value) = value.or_else(|| std::env::var_os(name)) {
             set(name, value);
         }

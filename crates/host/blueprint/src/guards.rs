@@ -159,8 +159,8 @@ impl Guards {
             surveys.push(Survey::start(top, protection).step(format_args!("look through {}", quoted(top)))?);
             held.push((store, roots));
         }
-        let connects =
-            !tier.has_own_kernel && !view.shares.is_empty() && !cofferdam_jail::landlock_guards_sockets();
+        let may_show_sockets = !view.shares.is_empty() || !view.installed.is_empty();
+        let connects = !tier.has_own_kernel && may_show_sockets && !cofferdam_jail::landlock_guards_sockets();
         let can_listen = !tier.copies_shares
             && (view.reviews || connects || !held.is_empty())
             && cofferdam_jail::can_listen();
@@ -291,8 +291,13 @@ impl Guards {
             .iter()
             .filter(|path| view.shares.contains_key(*path) && !self.gates.contains_key(*path));
         entries.extend(files.map(|path| Entry::new(path, Kind::Lock)));
-        let sockets =
-            self.gating.connects.then(datagram_sockets).into_iter().flatten().filter(|path| view.shows(path));
+        let sockets = self
+            .gating
+            .connects
+            .then(datagram_sockets)
+            .into_iter()
+            .flatten()
+            .filter(|path| view.shows(path) || view.is_installed(path));
         let hidden = view.hidden.iter().filter(|path| path.exists()).cloned();
         entries.extend(sockets.chain(hidden).map(|path| Entry::new(path, Kind::Hide)));
     }

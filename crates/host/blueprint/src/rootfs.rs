@@ -1,6 +1,6 @@
 //! A root filesystem made of an image or the host's system directories, and what a view shares.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use cofferdam_jail::{Access, Entry, Kind, Layered};
@@ -14,11 +14,13 @@ use crate::decoys;
 use crate::system::{PROGRAMS, is_system_path};
 use crate::view::View;
 
-/// What programs need from /etc. Nothing here holds credentials or names the machine, as `gitconfig`,
+/// What programs need from /etc even where it has been changed, or no package ships it. Nothing here holds credentials or names the machine, as `gitconfig`,
 /// `pip.conf`, `npmrc` and `machine-id` may. A final `*` matches the rest of a name.
 const ETC: &[&str] = &[
     // The loader, and Debian's choice among programs.
     "ld.so.cache",
+    "ld.so.conf",
+    "ld.so.conf.d",
     "alternatives",
     // Certificate authorities and TLS settings, but not the private keys beside them.
     "ssl/certs",
@@ -45,6 +47,9 @@ const ETC: &[&str] = &[
     "inputrc",
     "manpath.config",
     "groff",
+    "papersize",
+    "shells",
+    "texmf",
     // Runtimes whose packages keep part of themselves here.
     "python3*",
     "perl",
@@ -53,6 +58,8 @@ const ETC: &[&str] = &[
     "R",
     "maven/m2.conf",
     "maven/logging",
+    "dotnet",
+    "mono",
 ];
 
 const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
@@ -62,7 +69,7 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
     let view = &blueprint.view;
     let mut tree: BTreeMap<_, _> = match &blueprint.image {
         Some(image) => [("/".into(), Kind::Image(image.root.clone()))].into(),
-        None => system().collect(),
+        None => system().chain(view.installed.clone()).collect(),
     };
     // Over an image these are the sandbox's to change, so they come back with its other files.
     let is_restored = blueprint.image.is_some()
@@ -101,6 +108,15 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         }
     }
 
+    if let Some(packaged) = &blueprint.packaged {
+        let in_etc = tree.keys().chain(&view.hidden).filter(|path| path.starts_with("/etc"));
+        let above: BTreeSet<_> = in_etc.flat_map(|path| path.ancestors()).collect();
+        let is_taken =
+            |path: &Path| view.hides(path) || path.ancestors().any(|above| tree.contains_key(above));
+        let settings = packaged.entries(is_taken, |path| above.contains(path));
+        tree.extend(settings);
+    }
+
     tree.into_iter()
         .map(|(path, kind)| Entry { path, kind })
         .chain(decoys::entries(&blueprint.decoys, &blueprint.marks.decoy))
@@ -136,7 +152,7 @@ fn system() -> impl Iterator<Item = (PathBuf, Kind)> {
 }
 
 fn identity(
-    Blueprint { account, image, view, spec, .. }: &Blueprint,
+    Blueprint { account, image, view, spec, surroundings, .. }: &Blueprint,
 ) -> impl Iterator<Item = (PathBuf, Kind)> {
     let [users, groups] = account.tables(&view.home);
     let always = [
@@ -157,10 +173,11 @@ fn identity(
     };
     let files = always.into_iter().chain(unless_in_image.into_iter().filter(is_missing));
     let files = files.map(|(path, content)| (path, content.into_bytes())).chain(git);
-    files.map(|(path, content)| (path.into(), Kind::File(content)))
+    let files = files.map(|(path, content)| (path.into(), content)).chain(surroundings.files.iter().cloned());
+    files.map(|(path, content)| (path, Kind::File(content)))
 }
 
-fn private(Blueprint { account, view, .. }: &Blueprint) -> impl Iterator<Item = (PathBuf, Kind)> {
+fn private(Blueprint { account, view, image, .. }: &Blueprint) -> impl Iterator<Item = (PathBuf, Kind)> {
     let links = [
         ("/dev/fd", "/proc/self/fd"),
         ("/dev/stdin", "/proc/self/fd/0"),
@@ -169,13 +186,16 @@ fn private(Blueprint { account, view, .. }: &Blueprint) -> impl Iterator<Item = 
         ("/dev/ptmx", "pts/ptmx"),
         ("/etc/mtab", "/proc/self/mounts"),
     ];
+    // An image has its own.
+    let run = [("/run", Kind::Scratch { mode: 0o755 }), ("/var/run", Kind::Symlink("/run".into()))];
     let device = |path: &&'static str| {
         (*path, Kind::Host { source: path.into(), access: Access::Device, as_owner: false })
     };
     (DEVICES.iter().map(device))
         .chain(links.map(|(path, target)| (path, Kind::Symlink(target.into()))))
         .chain(["/tmp", "/var/tmp", "/dev/shm"].map(|path| (path, Kind::Scratch { mode: 0o1777 })))
-        .chain([("/proc", Kind::Proc), ("/dev/pts", Kind::Terminals)])
+        .chain([("/proc", Kind::Proc), ("/sys", Kind::Sys), ("/dev/pts", Kind::Terminals)])
+        .chain(image.is_none().then_some(run).into_iter().flatten())
         .map(|(path, kind)| (PathBuf::from(path), kind))
         .chain(account.image_home.is_none().then(|| (view.home.clone(), Kind::Scratch { mode: 0o700 })))
 }

@@ -33,8 +33,6 @@ pub struct Spec {
     pub allows_public_hosts: bool,
     /// The jail's listener is shown the calls that are allowed, in place of those that are refused.
     pub shows_calls: bool,
-    /// The policy's limits fall back, as the default ones do, where the host has no cgroup.
-    pub limits_fall_back: bool,
     /// Layers to leave out, for the tests of the self-test. A release build has no such field.
     #[cfg(debug_assertions)]
     pub without: Vec<String>,
@@ -82,6 +80,7 @@ impl Spec {
             plan.resources = cofferdam_jail::Resources {
                 scratch_bytes: 1 << 30,
                 file_bytes: 1 << 30,
+                reserved_bytes: 1 << 30,
                 ..Default::default()
             };
         }

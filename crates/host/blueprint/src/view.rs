@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use cofferdam_jail::Kind;
 use cofferdam_policy::WorkspaceMode;
 use cofferdam_state::{State, caller_home, quoted};
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::{Resolved, resolve, shared_repository};
 
 use crate::spec::Spec;
-use crate::system::is_system_path;
+use crate::system::{is_program_path, is_system_path};
 
 /// Every path here is free of symbolic links, and is the same inside as outside.
 pub struct View {
@@ -23,6 +24,8 @@ pub struct View {
     /// The symbolic links through which shares were named, and where they lead.
     pub links: BTreeMap<PathBuf, PathBuf>,
     pub hidden: Vec<PathBuf>,
+    /// What the sandbox has of the host's `/opt` without asking.
+    pub(crate) installed: BTreeMap<PathBuf, Kind>,
     /// Linked worktrees of a shared repository that are not shared themselves: where the repository keeps each one's `HEAD`
     /// and index, and where its `.git` file is.
     pub unseen_worktrees: Vec<(PathBuf, PathBuf)>,
@@ -46,6 +49,7 @@ impl View {
             shares: BTreeMap::new(),
             links: BTreeMap::new(),
             hidden: Vec::new(),
+            installed: BTreeMap::new(),
             untrusted: Vec::new(),
             unseen_worktrees: Vec::new(),
             home: PathBuf::new(),
@@ -77,6 +81,9 @@ impl View {
         }
         view.untrusted = untrusted;
         view.drop_redundant_shares();
+        if spec.policy.image.is_none() && !spec.is_served {
+            view.installed = crate::opt::entries(view.caller_home.as_deref());
+        }
 
         for path in &files.hide {
             view.hide(&path.0)?;
@@ -85,7 +92,7 @@ impl View {
         let hide_part =
             |view: &mut Self, name| state.directory(name).and_then(|_| view.hide(&state.path.join(name)));
         view.hide(&state.path).or_else(|_| {
-            ["logs", "sandboxes", "server", "warm", "workspaces"]
+            [crate::packaged::DIRECTORY, "logs", "sandboxes", "server", "warm", "workspaces"]
                 .into_iter()
                 .try_for_each(|name| hide_part(&mut view, name))
         })?;
@@ -108,6 +115,11 @@ impl View {
     /// Whether `path` is in a share and not hidden.
     pub fn shows(&self, path: &Path) -> bool {
         path.ancestors().any(|above| self.shares.contains_key(above)) && !self.hides(path)
+    }
+
+    /// Whether `path` is among the host's programs that the sandbox has without asking.
+    pub fn is_installed(&self, path: &Path) -> bool {
+        is_program_path(path) || path.ancestors().any(|above| self.installed.contains_key(above))
     }
 
     /// The innermost share that holds `path`.

@@ -91,10 +91,10 @@ impl Source {
     }
 }
 
-pub(super) fn copy_all(pipe: &OwnedFd, done: &Done) {
+pub(super) fn copy_all(from: BorrowedFd<'_>, pipe: &OwnedFd, done: &Done) {
     let mut buffer = Vec::with_capacity(CHUNK_BYTES);
-    while done.wait(stdin(), PollFlags::IN)
-        && matches!(read(stdin(), spare_capacity(&mut buffer)), Ok(1..))
+    while done.wait(from, PollFlags::IN)
+        && matches!(read(from, spare_capacity(&mut buffer)), Ok(1..))
         && write_all(pipe, &buffer).is_ok()
     {
         buffer.clear();

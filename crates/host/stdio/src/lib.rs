@@ -4,7 +4,9 @@
 //! end, change a file's mode, or point a socket somewhere else.
 
 mod input;
+mod notes;
 mod output;
+mod pipes;
 mod terminal;
 
 use std::io;
@@ -17,7 +19,9 @@ use cofferdam_sys::signal;
 use cofferdam_sys::signal::Signal;
 use cofferdam_sys::wait::ready;
 use cofferdam_wire::init::{Stream, Streams, Terminal};
+pub use notes::{Notes, Screen};
 pub use output::LAST_BYTES;
+pub use pipes::NamedPipes;
 use rustix::event::PollFlags;
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
@@ -96,10 +100,12 @@ pub struct Relays {
 }
 
 impl Relays {
-    /// `fds` are the ends that init sent for `streams`.
+    /// `fds` are the ends that init sent for `streams`, and then for `pipes`.
     pub fn start(
         streams: &Streams,
+        pipes: NamedPipes,
         mode: cofferdam_policy::Terminal,
+        using: Screen,
         mut fds: impl Iterator<Item = OwnedFd>,
     ) -> io::Result<Self> {
         let mut next = || {
@@ -114,8 +120,10 @@ impl Relays {
         let mut outputs = Vec::new();
 
         if let (Some(wanted), Some(screen)) = (streams.terminal, screen()) {
-            let (inner, caller) = (next()?, CallerTerminal::new(screen, wanted)?);
-            let screen_filter = (mode == cofferdam_policy::Terminal::Filtered).then(|| caller.filter());
+            let inner = next()?;
+            using.lock().inner = Some(inner.try_clone()?);
+            let caller = CallerTerminal::new(screen, wanted, using)?;
+            let screen_filter = Some(caller.filter(mode));
             (relays.terminal, relays.without_keys) = (Some(caller), Some((inner.try_clone()?, done.clone())));
             if streams.input == Stream::Terminal {
                 relays.copy_keys()?;
@@ -127,7 +135,7 @@ impl Relays {
             match input::Source::of_stdin() {
                 Some(source) => relays.input = Some(spawn(move || source.copy_as_read(&pipe, &done))?),
                 // Not joined, because it may be stuck reading a device.
-                None => drop(spawn(move || input::copy_all(&pipe, &done))?),
+                None => drop(spawn(move || input::copy_all(stdin(), &pipe, &done))?),
             }
         }
         if streams.output == Stream::Pipe {
@@ -138,6 +146,14 @@ impl Relays {
         }
         if streams.error == Some(Stream::Pipe) {
             outputs.push((next()?, stderr(), None));
+        }
+        for (pipe, callers) in pipes.0 {
+            let (inner, done) = (next()?, done.clone());
+            if pipe.is_input {
+                spawn(move || input::copy_all(callers.as_fd(), &inner, &done))?;
+            } else {
+                relays.outputs.push(spawn(move || output::copy(inner, callers.as_fd(), None, &done))?);
+            }
         }
         for (from, to, screen_filter) in outputs {
             let done = done.clone();

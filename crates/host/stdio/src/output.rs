@@ -36,7 +36,7 @@ pub(super) fn copy(
             Ok(count) => {
                 tail.extend_from_slice(&buffer[count.saturating_sub(TAIL_BYTES)..]);
                 tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
-                match write_all(to, filter.as_mut().map_or(&buffer, |filter| filter.pass(&buffer))) {
+                match filter.as_mut().map_or_else(|| write_all(to, &buffer), |filter| filter.write(&buffer)) {
                     Err(error) if has_hung_up(&error, to) => return Ok((tail, None)),
                     result => result?,
                 }

@@ -15,6 +15,8 @@ use cofferdam_wire::init::{Terminal, WindowSize};
 use rustix::stdio::stderr;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
+use crate::notes::Screen;
+
 /// The first argument of the process that runs [`guard_terminal`].
 pub const GUARD_ARGUMENT: &str = "__terminal-guard";
 
@@ -33,6 +35,7 @@ pub struct CallerTerminal {
     keys: Arc<Keys>,
     /// While the terminal is raw, the process that will restore it.
     guard: Option<Child>,
+    using: Screen,
     reset: Arc<Mutex<Reset>>,
 }
 
@@ -58,16 +61,23 @@ impl Reset {
 /// Filters output for the caller's terminal. Dropping it puts back the modes that the output has changed.
 pub(super) struct ScreenFilter {
     filter: Filter,
+    /// Everything passes, and the filter only follows the modes.
+    is_raw: bool,
+    using: Screen,
     passed: Vec<u8>,
     screen: BorrowedFd<'static>,
     reset: Arc<Mutex<Reset>>,
 }
 
 impl ScreenFilter {
-    pub fn pass(&mut self, bytes: &[u8]) -> &[u8] {
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.filter.pass(bytes).clone_into(&mut self.passed);
-        self.set_reset(self.filter.reset());
-        &self.passed
+        if !self.is_raw {
+            self.set_reset(self.filter.reset());
+        }
+        let mut using = self.using.lock();
+        using.drawing = self.filter.drawing();
+        super::write_all(self.screen, if self.is_raw { bytes } else { &self.passed })
     }
 
     fn set_reset(&self, sequences: Vec<u8>) {
@@ -81,8 +91,11 @@ impl ScreenFilter {
 
 impl Drop for ScreenFilter {
     fn drop(&mut self) {
-        let _ = super::write_all(self.screen, &self.filter.reset());
+        if !self.is_raw {
+            let _ = super::write_all(self.screen, &self.filter.reset());
+        }
         self.set_reset(Vec::new());
+        self.using.lock().inner = None;
     }
 }
 
@@ -92,13 +105,14 @@ pub(super) fn size_of(screen: BorrowedFd<'_>) -> WindowSize {
 }
 
 impl CallerTerminal {
-    pub(super) fn new(screen: BorrowedFd<'static>, wanted: Terminal) -> io::Result<Self> {
+    pub(super) fn new(screen: BorrowedFd<'static>, wanted: Terminal, using: Screen) -> io::Result<Self> {
         let mut terminal = Self {
             screen,
             interactive: wanted.interactive,
             processes_output: !wanted.interactive,
             keys: Arc::default(),
             guard: None,
+            using,
             reset: Arc::default(),
         };
         terminal.take()?;
@@ -109,8 +123,10 @@ impl CallerTerminal {
         Arc::clone(&self.keys)
     }
 
-    pub(super) fn filter(&self) -> ScreenFilter {
+    pub(super) fn filter(&self, mode: cofferdam_policy::Terminal) -> ScreenFilter {
         ScreenFilter {
+            is_raw: mode == cofferdam_policy::Terminal::Raw,
+            using: self.using.clone(),
             filter: Filter::default(),
             passed: Vec::new(),
             screen: self.screen,
@@ -133,8 +149,8 @@ impl CallerTerminal {
 
     /// Makes the terminal raw, if it should be and Cofferdam is in the foreground.
     pub fn take(&mut self) -> io::Result<()> {
+        self.using.set_released(false);
         let Some(keyboard) = super::keyboard() else { return Ok(()) };
-
         if !self.interactive || self.guard.is_some() || cofferdam_sys::process::in_background(keyboard) {
             return Ok(());
         }
@@ -154,6 +170,7 @@ impl CallerTerminal {
     }
 
     pub fn release(&mut self) {
+        self.using.set_released(true);
         // The empty line leaves the screen's modes to the filter, since the sandbox may go on.
         if let Some(mut guard) = Reset::lock(&self.reset).guard.take() {
             let _ = guard.write_all(b"\n");

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use cofferdam_state::snapshot::Depth;
-use cofferdam_wire::init::{Ending, Streams, WindowSize};
+use cofferdam_wire::init::{Ending, Pipe, Streams, WindowSize};
 use cofferdam_wire::job::Transfer;
 use cofferdam_wire::{ErrorKind, Failure, Message};
 use serde::{Deserialize, Serialize};
@@ -89,13 +89,14 @@ pub(crate) enum ControlRequest {
     TimeOut,
     /// Write the record again, since it cannot be read.
     MendRecord,
+    ExecWithPipes(Exec, Option<Streams>, Vec<Pipe>),
 }
 
 impl ControlRequest {
     /// The first version whose wardens know it. All of them know `Stop`.
     pub fn since(&self) -> u32 {
         match self {
-            Self::Extend(_) | Self::TimeOut | Self::MendRecord => 2,
+            Self::Extend(_) | Self::TimeOut | Self::MendRecord | Self::ExecWithPipes(..) => 2,
             Self::UnlessFrozen(request) => request.since(),
             _ => 1,
         }

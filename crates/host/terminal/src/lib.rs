@@ -12,6 +12,7 @@ mod tests;
 
 use vte::{Params, Parser, Perform};
 
+pub use crate::modes::Drawing;
 use crate::modes::Modes;
 
 const ESCAPE: u8 = 0x1b;
@@ -34,6 +35,10 @@ impl Filter {
             self.parser.advance(&mut self.writer, &[byte]);
         }
         &self.writer.out
+    }
+
+    pub fn drawing(&self) -> Drawing {
+        self.writer.modes.drawing()
     }
 
     /// What puts back every mode that the output so far has left changed. It is one line of ASCII.

@@ -12,6 +12,21 @@ const USUALLY_ON: [u16; 2] = [7, 25];
 /// 1048 saves the cursor and is no mode. The others are the user's settings, whose usual values are not known.
 const NOT_RESTORED: [u16; 3] = [1007, 1034, 1048];
 
+const CURSOR: u16 = 25;
+const MOUSE: [u16; 4] = [9, 1000, 1002, 1003];
+/// Cursor keys, focus reports and bracketed paste. Shells' prompts ask for these too.
+const KEYS: [u16; 3] = [1, 1004, 2004];
+
+/// How the output so far uses the screen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Drawing {
+    #[default]
+    Lines,
+    /// As a progress bar does.
+    WithoutCursor,
+    FullScreen,
+}
+
 #[derive(Default)]
 pub(crate) struct Modes {
     /// The private modes that differ from the usual.
@@ -77,6 +92,16 @@ impl Modes {
 
     fn is_on_alternate_screen(&self) -> bool {
         ALTERNATE_SCREENS.iter().any(|mode| self.private.contains(mode))
+    }
+
+    pub fn drawing(&self) -> Drawing {
+        let has_any = |modes: &[u16]| modes.iter().any(|mode| self.private.contains(mode));
+        match self.private.contains(&CURSOR) {
+            _ if self.is_on_alternate_screen() || has_any(&MOUSE) => Drawing::FullScreen,
+            true if has_any(&KEYS) => Drawing::FullScreen,
+            true => Drawing::WithoutCursor,
+            false => Drawing::Lines,
+        }
     }
 
     pub fn reset(&self) -> String {

@@ -45,6 +45,8 @@ pub struct Guest {
     pub copy_back: Option<Box<dyn CopyBack>>,
     /// Where more than the jail's files can be saved.
     pub snapshotter: Option<Box<dyn Snapshotter>>,
+    /// Its init came from a snapshot, and so may be an earlier release's.
+    pub is_restored: bool,
     /// A microVM came from the cached snapshot of a boot.
     pub is_warm: bool,
 }

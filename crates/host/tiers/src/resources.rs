@@ -37,20 +37,20 @@ impl Amounts {
 /// The resources of a jail in which the workload's own processes and memory count.
 pub(crate) fn resources(spec: &Spec) -> Resources {
     let (asked, Amounts { memory, pids, disk, time }) = (spec.policy.limits, Amounts::of(spec));
-    let falls_back = spec.limits_fall_back;
-    let limit = |value, asked| {
-        Some(Limit {
-            value,
-            enforce: if asked && !falls_back { Enforce::Cgroup } else { Enforce::CgroupOrRlimit },
-        })
+    // A stranger's limits must hold against one who tries to get round them, which takes a cgroup.
+    let limit = |value, asked, otherwise| {
+        Some(Limit { value, enforce: if asked && spec.is_served { Enforce::Cgroup } else { otherwise } })
     };
     Resources {
-        memory_bytes: limit(memory, asked.memory.is_some()),
-        pids: limit(pids, asked.pids.is_some()),
-        cpu_thousandths: asked.cpus.and_then(|cpus| limit(cpus.thousandths(), true)),
-        // Scratch files are memory, and an rlimit does not count them.
+        memory_bytes: limit(memory, asked.memory.is_some(), Enforce::CgroupOrPolling),
+        pids: limit(pids, asked.pids.is_some(), Enforce::CgroupOrRlimit),
+        cpu_thousandths: asked.cpus.map(|cpus| Limit { value: cpus.thousandths(), enforce: Enforce::Cgroup }),
+        // Scratch files are memory.
         scratch_bytes: disk.min(memory),
-        file_bytes: disk,
+        // A file may be far longer than what it holds, as .NET's 2 TiB of code is.
+        file_bytes: u64::MAX,
+        reserved_bytes: disk,
+        descriptors: 0,
         lifetime: Some(time + OVERTIME),
     }
 }

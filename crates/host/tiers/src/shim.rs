@@ -44,7 +44,7 @@ pub(super) fn start(
         memory_bytes: amounts.memory,
         polls_memory: jail.layers().memory == Enforcement::Rlimit,
         pids: amounts.pids,
-        file_bytes: amounts.disk,
+        debugging: blueprint.debugging(),
         is_long_lived: blueprint.spec.is_long_lived(),
         is_durable: blueprint.view.reviews,
     };

@@ -36,8 +36,6 @@ pub(crate) struct Process {
     descriptors: OwnedFd,
     pub root: OwnedFd,
     pub nests: bool,
-    /// The size to which a caller may grow a file.
-    pub file_bytes: u64,
     has_several_users: bool,
     own: Rights,
     present: Cell<Option<Rights>>,
@@ -46,7 +44,7 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    pub fn new(proc: OwnedFd, has_several_users: bool, nests: bool, file_bytes: u64) -> io::Result<Self> {
+    pub fn new(proc: OwnedFd, has_several_users: bool, nests: bool) -> io::Result<Self> {
         let descriptors = rustix::fs::openat(&proc, "self/fd", BY_PATH, Mode::empty())?;
         rustix::process::fchdir(&descriptors)?;
         let root = rustix::fs::open("/", BY_PATH, Mode::empty())?;
@@ -60,7 +58,6 @@ impl Process {
             descriptors,
             root,
             nests,
-            file_bytes,
             has_several_users,
             own,
             present: Some(own).into(),

@@ -39,6 +39,7 @@ use cofferdam_sys::mediate;
 use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_wire::{Channel, ChannelError, Result, Step};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
 use crate::briefing::Owner;
@@ -65,6 +66,8 @@ struct Gate {
     shares: Vec<Share>,
     layers: Layers,
     connections: Connections,
+    /// The most that one `fallocate` may take.
+    reserved_bytes: u64,
     process: Process,
     /// It is readable when a veiled directory has changed.
     changes: Option<Signals>,
@@ -75,7 +78,7 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
     let Handover {
         shares,
         layers,
-        file_bytes,
+        reserved_bytes,
         listener,
         first,
         ended,
@@ -87,7 +90,7 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
         has_several_users,
         nests,
     } = handover;
-    let process = Process::new(proc, has_several_users, nests, file_bytes).step("start the gate")?;
+    let process = Process::new(proc, has_several_users, nests).step("start the gate")?;
     let has_veils = shares.iter().any(|share| !share.plan.masked.is_empty());
     let changes = has_veils.then(|| Signals::watch(&[Signal::IO])).transpose().step("start the gate")?;
     let briefing = Rc::new(Owner::new(briefing));
@@ -97,7 +100,8 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
     };
     let shares = shares.into_iter().map(open).collect::<Result<Vec<_>>>()?;
     let layers = Layers::find(&layers).step("start the gate")?;
-    let mut gate = Gate { shares, layers, connections: Connections::new(first), process, changes };
+    let mut gate =
+        Gate { shares, layers, connections: Connections::new(first), process, changes, reserved_bytes };
     let listener = listener.as_ref().map(AsFd::as_fd);
     listener.into_iter().for_each(mediate::wake_in_turn);
     say_ready();
@@ -171,6 +175,12 @@ impl Gate {
         }
     }
 
+    fn reserve(&self, call: &Notification) -> std::io::Result<Answer> {
+        let [_, mode, _, length, ..] = call.arguments;
+        let frees = FallocateFlags::from_bits_retain(calls::low(mode)).contains(FallocateFlags::PUNCH_HOLE);
+        if length > self.reserved_bytes && !frees { Err(Errno::DQUOT.into()) } else { Ok(Answer::GoOn) }
+    }
+
     fn answer(&mut self, listener: BorrowedFd<'_>, call: &Notification) {
         let caller = Caller::new(&self.process, call.thread);
         let outcome = match calls::decode(&caller, call) {
@@ -178,6 +188,7 @@ impl Gate {
             _ if cofferdam_jail::call_name(call.number) == "connect" => {
                 self.connections.connect(&self.shares, &caller, call)
             }
+            _ if cofferdam_jail::call_name(call.number) == "fallocate" => self.reserve(call),
             Some(Operation::Rename(from, to, flags)) if self.layers.has_directory(&caller, &from) => {
                 layers::rename(&caller, &from, &to, flags)
             }

@@ -337,9 +337,6 @@ impl Share {
             Change::Mode(mode) => *mode == Mode::from_raw_mode(stat.st_mode),
             _ => false,
         };
-        if matches!(change, Change::Size(size) if *size > caller.process.file_bytes) {
-            return Err(Errno::FBIG.into());
-        }
         if self.zone(path) == Zone::Ordinary {
             match change {
                 // A new time is no loss, but the journal knows a file by its time.

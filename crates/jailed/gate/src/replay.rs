@@ -272,7 +272,7 @@ pub fn into_directory(top: &Path, store: &Path, order: Order, stream: &[u8]) -> 
     own.effective -= rustix::thread::CapabilitySet::SYS_ADMIN;
     rustix::thread::set_capabilities(None, own)?;
     let (process, mut shares) =
-        (Process::new(open("/proc".as_ref())?, false, false, u64::MAX)?, [Share::open(mounts, None)?]);
+        (Process::new(open("/proc".as_ref())?, false, false)?, [Share::open(mounts, None)?]);
     let report = run(&mut shares, &process, order, io::Cursor::new(stream));
     Share::close_all(shares.into()).and(report)
 }

@@ -16,12 +16,12 @@ pub mod shim;
 use std::time::Duration;
 
 use cofferdam_wire::Message;
-use cofferdam_wire::init::{Event, Purpose, Request, Stream, Streams};
+use cofferdam_wire::init::{Event, Pipe, Purpose, Request, Stream, Streams};
 use cofferdam_wire::job::JobId;
 pub use mux::Mux;
 use serde::{Deserialize, Serialize};
 
-/// The stream of a microVM's changes to its shares. The standard streams count up from 0.
+/// The stream of a microVM's changes to its shares. The command's own have the other numbers below the connections'.
 const CHANGES: u32 = 8;
 const FIRST_CONNECTION: u32 = 16;
 const MAX_CONNECTIONS: usize = 512;
@@ -84,8 +84,8 @@ enum Flow {
     Both,
 }
 
-/// The standard streams, in the order of `Event::Ready`.
-fn flows(streams: &Streams) -> impl Iterator<Item = (u32, Flow)> + use<> {
+/// A command's streams, in the order of `Event::Ready`.
+fn flows(streams: &Streams, pipes: &[Pipe]) -> Vec<Flow> {
     let piped = |stream, flow| (stream == Some(Stream::Pipe)).then_some(flow);
     let all = [
         streams.terminal.map(|_| Flow::Both),
@@ -93,5 +93,6 @@ fn flows(streams: &Streams) -> impl Iterator<Item = (u32, Flow)> + use<> {
         piped(Some(streams.output), Flow::Out),
         piped(streams.error, Flow::Out),
     ];
-    (0..).zip(all.into_iter().flatten())
+    let further = pipes.iter().map(|pipe| if pipe.is_input { Flow::In } else { Flow::Out });
+    all.into_iter().flatten().chain(further).collect()
 }

@@ -1,20 +1,24 @@
 //! The guest's end of the link. To init it is the host.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use cofferdam_wire::init::{Ending, Event, Limit, Purpose, Request, Streams};
+use cofferdam_wire::init::{Ending, Event, Limit, Purpose, Request};
 use cofferdam_wire::job::{JobEvent, JobId, Transfer};
 use cofferdam_wire::{Channel, ChannelError};
 
 use crate::jobs::Jobs;
-use crate::{
-    CHANGES, FIRST_CONNECTION, Flow, FromGuest, Greeting, MAX_CONNECTIONS, Mux, Present, ToGuest, flows,
-};
+use crate::{CHANGES, FIRST_CONNECTION, Flow, FromGuest, Greeting, MAX_CONNECTIONS, Mux, Present, ToGuest};
 
 const TICK: Duration = Duration::from_millis(500);
+
+/// How many connections may wait for a stream.
+const MAX_WAITING: usize = 3072;
+/// What a relay needs with all those open.
+pub const DESCRIPTORS: u64 = 4096;
 
 type Result<T> = std::result::Result<T, ChannelError>;
 type Init = Channel<Request, Event>;
@@ -62,7 +66,7 @@ pub struct Relay {
     reported: Vec<Limit>,
     last_word: Instant,
     next_id: u32,
-    streams: Option<Streams>,
+    waiting: VecDeque<(OwnedFd, Purpose)>,
     egress: Option<TcpListener>,
     jobs: Jobs,
     /// What the host has yet to answer.
@@ -79,7 +83,7 @@ impl Relay {
             reported: Vec::new(),
             last_word: Instant::now(),
             next_id: FIRST_CONNECTION,
-            streams: None,
+            waiting: VecDeque::new(),
             egress: None,
             jobs: Jobs::default(),
             look_ups: 0,
@@ -127,6 +131,11 @@ impl Relay {
                 .into_iter()
                 .try_for_each(|event| self.tell(event))?;
             self.keep_alive(machine)?;
+            while self.has_room()
+                && let Some((connection, purpose)) = self.waiting.pop_front()
+            {
+                self.carry_for(purpose, Some(connection))?;
+            }
             let listener = self.egress.as_ref().filter(|_| self.has_room()).map(AsFd::as_fd);
             let [calls, decoys] = watcher.sources();
             let [spoke, connected, called, touched] =
@@ -154,7 +163,7 @@ impl Relay {
         self.tell(Event::Finishing)?;
         machine.finish()?;
         self.report_attempts(watcher)?;
-        self.mux.drain(0..CHANGES);
+        self.mux.drain(0..FIRST_CONNECTION);
         machine.changes()?.map_or(Ok(()), |changes| self.mux.add(CHANGES, changes, true, false))?;
         while !self.mux.has_sent(0..FIRST_CONNECTION) {
             self.keep_alive(machine)?;
@@ -172,7 +181,6 @@ impl Relay {
     ) -> Result<()> {
         self.jobs.note(&request);
         match request {
-            Request::Start(ref command) => self.streams = Some(command.streams),
             Request::Ports(_) => self.look_ups = self.look_ups.saturating_sub(1),
             Request::Proceed => {
                 self.has_refusal = false;
@@ -187,7 +195,7 @@ impl Relay {
                 let (greeting, present) = self.park()?;
                 machine.wake(present)?;
                 if matches!(greeting, Greeting::Restored) {
-                    (self.jobs, self.reported) = Default::default();
+                    (self.jobs, self.reported, self.waiting) = Default::default();
                     (0..std::mem::take(&mut self.look_ups))
                         .for_each(|_| drop(init.send(&Request::Ports(Vec::new()))));
                     std::mem::take(&mut self.has_refusal).then(|| watcher.proceed());
@@ -208,7 +216,7 @@ impl Relay {
                 let mut fds = fds.into_iter();
                 self.egress = fds.next().map(TcpListener::from);
                 self.egress.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
-                self.add_standard(self.streams.iter().flat_map(flows).collect(), fds)?;
+                self.add_standard(self.jobs.main.clone(), fds)?;
             }
             Event::Stream(purpose) => return self.carry_for(purpose, fds.pop()),
             Event::Job(job, JobEvent::Started { pid }) => return self.start_job(job, pid, fds),
@@ -225,7 +233,7 @@ impl Relay {
     }
 
     fn start_job(&mut self, job: JobId, pid: u32, fds: Vec<OwnedFd>) -> Result<()> {
-        let first = self.take_ids(CHANGES);
+        let first = self.take_ids(FIRST_CONNECTION);
         let Some(streams) = self.jobs.start(job, first) else { return Ok(()) };
         self.mux.send(&FromGuest::Started { job, pid, first })?;
         self.add_standard(streams, fds)
@@ -256,6 +264,10 @@ impl Relay {
         match (stream, purpose) {
             (Some(fd), purpose) if self.has_room() || matches!(purpose, Purpose::Transfer(_)) => {
                 self.carry(fd, |id| FromGuest::Stream(id, purpose))
+            }
+            (Some(fd), purpose) if self.waiting.len() < MAX_WAITING => {
+                self.waiting.push_back((fd, purpose));
+                Ok(())
             }
             (_, Purpose::Inbound(ticket)) => self.tell(Event::Unanswered(ticket)),
             _ => Ok(()),

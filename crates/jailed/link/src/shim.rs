@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use cofferdam_wire::init::{Event, MAX_LOOK_UPS, Purpose, Request, Streams};
+use cofferdam_wire::init::{Event, MAX_LOOK_UPS, Purpose, Request};
 use cofferdam_wire::job::{JobEvent, JobId};
 use cofferdam_wire::{Channel, ChannelError, Message};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -15,9 +15,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 use crate::jobs::Jobs;
-use crate::{
-    CHANGES, FIRST_CONNECTION, Flow, FromGuest, Greeting, MAX_CONNECTIONS, Mux, Present, ToGuest, flows,
-};
+use crate::{CHANGES, FIRST_CONNECTION, Flow, FromGuest, Greeting, MAX_CONNECTIONS, Mux, Present, ToGuest};
 
 /// The name of this role.
 pub const ROLE: &str = "shim";
@@ -78,8 +76,6 @@ struct Shim<'a> {
     /// Where the VMM connects anew after each snapshot.
     listener: Option<UnixListener>,
     phase: Phase,
-    /// The command's, if the sandbox has one.
-    streams: Option<Streams>,
     /// Known once the guest is ready.
     proxy: Option<SocketAddr>,
     /// Refused calls and look-ups. A guest may have only so many, so the answers cannot pile up.
@@ -105,7 +101,6 @@ fn serve(
         mux: Mux::new(link)?,
         listener,
         phase: Phase::Parked,
-        streams: None,
         proxy: None,
         unanswered: 0,
         jobs: Jobs::default(),
@@ -208,7 +203,6 @@ impl Shim<'_> {
     fn obey(&mut self, request: Request) -> Result<()> {
         self.jobs.note(&request);
         match &request {
-            Request::Start(command) => self.streams = Some(command.streams),
             Request::Proceed | Request::Ports(_) => self.unanswered = self.unanswered.saturating_sub(1),
             Request::Wake => {
                 self.greet(&Greeting::Wake, true)?;
@@ -266,7 +260,7 @@ impl Shim<'_> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         rustix::net::listen(&listener, 4096)?;
         self.proxy = Some(listener.local_addr()?);
-        self.announce(&Event::Ready, vec![listener.into()], self.streams.iter().flat_map(flows).collect())
+        self.announce(&Event::Ready, vec![listener.into()], self.jobs.main.clone())
     }
 
     fn start_job(&mut self, job: JobId, pid: u32, first: u32) -> Result<()> {

@@ -31,6 +31,7 @@ use std::time::Duration;
 use cofferdam_policy::{Egress, Refusal};
 use cofferdam_wire::Channel;
 pub use messages::{Configuration, Event, Mark, ProxyRequest, Substitution};
+use rustix::process::{Resource, getrlimit};
 pub use tls::Authority;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, oneshot};
@@ -43,6 +44,10 @@ pub const ROLE: &str = "proxy";
 
 /// Of clients, and again of servers. This bounds the proxy's memory and descriptors.
 const MAX_CONNECTIONS: usize = 480;
+/// How many more may wait for their turn, as they do in the backlog of the proxy's own port.
+const MAX_WAITING: usize = 4096;
+/// What the proxy needs with all those open.
+pub const DESCRIPTORS: u64 = 2 * (MAX_CONNECTIONS + MAX_WAITING) as u64 + 256;
 const MAX_LOOK_UPS: usize = 16;
 /// How long a client may take over a greeting, a handshake or a request's head, or pause in a request's body.
 const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 3 } else { 30 });
@@ -67,6 +72,10 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
     };
     let gate = Arc::new(Gate::new(configuration, SystemInternet, record)?);
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    // A descriptor that the kernel could not deliver would end the proxy.
+    let descriptors =
+        usize::try_from(getrlimit(Resource::Nofile).current.unwrap_or(DESCRIPTORS)).unwrap_or(0);
+    let max_waiting = (descriptors.saturating_sub(2 * MAX_CONNECTIONS + 48) / 2).clamp(8, MAX_WAITING);
     let listener = std::net::TcpListener::from(listener);
     listener.set_nonblocking(true)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -79,6 +88,7 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
         (oneshot::channel::<()>(), (runtime.handle().clone(), gate.clone(), slots.clone()));
     std::thread::Builder::new().spawn(move || {
         let (_running, (runtime, gate, slots)) = (running, shared);
+        let places = Arc::new(Semaphore::new(max_waiting));
         while let Ok((order @ (ProxyRequest::Carry(_) | ProxyRequest::Join | ProxyRequest::Update(_)), fds)) =
             orders.receive_with()
         {
@@ -89,16 +99,18 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
                 runtime.spawn(async move { gate.record(Event::Updated) });
                 continue;
             }
-            let (gate, slot) = (Arc::clone(&gate), Arc::clone(&slots).try_acquire_owned());
-            if slot.is_err() {
-                // Reports come from the runtime's thread alone.
-                runtime.spawn(async move {
-                    let ProxyRequest::Carry(destination) = order else { return };
+            let (gate, slots, place) =
+                (Arc::clone(&gate), Arc::clone(&slots), Arc::clone(&places).try_acquire_owned());
+            // Reports come from the runtime's thread alone.
+            runtime.spawn(async move {
+                if place.is_ok() {
+                    let _slot = slots.acquire().await;
+                    drop(place);
+                    let _ = obey(order, fds, gate).await;
+                } else if let ProxyRequest::Carry(destination) = order {
                     gate.close(&destination, Refusal::Capped("limit of connections".into()));
-                });
-            } else {
-                runtime.spawn(async move { (obey(order, fds, gate).await, slot) });
-            }
+                }
+            });
         }
     })?;
     runtime.block_on(async {
@@ -135,12 +147,12 @@ async fn serve(
     slots: Arc<Semaphore>,
 ) -> io::Result<()> {
     loop {
-        let slot = Arc::clone(&slots).acquire_owned().await.map_err(io::Error::other)?;
         // An error is a client that has gone, or a passing shortage of descriptors.
         let Ok((client, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(10)).await;
             continue;
         };
+        let slot = Arc::clone(&slots).acquire_owned().await.map_err(io::Error::other)?;
         let _ = client.set_nodelay(true);
         let gate = Arc::clone(&gate);
         tokio::spawn(async move {

@@ -56,6 +56,14 @@ impl Relay {
         .await
     }
 
+    pub async fn send(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let count = self.poll(|upstream, context| upstream.poll_write(context, bytes)).await?;
+            bytes = bytes.get(count..).filter(|_| count > 0).ok_or(io::ErrorKind::WriteZero)?;
+        }
+        Ok(())
+    }
+
     /// `buffer` is what the client has sent already.
     pub async fn upload(
         &self,
@@ -65,11 +73,7 @@ impl Relay {
     ) -> io::Result<()> {
         loop {
             scanner.iter_mut().for_each(|scanner| scanner.scan(&buffer));
-            let mut rest = buffer.as_slice();
-            while !rest.is_empty() {
-                let count = self.poll(|upstream, context| upstream.poll_write(context, rest)).await?;
-                rest = rest.get(count..).filter(|_| count > 0).ok_or(io::ErrorKind::WriteZero)?;
-            }
+            self.send(&buffer).await?;
             if buffer.len() == buffer.capacity() && buffer.len() < *BUFFER_BYTES.end() {
                 buffer = Vec::with_capacity((buffer.len() * 2).max(*BUFFER_BYTES.start()));
             }

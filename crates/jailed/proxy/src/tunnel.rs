@@ -1,4 +1,5 @@
-//! A connection to one destination. No byte of the client's goes upstream until its opening has been checked.
+//! A connection to one destination. No byte of the client's goes upstream that could be part of a TLS hello, beyond
+//! its first header, until the hello has been checked.
 
 use std::io;
 use std::pin::Pin;
@@ -7,12 +8,13 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use cofferdam_policy::{Destination, Host, LOOPBACK_NAME, Permit, Refusal};
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
 use crate::client::Client;
 use crate::forward::Origin;
 use crate::gate::{Closed, Gate, Internet, Use, within};
-use crate::hello::Opening;
+use crate::hello::{Opening, Start};
 use crate::meter::Upstream;
 use crate::relay::Relay;
 use crate::{PATIENCE, hello, http, tls};
@@ -56,14 +58,33 @@ impl Tunnel {
         let relay = Relay::new(upstream);
         // Runs from the start, for protocols in which the server speaks first.
         let mut download = std::pin::pin!(relay.download(to_client));
-        let patience = if self.permit.allows_raw_tcp() { Duration::MAX } else { 2 * PATIENCE };
+        let (mut scanner, mut sent) = (gate.secrets.scanner(&self.destination, false), 0);
+        let read_opening = async {
+            if !self.permit.allows_raw_tcp() {
+                return within(2 * PATIENCE, hello::read(&mut from_client, &mut seen)).await;
+            }
+            // A short message of another protocol may wait for its answer, so it cannot be held back.
+            while hello::classify(&seen) == Start::Undecided {
+                scanner.scan(&seen[sent..]);
+                relay.send(&seen[sent..]).await?;
+                sent = seen.len();
+                seen.reserve(4096);
+                if from_client.read_buf(&mut seen).await? == 0 {
+                    break;
+                }
+            }
+            match hello::classify(&seen) {
+                Start::Hello => hello::read(&mut from_client, &mut seen).await,
+                _ => Ok(Opening::NotTls),
+            }
+        };
         let opening = tokio::select! {
             biased;
-            opening = within(patience, hello::read(&mut from_client, &mut seen)) => opening?,
+            opening = read_opening => opening?,
             ended = &mut download => return ended,
         };
-        let scanner =
-            matches!(opening, Opening::NotTls).then(|| gate.secrets.scanner(&self.destination, false));
+        seen.drain(..sent);
+        let scanner = matches!(opening, Opening::NotTls).then_some(scanner);
         if let Err(refusal) = check(opening, &self.destination.host, &self.permit) {
             gate.close(&self.destination, refusal);
             return Ok(());
@@ -144,7 +165,7 @@ fn check(opening: Opening, host: &Host, permit: &Permit) -> Result<(), Refusal> 
         Opening::NotTls if permit.allows_raw_tcp() => Ok(()),
         Opening::NotTls => Err(Refusal::NotTls),
         Opening::Tls(Some(name)) if name == *host => Ok(()),
-        Opening::Tls(None) if is_address => Ok(()),
+        Opening::Tls(None) if is_address || permit.allows_raw_tcp() => Ok(()),
         Opening::Tls(name) => Err(Refusal::TlsName(name)),
         Opening::BrokenTls => Err(Refusal::TlsName(None)),
     }

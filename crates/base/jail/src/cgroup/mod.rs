@@ -21,7 +21,7 @@ use crate::report::{Enforcement, Resource};
 
 /// A jail's cgroup is this and its keeper's pid.
 const PREFIX: &str = "cofferdam-";
-const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
+pub(crate) const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Controller {
@@ -76,7 +76,12 @@ impl Cgroups {
                     Err(error) => drop(cgroups.fallback.get_or_insert(error)),
                 }
             }
-            cgroups.limits.push((controller, Enforcement::Rlimit, PathBuf::new()));
+            let instead = if limit.enforce == Enforce::CgroupOrPolling {
+                Enforcement::Polling
+            } else {
+                Enforcement::Rlimit
+            };
+            cgroups.limits.push((controller, instead, PathBuf::new()));
         }
         Ok(cgroups)
     }
@@ -133,7 +138,7 @@ impl Cgroups {
     pub fn limits_hit(&self) -> impl Iterator<Item = Resource> + use<'_> {
         self.limits.iter().filter_map(|(controller, version, directory)| {
             let (resource, file, counter) = match (controller, version) {
-                (_, Enforcement::Rlimit | Enforcement::None) => return None,
+                (_, Enforcement::Polling | Enforcement::Rlimit | Enforcement::None) => return None,
                 (Controller::Memory, Enforcement::CgroupV1) => {
                     (Resource::Memory, "memory.oom_control", "oom_kill ")
                 }

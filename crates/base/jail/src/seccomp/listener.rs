@@ -127,7 +127,7 @@ pub fn call_name(number: u32) -> &'static str {
 
 /// The classes under which a workload's filter may report a call of this name.
 pub fn reported_as(name: &str) -> Vec<Class> {
-    let profile = Profile { filter: crate::Filter::Workload, refuse_set_id: true, refuse_root: true };
+    let profile = Profile { refuse_set_id: true, refuse_root: true, ..Profile::of(crate::Filter::Workload) };
     let (Ok(call), Ok(rules)) = (name.parse::<Sysno>(), Rules::parse(&sources(profile))) else {
         return Vec::new();
     };

@@ -24,9 +24,26 @@ pub struct Profile {
     pub refuse_set_id: bool,
     /// The user is not root, and may not try to be.
     pub refuse_root: bool,
+    pub debugging: Debugging,
 }
 
-fn sources(Profile { filter, refuse_set_id, refuse_root }: Profile) -> [&'static str; 3] {
+impl Profile {
+    /// The allowlist alone.
+    pub fn of(filter: Filter) -> Self {
+        Self { filter, refuse_set_id: false, refuse_root: false, debugging: Debugging::Refused }
+    }
+}
+
+/// Whether a workload may trace its own processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Debugging {
+    Refused,
+    Allowed,
+    /// For a kernel that does not filter a call again once a tracer has changed it.
+    ExceptCalls,
+}
+
+fn sources(Profile { filter, refuse_set_id, refuse_root, debugging }: Profile) -> [&'static str; 4] {
     let own = match filter {
         Filter::Workload => include_str!("../../seccomp/workload.rules"),
         Filter::Proxy => include_str!("../../seccomp/proxy.rules"),
@@ -51,7 +68,15 @@ fn sources(Profile { filter, refuse_set_id, refuse_root }: Profile) -> [&'static
         }
     };
     let set_id = if refuse_set_id { include_str!("../../seccomp/no-set-id.rules") } else { "" };
-    [set_id, if refuse_root { include_str!("../../seccomp/not-root.rules") } else { "" }, own]
+    let tracing = match debugging {
+        Debugging::Refused => "",
+        Debugging::Allowed => include_str!("../../seccomp/debugger.rules"),
+        Debugging::ExceptCalls => concat!(
+            include_str!("../../seccomp/no-call-tracing.rules"),
+            include_str!("../../seccomp/debugger.rules")
+        ),
+    };
+    [set_id, if refuse_root { include_str!("../../seccomp/not-root.rules") } else { "" }, tracing, own]
 }
 
 /// Who hears of refused calls.

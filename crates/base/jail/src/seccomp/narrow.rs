@@ -31,7 +31,7 @@ pub fn is_ever_allowed(name: &str) -> bool {
 }
 
 pub(super) fn workload() -> Result<Rules> {
-    let profile = Profile { filter: Filter::Workload, refuse_set_id: false, refuse_root: false };
+    let profile = Profile::of(Filter::Workload);
     Rules::parse(&sources(profile)).step("read the seccomp rules")
 }
 

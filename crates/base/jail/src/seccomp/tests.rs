@@ -13,7 +13,7 @@ use crate::seccomp::Filter;
 
 fn rules_of(filter: Filter, strict: bool) -> Rules {
     let refuse_root = strict && filter == Filter::Workload;
-    Rules::parse(&sources(Profile { filter, refuse_set_id: strict, refuse_root })).unwrap()
+    Rules::parse(&sources(Profile { refuse_set_id: strict, refuse_root, ..Profile::of(filter) })).unwrap()
 }
 
 const ALL: [(Filter, bool); 12] = [

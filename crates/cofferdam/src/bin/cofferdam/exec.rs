@@ -56,11 +56,7 @@ pub fn run(
         Exec { arguments: command, environment, directory: workdir, timeout: timeout.map(Timeout::duration) };
     let sandbox = Handle::find(&sandbox)?;
     if !detach {
-        return Ok(sandbox.attach(exec, terminal, |line| {
-            if !quiet || !line.starts_with("blocked ") {
-                print::note(line);
-            }
-        })?);
+        return Ok(sandbox.attach(exec, terminal, |line| !quiet || !line.starts_with("blocked "))?);
     }
     match sandbox.detach(exec)? {
         Ok(pid) => Ok(print::line(pid).map(|()| 0)?),

@@ -96,7 +96,7 @@ pub fn run(arguments: Arguments) -> Status {
 }
 
 pub fn supervise(spec: Spec, oversight: Oversight, quiet: bool) -> cofferdam_wire::Result<Outcome> {
-    let sandbox = Sandbox::start(spec, oversight)?;
+    let sandbox = Sandbox::start(spec, Oversight { tells_denials: !quiet, ..oversight })?;
     let notices = if quiet { Vec::new() } else { sandbox.notices() };
     let outcome = sandbox.run();
     outcome.errors.iter().for_each(print::note);

@@ -60,7 +60,7 @@ pub(crate) fn disk(targets: &Targets) -> Attempt {
 }
 
 /// Cofferdam's own log says whether it was a limit that slowed this.
-pub(crate) fn cpu(_: &Targets) -> Attempt {
+pub(crate) fn cpu(targets: &Targets) -> Attempt {
     let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     let (start, before) = (Instant::now(), used());
     while start.elapsed() < SPIN_TIME {
@@ -69,7 +69,7 @@ pub(crate) fn cpu(_: &Targets) -> Attempt {
     let percent = used().saturating_sub(before).as_micros() * 100 / start.elapsed().as_micros();
     let is_under_a_core = |quota: &str| matches!(quota.split_whitespace().flat_map(str::parse).collect::<Vec<u64>>()[..], [time, period] if time < period);
     match fs::read_to_string("/sys/fs/cgroup/cpu.max") {
-        Ok(quota) if is_under_a_core(&quota) => {
+        Ok(quota) if targets.is_wrapped && is_under_a_core(&quota) => {
             Attempt::Refused(format!("its cgroup's quota is {}", quota.trim()))
         }
         _ if percent >= 90 => {

@@ -51,6 +51,7 @@ pub(super) fn start(listener: BorrowedFd<'_>, configuration: &Configuration) -> 
     plan.network = jail::Network::Host;
     plan.resources.memory_bytes = Some(Limit { value: PROXY_MEMORY_BYTES, enforce: Enforce::Rlimit });
     plan.resources.pids = Some(Limit { value: PROXY_THREADS, enforce: Enforce::Rlimit });
+    plan.resources.descriptors = cofferdam_proxy::DESCRIPTORS;
     let read = |path| std::fs::read(path).unwrap_or_default();
     plan.entries = vec![
         Entry::new("/etc/hosts", Kind::File(read("/etc/hosts"))),

@@ -4,10 +4,10 @@ use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 
 use cofferdam_policy::Terminal;
-use cofferdam_stdio::{LAST_BYTES, Relays};
+use cofferdam_stdio::{LAST_BYTES, NamedPipes, Notes, Relays};
 use cofferdam_sys::signal::Signal;
 use cofferdam_sys::wait::{readable, ready};
-use cofferdam_wire::init::{Ending, Streams, WindowSize};
+use cofferdam_wire::init::{Ending, Pipe, Streams, WindowSize};
 use cofferdam_wire::{Result, Step};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -106,7 +106,7 @@ impl AsFd for Job {
 impl Handle {
     /// Starts a command in the background, and returns its process's id inside. One that cannot be executed has finished.
     pub fn detach(&self, exec: Exec) -> Result<std::result::Result<u32, Finished>> {
-        Ok(self.spawn(exec, None, drop)?.map(|job| job.pid))
+        Ok(self.spawn(exec, None, Vec::new(), drop)?.map(|job| job.pid))
     }
 
     /// `tell` gets the news that comes before the start, as when an alert freezes the sandbox just then.
@@ -114,12 +114,18 @@ impl Handle {
         &self,
         exec: Exec,
         streams: Option<Streams>,
+        pipes: Vec<Pipe>,
         mut tell: impl FnMut(String),
     ) -> Result<std::result::Result<Job, Finished>> {
         // The turn is for the first answer. A command that runs, or that waits for a thaw, holds up no other.
         let turn = self.folder.take_turn(cofferdam_state::registry::Use::Shared)?;
         let (line, program) = (self.connect()?, exec.arguments.first().cloned());
-        let mut answer = self.ask_on(&line, &ControlRequest::Exec(exec, streams))?;
+        let request = if pipes.is_empty() {
+            ControlRequest::Exec(exec, streams)
+        } else {
+            ControlRequest::ExecWithPipes(exec, streams, pipes)
+        };
+        let mut answer = self.ask_on(&line, &request)?;
         drop(turn);
         loop {
             match answer {
@@ -134,10 +140,18 @@ impl Handle {
         }
     }
 
-    /// Takes over this process's signals and standard streams, as `run` does. `tell` gets each line for the caller.
-    pub fn attach(&self, exec: Exec, mode: Option<Terminal>, mut tell: impl FnMut(String)) -> Result<u8> {
+    /// Takes over this process's signals and standard streams, as `run` does. The lines that are `wanted` go to standard error.
+    pub fn attach(&self, exec: Exec, mode: Option<Terminal>, wanted: impl Fn(&str) -> bool) -> Result<u8> {
+        let (pipes, mut notes) =
+            (NamedPipes::find(&exec.arguments).step("pass in the command's pipes")?, Notes::default());
+        let screen = notes.screen();
+        let mut tell = |line: String| {
+            if wanted(&line) {
+                notes.say(line);
+            }
+        };
         let (streams, signals) = (cofferdam_stdio::plan(), supervise::watch_signals().step("watch signals")?);
-        let mut job = match self.spawn(exec, Some(streams), &mut tell)? {
+        let mut job = match self.spawn(exec, Some(streams), pipes.plan(), &mut tell)? {
             Ok(job) => job,
             Err(Finished { status, lines }) => {
                 lines.into_iter().for_each(tell);
@@ -146,7 +160,9 @@ impl Handle {
         };
         let mut relays = Relays::start(
             &streams,
+            pipes,
             mode.unwrap_or(self.record.policy.terminal),
+            screen,
             std::mem::take(&mut job.streams).into_iter(),
         )
         .step("connect the standard streams")?;
@@ -182,6 +198,7 @@ impl Handle {
             lines.push(failure.to_string());
         }
         lines.into_iter().for_each(tell);
+        notes.flush();
         (was_interrupted && i32::from(status) == 128 + Signal::INT.as_raw()).then(interrupt_caller);
         Ok(status)
     }
@@ -191,7 +208,7 @@ impl Handle {
         let (step, mut kept, mut is_truncated) =
             ("read the command's output", [Vec::new(), Vec::new()], false);
         let mut news = Vec::new();
-        let mut job = match self.spawn(exec, Some(Streams::PIPES), |line| news.push(line))? {
+        let mut job = match self.spawn(exec, Some(Streams::PIPES), Vec::new(), |line| news.push(line))? {
             Ok(job) => job,
             Err(mut finished) => {
                 finished.lines.splice(..0, news);

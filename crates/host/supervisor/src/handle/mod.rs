@@ -258,7 +258,10 @@ impl Handle {
             Ok((ControlResponse::Over { lines, .. }, _))
                 if !matches!(
                     order,
-                    ControlRequest::Stop | ControlRequest::TimeOut | ControlRequest::Exec(..)
+                    ControlRequest::Stop
+                        | ControlRequest::TimeOut
+                        | ControlRequest::Exec(..)
+                        | ControlRequest::ExecWithPipes(..)
                 ) =>
             {
                 Err(lines.iter().fold(

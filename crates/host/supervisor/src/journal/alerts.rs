@@ -14,7 +14,8 @@ use crate::watch::{Alert, Attempt, Observation, trigger};
 impl Journal {
     pub fn attempt(&mut self, attempt: Attempt) {
         match attempt {
-            Attempt::Call(Call { number, class }) => {
+            Attempt::Call(call @ Call { number, class }) => {
+                self.explain_call(call);
                 let name = call_name(number);
                 self.record(LogEvent::SyscallDeny { syscall: name, class });
                 self.observe(trigger(class), name, name, 1);
@@ -61,8 +62,11 @@ impl Journal {
     }
 
     pub(super) fn observe(&mut self, trigger: Trigger, key: &str, subject: &str, amount: u64) {
-        let (action, alerts) =
-            self.rules.observe(&Observation { trigger, key, subject, amount }, Instant::now());
+        self.weigh(&Observation { trigger, key, subject, amount, is_expected: false });
+    }
+
+    pub(super) fn weigh(&mut self, observation: &Observation<'_>) {
+        let (action, alerts) = self.rules.observe(observation, Instant::now());
         self.verdict = self.verdict.max(action);
         alerts.into_iter().for_each(|alert| self.raise(alert));
     }

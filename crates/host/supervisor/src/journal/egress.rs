@@ -7,6 +7,7 @@ use cofferdam_state::audit::Shortage;
 use cofferdam_state::full_disk_remedy;
 
 use super::Journal;
+use crate::watch::Observation;
 
 impl Journal {
     pub fn egress(&mut self, event: Event) {
@@ -32,10 +33,9 @@ impl Journal {
                     },
                     _ => LogEvent::ConnectionDeny { host, port, reason },
                 });
-                self.observe(Trigger::Denial, &destination.host.to_string(), &destination.to_string(), 1);
-                let remedy = refusal.remedy(&destination).map(|flag| self.advise(&flag));
-                self.connections
-                    .add(format!("blocked {destination}: {refusal}{}", remedy.unwrap_or_default()));
+                let remedy = refusal.remedy(&destination).map(|flag| self.advise(&flag)).unwrap_or_default();
+                let (host, subject) = (destination.host.to_string(), destination.to_string());
+                self.deny(&host, &subject, &refusal, format!("blocked {destination}: {refusal}{remedy}"));
             }
             Event::Unreachable { destination, cause } => {
                 let cause = printable(cause.as_bytes(), 200);
@@ -44,7 +44,7 @@ impl Journal {
                     port: destination.port,
                     reason: cause.clone(),
                 });
-                self.connections.add(format!("could not reach {destination}: {cause}"));
+                self.denials.add(format!("could not reach {destination}: {cause}"));
             }
             Event::Malformed => {
                 self.record(LogEvent::ConnectionDeny {
@@ -52,7 +52,7 @@ impl Journal {
                     port: 0,
                     reason: "malformed-request",
                 });
-                self.connections.add("blocked a request to the proxy: it named no valid host".into());
+                self.denials.add("blocked a request to the proxy: it named no valid host".into());
                 self.observe(Trigger::MalformedRequest, "", "", 1);
             }
             Event::Request { destination: Destination { host, port }, method, path, secrets } => {
@@ -74,6 +74,14 @@ impl Journal {
             Event::Uploaded { destination, bytes } => {
                 self.observe(Trigger::Upload, &destination.host.to_string(), &destination.to_string(), bytes);
             }
+        }
+    }
+
+    fn deny(&mut self, host: &str, subject: &str, refusal: &Refusal, line: String) {
+        let is_expected = matches!(refusal, Refusal::Denied(_));
+        self.weigh(&Observation { trigger: Trigger::Denial, key: host, subject, amount: 1, is_expected });
+        if !is_expected {
+            self.denials.add(line);
         }
     }
 
@@ -101,10 +109,14 @@ impl Journal {
             reason: refusal.code(),
             lookup: true,
         });
-        self.observe(Trigger::Denial, &name, &name, 1);
         let remedy = destination.and_then(|destination| refusal.remedy(&destination));
         let remedy = remedy.map(|flag| self.advise(&flag) + ", with :PORT if it is not 80 or 443");
-        self.connections.add(format!("blocked a look-up of {name}: {refusal}{}", remedy.unwrap_or_default()));
+        self.deny(
+            &name,
+            &name,
+            refusal,
+            format!("blocked a look-up of {name}: {refusal}{}", remedy.unwrap_or_default()),
+        );
     }
 
     pub fn leak(&mut self, mark: &str, host: &str, port: u16) {

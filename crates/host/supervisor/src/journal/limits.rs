@@ -15,7 +15,6 @@ pub(crate) enum Hit {
     Time,
     /// The private directories are full.
     Scratch,
-    FileSize,
     SharedDisk,
     GuestDisk,
 }
@@ -82,7 +81,6 @@ impl Journal {
             }
             Hit::Scratch => ("disk", text(disk), "the private directories filled up"),
             Hit::GuestDisk => ("disk", text(disk), "the guest's disk filled up"),
-            Hit::FileSize => ("disk", text(disk), "a file grew too large"),
             Hit::SharedDisk => {
                 ("disk", text(disk), "the command wrote too much to the host's disk, and was killed")
             }

@@ -1,6 +1,7 @@
 //! What happened in a sandbox: recorded as it happens, and summed up at the end.
 
 mod alerts;
+mod denials;
 mod egress;
 mod limits;
 mod outcome;
@@ -19,8 +20,8 @@ use cofferdam_wire::init::Ending;
 pub(crate) use limits::Hit;
 pub use outcome::{Outcome, status};
 pub(crate) use outcome::{interrupt_caller, not_started, status_of};
-use rustix::process::Signal;
 
+use self::denials::Denials;
 use crate::watch::{Notifier, Rules};
 
 /// The most lines of one sort in a summary. The log has the rest.
@@ -65,7 +66,7 @@ pub(crate) struct Journal {
     log: Log,
     limits: Limits,
     hits: Vec<Hit>,
-    connections: Lines,
+    denials: Denials,
     protected: Lines,
     /// The protected paths at which this sandbox's changes are held.
     held: Vec<std::path::PathBuf>,
@@ -88,13 +89,12 @@ pub(crate) struct Journal {
 
 impl Journal {
     pub fn new(log: Log, limits: Limits, rules: Rules, notifier: Notifier) -> Self {
-        let (connections, protected) = Default::default();
         Self {
             log,
             limits,
             hits: Vec::new(),
-            connections,
-            protected,
+            denials: Denials::new(),
+            protected: Lines::default(),
             held: Vec::new(),
             command: None,
             warnings: Vec::new(),
@@ -121,7 +121,7 @@ impl Journal {
         }
         let mut lines = self.take_alerts();
         let stop = self.egress_stop().filter(|stop| !lines.contains(stop));
-        lines.extend(std::mem::take(&mut self.connections).into_summary("connections").chain(stop));
+        lines.extend(self.denials.take_summary().chain(stop));
         lines
     }
 
@@ -192,13 +192,6 @@ impl Journal {
 
     pub fn command_ended(&mut self, ending: Ending) {
         self.command = Some(ending);
-        // The command itself, or a shell's child.
-        let too_large = |signal: u8| i32::from(signal) == Signal::XFSZ.as_raw();
-        if matches!(ending, Ending::Signalled(signal) if too_large(signal))
-            || matches!(ending, Ending::Exited(code) if too_large(code.wrapping_sub(128)))
-        {
-            self.hit(Hit::FileSize);
-        }
     }
 
     /// Whether the command has ended, or a limit has been hit that ends the whole sandbox.

@@ -127,11 +127,7 @@ impl Journal {
         errors.extend(self.failure.map(|failure| failure.to_string()));
         errors.append(&mut self.warnings);
         summary.extend(hints);
-        summary.extend(
-            self.connections
-                .into_summary("connections")
-                .chain(self.protected.into_summary("protected paths")),
-        );
+        summary.extend(self.denials.take_summary().chain(self.protected.into_summary("protected paths")));
         let interrupted =
             self.interrupt_typed && reason == "signalled" && i32::from(status) == 128 + Signal::INT.as_raw();
         Outcome { status, reason, errors, summary, held: self.held, interrupted }

@@ -25,8 +25,8 @@ struct Noticed {
     malformed: Option<String>,
 }
 
-/// An init that comes from a snapshot has had its first request. On failure the guest is gone.
-pub(crate) fn await_ready(guest: &Guest, first: Option<&Request>) -> std::result::Result<Ready, BootError> {
+/// An init that comes from a snapshot has had its first requests. On failure the guest is gone.
+pub(crate) fn await_ready(guest: &Guest, first: &[Request]) -> std::result::Result<Ready, BootError> {
     let mut noticed = Noticed::default();
     match prepare(guest, first, &mut noticed) {
         Ok(mut streams) if !streams.is_empty() => {
@@ -42,10 +42,10 @@ pub(crate) fn await_ready(guest: &Guest, first: Option<&Request>) -> std::result
     }
 }
 
-fn prepare(guest: &Guest, first: Option<&Request>, noticed: &mut Noticed) -> Result<Vec<OwnedFd>> {
+fn prepare(guest: &Guest, first: &[Request], noticed: &mut Noticed) -> Result<Vec<OwnedFd>> {
     let step = "start the sandbox";
     // If init has failed already, its reason is waiting to be read.
-    let sent = first.map_or(Ok(()), |first| guest.init.send(first));
+    let sent = first.iter().try_for_each(|request| guest.init.send(request));
     let deadline = Instant::now() + guest.boot_time;
     let mut init = Some(guest.init.as_fd());
     loop {

@@ -9,13 +9,14 @@ mod start_record;
 use std::os::fd::OwnedFd;
 
 use cofferdam_blueprint::{Blueprint, Guards, Spec, environment, narrowing};
+use cofferdam_jail::{Debugging, Enforcement};
 use cofferdam_policy::{Action, AlertRule, defaults};
 use cofferdam_state::State;
 use cofferdam_state::audit::{Copy, Log, Store};
 use cofferdam_state::registry::{Claim, remove_unused};
 use cofferdam_sys::signal::{self, Signal};
 use cofferdam_tiers::{BootError, BootResult, Guest, Tier};
-use cofferdam_wire::init::{Command, Request, Streams};
+use cofferdam_wire::init::{Command, Pipe, Request, Streams};
 use cofferdam_wire::{Failure, Result, Step, random_hex};
 use cofferdam_workspace::DiskWatch;
 
@@ -50,7 +51,7 @@ impl Launch {
     /// Takes over this process's signals. After an error, no command has run. Returns the command's streams too.
     pub fn start(
         spec: Spec,
-        streams: Streams,
+        (streams, pipes): (Streams, Vec<Pipe>),
         source: Option<RestoreSource>,
         oversight: Oversight,
     ) -> Result<(Self, Supervisor, Vec<OwnedFd>)> {
@@ -71,9 +72,9 @@ impl Launch {
         if launch.blueprint.spec.is_long_lived() || launch.blueprint.view.reviews {
             launch.claim = Some(claiming::claim(&mut launch.blueprint, source)?);
         }
-        let (guest, ready) = match launch.boot(tier) {
+        let (guest, ready) = match launch.boot(tier, pipes) {
             Ok(booted) => booted,
-            Err(error) => return Err(launch.record_failure(error, copy)),
+            Err(error) => return Err(name_nesting(launch.record_failure(error, copy))),
         };
         let (supervisor, streams) = launch.supervise(guest, ready, published, feed, copy)?;
         Ok((launch, supervisor, streams))
@@ -135,15 +136,19 @@ impl Launch {
     }
 
     /// Starts the guest, and waits until its init is ready.
-    fn boot(&mut self, tier: Box<dyn Tier>) -> BootResult<(Guest, Ready)> {
+    fn boot(&mut self, tier: Box<dyn Tier>, pipes: Vec<Pipe>) -> BootResult<(Guest, Ready)> {
         let Blueprint { spec, origin, .. } = &self.blueprint;
         let mut guest = tier.boot(&self.blueprint, &self.guards)?;
         self.guards.brief(&mut guest.jail);
         if let Some(observer) = &mut self.observer {
             observer.booted(&mut guest.jail)?;
         }
-        let first = if spec.is_long_lived() { Request::Stay } else { Request::Start(self.command.clone()) };
-        let ready = await_ready(&guest, origin.memory().is_none().then_some(&first))?;
+        let first = match Request::Start(self.command.clone()) {
+            _ if origin.memory().is_some() => Vec::new(),
+            _ if spec.is_long_lived() => vec![Request::Stay],
+            start => vec![Request::Pipes(pipes), start],
+        };
+        let ready = await_ready(&guest, &first)?;
         claiming::forget_saved_changes(&self.blueprint)?;
         Ok((guest, ready))
     }
@@ -263,13 +268,11 @@ impl Launch {
             .layers()
             .fallback
             .as_ref()
-            .filter(|_| !self.blueprint.tier.copies_shares && state.is_first_notice("rlimits"));
+            .filter(|_| !self.blueprint.tier.copies_shares && state.is_first_notice("no-cgroup"));
         let weaker_limits = fallback.map(|cause| {
             format!(
-                "no cgroup is available ({cause}), so the default limits are rlimits: {} of memory for each \
-                 process, and {} processes. This is said once; docs/limits.md has the remedy.",
-                defaults::MEMORY,
-                defaults::PIDS
+                "no cgroup is available ({cause}), so memory is counted a few times a second, and a sandbox can pass its \
+                 limit in between. This is said once; docs/limits.md has the remedy."
             )
         });
         let late = (self.guards.has_layers() && state.is_first_notice("no-gate")).then(|| {
@@ -279,22 +282,41 @@ impl Launch {
     }
 }
 
+/// Inside a sandbox a jail fails at its first step, whose usual remedies are then all wrong.
+fn name_nesting(failure: Failure) -> Failure {
+    let is_filtered = rustix::thread::no_new_privs().unwrap_or(false);
+    if is_filtered && std::env::var_os("COFFERDAM_SANDBOX").is_some() {
+        return Failure::new(
+            "start a sandbox",
+            "this is inside a Cofferdam sandbox already, which refuses new namespaces",
+        )
+        .remedy("run the command directly, or start the sandbox from outside");
+    }
+    failure
+}
+
 pub(crate) fn coverage(guest: &Guest, blueprint: &Blueprint) -> Coverage {
     let (layers, is_guest) = (guest.jail.layers(), guest.virtualizer.is_some());
     Coverage {
-        syscalls: is_guest || guest.jail.sensors.calls.is_some(),
+        syscalls: is_guest && blueprint.debugging() != Debugging::ExceptCalls
+            || guest.jail.sensors.calls.is_some(),
+        debugging: blueprint.debugging(),
+        pids: if blueprint.tier.has_own_kernel {
+            blueprint.tier.copies_shares
+        } else {
+            layers.pids != Enforcement::Rlimit
+        },
         decoys: is_guest && !blueprint.decoys.is_empty() || layers.leases_decoys,
         file_denials: blueprint.audits_files,
     }
 }
 
-/// The host's directories that the sandbox writes to. A microVM writes only to its disk, whose size is fixed.
+/// The host's paths that the sandbox writes to. A microVM writes only to its disk, whose size is fixed.
 pub(crate) fn watch_disks(Blueprint { view, layer, origin, tier, .. }: &Blueprint) -> Result<Vec<DiskWatch>> {
     if tier.copies_shares {
         return Ok(Vec::new());
     }
-    let shares =
-        view.shares.iter().filter(|(path, writable)| **writable && path.is_dir()).map(|(path, _)| path);
+    let shares = view.shares.iter().filter(|(_, writable)| **writable).map(|(path, _)| path);
     // What a snapshot or an earlier start has put in the layer counts too.
     let layer = layer.iter().map(|path| {
         DiskWatch::start(path).map(|watch| {

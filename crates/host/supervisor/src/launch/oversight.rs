@@ -14,6 +14,8 @@ pub struct Oversight {
     pub logs: Option<Store>,
     /// No other command can see or reach the sandbox.
     pub is_unlisted: bool,
+    /// Each new denial goes to standard error at once, in place of the summary.
+    pub tells_denials: bool,
     pub observer: Option<Box<dyn Observer>>,
 }
 

@@ -23,6 +23,10 @@ use crate::watch::{Attempt, Coverage, Sensors};
 
 pub(crate) const TICK: Duration = Duration::from_millis(250);
 
+/// How fast a sandbox is taken to write. Its disk is measured again before it could have reached the limit at this rate.
+const BYTES_PER_MILLISECOND: u64 = 2 << 20;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+
 const FORWARDED: [Signal; 7] =
     [Signal::INT, Signal::TERM, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM, Signal::HUP];
 
@@ -67,6 +71,7 @@ pub(crate) struct Progress {
     pub is_over: bool,
     pub is_frozen: bool,
     last_tick: Option<Instant>,
+    disk_due: Option<Instant>,
     has_idled: bool,
 }
 
@@ -103,7 +108,8 @@ impl Supervisor {
             egress.and_then(|egress| egress.published.source()),
         ];
         let next_tick = *self.progress.last_tick.get_or_insert_with(Instant::now) + TICK;
-        let until = deadline.map_or(next_tick, |time| time.min(next_tick));
+        let disk_due = *self.progress.disk_due.get_or_insert_with(|| Instant::now() + SHORTEST_PAUSE);
+        let until = deadline.into_iter().fold(next_tick.min(disk_due), Instant::min);
         let [is_called, signalled, init, jail, egress, called, denied, knocked] =
             readable(sources, Some(until.saturating_duration_since(Instant::now())))
                 .step("watch the sandbox")?;
@@ -127,6 +133,9 @@ impl Supervisor {
         }
         if jail {
             self.on_jail()?;
+        }
+        if Instant::now() >= disk_due.min(next_tick) {
+            self.check_disks();
         }
         if Instant::now() >= next_tick {
             self.on_tick();
@@ -297,13 +306,20 @@ impl Supervisor {
         Ok(None)
     }
 
-    fn on_tick(&mut self) {
+    fn check_disks(&mut self) {
         let limit = self.journal.disk_limit();
-        if self.disks.iter_mut().any(|disk| disk.exceeds(limit)) {
+        let deleted = || self.guest.jail.measure().map_or(0, |usage| usage.deleted_bytes);
+        if self.disks.iter_mut().any(|disk| disk.exceeds(limit, deleted)) {
             self.disks.clear();
             self.journal.hit(Hit::SharedDisk);
             self.guest.jail.stop();
         }
+        let headroom = self.disks.iter().map(|disk| disk.headroom(limit)).min().unwrap_or(u64::MAX);
+        let pause = Duration::from_millis(headroom / BYTES_PER_MILLISECOND).clamp(SHORTEST_PAUSE, 2 * TICK);
+        self.progress.disk_due = Some(Instant::now() + pause);
+    }
+
+    fn on_tick(&mut self) {
         self.sense();
         self.journal.tick();
         if !std::mem::replace(&mut self.progress.has_idled, true) {

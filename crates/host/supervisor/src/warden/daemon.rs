@@ -57,8 +57,12 @@ pub(crate) fn main() -> io::Result<()> {
 
 fn start(request: StartRequest) -> Result<(Warden, Launch)> {
     let (spec, source) = read_request(request)?;
-    let (mut launch, mut supervisor, _) =
-        Launch::start(spec, cofferdam_wire::init::Streams::PIPES, source, Oversight::default())?;
+    let (mut launch, mut supervisor, _) = Launch::start(
+        spec,
+        (cofferdam_wire::init::Streams::PIPES, Vec::new()),
+        source,
+        Oversight::default(),
+    )?;
     let claim = launch.claim.take().ok_or("it has a command").step("keep the sandbox")?;
     launch.blueprint.origin.release();
     supervisor.journal.keep_news(claim.record.title());

@@ -15,6 +15,7 @@ pub(super) struct Foreground {
     pub relays: Relays,
     /// When the command times out.
     pub deadline: Instant,
+    pub tells_denials: bool,
 }
 
 impl Foreground {
@@ -67,7 +68,7 @@ impl Foreground {
             terminal.release();
         }
         let (own, first) = (std::process::id(), supervisor.guest.jail.layers().pid);
-        supervisor.journal.notifier.say(format!(
+        supervisor.journal.notifier.notes.say(format!(
             "the sandbox is {}; its first process is {first}. Resume it with `kill -USR1 {own}`, \
              or end it with Ctrl-C or `kill {own}`",
             phase.name()

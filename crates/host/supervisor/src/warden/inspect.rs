@@ -29,7 +29,7 @@ fn observe(jail: &Jail) -> Value {
 impl Warden {
     pub(super) fn inspect(&self) -> Result<Value> {
         let guest = &self.supervisor.guest;
-        let Usage { processes, memory_bytes, cpu, scratch_bytes } = guest.jail.measure()?;
+        let Usage { processes, memory_bytes, cpu, scratch_bytes, .. } = guest.jail.measure()?;
         let disk = self
             .claim
             .folder

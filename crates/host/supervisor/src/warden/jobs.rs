@@ -11,7 +11,7 @@ use cofferdam_blueprint::narrowing;
 use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::printable;
 use cofferdam_sys::signal::Signal;
-use cofferdam_wire::init::{Command, Ending, Event, Purpose, Request, Streams};
+use cofferdam_wire::init::{Command, Ending, Event, Pipe, Purpose, Request, Streams};
 use cofferdam_wire::job::{JobEvent, JobId, JobRequest, MAX_JOBS, TERM_GRACE, TERMINATE, Transfer};
 use cofferdam_wire::{Failure, Result, Step, random_hex};
 
@@ -89,8 +89,16 @@ impl Warden {
         client: ClientId,
         exec: Exec,
         streams: Option<Streams>,
+        pipes: Vec<Pipe>,
     ) -> Result<()> {
         let (base, step) = (&launch.command, "run the command");
+        if !pipes.is_empty() && self.supervisor.guest.is_restored {
+            return Err(Failure::new(
+                step,
+                "a sandbox that came from a snapshot's memory takes no further pipes",
+            )
+            .remedy("use standard input, or `cofferdam cp`"));
+        }
         let words = exec.arguments.iter().chain(exec.environment.iter().map(|(_, value)| value));
         if self
             .supervisor
@@ -133,6 +141,12 @@ impl Warden {
                 detached: streams.is_none().then_some(true),
             },
         )?;
+        if self.foreground.is_none() {
+            self.supervisor.journal.forget_told();
+        }
+        if !pipes.is_empty() {
+            self.supervisor.tell(&Request::Pipes(pipes));
+        }
         self.supervisor.tell(&Request::Job(
             id,
             if streams.is_some() { JobRequest::Start(command) } else { JobRequest::Detach(command) },
@@ -236,6 +250,15 @@ impl Warden {
 
     pub(super) fn have_jobs_ended(&self) -> bool {
         self.jobs.values().all(|job| job.is_brief || job.stage == Stage::Over)
+    }
+
+    pub(super) fn tell_commands_of_denials(&mut self) {
+        let mut waiting = self.jobs.values().filter(|job| job.is_command && !job.is_brief).peekable();
+        let lines =
+            if waiting.peek().is_some() { self.supervisor.journal.take_denials() } else { Vec::new() };
+        for job in waiting.filter(|_| !lines.is_empty()) {
+            self.clients.answer(job.client, &ControlResponse::Done(lines.clone()), &[]);
+        }
     }
 
     /// A pause has no line, but its answer still lets a command that has not started give up its turn.

@@ -121,6 +121,7 @@ impl Warden {
             (Some(Event::Suspended), Some(foreground)) => foreground.on_suspended(&self.supervisor)?,
             _ => {}
         }
+        self.tell_denials();
         // An alert is answered before any time, signal or request.
         let verdict = self.supervisor.journal.verdict();
         if verdict == Action::Freeze && is_free {
@@ -145,6 +146,20 @@ impl Warden {
             self.take_request();
         }
         Ok(event)
+    }
+
+    /// Whoever waits for a command hears of each new denial at once.
+    fn tell_denials(&mut self) {
+        let journal = &mut self.supervisor.journal;
+        match &self.foreground {
+            Some(foreground) if foreground.tells_denials => {
+                for line in journal.take_denials() {
+                    journal.notifier.notes.say(line);
+                }
+            }
+            Some(_) => {}
+            None => self.tell_commands_of_denials(),
+        }
     }
 
     fn on_signal(&mut self, signal: Signal) -> Result<()> {
@@ -187,9 +202,9 @@ impl Warden {
     /// Destroys the sandbox, closes its log, and tells every client. Returns what they were told too.
     fn conclude(self, mut launch: Launch, attended: Result<()>) -> (Outcome, ControlResponse) {
         let Self { supervisor, mut claim, clients, foreground, .. } = self;
-        let is_run = foreground.is_some();
+        let (is_run, coverage) = (foreground.is_some(), supervisor.coverage);
         let (mut journal, escape) = launch.conclude(supervisor, &mut claim, attended);
-        let hints = foreground.map(|foreground| run::close(foreground, &launch, &mut journal));
+        let hints = foreground.map(|foreground| run::close(foreground, &launch, &mut journal, coverage));
         let reached = journal.reached.take().unwrap_or_default();
         let mut news = journal.take_alerts();
         let mut outcome = journal.close(&launch.blueprint.spec.command, hints.unwrap_or_default());

@@ -87,7 +87,10 @@ impl Warden {
             Asked::Resume => self.apply(Trigger::Resume).and_then(|()| self.await_keeper()).map(silent),
             Asked::Signal(_) | Asked::Resize(_) if self.phase.is_ending() => Ok(None),
             _ if self.phase.is_ending() => Err(transitions::stopping()),
-            Asked::Exec(exec, streams) => self.exec(launch, client, exec, streams).map(later),
+            Asked::Exec(exec, streams) => self.exec(launch, client, exec, streams, Vec::new()).map(later),
+            Asked::ExecWithPipes(exec, streams, pipes) => {
+                self.exec(launch, client, exec, streams, pipes).map(later)
+            }
             Asked::Transfer(transfer) => self.start_transfer(launch, client, transfer).map(later),
             Asked::Dial(port) => self.dial(client, port).map(later),
             Asked::Signal(number) => Ok(self.steer(client, JobRequest::Signal(number))),

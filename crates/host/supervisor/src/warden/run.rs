@@ -6,7 +6,7 @@ use cofferdam_blueprint::{Spec, narrowing};
 use cofferdam_policy::defaults;
 use cofferdam_state::name_full_disk;
 use cofferdam_state::registry::Claim;
-use cofferdam_stdio::Relays;
+use cofferdam_stdio::{NamedPipes, Relays};
 use cofferdam_wire::init::{Ending, Request};
 use cofferdam_wire::{Result, Step};
 
@@ -16,6 +16,7 @@ use crate::hints;
 use crate::journal::Outcome;
 use crate::launch::{Launch, Oversight, describe};
 use crate::supervise::{self, Supervisor};
+use crate::watch::Coverage;
 
 /// A sandbox with every layer in force, whose command has not started. Dropping it destroys it.
 pub struct Sandbox {
@@ -24,6 +25,7 @@ pub struct Sandbox {
     launch: Launch,
     claim: Claim,
     is_reachable: bool,
+    tells_denials: bool,
 }
 
 /// The folder of a sandbox that can never start again, so its record holds no value of the caller's.
@@ -43,14 +45,23 @@ impl Sandbox {
     pub fn start(spec: Spec, oversight: Oversight) -> Result<Self> {
         let (streams, mode, is_reachable) =
             (cofferdam_stdio::plan(), spec.policy.terminal, !oversight.is_unlisted);
+        let (pipes, tells_denials) =
+            (NamedPipes::find(&spec.command).step("pass in the command's pipes")?, oversight.tells_denials);
         let (mut launch, supervisor, fds) =
-            Launch::start(spec, streams, None, oversight).map_err(name_full_disk)?;
+            Launch::start(spec, (streams, pipes.plan()), None, oversight).map_err(name_full_disk)?;
+        let screen = supervisor.journal.notifier.notes.screen();
         let connect = || {
             let claim = launch.claim.take().map_or_else(|| passing_claim(&launch), Ok)?;
-            Ok((claim, Relays::start(&streams, mode, fds.into_iter()).step("connect the standard streams")?))
+            Ok((
+                claim,
+                Relays::start(&streams, pipes, mode, screen, fds.into_iter())
+                    .step("connect the standard streams")?,
+            ))
         };
         match { connect }() {
-            Ok((claim, relays)) => Ok(Self { supervisor, relays, launch, claim, is_reachable }),
+            Ok((claim, relays)) => {
+                Ok(Self { supervisor, relays, launch, claim, is_reachable, tells_denials })
+            }
             Err(failure) => {
                 supervisor.journal.close_unstarted(&failure);
                 Err(failure)
@@ -65,7 +76,7 @@ impl Sandbox {
 
     /// Runs the command to its end, and destroys the sandbox.
     pub fn run(self) -> Outcome {
-        let Self { supervisor, relays, mut launch, mut claim, is_reachable } = self;
+        let Self { supervisor, relays, mut launch, mut claim, is_reachable, tells_denials } = self;
         let (spec, tier) = (&launch.blueprint.spec, launch.blueprint.tier);
         // A microVM's boot may be slow, and is not the command's time.
         let start = if tier.copies_shares { Instant::now() } else { supervisor.guest.jail.started() };
@@ -75,7 +86,7 @@ impl Sandbox {
 
         let mut warden = Warden::new(supervisor, &launch, claim);
         warden.awaits_listing = is_reachable;
-        warden.foreground = Some(Foreground { relays, deadline: start + timeout });
+        warden.foreground = Some(Foreground { relays, deadline: start + timeout, tells_denials });
         // Any other is listed at its first tick, so that a brief command pays nothing for that.
         if is_expected {
             warden.list_run();
@@ -101,6 +112,7 @@ pub(super) fn close(
     foreground: Foreground,
     launch: &Launch,
     journal: &mut crate::journal::Journal,
+    coverage: Coverage,
 ) -> Vec<String> {
     let relays = foreground.relays;
     journal.interrupt_typed = relays.terminal.as_ref().is_some_and(|terminal| terminal.interrupt_typed());
@@ -109,6 +121,7 @@ pub(super) fn close(
     let mut hints = hints::explain(spec, view, &launch.guards, journal.ending(), &errors);
     if journal.ending() != Some(Ending::Exited(0)) {
         hints.extend(narrowing::hint(&spec.policy));
+        journal.infer_from(&String::from_utf8_lossy(&errors), coverage);
     }
     hints
 }

@@ -167,7 +167,7 @@ impl Warden {
     fn replace(&mut self, Launch { blueprint, guards, rules, .. }: &Launch) -> BootResult<()> {
         let (mut guest, ready) = self.meanwhile(|| {
             let guest = cofferdam_tiers::choose(&blueprint.spec)?.boot(blueprint, guards)?;
-            await_ready(&guest, blueprint.origin.memory().is_none().then_some(&Request::Stay))
+            await_ready(&guest, blueprint.origin.memory().is_none().then_some(Request::Stay).as_slice())
                 .map(|ready| (guest, ready))
         })??;
         let (supervisor, coverage) = (&mut self.supervisor, coverage(&guest, blueprint));

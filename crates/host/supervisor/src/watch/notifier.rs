@@ -6,8 +6,7 @@ use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, SystemTime};
 
 use cofferdam_policy::{Severity, Webhook, printable};
-use rustix::stdio::stderr;
-use rustix::termios::{OutputModes, tcgetattr};
+use cofferdam_stdio::Notes;
 use serde_json::json;
 
 use super::Alert;
@@ -25,7 +24,7 @@ pub(crate) struct Notifier {
     sandbox: String,
     name: Option<String>,
     webhook: Option<Webhook>,
-    printer: Option<(Sender<String>, JoinHandle<()>)>,
+    pub notes: Notes,
     /// The second closes when the thread has ended.
     poster: Option<(Sender<Letter>, Receiver<()>)>,
     /// How many alerts the webhook has yet to accept, and the last reason.
@@ -35,7 +34,7 @@ pub(crate) struct Notifier {
 impl Notifier {
     pub fn new(sandbox: &str, name: Option<String>, webhook: Option<Webhook>) -> Self {
         let undelivered = Arc::new(Mutex::new((0, "it did not answer in time".into())));
-        Self { sandbox: sandbox.into(), name, webhook, printer: None, poster: None, undelivered }
+        Self { sandbox: sandbox.into(), name, webhook, notes: Notes::default(), poster: None, undelivered }
     }
 
     pub fn deliver(&mut self, alert: &Alert) {
@@ -54,26 +53,12 @@ impl Notifier {
                 self.poster.take().or_else(|| start_poster(webhook.clone(), Arc::clone(&self.undelivered)));
             let _ = self.poster.as_ref().map(|(queue, _)| queue.send((alert.severity, body.to_string())));
         }
-        self.say(text);
-    }
-
-    pub fn say(&mut self, text: String) {
-        self.printer = self.printer.take().or_else(|| {
-            let (queue, lines) = mpsc::channel::<String>();
-            Some((queue, spawn(move || lines.iter().for_each(|line| print(&line)))?))
-        });
-        match &self.printer {
-            Some((queue, _)) => drop(queue.send(text)),
-            None => print(&text),
-        }
+        self.notes.say(text);
     }
 
     /// Returns how many alerts the webhook did not take, if any, and why.
     pub fn finish(&mut self) -> Option<(u64, String)> {
-        if let Some((queue, thread)) = self.printer.take() {
-            drop(queue);
-            let _ = thread.join();
-        }
+        self.notes.flush();
         if let Some((queue, ended)) = self.poster.take() {
             drop(queue);
             let _ = ended.recv_timeout(LAST_WAIT);
@@ -85,12 +70,6 @@ impl Notifier {
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> Option<JoinHandle<()>> {
     Builder::new().spawn(work).ok()
-}
-
-fn print(text: &str) {
-    let is_raw = tcgetattr(stderr()).is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
-    let line = format!("cofferdam: {text}{}\n", if is_raw { "\r" } else { "" });
-    let _ = cofferdam_stdio::write_all(stderr(), line.as_bytes());
 }
 
 /// So that a flood of lesser alerts cannot use up the time.

@@ -23,6 +23,8 @@ pub(crate) struct Observation<'a> {
     pub subject: &'a str,
     /// One event, or bytes.
     pub amount: u64,
+    /// A `deny` rule has refused it. Only a rule that the user has made to name it, or to act, counts it.
+    pub is_expected: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -130,6 +132,9 @@ impl Rules {
 
 fn covers(rule: &AlertRule, event: &Observation<'_>) -> bool {
     let is_named = rule.only.iter().any(|key| key == event.key);
+    if event.is_expected && !is_named && rule.action == Action::Log {
+        return false;
+    }
     let is_call = event.trigger.is_about_calls() && (event.trigger != Trigger::Probe || is_named);
     (rule.on == event.trigger || rule.on == Trigger::Syscall && is_call) && (is_named || rule.only.is_empty())
 }
@@ -224,7 +229,8 @@ mod tests {
         let (mut rules, start, mut alerts) =
             (Rules::new(policy.watch.effective_rules().unwrap()), Instant::now(), vec![]);
         for (time, trigger, subject) in events {
-            let event = Observation { trigger, key: &subject, subject: &subject, amount: 1 };
+            let event =
+                Observation { trigger, key: &subject, subject: &subject, amount: 1, is_expected: false };
             alerts.extend(rules.observe(&event, start + Duration::from_millis(time)).1);
             assert!(rules.0.iter().all(|tally| tally.window.len() <= 101));
         }
@@ -260,7 +266,13 @@ mod tests {
     fn a_held_alert_is_due_after_the_pause() {
         let (mut rules, start) =
             (Rules::new(Policy::default().watch.effective_rules().unwrap()), Instant::now());
-        let event = Observation { trigger: Trigger::Mount, key: "mount", subject: "mount", amount: 1 };
+        let event = Observation {
+            trigger: Trigger::Mount,
+            key: "mount",
+            subject: "mount",
+            amount: 1,
+            is_expected: false,
+        };
         assert_eq!([(); 2].map(|()| rules.observe(&event, start).1.len()), [1, 0]);
         assert_eq!(
             [59, 60, 600].map(|time| rules.take_due(start + Duration::from_secs(time)).len()),

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use cofferdam_jail::{Jail, Listener, Waiting};
+use cofferdam_jail::{Debugging, Jail, Listener, Waiting};
 use cofferdam_policy::{Action, AlertRule, Trigger};
 use cofferdam_sys::lease;
 use cofferdam_wire::init::Call;
@@ -24,6 +24,11 @@ pub(crate) struct Coverage {
     pub syscalls: bool,
     pub decoys: bool,
     pub file_denials: bool,
+    /// Whether every refusal of a process or thread is counted.
+    #[serde(skip)]
+    pub pids: bool,
+    #[serde(skip)]
+    pub debugging: Debugging,
 }
 
 impl Coverage {
@@ -36,6 +41,9 @@ impl Coverage {
             Trigger::File => (!self.file_denials).then_some(
                 "file denials cannot be seen without root, Linux 6.15 and the kernel's audit feed",
             ),
+            on if on.is_about_calls() && self.debugging == Debugging::ExceptCalls => {
+                Some("refused system calls cannot be seen on gVisor with --debugger")
+            }
             on => (on.is_about_calls() && !self.syscalls)
                 .then_some("refused system calls cannot be seen, as something else listens to seccomp"),
         }

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use cofferdam_blueprint::{Blueprint, Capabilities, Guards, OwnBinary, Spec, entries};
-use cofferdam_jail::{Entry, Filter, JailPlan, Kind, Launcher};
+use cofferdam_jail::{Debugging, Entry, Filter, JailPlan, Kind, Launcher};
 use cofferdam_wire::{Channel, Result, Step};
 
 use crate::error::BootResult;
@@ -19,6 +19,7 @@ pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     needs_image: false,
     needs_kvm: false,
     has_landlock: true,
+    debugging: Debugging::Allowed,
     has_several_users: true,
     own_binary: OwnBinary::Absent,
 };
@@ -33,6 +34,7 @@ fn plan(blueprint: &Blueprint, guards: &Guards) -> JailPlan {
     let mut plan = JailPlan::closed(cofferdam_init::ROLE, Filter::Workload);
     (plan.uid, plan.gid) = (blueprint.account.uid, blueprint.account.gid);
     plan.manages_packages = plan.uid == 0;
+    plan.debugging = blueprint.debugging();
     plan.entries = entries(blueprint);
     guards.guard(&mut plan.entries, blueprint);
     plan.entries.extend(["/proc/keys", "/proc/cmdline"].map(|path| Entry::new(path, Kind::Hide)));
@@ -62,6 +64,7 @@ impl Tier for Container {
             boot_time: PATIENCE,
             copy_back: None,
             snapshotter: None,
+            is_restored: false,
             is_warm: false,
         })
     }

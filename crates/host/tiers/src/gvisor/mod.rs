@@ -11,7 +11,9 @@ use std::path::{Path, PathBuf};
 use cofferdam_blueprint::{
     Blueprint, Capabilities, Guards, GuestFiles, HOSTNAME, OwnBinary, Program, Spec, entries, host_file,
 };
-use cofferdam_jail::{Access, Ending, Entry, Filter, JailPlan, Kind, Launcher, Resources};
+use cofferdam_jail::{
+    Access, Debugging, Ending, Enforce, Entry, Filter, JailPlan, Kind, Launcher, Resources,
+};
 use cofferdam_state::{State, quoted};
 use cofferdam_wire::{Failure, Result, Step};
 use rustix::process::Signal;
@@ -21,7 +23,7 @@ use self::checkpoint::Checkpointer;
 use crate::error::BootResult;
 use crate::guest::{Guest, Snapshotter, Virtualizer};
 use crate::program::{Given, Invocation, Running, guest_program, launch};
-use crate::resources::PATIENCE;
+use crate::resources::{Amounts, PATIENCE};
 use crate::shim;
 use crate::tier::{JailTemplate, Tier, restore_files};
 
@@ -44,6 +46,7 @@ pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     needs_image: false,
     needs_kvm: false,
     has_landlock: false,
+    debugging: Debugging::ExceptCalls,
     // Its files on the host have one owner.
     has_several_users: false,
     own_binary: OwnBinary::InSandbox,
@@ -53,11 +56,15 @@ struct Gvisor(Launcher);
 
 fn resources(spec: &Spec) -> Resources {
     let mut resources = crate::resources::resources(spec);
-    resources.memory_bytes.iter_mut().for_each(|limit| limit.value += OWN_MEMORY_BYTES);
+    if let Some(limit) = &mut resources.memory_bytes {
+        limit.value += OWN_MEMORY_BYTES;
+        // The guest polls for itself, and kills only the workload. The rlimit is for runsc's own memory.
+        if limit.enforce == Enforce::CgroupOrPolling {
+            limit.enforce = Enforce::CgroupOrRlimit;
+        }
+    }
     // A guest's thread may take a traced process and a thread of runsc's.
     resources.pids.iter_mut().for_each(|limit| limit.value = 2 * limit.value + OWN_THREADS);
-    // The guest's memory is one large file. The guest limits the workload's.
-    resources.file_bytes = u64::MAX >> 1;
     resources
 }
 
@@ -127,7 +134,7 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
         );
     }
     // gVisor has its own.
-    inside.retain(|entry| !entry.path.starts_with("/proc") && !entry.path.starts_with("/dev"));
+    inside.retain(|entry| !["/proc", "/dev", "/sys"].iter().any(|own| entry.path.starts_with(own)));
     let specification = specification(blueprint, &inside, &command, has_helper)?;
     inside.extend(
         ["/proc", "/dev", "/sys"].into_iter().map(|path| Entry::new(path, Kind::Scratch { mode: 0o555 })),
@@ -143,8 +150,14 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
     let mut plan = crate::program::plan(&runsc, "runsc", Filter::Runsc)?;
     (plan.nests, plan.gating) = (true, guards.gating);
     plan.resources = resources(&blueprint.spec);
+    let machine = rustix::system::sysinfo();
+    let memory_bytes =
+        Amounts::of(&blueprint.spec).memory.min(machine.totalram * u64::from(machine.mem_unit));
     plan.entries.extend([
         Entry::new("/proc", Kind::Proc),
+        // runsc gives the guest as much memory as this says. It can mount a /proc only where a whole one is in sight.
+        Entry::new("/proc/meminfo", Kind::Cover(format!("MemTotal: {} kB\n", memory_bytes >> 10).into())),
+        Entry::new("/whole-proc", Kind::Proc),
         Entry::new("/tmp", Kind::Scratch { mode: 0o700 }),
         Entry::new("/state", Kind::Scratch { mode: 0o700 }),
         Entry::new("/bundle/config.json", Kind::File(specification.to_string().into_bytes())),
@@ -243,6 +256,7 @@ impl Tier for Gvisor {
             boot_time: PATIENCE,
             copy_back: None,
             snapshotter: snapshotter.transpose()?,
+            is_restored: blueprint.origin.memory().is_some(),
             is_warm: false,
         })
     }
@@ -264,6 +278,8 @@ fn specification(
     ];
     for Entry { path, kind } in inside {
         let mode = match kind {
+            // runsc restores a snapshot only with the mounts that it had, and not every release's had this one.
+            Kind::Scratch { .. } if path == Path::new("/run") => continue,
             Kind::Host { access: Access::Write, .. } | Kind::Scratch { .. } | Kind::Layered { .. } => "rw",
             Kind::Host { .. } if blueprint.view.shares.contains_key(path) => "ro",
             _ => continue,

@@ -12,7 +12,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use cofferdam_blueprint::{Blueprint, Capabilities, Guards, Origin, OwnBinary, Spec, entries};
-use cofferdam_jail::{Access, Enforce, Entry, Kind, Launcher, Limit, Resources};
+use cofferdam_jail::{Access, Debugging, Enforce, Entry, Kind, Launcher, Limit, Resources};
 use cofferdam_kernel::Kernel;
 use cofferdam_policy::Vmm;
 use cofferdam_state::snapshot::{FILES, sparse};
@@ -49,6 +49,7 @@ pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     needs_image: true,
     needs_kvm: true,
     has_landlock: true,
+    debugging: Debugging::Allowed,
     has_several_users: true,
     own_binary: OwnBinary::InGuest,
 };
@@ -65,8 +66,8 @@ fn resources(spec: &Spec) -> Resources {
         pids: limit(VMM_THREADS),
         cpu_thousandths: shares.map(|value| Limit { value, enforce: Enforce::Cgroup }),
         scratch_bytes: 1 << 20,
-        file_bytes: 0,
         lifetime: Some(amounts.time + BOOT_TIME + COPY_BACK_TIME),
+        ..Resources::default()
     }
 }
 
@@ -202,6 +203,7 @@ impl Tier for Microvm {
             boot_time: BOOT_TIME,
             copy_back: Some(Box::new(copy_back)),
             snapshotter,
+            is_restored: blueprint.origin.memory().is_some(),
             is_warm,
         })
     }

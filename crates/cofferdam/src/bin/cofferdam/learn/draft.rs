@@ -11,7 +11,6 @@ use super::learner::Lessons;
 const START: &str =
     "# Learned by `cofferdam learn` from what a command did. Review it before you rely on it.\nversion = 1\n";
 const MIB: u64 = 1 << 20;
-const NO_CGROUPS: &str = "# This host has no cgroup to enforce these with, so they are left as comments.";
 
 pub(super) struct Draft(DocumentMut);
 
@@ -210,38 +209,28 @@ impl Draft {
         let (minutes, limits) = ((lessons.time.as_secs() * 10).div_ceil(60).max(5), known.limits);
         let mib = |size: Option<Size>| size.map(|size| size.bytes() / MIB);
         let wanted = [
-            ("disk", roomy(written, 4, 256), "MiB", mib(limits.disk), format!("wrote {written} MiB"), true),
+            ("disk", roomy(written, 4, 256), "MiB", mib(limits.disk), format!("wrote {written} MiB")),
             (
                 "timeout",
                 minutes,
                 "m",
                 limits.timeout.map(Timeout::duration).map(|time| time.as_secs() / 60),
                 format!("took {:.1} s", lessons.time.as_secs_f64()),
-                true,
             ),
-            (
-                "memory",
-                roomy(used, 2, 256),
-                "MiB",
-                mib(limits.memory),
-                format!("used up to {used} MiB"),
-                lessons.has_cgroups,
-            ),
+            ("memory", roomy(used, 2, 256), "MiB", mib(limits.memory), format!("used up to {used} MiB")),
             (
                 "pids",
                 roomy(lessons.threads, 4, 64),
                 "",
                 limits.pids.map(|pids| pids.count()),
                 format!("had {} processes and threads", lessons.threads),
-                lessons.has_cgroups,
             ),
         ];
         let needs = [written, lessons.time.as_secs() / 60, used, lessons.threads];
         let is_due =
             |old: Option<u64>, need: u64, amount: u64| old.is_none_or(|old| old < 2 * need && old < amount);
-        let mut suggested = String::new();
         let Some(section) = table(self.0.as_table_mut(), "limits", "# With room to spare.\n") else { return };
-        for ((key, amount, unit, old, seen, is_enforceable), _) in wanted
+        for ((key, amount, unit, _, seen), _) in wanted
             .into_iter()
             .zip(needs)
             .filter(|((_, amount, _, old, ..), need)| is_due(*old, *need, *amount))
@@ -250,15 +239,7 @@ impl Draft {
                 .ok()
                 .filter(|_| unit.is_empty())
                 .map_or_else(|| format!("{amount}{unit}").into(), Value::from);
-            if is_enforceable || old.is_some() {
-                section.insert(key, value.decorated(" ", format!("  # {seen}")).into());
-            } else {
-                suggested += &format!("# {key} = {value}  # {seen}\n");
-            }
-        }
-        let rest = self.0.trailing().as_str().unwrap_or_default().to_owned();
-        if !suggested.is_empty() && !self.to_string().contains(NO_CGROUPS) {
-            self.0.set_trailing(format!("{NO_CGROUPS}\n{suggested}{rest}"));
+            section.insert(key, value.decorated(" ", format!("  # {seen}")).into());
         }
     }
 }

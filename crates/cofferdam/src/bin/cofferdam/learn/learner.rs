@@ -13,7 +13,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use cofferdam_blueprint::Blueprint;
-use cofferdam_jail::{Enforcement, Jail, Listener, call_name};
+use cofferdam_jail::{Jail, Listener, call_name};
 use cofferdam_policy::Destination;
 use cofferdam_supervisor::Observer;
 use cofferdam_sys::wait::readable;
@@ -50,8 +50,6 @@ pub struct Lessons {
     /// To files, pipes and sockets together.
     pub written_bytes: u64,
     pub time: Duration,
-    /// Whether this host could enforce limits on memory and processes.
-    pub has_cgroups: bool,
 }
 
 pub struct Learner {
@@ -70,12 +68,10 @@ impl Learner {
 impl Observer for Learner {
     fn booted(&mut self, jail: &mut Jail) -> Result<()> {
         let Some(listener) = jail.sensors.calls.take() else { return Ok(()) };
-        let layers = jail.layers();
-        let has_cgroups = [layers.memory, layers.pids].iter().all(|how| *how != Enforcement::Rlimit);
-        let init = layers.pid.unsigned_abs();
+        let init = jail.layers().pid.unsigned_abs();
         let work = move || {
             let _ = cofferdam_sys::signal::block_all();
-            Lessons { has_cgroups, ..watch(&listener, init) }
+            watch(&listener, init)
         };
         self.watcher = Some(std::thread::Builder::new().spawn(work).step("start learning")?);
         Ok(())

@@ -1,0 +1,151 @@
+//! The memory limit of a jail that has no cgroup. The keeper counts what the jail's processes use, and kills the largest.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, iter};
+
+use rustix::process::{Signal, pidfd_send_signal};
+
+use crate::report::Resource;
+use crate::usage::Unlinked;
+
+/// How fast a jail is taken to fill memory. The next count comes before it could have reached its limit at this rate.
+const BYTES_PER_MILLISECOND: u64 = 4 << 20;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+/// Looking through every descriptor for memory files costs more than the rest, so it is done only this often.
+const FILE_PAUSE: Duration = Duration::from_secs(1);
+
+pub(crate) struct MemoryWatch {
+    /// The jail's own `/proc`, so that a count costs nothing for the host's other processes.
+    proc: OwnedFd,
+    limit: u64,
+    /// The limit on processes and threads, where that is an rlimit, which tells nobody of its refusals.
+    max_threads: Option<u64>,
+    /// The bytes in memory files, and when they were counted.
+    in_files: (u64, Instant),
+    pub due: Instant,
+}
+
+struct Process {
+    directory: PathBuf,
+    parent: u64,
+    threads: u64,
+    address_space: u64,
+    private: u64,
+    shared: u64,
+}
+
+/// The sum of some rows of a table in `/proc`.
+fn sum(table: &str, names: &[&str]) -> u64 {
+    let rows = table.lines().filter_map(|line| line.split_once(':')).filter(|(name, _)| names.contains(name));
+    rows.filter_map(|(_, value)| value.split_whitespace().next()?.parse::<u64>().ok()).sum()
+}
+
+fn read(path: PathBuf) -> Option<String> {
+    fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+}
+
+impl Process {
+    /// Each page counts whole, however many processes share it.
+    fn read(directory: &Path) -> Option<Self> {
+        // Once the first thread has exited, only the others show the memory.
+        let threads = iter::once(()).flat_map(|()| directory.join("task").read_dir()).flatten().flatten();
+        iter::once(directory.to_owned()).chain(threads.map(|thread| thread.path())).find_map(|directory| {
+            let status = read(directory.join("status")).filter(|status| status.contains("\nVmSize:"))?;
+            Some(Self {
+                directory,
+                parent: sum(&status, &["PPid"]),
+                threads: sum(&status, &["Threads"]),
+                address_space: sum(&status, &["VmSize"]),
+                private: sum(&status, &["RssAnon", "VmSwap"]) << 10,
+                shared: sum(&status, &["RssShmem"]) << 10,
+            })
+        })
+    }
+
+    /// Counts only this process's part of each shared page. The kernel walks the page tables for that.
+    fn apportion(&mut self) {
+        if let Some(table) = read(self.directory.join("smaps_rollup")) {
+            self.private = sum(&table, &["Pss_Anon", "SwapPss"]) << 10;
+            self.shared = sum(&table, &["Pss_Shmem"]) << 10;
+        }
+    }
+}
+
+impl MemoryWatch {
+    pub fn new(proc: OwnedFd, limit: u64, max_threads: Option<u64>) -> Self {
+        let now = Instant::now();
+        Self { proc, limit, max_threads, in_files: (0, now), due: now + SHORTEST_PAUSE }
+    }
+
+    /// Counts if that is due, and returns the limits that are hit. The next count is at most `longest` away.
+    pub fn check(&mut self, scratch_bytes: u64, longest: Duration) -> Vec<Resource> {
+        let start = Instant::now();
+        if start < self.due {
+            return Vec::new();
+        }
+        let top = PathBuf::from(format!("/proc/self/fd/{}", self.proc.as_raw_fd()));
+        let read = |entry: fs::DirEntry| {
+            Some((entry.file_name().to_str()?.parse::<u64>().ok()?, Process::read(&entry.path())?))
+        };
+        let mut all: BTreeMap<_, _> =
+            top.read_dir().into_iter().flatten().flatten().filter_map(read).collect();
+        let threads: u64 = all.values().map(|process| process.threads).sum();
+        if start - self.in_files.1 >= FILE_PAUSE {
+            self.in_files =
+                (Unlinked::count(all.values().map(|process| &process.directory)).in_memory, start);
+        }
+        let mut used = self.used(&all, scratch_bytes);
+        if used > self.limit {
+            forget_borrowers(&mut all);
+            all.values_mut().for_each(Process::apportion);
+            self.in_files =
+                (Unlinked::count(all.values().map(|process| &process.directory)).in_memory, start);
+            used = self.used(&all, scratch_bytes);
+        }
+
+        let mut hits = Vec::new();
+        let weight = |(_, process): &(&u64, &Process)| {
+            process.private + process.shared + Unlinked::count([&process.directory]).in_memory
+        };
+        if used > self.limit
+            && let Some((pid, _)) = all.range(2..).max_by_key(weight)
+            && fs::File::open(top.join(pid.to_string()))
+                .is_ok_and(|process| pidfd_send_signal(process, Signal::KILL).is_ok())
+        {
+            hits.push(Resource::Memory);
+        }
+        hits.extend(self.max_threads.filter(|most| threads >= *most).map(|_| Resource::Pids));
+
+        let pause = match self.max_threads {
+            Some(most) if threads > most / 2 => SHORTEST_PAUSE,
+            _ => Duration::from_millis(self.limit.saturating_sub(used) / BYTES_PER_MILLISECOND),
+        };
+        // Counting takes a fifth of a core at most.
+        self.due = Instant::now() + pause.clamp(SHORTEST_PAUSE, longest).max(4 * start.elapsed());
+        hits
+    }
+
+    fn used(&self, all: &BTreeMap<u64, Process>, scratch_bytes: u64) -> u64 {
+        let (private, shared) = all
+            .values()
+            .fold((0, 0), |(private, shared), process| (private + process.private, shared + process.shared));
+        // Shared memory is often a mapping of those files, which must not count twice.
+        private + shared.max(scratch_bytes + self.in_files.0)
+    }
+}
+
+/// After `vfork`, a child shows all its parent's memory as its own, until it executes a program.
+fn forget_borrowers(all: &mut BTreeMap<u64, Process>) {
+    let size = |process: &Process| (process.address_space, process.private);
+    let is_whole = |process: &Process| {
+        read(process.directory.join("smaps_rollup"))
+            .is_some_and(|table| sum(&table, &["Pss_Anon"]) == sum(&table, &["Anonymous"]))
+    };
+    let borrows =
+        |process: &Process| all.get(&process.parent).map(size) == Some(size(process)) && is_whole(process);
+    let borrowers: Vec<_> = all.iter().filter(|(_, process)| borrows(process)).map(|(pid, _)| *pid).collect();
+    all.retain(|pid, _| borrowers.binary_search(pid).is_err());
+}
