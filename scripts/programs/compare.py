@@ -125,7 +125,7 @@ def main() -> int:
         os.chmod(top, 0o755)
         bench = Bench(Path(top), arguments.binary, sides)
         lacking = {side: bench.lacks(side, programs) for side in sides}
-        print(f"{'':20}" + "".join(f"{side:12}" for side in sides))
+        print(f"{'':24}" + "".join(f"{side:12}" for side in sides))
         for program in programs:
             outside = bench.run("outside", program.script)
             if outside.status != 0 or not outside.output:
@@ -135,9 +135,9 @@ def main() -> int:
                     verdicts[side].append("-")
                 else:
                     verdicts[side].append(judge(program, side, outside, bench.run(side, program.script, program.flags)))
-            print(f"{program.name:20}" + "".join(f"{verdicts[side][-1]:12}" for side in sides), flush=True)
+            print(f"{program.name:24}" + "".join(f"{verdicts[side][-1]:12}" for side in sides), flush=True)
     scores = (f"{found.count('same')}/{len(found) - found.count('-')}" for found in verdicts.values())
-    print(f"{'agree':20}" + "".join(f"{score:12}" for score in scores))
+    print(f"{'agree':24}" + "".join(f"{score:12}" for score in scores))
     return any(verdict.isupper() for side in sides if side in TIERS for verdict in verdicts[side])
 
 

@@ -239,9 +239,13 @@ impl Root {
         // Java and Go find the directory in the table of mounts. On a host that has never mounted cgroup v2, doing so
         // would add a line to every process's list of cgroups.
         let memberships = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        if memberships.lines().any(|line| line.starts_with("0::"))
-            && let Ok(real) = new_filesystem("cgroup2", &[], flags(Access::Read))
-        {
+        let is_mounted = memberships.lines().any(|line| line.starts_with("0::"));
+        let real = match is_mounted.then(|| new_filesystem("cgroup2", &[], flags(Access::Read))).transpose() {
+            // A security module may forbid it.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => None,
+            real => real?,
+        };
+        if let Some(real) = real {
             self.mount(&real, &path)?;
             if self.has_cgroup {
                 return Ok(());

@@ -80,16 +80,7 @@ fn the_system_is_read_only_and_curated(case: &Case) {
     for path in ["/usr/new", "/etc/new", "/new", "/dev/new"] {
         case.sh("", &format!("touch {path}")).fails().says("Read-only file system");
     }
-    for path in [
-        "/etc/shadow",
-        "/etc/ssl/private",
-        "/etc/machine-id",
-        "/etc/ssh",
-        "/root",
-        "/run",
-        "/sys",
-        "/var/log",
-    ] {
+    for path in ["/etc/shadow", "/etc/ssl/private", "/etc/machine-id", "/root", "/var/log"] {
         case.sh("", &format!("test ! -e {path}")).succeeds();
     }
     case.sh("", "cut -d: -f1 /etc/passwd; cat /proc/keys /proc/cmdline").prints("root\nsandbox\nnobody");

@@ -12,13 +12,17 @@ crate::cases![
     cpu[Cgroups, Live],
     private_disk,
     one_large_file,
+    a_file_may_be_longer_than_the_disk_limit,
+    files_with_no_directory_count_too[Live],
     many_files_in_the_workspace[Live],
     time[Shell],
     time_runs_out_while_the_supervisor_is_stopped[Live],
     a_timeout_closes_egress_and_sends_sigterm[Shell],
     a_timeout_can_be_put_off[Shell],
-    without_cgroups_an_asked_limit_stops_the_launch[UserCaller, Live],
-    without_cgroups_the_defaults_are_rlimits [Container, UserCaller],
+    without_cgroups_a_cpu_limit_stops_the_launch[UserCaller, Live],
+    without_cgroups_memory_that_is_used_counts[UserCaller, Live],
+    without_cgroups_memory_that_is_reserved_or_shared_does_not[Container, UserCaller],
+    without_cgroups_the_limit_on_processes_is_named[Container, UserCaller],
     without_cgroups_a_pause_holds_while_it_is_watched[Container, UserCaller],
     alone_in_a_delegated_cgroup[Systemd, Container],
 ];
@@ -89,9 +93,36 @@ fn private_disk(case: &Case) {
 
 fn one_large_file(case: &Case) {
     let script = "head -c 40000000 /dev/zero > file";
-    assert_ne!(case.sh("--disk 32M", script).says("the disk limit is 32MiB").status, 0);
-    assert!(case.workspace.join("file").metadata().unwrap().len() <= 32 << 20);
-    case.sh("--disk 64M", script).succeeds();
+    assert_ne!(
+        case.sh("--disk 32M", &format!("{script}; sleep 60")).says("the disk limit is 32MiB").status,
+        0
+    );
+    case.sh("--disk 64M", &format!("{script}; sleep 1")).succeeds();
+}
+
+/// .NET makes such a file in memory, and databases make them on the disk.
+fn a_file_may_be_longer_than_the_disk_limit(case: &Case) {
+    let script = "import os
+os.ftruncate(os.memfd_create('code'), 2 << 40); file = os.open('sparse', os.O_RDWR | os.O_CREAT); os.truncate('sparse', 1 << 30)
+try: os.posix_fallocate(file, 0, 100 << 20)
+except OSError: print('not reserved')
+os.remove('sparse')";
+    case.python("--disk 32M", script).prints("not reserved");
+    case.python("--disk 256M", script).prints("");
+}
+
+fn files_with_no_directory_count_too(case: &Case) {
+    let write = "head -c 60000000 /dev/zero";
+    case.write("../single", "");
+    for (flags, script) in [
+        ("", format!("exec 3> file; rm file; {write} >&3")),
+        ("--write ../single", format!("{write} > ../single")),
+    ] {
+        case.sh(&format!("--disk 32M {flags}"), &format!("{script}; sleep 60"))
+            .exits(137)
+            .says("the disk limit is 32MiB");
+        case.sh(&format!("--disk 128M {flags}"), &format!("{script}; sleep 1")).succeeds();
+    }
 }
 
 fn many_files_in_the_workspace(case: &Case) {
@@ -154,22 +185,66 @@ fn without_cgroups(case: &Case, flags: &str, script: &str) -> crate::support::Ra
     case.sandbox(flags, &["bash", "-c", script]).env("XDG_RUNTIME_DIR", &case.home).finish()
 }
 
-fn without_cgroups_an_asked_limit_stops_the_launch(case: &Case) {
-    for flags in ["--memory 1G", "--pids 100", "--cpus 1"] {
-        without_cgroups(case, flags, "touch ran").exits(125).says("needs a cgroup");
-    }
-    assert!(!case.has("ran"));
+fn python_without_cgroups(case: &Case, flags: &str, script: &str) -> crate::support::Ran {
+    case.sandbox(flags, &["python3", "-c", script]).env("XDG_RUNTIME_DIR", &case.home).finish()
 }
 
-fn without_cgroups_the_defaults_are_rlimits(case: &Case) {
-    let script = "ulimit -Hd; ulimit -Hu";
-    without_cgroups(case, "", script).prints("8388608\n4097").says("the default limits are rlimits");
-    assert_eq!(case.records("sandbox.start")[0]["layers"]["memory"], "rlimit");
-    assert_eq!(without_cgroups(case, "", script).err, "");
-
+fn without_cgroups_a_cpu_limit_stops_the_launch(case: &Case) {
+    without_cgroups(case, "--cpus 1", "touch ran").exits(125).says("needs a cgroup");
+    assert!(!case.has("ran"));
+    without_cgroups(case, "--memory 32G", "true").succeeds().says("no cgroup is available");
     // A user manager that does not answer is the same as none.
     case.write("../home/systemd/private", "");
-    without_cgroups(case, "", script).prints("8388608\n4097");
+    assert_eq!(without_cgroups(case, "", "true").succeeds().err, "");
+}
+
+fn without_cgroups_memory_that_is_used_counts(case: &Case) {
+    let fill = "data = b'x' * ((60 + size) << 20)";
+    let mut ways = vec![
+        format!("size = 100; {fill}"),
+        format!(
+            "for size in 1, 2, 3:\n if not os.fork(): {fill}; time.sleep(3); os._exit(0)\nassert not any(os.wait()[1] for _ in range(3))"
+        ),
+    ];
+    if !case.tier.is_gvisor() {
+        ways.push(
+            "file = os.memfd_create('m'); [os.write(file, b'x' * (1 << 20)) for _ in range(160)]".into(),
+        );
+        ways.push(format!("size = 0; {fill}; open('/tmp/file', 'wb').write(data)"));
+    }
+    for way in ways {
+        let script = format!("import os, time\n{way}\ntime.sleep(2)");
+        assert_ne!(
+            python_without_cgroups(case, "--memory 96M", &script).says("the memory limit is 96MiB").status,
+            0
+        );
+        assert_eq!(limits_hit(case), ["memory"]);
+        python_without_cgroups(case, "--memory 400M", &script).succeeds().never_says("memory ran out");
+    }
+}
+
+fn without_cgroups_memory_that_is_reserved_or_shared_does_not(case: &Case) {
+    let script = "import mmap, os, subprocess, threading, time
+reserved = mmap.mmap(-1, 1 << 40, flags=mmap.MAP_PRIVATE | 0x4000); data = b'x' * (120 << 20)
+for _ in range(4):
+    if not os.fork(): time.sleep(2); os._exit(0)
+for _ in range(200): subprocess.run('true')
+for _ in range(2000): threading.Thread(target=time.sleep, args=[1]).start()
+assert not any(os.wait()[1] for _ in range(4))";
+    python_without_cgroups(case, "--memory 230M", script).succeeds().never_says("memory ran out");
+    assert_eq!(case.records("sandbox.start")[0]["layers"]["memory"], "polling");
+}
+
+fn without_cgroups_the_limit_on_processes_is_named(case: &Case) {
+    let script = "import threading, time\nfor made in range(1, 40): threading.Thread(target=time.sleep, args=[9], daemon=True).start(); print(made)";
+    assert!(
+        python_without_cgroups(case, "--pids 10", script)
+            .fails()
+            .says("the pids limit is 10")
+            .out
+            .ends_with("\n9\n")
+    );
+    python_without_cgroups(case, "--pids 100", script).succeeds().never_says("pids limit");
 }
 
 fn without_cgroups_a_pause_holds_while_it_is_watched(case: &Case) {

@@ -6,6 +6,7 @@ mod alerts;
 mod cpython;
 mod crashes;
 mod damage;
+mod debugger;
 mod doctor;
 mod egress;
 mod escapes;
@@ -15,6 +16,7 @@ mod full_disk;
 mod git;
 mod grants;
 mod guests;
+mod hints;
 mod hostile;
 mod images;
 mod input;
@@ -42,7 +44,9 @@ mod selftest;
 mod serve;
 mod snapshots;
 mod support;
+mod surroundings;
 mod syscalls;
+mod system;
 mod terminal;
 mod transparent;
 mod turns;
@@ -103,6 +107,10 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("damage", damage::CASES),
     ("released", released::CASES),
     ("input", input::CASES),
+    ("system", system::CASES),
+    ("surroundings", surroundings::CASES),
+    ("debugger", debugger::CASES),
+    ("hints", hints::CASES),
 ];
 
 /// In CI, a skip is a failure unless this page gives its reason.

@@ -10,6 +10,8 @@ crate::cases![
     an_allowed_name_leads_to_the_proxy[Shell],
     real_clients_need_no_settings[HostDirectories, Privilege],
     only_a_named_port_carries_other_protocols[Live],
+    a_named_port_carries_all_but_tls_for_another_name[Live],
+    connections_past_the_proxys_limit_wait,
     no_datagram_leaves[Live],
     many_names_and_connections_work[HostDirectories],
     socks_is_served[Container],
@@ -92,6 +94,51 @@ with contextlib.suppress(OSError): print(b'mock' in s.recv(99))"
     talk("--policy ../secret.toml", 22).says("takes only HTTP");
     assert!(mocks.iter().flat_map(Mock::seen).all(|bytes| bytes.is_empty()));
     talk("--allow a.test:22", 22).prints("True");
+}
+
+fn a_named_port_carries_all_but_tls_for_another_name(case: &Case) {
+    let address = unused_address();
+    let listener = TcpListener::bind((address, 7001)).unwrap();
+    std::thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            std::thread::spawn(move || std::io::copy(&mut &client, &mut &client));
+        }
+    });
+    let script = r"import contextlib, socket, ssl, struct, time
+def hello(name):
+    context, out = ssl._create_unverified_context(), ssl.MemoryBIO()
+    with contextlib.suppress(ssl.SSLWantReadError): context.wrap_bio(ssl.MemoryBIO(), out, server_hostname=name).do_handshake()
+    return out.read()
+def passes(*parts):
+    with socket.create_connection(('a.test', 7001), timeout=20) as s, contextlib.suppress(ConnectionError):
+        for part in parts: s.sendall(part); time.sleep(0.05)
+        return s.makefile('rb').read(len(b''.join(parts))) == b''.join(parts)
+    return False
+messages = [struct.pack('<I', n) + b'x' * (n - 4) for n in (20, 22, 24, 276, 278, 790, 0x1616)] + [bytes([n]) for n in range(20, 25)]
+print(all(map(passes, messages + [hello(None), hello('a.test')])))
+other = hello('b.test')
+fragments = [other[:3] + struct.pack('>H', len(part)) + part for part in (other[5:6], other[6:8], other[8:])]
+disguises = [[other], [other[:1], other[1:7], other[7:]], [b'\x16\x01\x00' + other[3:]], [b'\x15\x03\x01\x00\x02\x01\x5a', other], fragments]
+print(any(passes(*parts) for parts in disguises))";
+    case.python(&format!("--allow a.test:7001 --resolve a.test={address}"), script)
+        .prints("True\nFalse")
+        .says("TLS for another host, b.test");
+}
+
+fn connections_past_the_proxys_limit_wait(case: &Case) {
+    let address = unused_address();
+    let server = "import asyncio, sys
+async def echo(reader, writer): writer.write(await reader.read(1)); await writer.drain(); writer.close()
+async def main(): await asyncio.start_server(echo, sys.argv[1], 7002, backlog=999); print(flush=True); await asyncio.to_thread(sys.stdin.read)
+asyncio.run(main())";
+    let _server = Servers::start(Command::new("python3").args(["-c", server, &address.to_string()]));
+    // All are open before the first is used.
+    let script = "import socket, time
+address = socket.gethostbyname('a.test'); all = [socket.create_connection((address, 7002)) for _ in range(700)]; time.sleep(1)
+for s in all: s.sendall(b'x'); assert s.recv(1) == b'x'; s.close()";
+    case.python(&format!("--allow a.test:7002 --resolve a.test={address}"), script)
+        .succeeds()
+        .never_says("blocked");
 }
 
 fn no_datagram_leaves(case: &Case) {

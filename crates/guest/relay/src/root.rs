@@ -77,7 +77,6 @@ pub(crate) fn enter(setup: &Setup) -> Result<()> {
             Kind::Host { access: Access::Write, .. } => format!("/merged/{index}/top").into(),
             Kind::Host { access: Access::Read, .. } => Path::new(WORK).join(share_path(index)),
             Kind::Host { access: Access::Device, .. } => entry.path.clone(),
-            Kind::Sys => "/sys/devices/system/cpu".into(),
             _ => return Ok(None),
         };
         let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
@@ -85,7 +84,6 @@ pub(crate) fn enter(setup: &Setup) -> Result<()> {
     };
     let trees = setup.entries.iter().map(copy).collect::<Result<Vec<_>>>()?;
     rustix::process::chroot(ROOT).and_then(|()| rustix::process::chdir("/")).step("enter the root")?;
-    mount("sysfs", "sysfs", "/sys", "ro")?;
     for (entry, tree) in setup.entries.iter().zip(trees) {
         add(entry, tree, setup).step(format_args!("set up {}", entry.path.display()))?;
     }
@@ -130,13 +128,13 @@ fn add(entry: &Entry, tree: Option<OwnedFd>, setup: &Setup) -> io::Result<()> {
             }
             Ok(())
         }
-        (Kind::Sys, Some(cpus)) => {
-            let [place, limits] = ["devices/system/cpu", "fs/cgroup"].map(|name| path.join(name));
-            fs::create_dir_all(&place)?;
-            rustix::mount::move_mount(&cpus, "", CWD, &place, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+        // All of it describes the guest, and nothing the host.
+        (Kind::Sys, _) => {
+            mount("sysfs", "sysfs", path, "ro").map_err(io::Error::other)?;
+            let limits = path.join("fs/cgroup");
             cofferdam_sys::process::unshare_cgroup()?;
             mount("cgroup2", "cgroup2", &limits, "").map_err(io::Error::other)?;
-            make_read_only(&place).and_then(|()| make_read_only(&limits))
+            make_read_only(&limits)
         }
         (Kind::Terminals, _) => {
             mount("devpts", "devpts", path, "ptmxmode=666,mode=620").map_err(io::Error::other)

@@ -57,6 +57,7 @@ impl Launch {
     ) -> Result<(Self, Supervisor, Vec<OwnedFd>)> {
         // A caller that ignores it would pass that on, and no child could then be waited for.
         signal::reset(Signal::CHILD);
+        refuse_nesting()?;
         let state = State::locate()?;
         if spec.policy.host.require_patched {
             cofferdam_advisory::require_patched(&state.path)?;
@@ -74,7 +75,7 @@ impl Launch {
         }
         let (guest, ready) = match launch.boot(tier, pipes) {
             Ok(booted) => booted,
-            Err(error) => return Err(name_nesting(launch.record_failure(error, copy))),
+            Err(error) => return Err(launch.record_failure(error, copy)),
         };
         let (supervisor, streams) = launch.supervise(guest, ready, published, feed, copy)?;
         Ok((launch, supervisor, streams))
@@ -146,6 +147,7 @@ impl Launch {
         let first = match Request::Start(self.command.clone()) {
             _ if origin.memory().is_some() => Vec::new(),
             _ if spec.is_long_lived() => vec![Request::Stay],
+            start if pipes.is_empty() => vec![start],
             start => vec![Request::Pipes(pipes), start],
         };
         let ready = await_ready(&guest, &first)?;
@@ -282,17 +284,14 @@ impl Launch {
     }
 }
 
-/// Inside a sandbox a jail fails at its first step, whose usual remedies are then all wrong.
-fn name_nesting(failure: Failure) -> Failure {
-    let is_filtered = rustix::thread::no_new_privs().unwrap_or(false);
-    if is_filtered && std::env::var_os("COFFERDAM_SANDBOX").is_some() {
-        return Failure::new(
-            "start a sandbox",
-            "this is inside a Cofferdam sandbox already, which refuses new namespaces",
-        )
-        .remedy("run the command directly, or start the sandbox from outside");
+/// Inside a sandbox some step of a launch would fail, and its usual remedy would be wrong.
+fn refuse_nesting() -> Result<()> {
+    if std::env::var_os("COFFERDAM_SANDBOX").is_some() && rustix::thread::no_new_privs().unwrap_or(false) {
+        let cause = "this is inside a Cofferdam sandbox already, which refuses new namespaces";
+        return Err(Failure::new("start a sandbox", cause)
+            .remedy("run the command directly, or start the sandbox from outside"));
     }
-    failure
+    Ok(())
 }
 
 pub(crate) fn coverage(guest: &Guest, blueprint: &Blueprint) -> Coverage {
