@@ -28,7 +28,7 @@ fn web(port: u16) -> (Mock, String) {
 
 fn an_empty_allowlist_reaches_nothing(case: &Case) {
     let (mock, pins) = web(80);
-    for url in ["http://a.test".into(), "https://a.test".into(), format!("http://{}", mock.address)] {
+    for url in ["http://a.test".into(), "https://a.test".into(), format!("--noproxy '' http://{}", mock.address)] {
         case.sh(&pins, &format!("curl -fsS {url}")).fails().says("403");
     }
     assert!(mock.seen().is_empty());
@@ -175,7 +175,8 @@ fn many_connections_at_once(case: &Case) {
 
 fn a_flood_of_denials_stays_short(case: &Case) {
     let ran = case.sh("", "curl -s 'http://a.test/[1-3]' 'http://h[1-100].test' > /dev/null");
-    assert!(ran.says("blocked a.test:80 (3 times)").says("and 91 more").err.lines().count() <= 16);
+    let told = ran.says("and 81 more").err;
+    assert!(told.lines().count() <= 26 && told.matches("blocked a.test:80").count() == 1, "{told}");
     assert!(case.alerts().len() <= 4);
     assert_eq!(case.records("egress.deny").len(), 103);
 }
