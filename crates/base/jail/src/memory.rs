@@ -132,6 +132,8 @@ impl MemoryWatch {
         let (private, shared) = all
             .values()
             .fold((0, 0), |(private, shared), process| (private + process.private, shared + process.shared));
+        // With the private directories full, a command that would empty them must still run.
+        let scratch_bytes = scratch_bytes.min(self.limit - (self.limit / 4).min(256 << 20));
         // Shared memory is often a mapping of those files, which must not count twice.
         private + shared.max(scratch_bytes + self.in_files.0)
     }

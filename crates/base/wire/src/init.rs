@@ -22,6 +22,11 @@ pub const RESOLVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
 /// How many look-ups may await their answers.
 pub const MAX_LOOK_UPS: usize = 32;
 
+/// Unless a rule allows it, such a name is the sandbox's own loopback (RFC 6761).
+pub fn is_local_name(name: &str) -> bool {
+    name == "localhost" || name.ends_with(".localhost")
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Start(Command),

@@ -28,7 +28,9 @@ fn web(port: u16) -> (Mock, String) {
 
 fn an_empty_allowlist_reaches_nothing(case: &Case) {
     let (mock, pins) = web(80);
-    for url in ["http://a.test".into(), "https://a.test".into(), format!("--noproxy '' http://{}", mock.address)] {
+    for url in
+        ["http://a.test".into(), "https://a.test".into(), format!("--noproxy '' http://{}", mock.address)]
+    {
         case.sh(&pins, &format!("curl -fsS {url}")).fails().says("403");
     }
     assert!(mock.seen().is_empty());

@@ -79,4 +79,7 @@ fn a_hint_names_all_that_a_program_needs(case: &Case) {
     let script = r#"mkdir ~/tools; cp /bin/dash ~/tools/rare; cd ~/.cargo/bin; chmod +x rustup; ln -s rustup cargo; cd - > /dev/null
         PATH=~/.cargo/bin:~/tools:$PATH; $RUN $($RUN cargo 2>&1 | sed -n 's/.*to show it, add //p') cargo"#;
     case.host(script).prints("built");
+    case.host("PATH=~/tools:$PATH; $CREATE --name box; $CD exec box rare")
+        .exits(127)
+        .says("/tools to `cofferdam create`");
 }

@@ -14,6 +14,8 @@ crate::cases![
     one_large_file,
     a_file_may_be_longer_than_the_disk_limit,
     files_with_no_directory_count_too[Live],
+    terabytes_of_holes_hold_nothing_up[Container],
+    without_cgroups_a_full_directory_can_be_emptied[Container, UserCaller],
     many_files_in_the_workspace[Live],
     time[Shell],
     time_runs_out_while_the_supervisor_is_stopped[Live],
@@ -109,6 +111,26 @@ except OSError: print('not reserved')
 os.remove('sparse')";
     case.python("--disk 32M", script).prints("not reserved");
     case.python("--disk 256M", script).prints("");
+}
+
+fn terabytes_of_holes_hold_nothing_up(case: &Case) {
+    case.sh("", "truncate -s 4T .envrc big").succeeds();
+    case.sh("", "mv big moved; echo > small").succeeds();
+    case.host(
+        "$CD diff; $CD diff --held; $CD undo || true; test ! -e small -a -e moved; rm moved; $CD discard .",
+    )
+    .succeeds();
+    case.sh("--name box --workspace-mode review", "truncate -s 4T big; echo > small").succeeds();
+    case.host(
+        "$CD diff box big; $CD apply box big || true; $CD diff box; $CD apply box || true; test -e small -a ! -e big",
+    )
+    .succeeds();
+}
+
+fn without_cgroups_a_full_directory_can_be_emptied(case: &Case) {
+    case.host("XDG_RUNTIME_DIR=~ $CREATE --name box --memory 64M").succeeds();
+    case.exec("box", "head -c 100000000 /dev/zero > /tmp/file").fails();
+    case.exec("box", "sleep 0.5; rm /tmp/file").succeeds();
 }
 
 fn files_with_no_directory_count_too(case: &Case) {

@@ -1,12 +1,13 @@
 //! What comes in with the caller: the shell, the terminal, the locale, the time zone, and the pipes on the command line.
 
-use crate::support::{Case, Finish, Ran};
+use crate::support::{Case, Finish, Pty, Ran, eventually};
 
 crate::cases![
     the_shell_is_the_callers_or_bash,
     a_terminal_comes_with_its_description[Shell],
     a_locale_that_the_image_lacks_stays_out[Image, Shell],
     a_time_zone_comes_with_its_rules,
+    a_password_is_asked_for_beside_other_input[Container],
     named_pipes_come_in[Shell],
     only_named_pipes_come_in[Container],
     a_server_inside_is_reached_by_any_of_its_addresses,
@@ -54,6 +55,18 @@ fn a_time_zone_comes_with_its_rules(case: &Case) {
     }
 }
 
+fn a_password_is_asked_for_beside_other_input(case: &Case) {
+    let program = "import getpass, sys; print(getpass.getpass().upper(), sys.stdin.read())";
+    let (pty, mut command) = (Pty::open(), case.command(Pty::SESSION, "sh"));
+    let modes = pty.modes();
+    let child = pty.spawn(command.args(["-c", &format!("echo piped | $RUN python3 -c '{program}'")]));
+    pty.expect("Password:");
+    eventually("the echo to go off", || (pty.modes() != modes).then_some(()));
+    pty.press("hunter2\r");
+    pty.expect("HUNTER2 piped");
+    child.finish().succeeds();
+}
+
 fn named_pipes_come_in(case: &Case) {
     let script = r#"inside='cmp $1 $2 && cat $3 > $4 && seq 50000 > ${5#*=}'
         ($START sh -c "$inside" sh <(seq 90000) <(seq 90000) <(echo short) >(cat > one) --to=>(wc -l > two))
@@ -76,8 +89,8 @@ fn only_named_pipes_come_in(case: &Case) {
 fn a_server_inside_is_reached_by_any_of_its_addresses(case: &Case) {
     let script = r#"python3 -m http.server 8000 > /dev/null 2>&1 & until curl -fs localhost:8000 > /dev/null; do sleep 0.2; done
         for host in 0.0.0.0 $(uname -n) 127.0.0.2 127.9.9.9; do curl -so /dev/null -w '%{http_code} ' $host:8000; done
-        python3 -c 'import sys, urllib.request as r; print(*(r.urlopen(f"http://{host}:8000").status for host in sys.argv[1:]))' 0.0.0.0 $(uname -n) 127.0.0.2"#;
-    case.sh("", script).prints("200 200 200 200 200 200 200").never_says("blocked");
+        python3 -c 'import sys, urllib.request as r; print(*(r.urlopen(f"http://{host}:8000").status for host in sys.argv[1:]))' 0.0.0.0 $(uname -n) 127.0.0.2 app.localhost"#;
+    case.sh("", script).prints("200 200 200 200 200 200 200 200").never_says("blocked");
     // An address that a rule names is the host's.
     let mock = crate::support::Mock::start(crate::support::unused_address(), 80);
     case.sh(&format!("--allow {}", mock.address), &format!("curl -s {}", mock.address)).prints("mock");

@@ -8,6 +8,7 @@ crate::cases![
     sys_has_only_the_cpus_and_the_limits[Shell],
     runtimes_size_themselves_by_the_limit[HostDirectories],
     run_is_private[HostDirectories],
+    var_has_the_list_of_packages_and_no_more[HostDirectories],
 ];
 
 /// Runs `script` as the caller, in a mount namespace that root has first changed with `setup`.
@@ -17,23 +18,28 @@ fn in_own_system(case: &Case, setup: &str, script: &str) -> Ran {
 }
 
 fn software_in_opt_runs_and_what_else_is_there_stays_out(case: &Case) {
-    let secrets = "loose data/notes project/notes service/notes private/tool/notes tool-1/.env tool-1/credentials.json \
-        tool-1/conf/server.key tool-1/conf/settings.xml tool-1/.ssh/id";
+    let secrets = "loose data/notes project/notes service/notes private/tool/notes scripts/notes stack/notes cloned/.git/config \
+        tool-1/.env tool-1/credentials.json tool-1/conf/deep/server.key tool-1/conf/settings.xml tool-1/.ssh/id \
+        tool-1/closed tool-1/etc/notes tool-1/current tool-1/secrets/one tool-1/secrets/two";
     let setup = format!(
         "mount -t tmpfs -o mode=755 none /opt; cd /opt
-        for program in tool-1/bin/tool maker/browser/browser project/bin/x service/bin/x private/tool/bin/x cloned/bin/cloned; do
+        for program in tool-1/bin/tool scripts/bin/script stack/backup project/bin/x service/bin/x private/tool/bin/x cloned/bin/cloned; do
             mkdir -p $(dirname $program); echo 'echo ran' > $program; chmod 755 $program; done
+        install -D /bin/echo maker/browser/browser; mkdir tool-1/lib project/.git project/lib service/lib private/tool/lib
         for file in {secrets}; do mkdir -p $(dirname $file); echo hunter2 > $file; done
-        echo setting > tool-1/conf/tool.conf; ln -s tool-1 tool; ln -s /etc/shadow link; mkdir project/.git cloned/.git
-        chown daemon service; chmod 705 private/tool; chmod 704 private; cd - > /dev/null"
+        echo setting > tool-1/conf/tool.conf; ln -s tool-1 tool; ln -s /etc/shadow link; ln -s current tool-1/prod.env
+        chown daemon service; chmod 704 private; chown {} tool-1/closed tool-1/etc; chmod 700 tool-1/closed tool-1/etc; cd - > /dev/null",
+        case.uid
     );
     let script = "PATH=$PATH:/opt/cloned/bin; grep -rl hunter2 /opt 2> /dev/null | wc -l
-        $RUN -q sh -c '/opt/tool/bin/tool; /opt/maker/browser/browser; cloned; cat /opt/tool/conf/tool.conf; echo $(ls /opt)
-            grep -r hunter2 /opt; touch /opt/tool/new 2> /dev/null || echo read-only'
-        $RUN -q --read /opt/tool-1/.env cat /opt/tool-1/.env; $RUN -q --hide /opt/maker ls /opt/maker 2> /dev/null || true";
-    let outside = if case.uid == 0 { 10 } else { 9 };
-    in_own_system(case, &setup, script)
-        .prints(&format!("{outside}\nran\nran\nran\nsetting\ncloned maker tool tool-1\nread-only\nhunter2"));
+        $RUN -q sh -c '/opt/tool/bin/tool; /opt/maker/browser/browser ran; /opt/scripts/bin/script; cloned; cat /opt/tool/conf/tool.conf
+            echo $(ls /opt); grep -r hunter2 /opt; touch /opt/tool/new 2> /dev/null || echo read-only'
+        $RUN -q --read /opt/tool-1/.env --read /opt/tool-1/secrets/one sh -c 'cat /opt/tool-1/.env /opt/tool-1/secrets/*'
+        $RUN -q --hide /opt sh -c 'test ! -e /opt/maker'";
+    let outside = if case.uid == 0 { 18 } else { 17 };
+    in_own_system(case, &setup, script).prints(&format!(
+        "{outside}\nran\nran\nran\nran\nsetting\ncloned maker scripts tool tool-1\nread-only\nhunter2\nhunter2"
+    ));
 }
 
 fn packaged_settings_come_in_and_changed_ones_do_not(case: &Case) {
@@ -78,9 +84,15 @@ fn runtimes_size_themselves_by_the_limit(case: &Case) {
     case.sh("--memory 1G", script).prints("268435456\n1073741824");
 }
 
+fn var_has_the_list_of_packages_and_no_more(case: &Case) {
+    case.sh("", "dpkg-query -Wf '${Status}\\n' bash; for path in log lib/apt cache/debconf mail; do test ! -e /var/$path; done")
+        .prints("install ok installed");
+}
+
 fn run_is_private(case: &Case) {
     assert_ne!(case.host("ls /run").succeeds().out, "");
     for _ in 0..2 {
-        case.sh("", "ls -A /run; echo 1 > /var/run/server.pid; cat /run/server.pid").prints("1");
+        case.sh("", "ls -A /run; flock /var/lock/x echo 1 > /var/run/server.pid; cat /run/server.pid")
+            .prints("lock\n1");
     }
 }

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use cofferdam_wire::ChannelError;
-use cofferdam_wire::init::{Event, MAX_LOOK_UPS, Purpose, RESOLVER};
+use cofferdam_wire::init::{Event, MAX_LOOK_UPS, Purpose, RESOLVER, is_local_name};
 use rustix::event::{Timespec, epoll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
@@ -109,6 +109,7 @@ impl Network {
     pub fn answer(&mut self, ports: &[u16]) {
         if let Some((query, client)) = self.asked.pop_front() {
             let address = (!ports.is_empty()).then(|| self.listen(&query.name, ports)).flatten();
+            let address = address.or(is_local_name(&query.name).then_some(Ipv4Addr::LOCALHOST));
             let _ = self.resolver.send_to(&query.answer(address), client);
         }
     }

@@ -18,7 +18,8 @@ pub(crate) struct Opened {
 }
 
 pub(crate) fn open(streams: &Streams) -> io::Result<Opened> {
-    let (outer, terminal) = streams.terminal.map(open_terminal).transpose()?.unzip();
+    let (outer, terminal) =
+        streams.terminal.map(|wanted| open_terminal(wanted, streams.input)).transpose()?.unzip();
     let mut outside: Vec<_> = outer.into_iter().collect();
     let mut connect = |stream, is_input| match stream {
         Stream::Terminal => terminal.as_ref().ok_or(io::ErrorKind::InvalidInput)?.try_clone(),
@@ -36,7 +37,7 @@ pub(crate) fn open(streams: &Streams) -> io::Result<Opened> {
     Ok(Opened { inside: [input, output, error], outside, terminal })
 }
 
-fn open_terminal(wanted: Terminal) -> io::Result<(OwnedFd, OwnedFd)> {
+fn open_terminal(wanted: Terminal, input: Stream) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let outer = openpt(flags)?;
     unlockpt(&outer)?;
@@ -45,7 +46,8 @@ fn open_terminal(wanted: Terminal) -> io::Result<(OwnedFd, OwnedFd)> {
     let mut modes = tcgetattr(&inner)?;
     modes.input_modes |= InputModes::IUTF8;
     if !wanted.interactive {
-        modes.local_modes -= LocalModes::ECHO;
+        // With other input no key comes until the command turns off the echo, as for a password, or the editing of lines.
+        modes.local_modes.set(LocalModes::ECHO, input == Stream::Pipe);
         modes.output_modes -= OutputModes::OPOST;
     }
     tcsetattr(&inner, OptionalActions::Now, &modes)?;

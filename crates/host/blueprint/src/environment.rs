@@ -14,7 +14,7 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 /// For `no_proxy`: the names and addresses of a server inside. A loopback address that a rule names is the host's.
 fn own_addresses(network: &Network) -> String {
     let named: Vec<_> = network.allow.iter().filter_map(|entry| entry.hosts.address()).collect();
-    let mut own = format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME},{HOSTNAME}.invalid");
+    let mut own = format!("localhost,localhost.,127.0.0.1,::1,0.0.0.0,::,{HOSTNAME},{HOSTNAME}.invalid");
     // Not every client understands a range, so the first few addresses are listed too.
     let others = (2..10).map(|last| Ipv4Addr::new(127, 0, 0, last)).chain([Ipv4Addr::new(127, 0, 1, 1)]);
     own.extend(

@@ -1,7 +1,8 @@
 //! The software in `/opt`. People also keep projects, data and services' secrets there, which stay out.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::DirEntry;
+use std::fs::{self, DirEntry};
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -13,10 +14,17 @@ const MAX_DIRECTORIES: usize = 64;
 const MAX_ENTRIES: usize = 256;
 const MAX_DEPTH: usize = 4;
 
+/// How many directories of a package's settings are looked through. Any further ones are hidden.
+const MAX_SETTINGS_DIRECTORIES: usize = 32;
+
 const SETTINGS_DIRECTORIES: [&str; 3] = ["etc", "conf", "config"];
-const SECRET_WORDS: [&str; 4] = ["credential", "passw", "secret", "token"];
-const SECRET_ENDINGS: [&str; 8] = [".env", ".key", ".pem", ".p12", ".pfx", ".jks", ".keystore", "_rsa"];
-const SECRET_DIRECTORIES: [&str; 6] = [".aws", ".config", ".docker", ".gnupg", ".kube", ".ssh"];
+/// All that is shown of a package that is only scripts, and so may as well be a deployment.
+const SCRIPT_DIRECTORIES: [&str; 4] = ["bin", "sbin", "libexec", "share"];
+const SECRET_WORDS: &str = "credential passw secret token docker-compose";
+const SECRET_ENDINGS: &str =
+    ".env .key .pem .p12 .pfx .jks .keystore .db .sqlite .sqlite3 .sql _rsa _ecdsa _ed25519";
+const SECRET_DIRECTORIES: &str =
+    ".aws .config .docker .gnupg .kube .ssh backup backups certs keys log logs private";
 
 fn list(directory: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     directory.read_dir().into_iter().flatten().flatten()
@@ -31,13 +39,23 @@ fn is_open(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|found| found.is_dir() && found.mode() & 0o001 != 0)
 }
 
-/// Whether an account other than root and the caller owns it, as a service's does.
-fn is_anothers(directory: &Path) -> bool {
+/// Whether an account other than root owns it, so that it is a person's work or a service's. An archive that root has
+/// unpacked may keep an owner that is nobody here.
+fn is_an_accounts(directory: &Path) -> bool {
     let owner = directory.metadata().map_or(0, |directory| directory.uid());
     let has_account =
         |users: String| users.lines().any(|line| line.split(':').nth(2) == Some(&owner.to_string()));
-    ![0, rustix::process::geteuid().as_raw()].contains(&owner)
-        && std::fs::read_to_string("/etc/passwd").is_ok_and(has_account)
+    owner != 0
+        && (owner == rustix::process::geteuid().as_raw()
+            || fs::read_to_string("/etc/passwd").is_ok_and(has_account))
+}
+
+fn is_compiled(entry: &DirEntry) -> bool {
+    let mut magic = [0; 4];
+    !is_directory(entry)
+        && entry.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o001 != 0)
+        && fs::File::open(entry.path()).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && magic == *b"\x7fELF"
 }
 
 /// Each installed package's directory, the links to those, and covers for what in them is named like a secret.
@@ -47,16 +65,21 @@ pub(crate) fn entries(home: Option<&Path>) -> BTreeMap<PathBuf, Kind> {
     for _ in 0..MAX_DIRECTORIES {
         let Some((directory, depth)) = pending.pop_front() else { break };
         let found: Vec<_> = list(&directory).take(MAX_ENTRIES).collect();
-        let is_program = |entry: &DirEntry| {
-            !is_directory(entry)
-                && entry.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o001 != 0)
-        };
         let has = |name: &str| found.iter().any(|entry| entry.file_name() == name);
-        if depth > 0 && (has(".git") || is_anothers(&directory)) {
+        if depth > 0 && (has(".git") || is_an_accounts(&directory)) {
             continue;
         }
-        if depth > 0 && (has("bin") || has("sbin") || found.iter().any(is_program)) {
+        let has_programs = depth > 0 && (has("bin") || has("sbin"));
+        if has_programs
+            && (has("lib")
+                || has("lib64")
+                || list(&directory.join("bin")).take(MAX_ENTRIES).any(|entry| is_compiled(&entry)))
+            || depth > 0 && (has("lib") && has("include") || found.iter().any(is_compiled))
+        {
             packages.push(directory);
+            continue;
+        } else if has_programs {
+            packages.extend(SCRIPT_DIRECTORIES.map(|name| directory.join(name)));
             continue;
         }
         for entry in found.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
@@ -79,7 +102,7 @@ pub(crate) fn entries(home: Option<&Path>) -> BTreeMap<PathBuf, Kind> {
         entries.extend(
             link.canonicalize()
                 .ok()
-                .filter(|target| is_shown(target))
+                .filter(|target| is_shown(target) || is_shown(&target.join("bin")))
                 .map(|target| (link, Kind::Symlink(target))),
         );
     }
@@ -105,22 +128,45 @@ fn on_path() -> Vec<PathBuf> {
     std::env::split_paths(&path).filter(|directory| directory.starts_with(TOP)).filter_map(package).collect()
 }
 
-fn secrets(package: &Path) -> impl Iterator<Item = (PathBuf, Kind)> {
-    let places = SETTINGS_DIRECTORIES
-        .map(|name| package.join(name))
-        .into_iter()
-        .filter(|path| is_open(path))
-        .chain([package.into()]);
-    places.flat_map(|place| list(&place)).filter_map(|entry| {
-        let (name, kind) = (entry.file_name().to_string_lossy().to_lowercase(), entry.file_type().ok()?);
-        if name == "settings.xml" && kind.is_file() {
-            // Maven keeps passwords in it, and refuses an empty one.
-            return Some((entry.path(), Kind::Cover("<settings/>\n".into())));
+/// Covers for what is private, or named like a secret, at a package's top and among its settings.
+fn secrets(package: &Path) -> Vec<(PathBuf, Kind)> {
+    let (mut covers, mut pending) = (Vec::new(), VecDeque::from([package.to_owned()]));
+    let is_git =
+        ["", "config"].map(|name| package.join(".git").join(name)).iter().all(|path| !path.is_symlink());
+    covers.extend(
+        (is_git && is_open(&package.join(".git"))).then(|| (package.join(".git/config"), Kind::Hide)),
+    );
+    for _ in 0..MAX_SETTINGS_DIRECTORIES {
+        let Some(directory) = pending.pop_front() else { break };
+        for entry in list(&directory) {
+            let (name, path) = (entry.file_name().to_string_lossy().to_lowercase(), entry.path());
+            let Ok(found) = entry.metadata() else { continue };
+            let is_secret = SECRET_WORDS.split(' ').any(|word| name.replace("tokeniz", "").contains(word))
+                || SECRET_ENDINGS.split(' ').any(|ending| name.ends_with(ending))
+                || SECRET_DIRECTORIES.split(' ').any(|known| name == known)
+                || name.starts_with('.') && !found.is_dir()
+                || found.mode() & 0o004 == 0
+                || found.is_dir() && !is_open(&path);
+            if is_secret {
+                let target = path
+                    .canonicalize()
+                    .ok()
+                    .filter(|target| target.starts_with(package) && target != package);
+                covers.extend(
+                    target
+                        .filter(|target| target.ancestors().skip(1).all(is_open))
+                        .map(|target| (target, Kind::Hide)),
+                );
+            } else if name == "settings.xml" && found.is_file() {
+                // Maven keeps passwords in it, and refuses an empty one.
+                covers.push((path, Kind::Cover("<settings/>\n".into())));
+            } else if found.is_dir()
+                && (directory != package || SETTINGS_DIRECTORIES.contains(&name.as_str()))
+            {
+                pending.push_back(path);
+            }
         }
-        let is_secret = SECRET_WORDS.iter().any(|word| name.contains(word))
-            || SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending))
-            || SECRET_DIRECTORIES.contains(&name.as_str())
-            || name.starts_with('.') && kind.is_file();
-        (is_secret && !kind.is_symlink()).then(|| (entry.path(), Kind::Hide))
-    })
+    }
+    covers.extend(pending.into_iter().map(|directory| (directory, Kind::Hide)));
+    covers
 }

@@ -62,6 +62,16 @@ const ETC: &[&str] = &[
     "mono",
 ];
 
+/// What packages keep in /var about themselves.
+const VAR: &[&str] = &[
+    "/var/lib/dpkg",
+    "/var/lib/rpm",
+    "/var/lib/pacman/local",
+    "/var/lib/texmf",
+    "/var/cache/man",
+    "/var/cache/fontconfig",
+];
+
 const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 
 /// The sandbox's filesystem, in the order that it is built, before any path in it is guarded.
@@ -69,7 +79,7 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
     let view = &blueprint.view;
     let mut tree: BTreeMap<_, _> = match &blueprint.image {
         Some(image) => [("/".into(), Kind::Image(image.root.clone()))].into(),
-        None => system().chain(view.installed.clone()).collect(),
+        None => system().chain(installed(view)).collect(),
     };
     // Over an image these are the sandbox's to change, so they come back with its other files.
     let is_restored = blueprint.image.is_some()
@@ -79,6 +89,13 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
             Origin::KeptLayer => blueprint.tier.copies_shares,
         };
     tree.extend(identity(blueprint).filter(|_| !is_restored).chain(private(blueprint)));
+    // In a home that has no settings, zsh starts with a questionnaire.
+    if matches!(blueprint.origin, Origin::Fresh)
+        && blueprint.account.shell.ends_with("/zsh")
+        && blueprint.account.image_home.is_none()
+    {
+        tree.insert(view.home.join(".zshrc"), Kind::File(Vec::new()));
+    }
     tree.extend(blueprint.inside.files.iter().map(|Entry { path, kind }| (path.clone(), kind.clone())));
     tree.retain(|path, _| !view.hides(path) && !view.shows(path));
     for (path, &writable) in &view.shares {
@@ -129,6 +146,19 @@ fn home_links(view: &View) -> impl Iterator<Item = (PathBuf, &PathBuf)> {
     shown.filter_map(|path| Some((view.home.join(path.strip_prefix(view.caller_home.as_ref()?).ok()?), path)))
 }
 
+fn installed(view: &View) -> impl Iterator<Item = (PathBuf, Kind)> {
+    view.installed.iter().filter_map(|(path, kind)| {
+        let is_above = view.shares.keys().chain(view.links.keys()).any(|shown| shown.starts_with(path));
+        match kind {
+            // A rollback may come after an upgrade has removed it.
+            Kind::Host { source, .. } if !source.exists() => None,
+            // What is shared beneath a cover needs a place to be mounted.
+            Kind::Hide if is_above => Some((path.clone(), Kind::Scratch { mode: 0o755 })),
+            kind => Some((path.clone(), kind.clone())),
+        }
+    })
+}
+
 fn system() -> impl Iterator<Item = (PathBuf, Kind)> {
     let in_etc: Vec<_> =
         std::fs::read_dir("/etc").into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
@@ -140,7 +170,7 @@ fn system() -> impl Iterator<Item = (PathBuf, Kind)> {
         }
         None => vec![Path::new("/etc").join(pattern)],
     });
-    PROGRAMS.iter().map(PathBuf::from).chain(settings).filter_map(|path| {
+    PROGRAMS.iter().chain(VAR).map(PathBuf::from).chain(settings).filter_map(|path| {
         let source = path.canonicalize().ok()?;
         let kind = if source != path && source.starts_with("/usr") {
             Kind::Symlink(source)
@@ -187,7 +217,12 @@ fn private(Blueprint { account, view, image, .. }: &Blueprint) -> impl Iterator<
         ("/etc/mtab", "/proc/self/mounts"),
     ];
     // An image has its own.
-    let run = [("/run", Kind::Scratch { mode: 0o755 }), ("/var/run", Kind::Symlink("/run".into()))];
+    let run = [
+        ("/run", Kind::Scratch { mode: 0o755 }),
+        ("/run/lock", Kind::Scratch { mode: 0o1777 }),
+        ("/var/run", Kind::Symlink("/run".into())),
+        ("/var/lock", Kind::Symlink("/run/lock".into())),
+    ];
     let device = |path: &&'static str| {
         (*path, Kind::Host { source: path.into(), access: Access::Device, as_owner: false })
     };

@@ -76,6 +76,11 @@ impl Spec {
         if !plan.has("network-namespace") {
             plan.network = cofferdam_jail::Network::Host;
         }
+        // Polling needs a /proc that has only the jail's processes.
+        let can_poll = plan.has("pid-namespace");
+        if let Some(limit) = plan.resources.memory_bytes.as_mut().filter(|_| !can_poll) {
+            limit.enforce = cofferdam_jail::Enforce::CgroupOrRlimit;
+        }
         if !plan.has("limits") {
             plan.resources = cofferdam_jail::Resources {
                 scratch_bytes: 1 << 30,

@@ -174,10 +174,10 @@ impl Relays {
     }
 
     /// Makes the caller's terminal raw if it has come to need it: Cofferdam has been brought to the foreground,
-    /// or a program with other input, such as a pager, has started to wait for single keys.
+    /// or a program with other input, such as a pager, has started to wait for single keys or a password.
     pub fn attend_terminal(&mut self) -> io::Result<()> {
         let modes = self.without_keys.as_ref().and_then(|(inner, _)| tcgetattr(inner).ok());
-        if modes.is_some_and(|modes| !modes.local_modes.contains(LocalModes::ICANON)) {
+        if modes.is_some_and(|modes| !modes.local_modes.contains(LocalModes::ICANON | LocalModes::ECHO)) {
             self.copy_keys()?;
         }
         self.terminal.as_mut().map_or(Ok(()), CallerTerminal::take)

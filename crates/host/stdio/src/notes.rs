@@ -79,6 +79,18 @@ impl Notes {
         self.screen.clone()
     }
 
+    /// As [`Self::say`], and if the line has to wait, the terminal's bell rings meanwhile.
+    pub fn alarm(&mut self, text: String) {
+        let screen = self.screen();
+        let _ = super::spawn(move || {
+            let using = screen.lock();
+            if using.is_taken() && rustix::termios::isatty(stderr()) {
+                let _ = super::write_all(stderr(), b"\x07");
+            }
+        });
+        self.say(text);
+    }
+
     pub fn say(&mut self, text: String) {
         self.printer = self.printer.take().or_else(|| {
             let ((queue, lines), screen) = (channel::<String>(), self.screen());

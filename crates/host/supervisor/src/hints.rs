@@ -13,6 +13,7 @@ use cofferdam_state::quoted;
 use cofferdam_wire::init::Ending;
 
 const MAX_HINTS: usize = 3;
+const SIGSYS: u8 = 31;
 
 /// Version managers: the program, the variable that moves their toolchains, and where those are in a home.
 const MANAGERS: [(&str, &str, &str); 7] = [
@@ -39,10 +40,23 @@ pub(crate) fn explain(
     {
         programs.insert(program.as_ref());
     }
-    let missing = programs.into_iter().filter(|_| spec.policy.image.is_none()).filter_map(|program| {
-        let (unseen, flags) = to_show(program, view)?;
-        Some(format!("{} is on the host but not in the sandbox; to show it, add {flags}", quoted(&unseen)))
+    let has_host = spec.policy.image.is_none();
+    let mut missing: BTreeSet<_> =
+        programs.into_iter().filter(|_| has_host).filter_map(|program| of_program(program, view)).collect();
+    // These are the caller's own words, so they may name any file.
+    let named = spec.command.iter().skip(1).map(Path::new).filter(|path| {
+        has_host
+            && path.starts_with("/opt")
+            && path.exists()
+            && !(view.shows(path) || view.is_installed(path) || view.hides(path))
     });
+    if ending != Some(Ending::Exited(0)) {
+        missing.extend(named.map(|path| unseen(path, &format!("--read {}", quoted(path)))));
+    }
+    let is_32_bit =
+        matches!(ending, Some(Ending::Signalled(SIGSYS))) || ending == Some(Ending::Exited(128 + SIGSYS));
+    let refused = is_32_bit
+        .then(|| "a program was killed by SIGSYS, as a 32-bit one is at its first system call".into());
 
     let refusals: Vec<_> = errors
         .lines()
@@ -67,7 +81,22 @@ pub(crate) fn explain(
     let repository = repository.map(|top| {
         format!("the repository starts above the workspace; to show it, add --workspace {}", quoted(top))
     });
-    missing.take(MAX_HINTS).chain(locked.take(MAX_HINTS)).chain(repository).collect()
+    missing
+        .into_iter()
+        .take(MAX_HINTS)
+        .chain(locked.take(MAX_HINTS))
+        .chain(repository)
+        .chain(refused)
+        .collect()
+}
+
+fn unseen(path: &Path, flags: &str) -> String {
+    format!("{} is on the host but not in the sandbox; to show it, add {flags}", quoted(path))
+}
+
+/// For a sandbox with no image, what it lacks to run `program`.
+pub(crate) fn of_program(program: &Path, view: &View) -> Option<String> {
+    to_show(program, view).map(|(path, flags)| unseen(&path, &flags))
 }
 
 /// Whether `line` holds `name`, and not only as the end of a longer relative path.
@@ -78,13 +107,15 @@ fn names(line: &str, name: &str, anywhere: bool) -> bool {
     })
 }
 
-/// The name in a complaint from a shell, `env` or `make`. Only a bare name counts, so a workload cannot have
+/// The name in a complaint from a shell, `env`, `make`, Python or Node. Only a bare name counts, so a workload cannot have
 /// Cofferdam recommend a directory that is not on the caller's PATH.
 fn missing_command(line: &str) -> Option<&str> {
     let line = line.trim_end();
     let by_tool = line.contains("env: ") || line.starts_with("make");
     let rest = (line.strip_suffix(": command not found").or_else(|| line.strip_suffix(": not found")))
-        .or_else(|| line.strip_suffix(": No such file or directory").filter(|_| by_tool))?;
+        .or_else(|| line.strip_suffix(": No such file or directory").filter(|_| by_tool))
+        .or_else(|| line.strip_prefix("FileNotFoundError: "))
+        .or_else(|| line.strip_suffix(" ENOENT").filter(|_| line.contains("spawn")))?;
     Some(rest.rsplit(' ').next()?.trim_matches(['\'', '‘', '’'])).filter(|name| !name.contains('/'))
 }
 

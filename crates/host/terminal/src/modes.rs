@@ -98,6 +98,8 @@ impl Modes {
         let has_any = |modes: &[u16]| modes.iter().any(|mode| self.private.contains(mode));
         match self.private.contains(&CURSOR) {
             _ if self.is_on_alternate_screen() || has_any(&MOUSE) => Drawing::FullScreen,
+            // A pager asks for the cursor keys and not for pastes, where a shell's prompt asks for both.
+            _ if has_any(&[1]) && !has_any(&[2004]) => Drawing::FullScreen,
             true if has_any(&KEYS) => Drawing::FullScreen,
             true => Drawing::WithoutCursor,
             false => Drawing::Lines,

@@ -70,7 +70,7 @@ impl fmt::Display for Hold {
                 "it cannot be read, or lies too deep; fix its permissions or its place, in the sandbox or on the host"
             }
             Self::TooLarge => {
-                "with it the changes are larger than --disk; name it in `diff` and `apply`, or copy it out with `cofferdam cp`"
+                "with it the changes are larger than --disk; unless it is mostly holes, name it in `diff` and `apply`, or else copy it out with `cofferdam cp`"
             }
             Self::ChangedSince => "it has changed since the sandbox wrote it; name it in `undo --overwrite` to put it back anyway",
             Self::OnlyCopy => "the sandbox moved it here, and there is no other copy; undo its old path too, or if you have edited it, move it back",

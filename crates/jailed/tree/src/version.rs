@@ -137,7 +137,8 @@ pub struct Found {
 impl Found {
     pub fn at(tree: &Tree, path: &Path) -> Self {
         let unreadable = Self { version: Version::Unreadable, stat: None };
-        Self::read(tree, path, |file, size| Content::of(file.take(size))).unwrap_or(unreadable)
+        let found = Self::read(tree, path, |file, size| Content::of(file.take(size)));
+        found.ok().filter(|found| found.version != Version::TooLarge).unwrap_or(unreadable)
     }
 
     /// `take` is given a regular file and its size. Only its errors are errors here.
@@ -163,6 +164,7 @@ impl Found {
                 Ok((file, stat)) => {
                     (Version::file(stat.st_mode, take(file, stat.st_size.unsigned_abs())?), stat)
                 }
+                Err(Errno::FBIG) => (Version::TooLarge, stat),
                 Err(errno) => return failed(errno),
             },
             _ => (Version::Special, stat),
@@ -171,6 +173,9 @@ impl Found {
     }
 }
 
+/// A file with more holes than this is never read. They cost a sandbox nothing, and may be terabytes.
+const MAX_HOLE_BYTES: i64 = 32 << 30;
+
 /// Opens a regular file. Anything that has just taken its place is stale, and a pipe does not block.
 pub fn open_file(tree: &Tree, path: &Path) -> rustix::io::Result<(File, Stat)> {
     let file = match tree.reach(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY) {
@@ -178,6 +183,9 @@ pub fn open_file(tree: &Tree, path: &Path) -> rustix::io::Result<(File, Stat)> {
         opened => opened?,
     };
     let stat = fstat(&file)?;
+    if stat.st_size - stat.st_blocks.saturating_mul(512) > MAX_HOLE_BYTES {
+        return Err(Errno::FBIG);
+    }
     let is_file = FileType::from_raw_mode(stat.st_mode).is_file();
     is_file.then(|| (file.into(), stat)).ok_or(Errno::STALE)
 }

@@ -10,7 +10,7 @@ use super::{Hit, Journal, Lines, MAX_LINES};
 use crate::watch::Coverage;
 
 const TRACING: &str =
-    "blocked ptrace: debuggers, strace and LeakSanitizer trace other processes; to permit it, add --debugger";
+    "blocked ptrace: debuggers, strace and LeakSanitizer trace other processes; to permit it, ";
 const TRACING_CALLS: &str =
     "blocked ptrace: on gVisor no tracer may stop at system calls, as strace does; use another tier";
 const NESTING: &str = "blocked a sandbox inside this one: a program asked for namespaces of its own; turn its sandbox off, as \
@@ -66,10 +66,16 @@ impl Journal {
 
     pub(super) fn explain_call(&mut self, Call { number, class }: Call) {
         match class {
-            Class::Trace if call_name(number) == "ptrace" => self.denials.add(TRACING.into()),
+            Class::Trace if call_name(number) == "ptrace" => self.explain_tracing(),
             Class::Namespace => self.denials.add(NESTING.into()),
             _ => {}
         }
+    }
+
+    fn explain_tracing(&mut self) {
+        let remedy =
+            if self.news.is_some() { "create the sandbox with --debugger" } else { "add --debugger" };
+        self.denials.add(format!("{TRACING}{remedy}"));
     }
 
     /// Where a refusal cannot be seen, the last words of a command that failed are the only sign of it.
@@ -80,12 +86,18 @@ impl Journal {
                 && errors.lines().any(|line| line.to_lowercase().contains(what) && is_refusal(line))
         };
         match coverage.debugging {
-            Debugging::Refused if complains_of("ptrace") => self.denials.add(TRACING.into()),
+            // On gVisor it finds a tracer there already, and makes no call.
+            Debugging::Refused if complains_of("ptrace") || errors.contains("does not work under ptrace") => {
+                self.explain_tracing();
+            }
             Debugging::ExceptCalls if complains_of("ptrace") => self.denials.add(TRACING_CALLS.into()),
             _ => {}
         }
         if complains_of("namespace") {
             self.denials.add(NESTING.into());
+        }
+        if errors.contains("fallocate") && errors.contains("Disk quota exceeded") {
+            self.warn(self.explain(Hit::Reservation));
         }
         if !coverage.pids
             && !self.hits.contains(&Hit::Pids)

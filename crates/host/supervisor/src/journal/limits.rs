@@ -15,6 +15,7 @@ pub(crate) enum Hit {
     Time,
     /// The private directories are full.
     Scratch,
+    Reservation,
     SharedDisk,
     GuestDisk,
 }
@@ -80,6 +81,7 @@ impl Journal {
                 ("memory", text(memory), "the private directories, which are in memory, filled up")
             }
             Hit::Scratch => ("disk", text(disk), "the private directories filled up"),
+            Hit::Reservation => ("disk", text(disk), "room on the disk could not be reserved"),
             Hit::GuestDisk => ("disk", text(disk), "the guest's disk filled up"),
             Hit::SharedDisk => {
                 ("disk", text(disk), "the command wrote too much to the host's disk, and was killed")

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 
 use cofferdam_tiers::Escape;
 use cofferdam_wire::Result;
-use cofferdam_wire::init::{Purpose, Request};
+use cofferdam_wire::init::{Purpose, Request, is_local_name};
 
 use super::Supervisor;
 use crate::egress::Egress;
@@ -45,10 +45,12 @@ impl Supervisor {
     pub(super) fn on_look_up(&mut self, name: &str) {
         let ports = self.egress.as_mut().filter(|egress| !egress.is_stopped).map(|egress| {
             egress.marks_in(name).iter().for_each(|mark| self.journal.leak(mark, name, 0));
-            egress
-                .look_up(name)
-                .inspect_err(|refusal| self.journal.refused_look_up(name, refusal))
-                .unwrap_or_default()
+            egress.look_up(name).unwrap_or_else(|refusal| {
+                if !is_local_name(name) {
+                    self.journal.refused_look_up(name, &refusal);
+                }
+                Vec::new()
+            })
         });
         self.tell(&Request::Ports(ports.unwrap_or_default()));
     }

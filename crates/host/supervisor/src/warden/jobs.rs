@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use cofferdam_blueprint::narrowing;
+use cofferdam_blueprint::{Blueprint, narrowing};
 use cofferdam_events::Event as LogEvent;
 use cofferdam_policy::printable;
 use cofferdam_sys::signal::Signal;
@@ -36,6 +36,8 @@ pub(super) struct Job {
     /// When it goes on to its next stage.
     deadline: Option<Instant>,
     stage: Stage,
+    /// What to say if it cannot be executed.
+    hint: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,7 +52,7 @@ enum Stage {
 
 impl Job {
     fn brief(client: ClientId) -> Self {
-        Self { client, is_brief: true, is_command: false, deadline: None, stage: Stage::Running }
+        Self { client, is_brief: true, is_command: false, deadline: None, stage: Stage::Running, hint: None }
     }
 }
 
@@ -128,9 +130,19 @@ impl Warden {
             programs: base.programs.clone(),
         };
         let deadline = exec.timeout.and_then(|time| Instant::now().checked_add(time));
+        let Blueprint { spec, view, .. } = &launch.blueprint;
+        let program = command.arguments.first().filter(|_| spec.policy.image.is_none() && !spec.is_served);
+        let hint = program.and_then(|program| crate::hints::of_program(program.as_ref(), view));
         let id = self.admit(
             step,
-            Job { client, is_brief: streams.is_none(), is_command: true, deadline, stage: Stage::Running },
+            Job {
+                client,
+                is_brief: streams.is_none(),
+                is_command: true,
+                deadline,
+                stage: Stage::Running,
+                hint,
+            },
         )?;
         let words: Vec<_> = command.arguments.iter().map(|word| word.to_string_lossy().into()).collect();
         self.record_start(
@@ -324,6 +336,8 @@ impl Warden {
                 lines.extend(
                     narrowing::hint(&self.claim.record.policy).filter(|_| ending != Ending::Exited(0)),
                 );
+                let hint = job.hint.filter(|_| matches!(ending, Ending::NotStarted(_)));
+                lines.extend(hint.map(|hint| hint + " to `cofferdam create`"));
                 (ControlResponse::Ended { ending, is_late, lines }, Some(status))
             }
             JobEvent::Failed(cause) => (

@@ -53,7 +53,7 @@ impl Notifier {
                 self.poster.take().or_else(|| start_poster(webhook.clone(), Arc::clone(&self.undelivered)));
             let _ = self.poster.as_ref().map(|(queue, _)| queue.send((alert.severity, body.to_string())));
         }
-        self.notes.say(text);
+        if alert.severity >= Severity::High { self.notes.alarm(text) } else { self.notes.say(text) }
     }
 
     /// Returns how many alerts the webhook did not take, if any, and why.

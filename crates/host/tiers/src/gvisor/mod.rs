@@ -278,8 +278,8 @@ fn specification(
     ];
     for Entry { path, kind } in inside {
         let mode = match kind {
-            // runsc restores a snapshot only with the mounts that it had, and not every release's had this one.
-            Kind::Scratch { .. } if path == Path::new("/run") => continue,
+            // runsc restores a snapshot only with the mounts that it had, and not every release's had these.
+            Kind::Scratch { .. } if path.starts_with("/run") => continue,
             Kind::Host { access: Access::Write, .. } | Kind::Scratch { .. } | Kind::Layered { .. } => "rw",
             Kind::Host { .. } if blueprint.view.shares.contains_key(path) => "ro",
             _ => continue,

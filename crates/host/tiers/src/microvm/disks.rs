@@ -19,6 +19,7 @@ use crate::program::{Given, Invocation, Running, launch};
 
 /// For the filesystem's own structures.
 const SLACK_BYTES: u64 = 2 << 20;
+const MAX_COMPRESSION: u64 = 64;
 const INODE_BYTES: u64 = 256;
 const BYTES_PER_INODE: u64 = 16 << 10;
 
@@ -35,8 +36,13 @@ impl Baseline {
     /// Measures a file or tree, and if `remember` records it too.
     fn add(&mut self, top: &Path, remember: bool) -> io::Result<()> {
         let mut add = |path: PathBuf, stat: &Stat| {
-            let data =
-                if FileType::from_raw_mode(stat.st_mode).is_dir() { 0 } else { stat.st_size.unsigned_abs() };
+            // Holes take no room in the copy, though what a filesystem has compressed does.
+            let most = (stat.st_blocks.unsigned_abs() + 8).saturating_mul(512 * MAX_COMPRESSION);
+            let data = if FileType::from_raw_mode(stat.st_mode).is_dir() {
+                0
+            } else {
+                stat.st_size.unsigned_abs().min(most)
+            };
             (self.bytes, self.files) =
                 (self.bytes.saturating_add(data.next_multiple_of(4096) + 4096), self.files + 1);
             self.stamps.extend(remember.then(|| (path.into(), Stamp::of(stat))));
