@@ -61,6 +61,10 @@ events! {
     RequestDeny "egress.deny" { host: String, port: u16, reason: &'static str, method: String, path: String }
     LookupDeny "egress.deny" { host: String, port: u16, reason: &'static str, lookup: bool }
     EgressGrant "egress.grant" { rule: Rule, until: String }
+    EgressAsk "egress.ask" { host: String, port: u16 }
+    EgressAnswer "egress.answer" { host: String, port: u16, answer: String, by: &'static str }
+    LoginRefresh "login.refresh" { file: String, new: bool }
+    SshSign "ssh.sign" { host: String, allowed: bool }
     EgressRevoke "egress.revoke" { rule: Rule }
     EgressExpire "egress.expire" { rule: Rule }
     EgressRules "egress.rules" {} + { allow: Vec<Entry>, deny: Vec<Entry> }

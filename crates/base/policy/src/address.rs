@@ -28,6 +28,14 @@ const SPECIAL_V6: &[([u16; 2], u32)] = &[
     ([0x3fff, 0], 20),     // documentation
 ];
 
+/// Whether `address` is in a range for a company's own network. Loopback and a cloud's metadata service are not.
+pub fn is_internal(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_private(),
+        IpAddr::V6(address) => address.is_unique_local() && address.segments()[..2] != [0xfd00, 0xec2],
+    }
+}
+
 /// Whether an allowed name may lead to `address` without being pinned to it.
 pub fn is_public(address: IpAddr) -> bool {
     match address {

@@ -16,6 +16,10 @@ impl Layers {
         Ok(())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn finish(mut self) -> Result<Policy, String> {
         self.0.remove("extends");
         let policy: Policy = self.0.try_into().map_err(text)?;

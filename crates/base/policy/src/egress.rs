@@ -50,6 +50,7 @@ pub struct Egress {
     deny: Index,
     pins: HashMap<String, IpAddr>,
     with_secrets: Vec<Host>,
+    internal: Vec<Rule>,
     allows_public_hosts: bool,
 }
 
@@ -81,6 +82,7 @@ impl Egress {
             deny: index(&network.deny),
             pins: network.resolve.iter().map(|pin| (pin.name.clone(), pin.address)).collect(),
             with_secrets: network.secrets.iter().map(|secret| secret.host.clone()).collect(),
+            internal: network.internal.clone(),
             allows_public_hosts: false,
         }
     }
@@ -107,6 +109,36 @@ impl Egress {
     pub fn check_denied(&self, destination: &Destination) -> Result<(), Refusal> {
         let entry = self.denies(destination).find(|entry| entry.requests.is_none());
         entry.map_or(Ok(()), |entry| Err(Refusal::Denied(entry.to_string())))
+    }
+
+    /// Whether an allowed name may lead to this address without being pinned to it.
+    pub fn may_resolve(&self, host: &Host, address: IpAddr) -> bool {
+        crate::is_public(address)
+            || crate::is_internal(address) && self.internal.iter().any(|rule| rule.covers_host(host))
+    }
+
+    /// Whether only a rule is missing. What is denied or private is never a question for the user.
+    pub fn may_ask(&self, destination: &Destination) -> bool {
+        let address = match &destination.host {
+            Host::Name(name) => self.pins.get(name).copied(),
+            Host::Address(address) => Some(*address),
+        };
+        let is_denied = |address| {
+            self.check_denied(&Destination { host: Host::Address(address), port: destination.port }).is_err()
+        };
+        matches!(
+            self.decide(destination),
+            Err(Refusal::HostNotAllowed | Refusal::PortNotAllowed | Refusal::Expired)
+        ) && destination.rule().address().is_none_or(crate::is_public)
+            && !address.is_some_and(is_denied)
+    }
+
+    /// The ports that a refused name gets, so that a connection to one can become a question.
+    pub fn ports_to_ask_about(&self, host: &Host) -> Vec<u16> {
+        WELL_KNOWN_PORTS
+            .into_iter()
+            .filter(|port| self.may_ask(&Destination { host: host.clone(), port: *port }))
+            .collect()
     }
 
     pub fn has_request_rules(&self, destination: &Destination) -> bool {
@@ -306,6 +338,39 @@ mod tests {
         assert_eq!(egress.decide(&at("a.test:22")).unwrap().route, Route::LookUp("a.test".into()));
         for target in ["b.test", "10.0.0.1", "127.0.0.1:5432", "[::ffff:169.254.169.254]", LOOPBACK_NAME] {
             assert!(egress.decide(&at(target)).is_err(), "{target}");
+        }
+    }
+
+    #[test]
+    fn nothing_denied_or_private_is_asked_about() {
+        let egress =
+            egress("allow = ['a.test']\ndeny = ['b.test', '10.0.0.9']\nresolve = ['c.test=10.0.0.9']");
+        for target in ["a.test:22", "d.test", "1.1.1.1"] {
+            assert!(egress.may_ask(&at(target)), "{target}");
+        }
+        for target in [
+            "a.test",
+            "b.test",
+            "c.test",
+            "10.0.0.1",
+            "127.0.0.1:80",
+            "localhost",
+            "[fe80::1]",
+            LOOPBACK_NAME,
+        ] {
+            assert!(!egress.may_ask(&at(target)), "{target}");
+        }
+    }
+
+    #[test]
+    fn an_internal_name_leads_to_a_private_network_and_no_further() {
+        let egress = egress("internal = ['a.test']");
+        let leads = |name, address: &str| egress.may_resolve(&at(name).host, address.parse().unwrap());
+        assert!(leads("a.test", "10.0.0.1") && leads("a.test", "fd12::1") && !leads("b.test", "10.0.0.1"));
+        for address in
+            ["127.0.0.1", "169.254.169.254", "100.100.100.200", "fd00:ec2::254", "::1", "::ffff:10.0.0.1"]
+        {
+            assert!(!leads("a.test", address), "{address}");
         }
     }
 

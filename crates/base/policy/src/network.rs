@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use crate::destination::Destination;
 use crate::entry::Entry;
 use crate::host::Host;
+use crate::login::{Login, SecretSource};
 use crate::policy_path::PolicyPath;
 use crate::rule::{Pin, Rule};
-use crate::text::{InvalidValue, text_value};
+use crate::text::{InvalidValue, keywords, text_value};
 use crate::units::Size;
 
 /// Egress. Nothing is reachable unless it is allowed here.
@@ -23,10 +24,20 @@ pub struct Network {
     pub allow: Vec<Entry>,
     /// Hosts or requests that are refused whatever `allow` says. No port means every port.
     pub deny: Vec<Entry>,
+    /// What becomes of a connection that no rule allows.
+    pub on_deny: OnDeny,
+    /// Allowed names that may lead to a private network's addresses, as a company's mirror does.
+    pub internal: Vec<Rule>,
     /// Names pinned to an address, which may be a private one.
     pub resolve: Vec<Pin>,
     /// Variables of the caller's that the proxy puts into requests to one host.
     pub secrets: Vec<Secret>,
+    /// Where their values come from, in place of the variables.
+    pub secret_from: Vec<SecretSource>,
+    /// Logins whose real tokens stay outside.
+    pub logins: Vec<Login>,
+    /// Hosts for which SSH may use the caller's SSH agent.
+    pub ssh: Vec<Rule>,
     /// Ports inside that the host's loopback leads to.
     pub publish: Vec<Publish>,
     /// A proxy to go through.
@@ -42,6 +53,11 @@ pub struct Network {
     /// How much the sandbox may send in all.
     pub max_upload: Option<Size>,
 }
+
+keywords!(
+    /// With `ask`, a connection that no rule allows waits while the user decides.
+    OnDeny, "a choice", { Refuse = "refuse", Ask = "ask" }
+);
 
 /// `NAME@HOST`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,8 +9,11 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::home::Home;
+use crate::login::Source;
 use crate::network::Network;
 use crate::policy_path::PolicyPath;
+use crate::profile::Profile;
 use crate::text::{InvalidValue, keywords, text_value};
 use crate::units::{Cpus, Pids, Size, Timeout};
 use crate::watch::Watch;
@@ -42,6 +45,9 @@ pub struct Policy {
     /// Policies that this one adds to and overrides, relative to its own directory.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub extends: Vec<PolicyPath>,
+    /// Profiles that this one adds to and overrides, by name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub profiles: Vec<String>,
     /// The tier.
     #[serde(default)]
     pub isolation: Isolation,
@@ -65,6 +71,8 @@ pub struct Policy {
     #[serde(default)]
     pub files: Files,
     #[serde(default)]
+    pub home: Home,
+    #[serde(default)]
     pub env: Environment,
     #[serde(default)]
     pub network: Network,
@@ -78,6 +86,8 @@ pub struct Policy {
     pub watch: Watch,
     #[serde(default)]
     pub host: HostRequirements,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
 }
 
 /// What the host must be for a sandbox to start.
@@ -171,6 +181,9 @@ impl Default for Policy {
             limits: Limits::default(),
             watch: Watch::default(),
             extends: Vec::new(),
+            profiles: Vec::new(),
+            home: Home::default(),
+            profile: None,
             syscalls: Syscalls::default(),
             programs: Programs::default(),
             host: HostRequirements::default(),
@@ -200,8 +213,20 @@ impl Policy {
     /// Makes every path on the host absolute.
     pub fn anchor(&mut self, base: &Path, home: Option<&Path>) -> Result<(), InvalidValue> {
         let Files { read, write, hide } = &mut self.files;
-        let lists = [read, write, hide, &mut self.extends, &mut self.network.upstream_ca];
-        lists.into_iter().flatten().try_for_each(|path| path.anchor(base, home))
+        let lists =
+            [read, write, hide, &mut self.extends, &mut self.network.upstream_ca, &mut self.home.caches];
+        let of_profile =
+            self.profile.iter_mut().flat_map(|profile| [&mut profile.places, &mut profile.settings]);
+        let secrets = self.network.secret_from.iter_mut().filter_map(|secret| match &mut secret.source {
+            Source::File(path) => Some(path),
+            _ => None,
+        });
+        lists
+            .into_iter()
+            .chain(of_profile)
+            .flatten()
+            .chain(secrets)
+            .try_for_each(|path| path.anchor(base, home))
     }
 
     pub fn schema() -> schemars::Schema {

@@ -51,3 +51,30 @@ impl fmt::Display for PolicyPath {
 }
 
 text_value!(PolicyPath, "a path in quotes");
+
+/// A path in a home, relative to its top.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HomePath(pub PathBuf);
+
+impl FromStr for HomePath {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let PolicyPath(path) = text.strip_prefix("~/").unwrap_or(text).parse()?;
+        if !path.components().all(|part| matches!(part, std::path::Component::Normal(_))) {
+            return Err(InvalidValue::new(
+                text,
+                "is not in a home; write a path without `..`, such as `.config/tool`",
+            ));
+        }
+        Ok(Self(path.components().collect()))
+    }
+}
+
+impl fmt::Display for HomePath {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.display().fmt(formatter)
+    }
+}
+
+text_value!(HomePath, "a path in quotes, relative to the home");

@@ -36,6 +36,12 @@ impl Rule {
         if let Host::Address(address) = self.host { Some(address) } else { None }
     }
 
+    /// The one host and port that it names, with `port` where it has none.
+    pub fn destination(&self, port: u16) -> Option<crate::Destination> {
+        (!self.subdomains)
+            .then(|| crate::Destination { host: self.host.clone(), port: self.port.unwrap_or(port) })
+    }
+
     /// Whatever the port.
     pub fn covers_host(&self, host: &Host) -> bool {
         match (&self.host, host) {

@@ -19,6 +19,7 @@ pub const PROXY_PORT: u16 = 61080;
 
 /// Where init answers DNS queries.
 pub const RESOLVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
+pub const SSH_SOCKET: &str = "/dev/shm/.ssh-agent";
 /// How many look-ups may await their answers.
 pub const MAX_LOOK_UPS: usize = 32;
 
@@ -55,6 +56,8 @@ pub enum Request {
     Wake,
     /// The next command has these too. Their outer ends come after those of its standard streams.
     Pipes(Vec<Pipe>),
+    /// Before `Start` or `Stay`: listen at [`SSH_SOCKET`], and send each connection as a [`Purpose::SshAgent`] stream.
+    ListenForSsh,
 }
 
 impl Message for Request {
@@ -106,6 +109,7 @@ pub enum Purpose {
     /// For the [`Request::Dial`] with this ticket.
     Inbound(u32),
     Transfer(JobId),
+    SshAgent,
 }
 
 /// A system call that the workload's filter refused.

@@ -14,6 +14,7 @@ pub struct DiskWatch {
     free_at_start: u64,
     free_at_walk: u64,
     written: u64,
+    is_uncounted: bool,
     left_out: Option<&'static str>,
 }
 
@@ -27,6 +28,7 @@ impl DiskWatch {
             free_at_start: free,
             free_at_walk: free,
             written: 0,
+            is_uncounted: false,
             left_out: None,
         })
     }
@@ -46,6 +48,12 @@ impl DiskWatch {
         watch
     }
 
+    /// As [`Self::counting_all`], but the walk waits for the first check, and so does not delay a start.
+    #[must_use]
+    pub fn counting_all_later(self) -> Self {
+        Self { since: (0, 0), is_uncounted: true, ..self }
+    }
+
     /// How much more could be written before [`Self::exceeds`] has to look again.
     pub fn headroom(&self, limit: u64) -> u64 {
         let lost = self.free_at_start.saturating_sub(free_bytes(&self.top).unwrap_or(0));
@@ -56,6 +64,10 @@ impl DiskWatch {
     /// `deleted` measures the files that are still open and have no name.
     pub fn exceeds(&mut self, limit: u64, deleted: impl FnOnce() -> u64) -> bool {
         let Ok(free) = free_bytes(&self.top) else { return false };
+        if std::mem::take(&mut self.is_uncounted) {
+            self.written = self.walk();
+            (self.free_at_start, self.free_at_walk) = (free + self.written, free);
+        }
         // Space that others free must not become the sandbox's to fill.
         self.free_at_start = self.free_at_start.max(free);
         self.free_at_walk = self.free_at_walk.max(free);

@@ -4,6 +4,7 @@ pub mod load;
 pub mod options;
 pub mod paths;
 pub mod print;
+pub mod profiles;
 pub mod server;
 
 /// A command's exit status, or the error that makes it 125.

@@ -5,11 +5,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::paths::absolute;
 use cofferdam_policy::{Layers, MAX_FILE_BYTES, ParseError, Policy};
 use cofferdam_state::caller_home;
 use cofferdam_wire::{Failure, Step};
-
-use crate::paths::absolute;
 
 const MAX_FILES: usize = 32;
 
@@ -45,9 +44,14 @@ struct Loader {
 }
 
 pub fn load(path: &Path) -> Result<Loaded, Box<dyn Error>> {
-    let mut loader = Loader::default();
+    load_over(Layers::default(), path)
+}
+
+/// The file adds to `layers`, and overrides them.
+pub(crate) fn load_over(layers: Layers, path: &Path) -> Result<Loaded, Box<dyn Error>> {
+    let mut loader = Loader { layers, ..Loader::default() };
     let own = loader.add(path)?;
-    let policy = if own.extends.is_empty() {
+    let policy = if loader.layers.is_empty() {
         own
     } else {
         loader.layers.finish().step(format_args!("combine {} with what it extends", path.display()))?
@@ -76,6 +80,14 @@ impl Loader {
         let (bytes, whole) = (read_policy(path)?, absolute(path)?);
         let mut policy = Policy::parse(&bytes).map_err(|error| Fault { file: path.into(), error })?;
         policy.anchor(whole.parent().unwrap_or(Path::new("/")), caller_home().as_deref())?;
+        if policy.profile.is_some() {
+            return Err(Failure::new(
+                format_args!("read {}", path.display()),
+                "only a profile can have `[profile]`",
+            )
+            .remedy("move the file to your profiles, and name it with --profile; docs/profiles.md says where")
+            .into());
+        }
         self.open.push(whole.canonicalize().unwrap_or_else(|_| whole.clone()));
         self.files.push(whole);
         for parent in &policy.extends {
@@ -104,7 +116,7 @@ impl Loader {
             }
         }
         self.done.extend(self.open.pop());
-        if !policy.extends.is_empty() || !self.open.is_empty() {
+        if !policy.extends.is_empty() || !self.open.is_empty() || !self.layers.is_empty() {
             self.layers.add(&bytes, &policy).step(format_args!("read {}", path.display()))?;
         }
         Ok(policy)

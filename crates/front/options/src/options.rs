@@ -1,17 +1,19 @@
 //! The flags that make up a policy, and the file that they start from.
 
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, PossibleValue, TypedValueParser};
 use cofferdam_policy::{
-    Action, Cpus, Entry, Files, InvalidValue, Isolation, Limits, Pids, Pin, Policy, PolicyPath, Publish,
-    Rule, Size, Terminal, Timeout, Variable, Vmm, WorkspaceMode,
+    Action, Cpus, Entry, Files, InvalidValue, Isolation, Layers, Limits, OnDeny, Pids, Pin, Policy,
+    PolicyPath, Publish, Rule, SecretSource, Size, Source, Terminal, Timeout, Variable, Vmm, WorkspaceMode,
+    WorkspacePath,
 };
 
-use crate::load::{Loaded, load};
-use crate::paths::{absolute, path};
+use crate::load::{Loaded, load, load_over};
+use crate::paths::{absolute, path, typed_path};
+use crate::profiles::Written;
 
 /// Parses as the type does, and gives completions the words to offer.
 #[derive(Clone)]
@@ -43,6 +45,9 @@ pub struct PolicyOptions {
     /// A TOML policy, which the other flags add to or override
     #[arg(long, value_name = "FILE", value_parser = path())]
     pub policy: Option<PathBuf>,
+    /// Add a profile, such as node or github; `cofferdam profile ls` lists them
+    #[arg(long, value_name = "NAME")]
+    pub profile: Vec<String>,
     /// The tier: container, gvisor or microvm [default: container]
     #[arg(long, value_name = "TIER", hide_possible_values = true)]
     #[arg(value_parser = Words("container gvisor microvm", str::parse::<Isolation>))]
@@ -77,6 +82,12 @@ pub struct PolicyOptions {
     /// Hide a path inside what is shown; a pattern is refused
     #[arg(long, value_name = "PATH", help_heading = "Files", value_parser = path())]
     pub hide: Vec<PathBuf>,
+    /// Let changes to a protected path of the workspace reach the host
+    #[arg(long, value_name = "PATH", help_heading = "Files")]
+    unprotect: Vec<WorkspacePath>,
+    /// Keep the sandbox's home under this name [default: a fresh one]
+    #[arg(long, value_name = "NAME", help_heading = "Files", value_parser = cofferdam_state::check_name)]
+    home: Option<String>,
 
     /// Set a variable, or pass in yours
     #[arg(long, value_name = "NAME[=VALUE]", help_heading = "Environment")]
@@ -92,6 +103,16 @@ pub struct PolicyOptions {
     /// Give the sandbox a placeholder for $NAME, which the proxy fills in for that host
     #[arg(long, value_name = "NAME@HOST", help_heading = "Network")]
     secret: Vec<String>,
+    /// Take a secret's value from file:PATH or command:CMD, in place of $NAME
+    #[arg(long, value_name = "NAME=SOURCE", help_heading = "Network")]
+    secret_from: Vec<String>,
+    /// Let SSH to this host use your SSH agent, which stays outside
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Network")]
+    ssh: Vec<Rule>,
+    /// What a connection that no rule allows gets: refuse, or ask in `cofferdam watch` [default: refuse]
+    #[arg(long, value_name = "CHOICE", help_heading = "Network", hide_possible_values = true)]
+    #[arg(value_parser = Words("refuse ask", str::parse::<OnDeny>))]
+    pub on_deny: Option<OnDeny>,
     /// Reach a port inside from the host's loopback
     #[arg(long, value_name = "[HOSTPORT:]PORT", help_heading = "Network")]
     publish: Vec<Publish>,
@@ -136,11 +157,56 @@ pub struct PolicyOptions {
 impl PolicyOptions {
     /// The policy in effect, with absolute paths.
     pub fn resolve(self) -> Result<Policy, Box<dyn Error>> {
-        self.resolve_with_files().map(|loaded| loaded.policy)
+        self.resolve_in(None).map(|loaded| loaded.policy)
     }
 
-    pub fn resolve_with_files(self) -> Result<Loaded, Box<dyn Error>> {
-        let Loaded { mut policy, files } = self.policy.as_deref().map(load).transpose()?.unwrap_or_default();
+    /// The policy's file over its profiles and those of the flags.
+    fn load(&self) -> Result<(Loaded, Vec<Written>), Box<dyn Error>> {
+        let alone = self.policy.as_deref().map(load).transpose()?.unwrap_or_default();
+        let (mut profiles, mut layers) = (Vec::<Written>::new(), Layers::default());
+        let mut wanted: std::collections::VecDeque<_> =
+            self.profile.iter().chain(&alone.policy.profiles).cloned().collect();
+        while let Some(name) = wanted.pop_front() {
+            if profiles.iter().all(|known| known.name != name) {
+                let profile = Written::read(&name)?;
+                if !profile.policy.extends.is_empty() {
+                    return Err(format!(
+                        "the profile {name} cannot have `extends`; name other profiles in `profiles`"
+                    )
+                    .into());
+                }
+                wanted.extend(profile.policy.profiles.iter().cloned());
+                profiles.push(profile);
+            }
+        }
+        // One that is named earlier overrides those after it.
+        for profile in profiles.iter().rev() {
+            layers.add(&profile.bytes, &profile.policy)?;
+        }
+        let mut loaded = match &self.policy {
+            _ if profiles.is_empty() => alone,
+            Some(path) => load_over(layers, path)?,
+            None => Loaded { policy: layers.finish()?, files: Vec::new() },
+        };
+        loaded.policy.profiles = profiles.iter().map(|profile| profile.name.clone()).collect();
+        loaded.files.extend(profiles.iter().filter_map(|profile| profile.file.clone()));
+        Ok((loaded, profiles))
+    }
+
+    /// With no `workspace`, that is the current directory.
+    pub fn resolve_in(self, workspace: Option<&Path>) -> Result<Loaded, Box<dyn Error>> {
+        let (Loaded { mut policy, files }, profiles) = self.load()?;
+        policy.home.name = self.home.or(policy.home.name);
+        policy.workspace.unprotect.extend(self.unprotect);
+        policy.network.on_deny = self.on_deny.unwrap_or(policy.network.on_deny);
+        policy.network.ssh.extend(self.ssh);
+        for text in &self.secret_from {
+            let mut secret: SecretSource = text.parse()?;
+            if let Source::File(path) = &mut secret.source {
+                path.0 = absolute(&typed_path(path.0.clone().into())?)?;
+            }
+            policy.network.secret_from.push(secret);
+        }
         policy.isolation = self.isolation.unwrap_or(policy.isolation);
         policy.workspace.mode = self.workspace_mode.unwrap_or(policy.workspace.mode);
         policy.vmm = self.vmm.or(policy.vmm);
@@ -181,6 +247,13 @@ impl PolicyOptions {
             for path in paths {
                 list.push(PolicyPath(absolute(&path)?.components().collect()));
             }
+        }
+        let untrusted = cofferdam_blueprint::untrusted(&policy, workspace);
+        for profile in &profiles {
+            profile.add_found(&mut policy, &untrusted)?;
+        }
+        for host in policy.network.ssh.iter().filter_map(|rule| rule.destination(22)) {
+            policy.network.allow.push(host.to_string().parse()?);
         }
         cofferdam_blueprint::check_hidden(&policy)?;
         Ok(Loaded { policy, files })

@@ -59,7 +59,13 @@ fn serve(host: &Host) -> Result<Ending, ChannelError> {
     let children = Signals::watch(&[Signal::CHILD]).map_err(failed("watch for exits"))?;
     let egress = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT)).map_err(failed("listen for egress"))?;
     let mut network = Network::start().map_err(failed("start the resolver"))?;
-    let (first, pipes) = receive(host)?;
+    let (first, pipes) = match receive(host)? {
+        (Request::ListenForSsh, _) => {
+            network.listen_for_ssh().map_err(failed("listen for SSH"))?;
+            receive(host)?
+        }
+        other => other,
+    };
     let main = match first {
         Request::Start(command) => match start(host, command, &pipes, egress.into())? {
             Ok(main) => Some(main),

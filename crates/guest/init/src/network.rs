@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use cofferdam_wire::ChannelError;
-use cofferdam_wire::init::{Event, MAX_LOOK_UPS, Purpose, RESOLVER, is_local_name};
+use cofferdam_wire::init::{Event, MAX_LOOK_UPS, Purpose, RESOLVER, SSH_SOCKET, is_local_name};
 use rustix::event::{Timespec, epoll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
@@ -23,6 +24,7 @@ const MAX_LISTENERS: usize = 600;
 /// Also listened on, so that a connection to the wrong one of them is refused aloud.
 const USUAL_PORTS: [u16; 3] = [22, 80, 443];
 const RESOLVER_KEY: u64 = 0;
+const SSH_KEY: u64 = 1;
 
 struct Name {
     name: String,
@@ -38,6 +40,7 @@ pub(crate) struct Network {
     /// The most recently asked for is last.
     names: VecDeque<Name>,
     next_address: u32,
+    ssh: Option<UnixListener>,
 }
 
 /// A server of the workload's that asks to share the port may then listen on every address too.
@@ -65,7 +68,16 @@ impl Network {
             asked: VecDeque::new(),
             names: VecDeque::new(),
             next_address: FIRST_ADDRESS,
+            ssh: None,
         })
+    }
+
+    pub fn listen_for_ssh(&mut self) -> io::Result<()> {
+        // A snapshot may have brought an old one.
+        let _ = std::fs::remove_file(SSH_SOCKET);
+        let listener = self.ssh.insert(UnixListener::bind(SSH_SOCKET)?);
+        listener.set_nonblocking(true)?;
+        Ok(epoll::add(&self.ready, listener, epoll::EventData::new_u64(SSH_KEY), epoll::EventFlags::IN)?)
     }
 
     /// `None` while the host has look-ups to answer first.
@@ -79,6 +91,10 @@ impl Network {
         match events.pop().map(|event| event.data.u64()) {
             None => Ok(()),
             Some(RESOLVER_KEY) => self.read_query(host),
+            Some(SSH_KEY) => match self.ssh.as_ref().map(UnixListener::accept) {
+                Some(Ok((client, _))) => host.send_with(&Event::Stream(Purpose::SshAgent), &[client.as_fd()]),
+                _ => Ok(()),
+            },
             Some(key) => self.accept(host, key).unwrap_or(Ok(())),
         }
     }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use cofferdam_image::Image;
 use cofferdam_jail::{Access, Debugging, Entry, Kind};
 use cofferdam_proxy::Configuration;
+use cofferdam_state::homes::Home;
 use cofferdam_state::snapshot::Restoring;
 use cofferdam_state::{Marks, State, state_directory};
 use cofferdam_wire::Result;
@@ -57,6 +58,9 @@ pub struct Blueprint {
     pub image: Option<Image>,
     pub account: Account,
     pub view: View,
+    /// If it is a lasting one.
+    pub home: Option<Home>,
+    pub(crate) caches: Vec<(PathBuf, Kind)>,
     pub(crate) surroundings: Surroundings,
     /// Where the sandbox has the host's programs.
     pub(crate) packaged: Option<Packaged>,
@@ -82,6 +86,14 @@ impl Blueprint {
             .collect()
     }
 
+    /// The lasting home, as the directory that a gate replays a guest's changes to. Nothing in it is protected.
+    pub fn home_gate(&self) -> Result<Option<Entry>> {
+        let Some(home) = self.home.as_ref().filter(|_| self.tier.copies_shares) else { return Ok(None) };
+        let held = cofferdam_state::held::Held::prepare(&self.state, &home.files())?;
+        let gate = cofferdam_jail::Gated { released: vec!["".into()], ..crate::guards::gate(self, &held) };
+        Ok(Some(Entry::new(home.files(), Kind::Gated(gate.into()))))
+    }
+
     pub fn debugging(&self) -> Debugging {
         if self.spec.policy.debugger { self.tier.debugging } else { Debugging::Refused }
     }
@@ -91,6 +103,9 @@ impl Blueprint {
         match () {
             () if !self.spec.is_long_lived() => {
                 Err("only a long-lived sandbox has snapshots; start one with `cofferdam create`")
+            }
+            () if self.view.has_lasting_home => {
+                Err("a rollback cannot take back what is in a lasting home; create it without --home")
             }
             () if self.view.has_writable_share() => Err(
                 "the sandbox writes to the host's own files, which a rollback must never rewrite; create it with \
@@ -107,6 +122,16 @@ impl Blueprint {
         state: State,
         mut marks: Marks,
     ) -> Result<Self> {
+        let network = &spec.policy.network;
+        let is_personal =
+            spec.policy.home.name.is_some() || !network.ssh.is_empty() || !network.logins.is_empty();
+        if spec.is_served && (is_personal || network.on_deny == cofferdam_policy::OnDeny::Ask) {
+            return Err(cofferdam_wire::Failure::new(
+                "start a tenant's sandbox",
+                "a lasting home, a login, --ssh and --on-deny ask are one user's own",
+            )
+            .remedy("take them out of the server's policy"));
+        }
         let open = |name: &str| cofferdam_image::Store::open(&state_directory("images")?)?.get(name);
         let image = spec.policy.image.as_deref().map(open).transpose()?;
         let account = Account::resolve(spec.policy.user.as_deref(), image.as_ref(), spec.is_served)?;
@@ -119,16 +144,24 @@ impl Blueprint {
             account.image_home.as_deref().or(served_home),
             image_directory.filter(|path| path.starts_with('/')),
         )?;
+        let home = crate::home::open(&spec, &view)?;
+        // A guest's changes come back by their paths on the host.
+        if let Some(home) = home.as_ref().filter(|_| tier.copies_shares) {
+            view.home = home.files();
+            view.directory = if view.workspace.is_some() { view.directory } else { home.files() };
+        }
         let decoys = if spec.policy.watch.decoys { decoys::place(&view, image.as_ref()) } else { Vec::new() };
         let repositories = crate::git::repositories(&view);
         view.unseen_worktrees = crate::git::unseen_worktrees(&repositories, &view);
         let (proxy, mut inside, masks) =
-            secrets::prepare(&spec, &id, image.as_ref(), &mut marks, &repositories)?;
+            secrets::prepare(&spec, &id, (image.as_ref(), &view, home.as_ref()), &mut marks, &repositories)?;
         if spec.is_served {
             inside.files.extend(service_entries(tier, image.as_ref())?);
         }
         let (audits_files, layer, origin) = (false, None, Origin::Fresh);
-        Ok(Self {
+        let mut blueprint = Self {
+            home,
+            caches: Vec::new(),
             surroundings: Surroundings::find(image.as_ref()),
             packaged: image.is_none().then(Packaged::open).flatten(),
             id,
@@ -146,7 +179,9 @@ impl Blueprint {
             masks,
             layer,
             origin,
-        })
+        };
+        blueprint.caches = crate::home::furnish(&blueprint)?;
+        Ok(blueprint)
     }
 }
 

@@ -324,7 +324,7 @@ impl Guards {
 }
 
 /// A gate that protects only by name.
-fn gate(Blueprint { id, spec, view, masks, .. }: &Blueprint, Held { top, store }: &Held) -> Gated {
+pub(crate) fn gate(Blueprint { id, spec, view, masks, .. }: &Blueprint, Held { top, store }: &Held) -> Gated {
     let masked = masks.files.iter().map(|(path, _)| path).filter(|path| view.share_of(path) == Some(top));
     Gated {
         source: top.clone(),

@@ -23,13 +23,8 @@ impl Program {
         let directories =
             std::env::split_paths(&path).chain(["/usr/bin", "/usr/sbin", "/sbin"].map(PathBuf::from));
         let found = directories.filter(|directory| directory.is_absolute()).filter_map(|directory| {
-            let resolved = cofferdam_workspace::resolve(&directory.join(name)).ok()?;
-            let is_safe = resolved
-                .links
-                .iter()
-                .chain([&resolved.path])
-                .all(|path| !untrusted.iter().any(|top| path.starts_with(top)));
-            is_safe.then_some(resolved.path)
+            let path = directory.join(name);
+            crate::installation::is_trusted(&path, untrusted).then(|| path.canonicalize().ok())?
         });
         found.into_iter().find(|path| path.is_file()).map(|path| Self { path })
     }

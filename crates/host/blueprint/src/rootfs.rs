@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use cofferdam_jail::{Access, Entry, Kind, Layered};
+use cofferdam_state::homes::Home;
 use cofferdam_state::registry::{REPOSITORY, UPPER};
 use cofferdam_wire::init::RESOLVER;
 use rustix::fs::OFlags;
@@ -89,12 +90,11 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
             Origin::KeptLayer => blueprint.tier.copies_shares,
         };
     tree.extend(identity(blueprint).filter(|_| !is_restored).chain(private(blueprint)));
-    // In a home that has no settings, zsh starts with a questionnaire.
-    if matches!(blueprint.origin, Origin::Fresh)
-        && blueprint.account.shell.ends_with("/zsh")
-        && blueprint.account.image_home.is_none()
+    let is_fresh = matches!(blueprint.origin, Origin::Fresh);
+    for (path, content, replaces) in
+        crate::home::files(blueprint).into_iter().filter(|_| blueprint.home.is_none())
     {
-        tree.insert(view.home.join(".zshrc"), Kind::File(Vec::new()));
+        tree.extend((is_fresh || replaces).then(|| (view.home.join(path), Kind::File(content))));
     }
     tree.extend(blueprint.inside.files.iter().map(|Entry { path, kind }| (path.clone(), kind.clone())));
     tree.retain(|path, _| !view.hides(path) && !view.shows(path));
@@ -112,7 +112,11 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         };
         tree.insert(path.clone(), kind);
     }
-    let links = view.links.iter().map(|(link, target)| (link.clone(), target)).chain(home_links(view));
+    let lasting = |home: &Home| Kind::Host { source: home.files(), access: Access::Write, as_owner: true };
+    tree.extend(blueprint.home.as_ref().map(|home| (view.home.clone(), lasting(home))));
+    tree.extend(blueprint.caches.iter().cloned());
+    let in_home = crate::home::links(view).map(|(path, target)| (view.home.join(path), target));
+    let links = view.links.iter().map(|(link, target)| (link.clone(), target)).chain(in_home);
     // Git prunes a worktree that seems to have no `.git` file.
     let pointers = view.unseen_worktrees.iter().map(|(own, pointer)| {
         (pointer.clone(), Kind::File([b"gitdir: ", own.as_os_str().as_encoded_bytes()].concat()))
@@ -138,12 +142,6 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         .map(|(path, kind)| Entry { path, kind })
         .chain(decoys::entries(&blueprint.decoys, &blueprint.marks.decoy))
         .collect()
-}
-
-/// So that `~/.pyenv` inside is the caller's, once that is shared.
-fn home_links(view: &View) -> impl Iterator<Item = (PathBuf, &PathBuf)> {
-    let shown = view.links.keys().chain(view.shares.keys());
-    shown.filter_map(|path| Some((view.home.join(path.strip_prefix(view.caller_home.as_ref()?).ok()?), path)))
 }
 
 fn installed(view: &View) -> impl Iterator<Item = (PathBuf, Kind)> {

@@ -2,17 +2,21 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
+use std::process::{Command, Stdio};
 
 use cofferdam_image::Image;
 use cofferdam_jail::Entry;
-use cofferdam_policy::{Network, Rule, Secret, UpstreamProxy};
-use cofferdam_proxy::{Authority, Configuration, Mark, Substitution, Via};
-use cofferdam_state::Marks;
+use cofferdam_policy::{Network, Rule, Secret, Source, UpstreamProxy, decode};
+use cofferdam_proxy::{Authority, Configuration, LoginPlaceholders, Mark, Substitution, Via};
+use cofferdam_state::homes::Home;
+use cofferdam_state::logins::LoginFile;
+use cofferdam_state::{Marks, quoted};
 use cofferdam_wire::{Failure, Result, Step, random_hex};
 
 use crate::git::credentials::{self, Masks};
 use crate::spec::Spec;
 use crate::trust;
+use crate::view::View;
 
 /// A shorter value would be found, and overwritten, in ordinary answers.
 const MIN_SECRET_BYTES: usize = 4;
@@ -25,13 +29,14 @@ pub struct Inside {
     pub variables: Vec<(&'static str, String)>,
     /// These do not.
     pub placeholders: Vec<(String, String)>,
+    pub(crate) login_files: Vec<crate::home::HomeFile>,
 }
 
 /// Fills in the marks that are missing.
 pub fn prepare(
     spec: &Spec,
     id: &str,
-    image: Option<&Image>,
+    (image, view, home): (Option<&Image>, &View, Option<&Home>),
     marks: &mut Marks,
     repositories: &[std::path::PathBuf],
 ) -> Result<(Configuration, Inside, Masks)> {
@@ -46,35 +51,44 @@ pub fn prepare(
         allows_public_hosts: spec.allows_public_hosts,
         marks: decoys.into(),
         via: via(network)?,
+        sandbox: (!spec.is_served).then(|| id.into()),
         ..Configuration::default()
     };
     let mut inside = Inside::default();
+    let placeholders = &mut marks.placeholders;
+    let mut mark = |name: &str| -> Result<String> {
+        let text = home.map_or_else(|| random_hex(16), |home| Ok(home.mark(name)))?;
+        Ok(placeholders.entry(name.into()).or_insert(text).clone())
+    };
     for secret @ Secret { name, host } in &network.secrets {
-        // A name with several hosts has one placeholder.
-        if inside.placeholders.iter().all(|(known, _)| known != name) {
-            let text = marks.placeholders.entry(name.clone()).or_insert(random_hex(16)?).clone();
-            inside.placeholders.push((name.clone(), format!("cofferdam_{text}")));
-            configuration.marks.push(Mark { name: format!("the placeholder for {name}"), text });
-        }
-        let placeholder = inside
-            .placeholders
-            .iter()
-            .filter(|(known, _)| known == name)
-            .map(|(_, text)| text.as_str())
-            .collect();
+        // A name with several hosts has one placeholder, and its command runs once.
+        let (placeholder, value) = match configuration.substitutions.iter().find(|known| known.name == *name)
+        {
+            Some(known) => (known.placeholder.clone(), known.value.clone()),
+            None => {
+                let text = mark(name)?;
+                let placeholder = format!("cofferdam_{text}");
+                inside.placeholders.push((name.clone(), placeholder.clone()));
+                configuration.marks.push(Mark { name: format!("the placeholder for {name}"), text });
+                (placeholder, value_of(secret, spec, view)?)
+            }
+        };
         configuration.substitutions.push(Substitution {
             name: name.clone(),
             host: host.clone(),
             placeholder,
-            value: value_of(secret, spec)?,
+            value,
         });
+    }
+    for login in &network.logins {
+        add_login(&LoginFile::new(login, home), &mut mark, &mut configuration, &mut inside)?;
     }
 
     let mut count = 0;
     let masks = credentials::mask(repositories, |value, hosts| {
         count += 1;
         let name = format!("GIT_CREDENTIAL_{count}");
-        let text = marks.placeholders.entry(name.clone()).or_insert(random_hex(16)?).clone();
+        let text = mark(&name)?;
         let placeholder = format!("cofferdam_{text}");
         configuration.marks.push(Mark { name: "the placeholder for git's credential".into(), text });
         for host in hosts.into_iter().filter(|_| value.len() >= MIN_SECRET_BYTES) {
@@ -99,22 +113,101 @@ pub fn prepare(
     if !added.is_empty() {
         (inside.files, inside.variables) = trust::install(&added, image);
     }
+    crate::ssh::prepare(&network.ssh, view, &mut configuration, &mut inside)?;
     Ok((configuration, inside, masks))
 }
 
-fn value_of(Secret { name, host }: &Secret, spec: &Spec) -> Result<Vec<u8>> {
+fn add_login(
+    file: &LoginFile,
+    mut mark: impl FnMut(&str) -> Result<String>,
+    configuration: &mut Configuration,
+    inside: &mut Inside,
+) -> Result<()> {
+    let (login, name) = (&file.login, format!("~/{}", file.login.file));
+    let mut placeholder = |prefix: &str, name: &str| -> Result<String> {
+        let text = mark(name)?;
+        let placeholder = format!("{prefix}cofferdam_{text}");
+        configuration.marks.push(Mark { name: format!("the placeholder for {name}"), text });
+        Ok(placeholder)
+    };
+    let refresh_name = format!("the refresh token of {name}");
+    let (access, refresh) =
+        (placeholder(&login.prefixes[0], &name)?, placeholder(&login.prefixes[1], &refresh_name)?);
+    let token = file.access_token().unwrap_or_default();
+    let hosts = login.hosts.iter().filter_map(|rule| rule.destination(443));
+    let places = hosts.map(|to| (to.host, &name, &access, token.as_str()));
+    for (host, name, placeholder, value) in
+        places.chain([(login.token_url.destination.host.clone(), &refresh_name, &refresh, "")])
+    {
+        // This has the proxy read that host's requests.
+        configuration.network.secrets.push(Secret { name: "LOGIN".into(), host: host.clone() });
+        configuration.substitutions.push(Substitution {
+            name: name.clone(),
+            host,
+            placeholder: placeholder.clone(),
+            value: value.into(),
+        });
+    }
+    let endpoint = (login.token_url.destination.clone(), login.token_url.path.clone());
+    let placeholders = LoginPlaceholders { name, endpoint, access, refresh };
+    inside
+        .login_files
+        .extend(file.with_placeholders(&placeholders).map(|content| (login.file.0.clone(), content, true)));
+    configuration.logins.push(placeholders);
+    Ok(())
+}
+
+/// A secret's value as its source has it, and what to do if that is none.
+fn fetch(name: &str, spec: &Spec, view: &View) -> Result<(Vec<u8>, String)> {
+    let source = spec.policy.network.secret_from.iter().rfind(|source| source.name == name);
+    let variable =
+        |name: &str| std::env::var_os(name).filter(|value| !value.is_empty()).map(OsStringExt::into_vec);
+    let step = format_args!("get the secret {name}");
+    Ok(match source.map(|source| &source.source) {
+        None => (variable(name).unwrap_or_default(), format!("export {name} first")),
+        Some(Source::Variable(other)) => {
+            (variable(name).or_else(|| variable(other)).unwrap_or_default(), format!("export {other} first"))
+        }
+        Some(Source::File(path)) => {
+            let is_planted =
+                |link: &std::path::PathBuf| view.untrusted.iter().any(|top| link.starts_with(top));
+            if cofferdam_workspace::resolve(&path.0).step(step)?.links.iter().any(is_planted) {
+                let cause =
+                    format!("{} leads through a link in a directory that sandboxes write", quoted(&path.0));
+                return Err(Failure::new(step, cause).remedy("name the file itself"));
+            }
+            let bytes = cofferdam_workspace::tree::read_small(&path.0)
+                .ok_or_else(|| format!("{} is no file that can be read", quoted(&path.0)));
+            (decode(&bytes.step(step)?).as_bytes().into(), format!("put it in {}", quoted(&path.0)))
+        }
+        Some(Source::Command(script)) => {
+            let mut command = Command::new("/bin/sh");
+            command
+                .args(["-c", script])
+                .current_dir("/")
+                .env("PATH", crate::installation::trusted_path(&view.untrusted));
+            let ran = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output().step(step)?;
+            if !ran.status.success() {
+                return Err(Failure::new(step, format_args!("its command ended with {}", ran.status))
+                    .remedy("try that by itself, in /"));
+            }
+            (ran.stdout, "have its command print it".into())
+        }
+    })
+}
+
+fn value_of(Secret { name, host }: &Secret, spec: &Spec, view: &View) -> Result<Vec<u8>> {
     let refuse = |cause: &str, remedy: &str| {
         Err(Failure::new(format_args!("use the secret {name}@{host}"), cause).remedy(remedy))
     };
-    let value = std::env::var_os(name).unwrap_or_default().into_vec().trim_ascii().to_vec();
+    let (value, remedy) = fetch(name, spec, view)?;
+    let value = value.trim_ascii().to_vec();
     let holds = |text: &OsString| text.as_encoded_bytes().windows(value.len()).any(|part| part == value);
     let passed = spec.policy.env.set.iter().filter(|variable| variable.name != *name);
     let mut passed =
         passed.filter_map(|variable| variable.value.clone().or_else(|| std::env::var_os(&variable.name)));
     match () {
-        () if value.len() < MIN_SECRET_BYTES => {
-            refuse("the variable is not set, or is under four bytes", &format!("export {name} first"))
-        }
+        () if value.len() < MIN_SECRET_BYTES => refuse("it is not set, or is under four bytes", &remedy),
         () if value.iter().any(u8::is_ascii_control) => {
             refuse("it has a line break or a control character", "a header cannot carry it")
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cofferdam_jail::Kind;
-use cofferdam_policy::WorkspaceMode;
+use cofferdam_policy::{Policy, Source, WorkspaceMode};
 use cofferdam_state::{State, caller_home, quoted};
 use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::{Resolved, resolve, shared_repository};
@@ -33,6 +33,8 @@ pub struct View {
     pub untrusted: Vec<PathBuf>,
     /// The sandbox's private home, and the caller's.
     pub home: PathBuf,
+    /// What the sandbox writes in its home stays on the host's disk.
+    pub has_lasting_home: bool,
     pub caller_home: Option<PathBuf>,
     /// Where the command starts.
     pub directory: PathBuf,
@@ -53,6 +55,7 @@ impl View {
             untrusted: Vec::new(),
             unseen_worktrees: Vec::new(),
             home: PathBuf::new(),
+            has_lasting_home: spec.policy.home.name.is_some(),
             caller_home: caller_home().and_then(|home| home.canonicalize().ok()),
             directory: PathBuf::new(),
         };
@@ -60,11 +63,9 @@ impl View {
         let workspace = match &spec.workspace {
             _ if mode == WorkspaceMode::None => None,
             Some(named) => Some(named),
-            None => Some(view.check_unnamed(current.as_ref().step("find the current directory")?)?),
+            None => Some(check_unnamed(current.as_ref().step("find the current directory")?)?),
         };
-        let project = current.iter().filter(|current| view.check_unnamed(current).is_ok());
-        let written = project.chain(workspace).chain(files.write.iter().map(|path| &path.0));
-        let untrusted: Vec<_> = written.flat_map(|path| path.canonicalize()).collect();
+        let untrusted = untrusted(&spec.policy, workspace.map(PathBuf::as_path));
 
         if let Some(workspace) = workspace {
             let writable = mode == WorkspaceMode::Write;
@@ -88,13 +89,32 @@ impl View {
         for path in &files.hide {
             view.hide(&path.0)?;
         }
+        let secrets = spec.policy.network.secret_from.iter().filter_map(|secret| match &secret.source {
+            Source::File(path) => Some(path.0.clone()),
+            _ => None,
+        });
+        let logins =
+            spec.policy.network.logins.iter().filter_map(|login| Some(caller_home()?.join(&login.file.0)));
+        for path in secrets.chain(logins) {
+            view.hide(&path)?;
+        }
         // Some of the state must be out of reach, and so should the rest, unless something shared lies among it.
         let hide_part =
             |view: &mut Self, name| state.directory(name).and_then(|_| view.hide(&state.path.join(name)));
         view.hide(&state.path).or_else(|_| {
-            [crate::packaged::DIRECTORY, "logs", "sandboxes", "server", "warm", "workspaces"]
-                .into_iter()
-                .try_for_each(|name| hide_part(&mut view, name))
+            [
+                "allowed",
+                crate::packaged::DIRECTORY,
+                "homes",
+                "logs",
+                "profiles",
+                "sandboxes",
+                "server",
+                "warm",
+                "workspaces",
+            ]
+            .into_iter()
+            .try_for_each(|name| hide_part(&mut view, name))
         })?;
 
         // Not at the caller's home: Landlock's rights are inherited, so what is shown there would be writable.
@@ -140,7 +160,7 @@ impl View {
     }
 
     pub fn has_writable_share(&self) -> bool {
-        self.shares.values().any(|writable| *writable)
+        self.shares.values().any(|writable| *writable) || self.has_lasting_home
     }
 
     pub fn hides(&self, path: &Path) -> bool {
@@ -149,23 +169,6 @@ impl View {
 
     fn starts_in(&self, current: &Path) -> bool {
         self.shows(current) && self.workspace.as_ref().is_none_or(|workspace| current.starts_with(workspace))
-    }
-
-    fn check_unnamed<'a>(&self, current: &'a PathBuf) -> Result<&'a PathBuf> {
-        let cause = if self.caller_home.as_ref().is_some_and(|home| home.starts_with(current))
-            && current.parent().is_some()
-        {
-            "that would share your whole home directory"
-        } else if is_system_path(current) && current.components().count() <= 2 {
-            "that would share the system's own files"
-        } else {
-            return Ok(current);
-        };
-        let remedy = format!(
-            "change to a project's directory, pass `--workspace-mode none`, or insist with `--workspace {}`",
-            quoted(current)
-        );
-        Err(Failure::new(format_args!("use {} as the workspace", quoted(current)), cause).remedy(remedy))
     }
 
     fn share_workspace(&mut self, found: Resolved, writable: bool) -> Result<()> {
@@ -227,6 +230,33 @@ impl View {
         self.hidden.push(path);
         Ok(())
     }
+}
+
+fn check_unnamed(current: &PathBuf) -> Result<&PathBuf> {
+    let home = caller_home().and_then(|home| home.canonicalize().ok());
+    let cause = if home.is_some_and(|home| home.starts_with(current)) && current.parent().is_some() {
+        "that would share your whole home directory"
+    } else if is_system_path(current) && current.components().count() <= 2 {
+        "that would share the system's own files"
+    } else {
+        return Ok(current);
+    };
+    let remedy = format!(
+        "change to a project's directory, pass `--workspace-mode none`, or insist with `--workspace {}`",
+        quoted(current)
+    );
+    Err(Failure::new(format_args!("use {} as the workspace", quoted(current)), cause).remedy(remedy))
+}
+
+/// Where an earlier sandbox is likely to have written.
+pub fn untrusted(policy: &Policy, workspace: Option<&Path>) -> Vec<PathBuf> {
+    let project = std::env::current_dir().ok().filter(|current| check_unnamed(current).is_ok());
+    let written = project
+        .as_deref()
+        .into_iter()
+        .chain(workspace)
+        .chain(policy.files.write.iter().map(|path| path.0.as_path()));
+    written.flat_map(Path::canonicalize).collect()
 }
 
 /// An earlier sandbox could have left a link where a later one is to be given a path. Inside an `untrusted`

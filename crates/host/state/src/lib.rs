@@ -1,8 +1,11 @@
 //! What Cofferdam stores: the state directory, sandboxes' folders, snapshots and audit logs.
 
+pub mod allowed;
 pub mod audit;
 mod directory;
 pub mod held;
+pub mod homes;
+pub mod logins;
 mod marks;
 pub mod registry;
 pub mod reviewing;

@@ -50,14 +50,15 @@ pub fn of_sandbox(wanted: &str, directory: &Path) -> Result<Vec<Journal>> {
     // A name means the one that worked here, if any did.
     let nearest =
         all.iter().rfind(|journal| is_wanted(&journal.header)).map(|journal| journal.header.id.clone());
+    let homes = state.path.canonicalize().unwrap_or_default().join(crate::homes::PARENT);
     let known = all.first().map(|journal| journal.held.store.clone());
     for store in
         fs::read_dir(state.path.join(PARENT)).into_iter().flatten().flatten().map(|entry| entry.path())
     {
-        for (name, header) in in_store(&store)
-            .into_iter()
-            .filter(|(_, header)| is_wanted(header) && known.as_ref() != Some(&store))
-        {
+        // A microVM's lasting home passes a gate too, but is no part of the sandbox's work.
+        for (name, header) in in_store(&store).into_iter().filter(|(_, header)| {
+            is_wanted(header) && !Path::new(&header.top).starts_with(&homes) && known.as_ref() != Some(&store)
+        }) {
             // Another directory may have that path by now.
             let held = Held::at(&state, header.top.as_ref()).ok().filter(|held| held.store == store);
             all.extend(held.map(|held| Journal { held, header, name }));

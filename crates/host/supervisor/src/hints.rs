@@ -3,28 +3,15 @@
 //! The command's last error output says where to look. It is untrusted, so each hint is checked against the host.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use cofferdam_blueprint::installation::{Installation, find, outermost};
 use cofferdam_blueprint::{Guards, Spec, View};
 use cofferdam_state::quoted;
 use cofferdam_wire::init::Ending;
 
 const MAX_HINTS: usize = 3;
 const SIGSYS: u8 = 31;
-
-/// Version managers: the program, the variable that moves their toolchains, and where those are in a home.
-const MANAGERS: [(&str, &str, &str); 7] = [
-    ("rustup", "RUSTUP_HOME", ".rustup"),
-    ("pyenv", "PYENV_ROOT", ".pyenv"),
-    ("rbenv", "RBENV_ROOT", ".rbenv"),
-    ("nodenv", "NODENV_ROOT", ".nodenv"),
-    ("asdf", "ASDF_DATA_DIR", ".asdf"),
-    ("mise", "MISE_DATA_DIR", ".local/share/mise"),
-    ("volta", "VOLTA_HOME", ".volta"),
-];
 
 pub(crate) fn explain(
     spec: &Spec,
@@ -121,77 +108,18 @@ fn missing_command(line: &str) -> Option<&str> {
 
 /// The first thing that running `program` needs and the sandbox lacks, and the flags for all of them.
 fn to_show(program: &Path, view: &View) -> Option<(PathBuf, String)> {
-    let found = find(program, view)?;
-    let mut unseen = Vec::new();
-    for path in [Some(found.clone()), interpreter(&found).and_then(|program| find(&program, view))]
-        .into_iter()
-        .flatten()
-    {
-        let place = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
-        unseen.extend(
-            [place, path.canonicalize().ok()?]
-                .into_iter()
-                .filter(|path| !view.shows(path) && !view.is_installed(path)),
-        );
-    }
-    unseen.retain(|path| !view.hides(path));
-    let mut directories: BTreeSet<_> =
-        unseen.iter().map(|path| installation(path, view).to_owned()).collect();
-    let mut variable = None;
-    if let Some((name, toolchains)) = toolchains(&found, view).filter(|(_, path)| !view.shows(path)) {
-        variable = std::env::var_os(name).map(|_| format!("--env {name}"));
-        unseen.push(toolchains.clone());
-        directories.insert(toolchains);
-    }
-    let is_outermost = |path: &&PathBuf| !path.ancestors().skip(1).any(|above| directories.contains(above));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let installation =
+        Installation::of(&find(program, &path, &view.directory)?, &path, view.caller_home.as_deref());
+    let is_unseen = |path: &&PathBuf| !view.shows(path) && !view.is_installed(path) && !view.hides(path);
+    let toolchains = installation.toolchains.as_ref().filter(|(_, place)| is_unseen(&place));
+    let (files, place) = (installation.files.iter().filter(is_unseen), toolchains.map(|(_, place)| place));
+    let directories =
+        files.clone().map(|file| installation.directory(file).to_owned()).chain(place.cloned()).collect();
+    let variable = toolchains
+        .filter(|(name, _)| std::env::var_os(name).is_some())
+        .map(|(name, _)| format!("--env {name}"));
     let flags =
-        directories.iter().filter(is_outermost).map(|directory| format!("--read {}", quoted(directory)));
-    Some((unseen.into_iter().next()?, flags.chain(variable).collect::<Vec<_>>().join(" ")))
-}
-
-fn find(program: &Path, view: &View) -> Option<PathBuf> {
-    let is_executable = |path: &PathBuf| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    if program.components().count() > 1 {
-        return Some(view.directory.join(program)).filter(is_executable);
-    }
-    std::env::split_paths(&std::env::var_os("PATH")?)
-        .map(|directory| directory.join(program))
-        .find(is_executable)
-}
-
-/// For a version manager's stand-in, the variable that says where the real programs are, and that place.
-fn toolchains(program: &Path, view: &View) -> Option<(&'static str, PathBuf)> {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    MANAGERS.iter().find_map(|(manager, variable, in_home)| {
-        let place = std::env::var_os(variable)
-            .map(PathBuf::from)
-            .or(Some(view.caller_home.as_ref()?.join(in_home)))?;
-        let is_managed =
-            program.starts_with(&place) || identity(&program.with_file_name(manager)) == identity(program);
-        Some((*variable, place.canonicalize().ok().filter(|_| is_managed)?))
-    })
-}
-
-fn interpreter(script: &Path) -> Option<PathBuf> {
-    let mut start = [0; 256];
-    let count = File::open(script).ok()?.read(&mut start).ok()?;
-    let line = start[..count].strip_prefix(b"#!")?.split(|byte| *byte == b'\n').next()?;
-    // `env` finds the real one along PATH.
-    let mut words = str::from_utf8(line).ok()?.split_whitespace();
-    words.find(|word| !word.ends_with("/env") && !word.starts_with('-')).map(Into::into)
-}
-
-/// What to share for a program: its prefix if that holds its libraries, else its directory, but never a home.
-fn installation<'a>(program: &'a Path, view: &View) -> &'a Path {
-    let is_broad = |path: &Path| {
-        let in_home = |home: &PathBuf| home.starts_with(path) || home.join(".local") == path;
-        path.components().count() <= 2 || view.caller_home.as_ref().is_some_and(in_home)
-    };
-    let directory = program.parent().filter(|directory| !is_broad(directory));
-    let has_libraries = |prefix: &&Path| {
-        !is_broad(prefix) && ["lib", "libexec"].iter().any(|name| prefix.join(name).is_dir())
-    };
-    directory.and_then(Path::parent).filter(has_libraries).or(directory).unwrap_or(program)
+        outermost(&directories).map(|directory| format!("--read {}", quoted(directory))).chain(variable);
+    Some((files.chain(place).next()?.clone(), flags.collect::<Vec<_>>().join(" ")))
 }

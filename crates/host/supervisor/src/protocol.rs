@@ -90,13 +90,47 @@ pub(crate) enum ControlRequest {
     /// Write the record again, since it cannot be read.
     MendRecord,
     ExecWithPipes(Exec, Option<Streams>, Vec<Pipe>),
+    /// As `Inspect`, from someone who can answer questions.
+    Watch,
+    /// To the question with this id.
+    Answer(u64, Answer),
+}
+
+/// Whether a sandbox may connect to a host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    No,
+    /// Until the connections that are waiting have ended.
+    Once,
+    For(Duration),
+    /// Always, in this workspace.
+    Workspace,
+    /// Always, with the sandbox's first profile.
+    Profile,
+}
+
+impl std::fmt::Display for Answer {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::No => formatter.write_str("no"),
+            Self::Once => formatter.write_str("once"),
+            Self::For(time) => write!(formatter, "for {}", humantime::format_duration(*time)),
+            Self::Workspace => formatter.write_str("workspace"),
+            Self::Profile => formatter.write_str("profile"),
+        }
+    }
 }
 
 impl ControlRequest {
     /// The first version whose wardens know it. All of them know `Stop`.
     pub fn since(&self) -> u32 {
         match self {
-            Self::Extend(_) | Self::TimeOut | Self::MendRecord | Self::ExecWithPipes(..) => 2,
+            Self::Extend(_)
+            | Self::TimeOut
+            | Self::MendRecord
+            | Self::ExecWithPipes(..)
+            | Self::Watch
+            | Self::Answer(..) => 2,
             Self::UnlessFrozen(request) => request.since(),
             _ => 1,
         }

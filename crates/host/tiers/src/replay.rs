@@ -48,7 +48,7 @@ pub(crate) fn replay(
 }
 
 fn order(
-    Blueprint { view, .. }: &Blueprint,
+    blueprint @ Blueprint { view, .. }: &Blueprint,
     guards: &Guards,
     stream: Option<Stream<'_>>,
     kept: &Path,
@@ -69,6 +69,7 @@ fn order(
         }
     }
     order.others.extend(view.hidden.iter().map(|path| (path.into(), false)));
+    plan.entries.extend(blueprint.home_gate()?);
     plan.entries.push(Entry::new(KEPT, writable(kept)));
     plan.resources.file_bytes = u64::MAX;
     let mut jail = Launcher::new(&plan.resources)?.launch(plan, &[])?;

@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http_body_util::{Either, Full};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{HeaderMap, HeaderValue};
 use tokio::sync::OwnedSemaphorePermit;
@@ -22,9 +23,12 @@ fn poll_timer(timer: &mut Option<Pin<Box<Sleep>>>, time: Duration, context: &mut
     timer.get_or_insert_with(|| Box::pin(sleep(time))).as_mut().poll(context)
 }
 
+/// The client's, or one that the proxy has put in its place.
+pub(crate) type Outgoing = Either<Incoming, Full<Bytes>>;
+
 /// A request's body.
 pub(crate) struct Scanned {
-    body: Incoming,
+    body: Outgoing,
     scanner: Scanner,
     /// How long the client may pause.
     patience: Option<Duration>,
@@ -35,7 +39,7 @@ pub(crate) struct Scanned {
 
 impl Scanned {
     pub fn new(
-        body: Incoming,
+        body: Outgoing,
         scanner: Scanner,
         patience: Option<Duration>,
         place: OwnedSemaphorePermit,

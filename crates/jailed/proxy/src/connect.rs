@@ -44,7 +44,7 @@ pub(crate) async fn serve_proxy(
                 let _ = opened.lock().map(|mut opened| *opened = Some((tunnel, hyper::upgrade::on(request))));
                 Response::new(Either::Right(Full::default()))
             }
-            Err(closed) => explain(&destination, closed),
+            Err(closed) => explain(&destination, closed, gate),
         })
     });
     let served = http1_server().serve_connection(TokioIo::new(client), service).with_upgrades().await;

@@ -11,7 +11,7 @@ use hyper::{Request, Response, StatusCode, Version, header};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::body::{Masked, Scanned, mask_headers};
+use crate::body::{Masked, Outgoing, Scanned, mask_headers};
 use crate::gate::{Closed, Gate, Internet, Use, within};
 use crate::secrets::Given;
 use crate::{Event, PATIENCE, tls};
@@ -41,7 +41,7 @@ enum Sender {
 /// A server, and the connections to it that one client's connection keeps.
 pub(crate) struct Origin {
     pub destination: Destination,
-    is_tls: bool,
+    pub is_tls: bool,
     kept: Mutex<Vec<Sender>>,
     /// One dial at a time, since the first may give a connection that all can share.
     dialling: tokio::sync::Mutex<()>,
@@ -54,9 +54,10 @@ impl Origin {
 
     pub async fn forward(
         &self,
-        mut request: Request<Incoming>,
+        mut request: Request<Outgoing>,
         gate: &Gate<impl Internet>,
     ) -> Result<Response<Masked>, Failed> {
+        gate.ask(&self.destination).await;
         let mut scanner = gate.secrets.scanner(&self.destination, self.is_tls);
         scanner.scan_head(&request);
         let (path, inspects) =
@@ -120,7 +121,7 @@ impl Origin {
     /// Returns the path to send, and whether the host is one whose requests are read.
     fn judge(
         &self,
-        request: &Request<Incoming>,
+        request: &Request<Outgoing>,
         gate: &Gate<impl Internet>,
     ) -> Result<(String, bool), Refusal> {
         let permit = gate.egress().decide(&self.destination)?;
@@ -147,7 +148,7 @@ impl Origin {
 
     fn rewrite(
         &self,
-        request: &mut Request<Incoming>,
+        request: &mut Request<Outgoing>,
         path: &str,
         sender: &Sender,
         wants_socket: bool,

@@ -5,11 +5,12 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cofferdam_policy::{Destination, Egress, Host, Refusal, Route, is_public};
+use cofferdam_policy::{Destination, Egress, Host, OnDeny, Refusal, Route, is_public};
 use tokio::net::TcpStream;
-use tokio::sync::watch;
+use tokio::sync::{broadcast, watch};
 use tokio::time::timeout;
 
+use crate::logins::Logins;
 use crate::meter::{Meter, Upstream};
 use crate::secrets::Secrets;
 use crate::tls::Tls;
@@ -20,6 +21,8 @@ const SHORT_LOOK_UP_TIMEOUT: Duration = Duration::from_secs(2);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
 /// For an address that has another behind it.
 const SHORT_DIAL_TIMEOUT: Duration = Duration::from_secs(4);
+/// The supervisor gives up on a question before this.
+const ASK_TIMEOUT: Duration = Duration::from_mins(3);
 const MAX_ADDRESSES: usize = 8;
 
 /// The outside world, which tests replace so that no real address is ever dialled.
@@ -74,6 +77,11 @@ pub(crate) struct Gate<I> {
     pub tls: Option<Tls>,
     pub via: Option<Via>,
     pub meter: Arc<Meter>,
+    pub logins: Logins,
+    pub ssh_hosts: Vec<(Host, Vec<u8>)>,
+    pub sandbox: Option<String>,
+    /// The destinations whose questions are settled, if there are to be any.
+    pub answers: Option<broadcast::Sender<Destination>>,
     internet: I,
 }
 
@@ -91,6 +99,9 @@ impl<I: Internet> Gate<I> {
             authority,
             roots,
             via,
+            logins,
+            ssh_hosts,
+            sandbox,
             uploaded,
         } = configuration;
         let (egress, meter) = (Egress::new(&network), Arc::new(Meter::new(&network, uploaded, record)));
@@ -100,6 +111,10 @@ impl<I: Internet> Gate<I> {
             tls: authority.map(|authority| Tls::new(&authority, roots)).transpose()?,
             via,
             meter,
+            logins: Logins::new(logins),
+            ssh_hosts,
+            sandbox,
+            answers: (network.on_deny == OnDeny::Ask).then(|| broadcast::Sender::new(1024)),
             internet,
         })
     }
@@ -110,6 +125,19 @@ impl<I: Internet> Gate<I> {
 
     pub fn record(&self, event: Event) {
         (self.meter.record)(event);
+    }
+
+    /// Where only a rule is missing, waits while the user decides. The rules then hold the answer.
+    pub async fn ask(&self, destination: &Destination) {
+        let Some(answers) = self.answers.as_ref().filter(|_| self.egress().may_ask(destination)) else {
+            return;
+        };
+        let mut answers = answers.subscribe();
+        self.record(Event::Asking(destination.clone()));
+        let _ = timeout(ASK_TIMEOUT, async {
+            while answers.recv().await.is_ok_and(|settled| settled != *destination) {}
+        })
+        .await;
     }
 
     /// Records why a destination is closed, and passes that on.
@@ -215,7 +243,7 @@ impl<I: Internet> Gate<I> {
         let patience = if is_for_proxy { SHORT_LOOK_UP_TIMEOUT } else { LOOK_UP_TIMEOUT };
         self.record(Event::LookingUp(destination.host.clone()));
         let found = within(patience, self.internet.look_up(name.into())).await?;
-        let vet = |address: &IpAddr| match is_public(*address) {
+        let vet = |address: &IpAddr| match self.egress().may_resolve(&destination.host, *address) {
             true => self
                 .egress()
                 .check_denied(&Destination { host: Host::Address(*address), port: destination.port }),

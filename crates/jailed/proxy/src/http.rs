@@ -50,8 +50,16 @@ pub(crate) async fn serve_origin<S>(
             let (origin, is_ambiguous, gate) = &*shared;
             let is_head = request.method() == Method::HEAD;
             let reply = match names_only(&request, &origin.destination) {
+                true if origin.is_tls && gate.logins.is_token_request(&origin.destination, &request) => {
+                    // A client that hangs up must not lose the tokens that the server has issued by then.
+                    let shared = Arc::clone(&shared);
+                    tokio::spawn(async move { crate::logins::exchange(request, &shared.0, &shared.2).await })
+                        .await?
+                }
                 true => answer(request, origin, is_ambiguous, gate).await?,
-                false => explain(&origin.destination, gate.close(&origin.destination, Refusal::OtherHost)),
+                false => {
+                    explain(&origin.destination, gate.close(&origin.destination, Refusal::OtherHost), gate)
+                }
             };
             // Over HTTP/2, hyper would send a refusal's text even in answer to HEAD.
             io::Result::Ok(
@@ -104,16 +112,16 @@ pub(crate) async fn answer(
         encoding.as_bytes().eq_ignore_ascii_case(b"chunked") && !is_ambiguous.load(Ordering::Relaxed)
     };
     if !encodings.next().is_none_or(is_clear) || encodings.next().is_some() {
-        return Ok(explain(&origin.destination, gate.close(&origin.destination, Refusal::Ambiguous)));
+        return Ok(explain(&origin.destination, gate.close(&origin.destination, Refusal::Ambiguous), gate));
     }
-    match origin.forward(request, gate).await {
+    match origin.forward(request.map(Either::Left), gate).await {
         Ok(response) => Ok(response.map(Either::Left)),
-        Err(Failed::Closed(closed)) => Ok(explain(&origin.destination, closed)),
+        Err(Failed::Closed(closed)) => Ok(explain(&origin.destination, closed, gate)),
         Err(Failed::Stale) => Err(io::ErrorKind::ConnectionReset.into()),
     }
 }
 
-pub(crate) fn explain(destination: &Destination, closed: Closed) -> Reply {
+pub(crate) fn explain(destination: &Destination, closed: Closed, gate: &Gate<impl Internet>) -> Reply {
     let refusal = match closed {
         Closed::Denied(refusal) => refusal,
         Closed::Unreachable(cause) => {
@@ -128,8 +136,15 @@ pub(crate) fn explain(destination: &Destination, closed: Closed) -> Reply {
         Refusal::Ambiguous => StatusCode::BAD_REQUEST,
         _ => StatusCode::FORBIDDEN,
     };
-    let remedy =
-        refusal.remedy(destination).map(|flag| format!("\nTo permit it, start the sandbox with: {flag}"));
+    let grant = gate.sandbox.as_ref().filter(|_| gate.egress().may_ask(destination)).map(|sandbox| {
+        format!(
+            "\nAsk your user to run this outside the sandbox: cofferdam grant {sandbox} {} --for 1h",
+            destination.rule()
+        )
+    });
+    let remedy = refusal
+        .remedy(destination)
+        .map(|flag| format!("{}\nTo permit it, start the sandbox with: {flag}", grant.unwrap_or_default()));
     text(status, &format!("Cofferdam blocked {destination}: {refusal}.{}", remedy.unwrap_or_default()))
 }
 

@@ -12,11 +12,13 @@ pub mod fuzz;
 mod gate;
 mod hello;
 mod http;
+mod logins;
 mod messages;
 mod meter;
 mod relay;
 mod secrets;
 mod socks;
+mod ssh;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -30,7 +32,8 @@ use std::time::Duration;
 
 use cofferdam_policy::{Egress, Refusal};
 use cofferdam_wire::Channel;
-pub use messages::{Configuration, Event, Mark, ProxyRequest, Substitution};
+pub use logins::{EXCHANGE_TIME, unsigned};
+pub use messages::{Configuration, Event, LoginPlaceholders, Mark, ProxyRequest, Substitution, Tokens};
 use rustix::process::{Resource, getrlimit};
 pub use tls::Authority;
 use tokio::net::{TcpListener, TcpStream};
@@ -89,16 +92,15 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
     std::thread::Builder::new().spawn(move || {
         let (_running, (runtime, gate, slots)) = (running, shared);
         let places = Arc::new(Semaphore::new(max_waiting));
-        while let Ok((order @ (ProxyRequest::Carry(_) | ProxyRequest::Join | ProxyRequest::Update(_)), fds)) =
-            orders.receive_with()
-        {
-            if let ProxyRequest::Update(network) = order {
-                gate.rules
-                    .send_replace(Arc::new(Egress::new(&network).open_to_public_hosts(allows_public_hosts)));
-                let gate = Arc::clone(&gate);
-                runtime.spawn(async move { gate.record(Event::Updated) });
-                continue;
-            }
+        while let Ok((order, fds)) = orders.receive_with() {
+            let order = match order {
+                ProxyRequest::Finish => break,
+                order @ (ProxyRequest::Carry(_) | ProxyRequest::Join | ProxyRequest::Ssh) => order,
+                news => {
+                    hear(news, &gate, &runtime, allows_public_hosts);
+                    continue;
+                }
+            };
             let (gate, slots, place) =
                 (Arc::clone(&gate), Arc::clone(&slots), Arc::clone(&places).try_acquire_owned());
             // Reports come from the runtime's thread alone.
@@ -115,13 +117,39 @@ fn run(fds: Vec<OwnedFd>) -> io::Result<()> {
     })?;
     runtime.block_on(async {
         tokio::select! {
-            ended = serve(TcpListener::from_std(listener)?, gate, slots) => ended,
-            _ = finished => Ok(()),
+            ended = serve(TcpListener::from_std(listener)?, Arc::clone(&gate), slots) => ended?,
+            _ = finished => {}
         }
+        // The server may have retired the old tokens by now, so the new ones must not be lost.
+        let _ = gate.logins.refresh_tokens.try_send(None);
+        drop(gate.logins.turn.lock().await);
+        io::Result::Ok(())
     })?;
     // Each open connection reports its byte counts as it is dropped.
     runtime.shutdown_background();
     Ok(())
+}
+
+fn hear(
+    news: ProxyRequest,
+    gate: &Arc<Gate<impl Internet>>,
+    runtime: &tokio::runtime::Handle,
+    allows_public_hosts: bool,
+) {
+    match news {
+        ProxyRequest::Update(network) => {
+            gate.rules
+                .send_replace(Arc::new(Egress::new(&network).open_to_public_hosts(allows_public_hosts)));
+            let gate = Arc::clone(gate);
+            runtime.spawn(async move { gate.record(Event::Updated) });
+        }
+        ProxyRequest::Answered(destination) => {
+            _ = gate.answers.as_ref().map(|answers| answers.send(destination))
+        }
+        ProxyRequest::Renewed(name, value) => gate.secrets.renew(&name, &value),
+        ProxyRequest::RefreshToken(token) => _ = gate.logins.refresh_tokens.try_send(token),
+        _ => {}
+    }
 }
 
 async fn obey(order: ProxyRequest, fds: Vec<OwnedFd>, gate: Arc<Gate<impl Internet>>) -> io::Result<()> {
@@ -135,6 +163,7 @@ async fn obey(order: ProxyRequest, fds: Vec<OwnedFd>, gate: Arc<Gate<impl Intern
     };
     match order {
         ProxyRequest::Carry(destination) => front::carry(next()?, destination, gate).await,
+        ProxyRequest::Ssh => ssh::serve(next()?, next()?, &gate).await?,
         _ => drop(tokio::io::copy_bidirectional(&mut next()?, &mut next()?).await),
     }
     Ok(())

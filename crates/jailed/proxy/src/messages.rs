@@ -22,6 +22,11 @@ pub struct Configuration {
     /// The authorities that vouch for those hosts, in DER.
     pub roots: Vec<Vec<u8>>,
     pub via: Option<Via>,
+    pub logins: Vec<LoginPlaceholders>,
+    /// Each host for which the SSH agent may sign, with one of its keys as SSH encodes it.
+    pub ssh_hosts: Vec<(Host, Vec<u8>)>,
+    /// What its user calls the sandbox, if that user can grant it a host.
+    pub sandbox: Option<String>,
     /// What earlier proxies of this sandbox have sent.
     pub uploaded: u64,
 }
@@ -47,6 +52,14 @@ pub enum ProxyRequest {
     Join,
     /// Decide by these rules from now on, close what they do not allow, and answer [`Event::Updated`].
     Update(#[serde(serialize_with = "as_json", deserialize_with = "from_json")] Box<Network>),
+    /// The question about this destination is settled, and the rules say how.
+    Answered(Destination),
+    /// The secret of this name has a new value.
+    Renewed(String, Vec<u8>),
+    /// Answers [`Event::Refreshing`] with the login's refresh token, if it has one.
+    RefreshToken(Option<String>),
+    /// With a connection from inside, and one to the caller's SSH agent.
+    Ssh,
     /// Close every connection, report it, and exit.
     Finish,
 }
@@ -99,13 +112,50 @@ pub enum Event {
         received: u64,
     },
     Updated,
+    /// A connection waits for [`ProxyRequest::Answered`].
+    Asking(Destination),
+    /// The proxy wants to go to the token endpoint of the login with this index. [`Event::Refreshed`] follows the answer.
+    Refreshing(usize),
+    Refreshed(Option<Tokens>),
+    /// The SSH agent was asked to sign, on a connection that is bound to this host, if to any.
+    Signing {
+        host: Option<Host>,
+        is_allowed: bool,
+    },
+}
+
+/// What a token endpoint has issued.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tokens {
+    /// They are of a login that was made inside, and not of the one that was refreshed.
+    pub is_new_login: bool,
+    pub access: String,
+    pub refresh: Option<String>,
+    pub identity: Option<String>,
+    pub seconds: Option<u64>,
+}
+
+impl std::fmt::Debug for Tokens {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("Tokens")
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LoginPlaceholders {
+    /// That of the substitutions for its access token.
+    pub name: String,
+    pub endpoint: (Destination, String),
+    pub access: String,
+    pub refresh: String,
 }
 
 impl Message for Event {
     const MAX_BYTES: usize = 64 << 10;
 }
 
-#[derive(Serialize, Deserialize)]
+/// One with an empty value only says where its placeholder belongs.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Substitution {
     pub name: String,
     pub host: Host,

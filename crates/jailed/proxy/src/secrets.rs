@@ -1,6 +1,6 @@
 //! Puts secrets into requests to their own hosts, and notices placeholders and decoys that go anywhere else.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -14,7 +14,7 @@ use crate::messages::{Mark, Substitution};
 use crate::meter::Meter;
 
 pub(crate) struct Secrets {
-    substitutions: Vec<Substitution>,
+    substitutions: Mutex<Vec<Substitution>>,
     marks: Vec<Mark>,
     meter: Arc<Meter>,
 }
@@ -66,18 +66,25 @@ pub(crate) struct Given {
 
 impl Secrets {
     pub fn new(substitutions: Vec<Substitution>, marks: Vec<Mark>, meter: Arc<Meter>) -> Self {
-        Self { substitutions, marks, meter }
+        Self { substitutions: substitutions.into(), marks, meter }
     }
 
-    fn of_host(&self, host: &Host) -> impl Iterator<Item = &Substitution> {
-        self.substitutions.iter().filter(move |secret| secret.host == *host)
+    fn of_host(&self, host: &Host) -> Vec<Substitution> {
+        let all = self.substitutions.lock().unwrap_or_else(PoisonError::into_inner);
+        all.iter().filter(|secret| secret.host == *host).cloned().collect()
+    }
+
+    pub fn renew(&self, name: &str, value: &[u8]) {
+        let mut all = self.substitutions.lock().unwrap_or_else(PoisonError::into_inner);
+        for secret in all.iter_mut().filter(|secret| secret.name == name) {
+            secret.value = value.into();
+        }
     }
 
     /// A placeholder belongs only in TLS to its own host.
     pub fn scanner(&self, destination: &Destination, is_tls: bool) -> Scanner {
-        let is_own = |mark: &Mark| {
-            self.of_host(&destination.host).any(|secret| secret.placeholder.contains(&mark.text))
-        };
+        let own = self.of_host(&destination.host);
+        let is_own = |mark: &Mark| own.iter().any(|secret| secret.placeholder.contains(&mark.text));
         let unseen = self.marks.iter().filter(|mark| !is_tls || !is_own(mark));
         let told = |mark: &Mark| Mark {
             name: format!("{}{}", mark.name, if is_own(mark) { ", without TLS," } else { "" }),
@@ -89,16 +96,16 @@ impl Secrets {
 
     /// Call it only for a request that goes to `host` over verified TLS.
     pub fn substitute(&self, host: &Host, headers: &mut HeaderMap) -> Given {
+        let mut secrets = self.of_host(host);
+        secrets.retain(|secret| !secret.value.is_empty());
         // A server may show in one answer what an earlier request gave it.
-        let mut given = Given {
-            names: Vec::new(),
-            values: self.of_host(host).map(|secret| secret.value.clone()).collect(),
-        };
-        for value in headers.values_mut().filter(|_| self.of_host(host).next().is_some()) {
+        let mut given =
+            Given { names: Vec::new(), values: secrets.iter().map(|secret| secret.value.clone()).collect() };
+        for value in headers.values_mut().filter(|_| !secrets.is_empty()) {
             let decoded = basic_credentials(value);
             let (mut bytes, mut has_changed) =
                 (decoded.clone().unwrap_or_else(|| value.as_bytes().into()), false);
-            for secret in self.of_host(host) {
+            for secret in &secrets {
                 // Once only, so that a header cannot be made to swell.
                 if let Some(start) = memmem::find(&bytes, secret.placeholder.as_bytes()) {
                     bytes.splice(start..start + secret.placeholder.len(), secret.value.iter().copied());

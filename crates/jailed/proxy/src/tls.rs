@@ -62,6 +62,17 @@ pub(crate) struct Tls {
     connectors: [TlsConnector; 2],
 }
 
+/// Whether a client has ended the handshake with an alert. One that merely hangs up may just have had enough.
+pub(crate) fn is_rejection(error: &io::Error) -> bool {
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(rustls::Error::AlertReceived(alert)) => {
+            !matches!(alert, rustls::AlertDescription::CloseNotify | rustls::AlertDescription::UserCanceled)
+        }
+        // OpenSSL sends that alert in the clear, where it should be encrypted.
+        other => other.is_some(),
+    }
+}
+
 fn name_of(host: &Host) -> String {
     host.to_string().trim_matches(['[', ']']).into()
 }

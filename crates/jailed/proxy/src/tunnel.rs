@@ -31,6 +31,7 @@ pub(crate) struct Tunnel {
 impl Tunnel {
     pub async fn open(destination: Destination, gate: &Gate<impl Internet>) -> Result<Self, Closed> {
         gate.secrets.scanner(&destination, false).scan(destination.host.to_string().as_bytes());
+        gate.ask(&destination).await;
         let permit =
             gate.egress().decide(&destination).map_err(|refusal| gate.close(&destination, refusal))?;
         let expects_http = permit.inspects || destination.port == 80 && !permit.allows_raw_tcp();
@@ -143,7 +144,10 @@ impl Tunnel {
                         )
                         .await;
                     }
-                    Err(_) => drop(gate.close(destination, Refusal::Distrusted)),
+                    Err(error) if tls::is_rejection(&error) => {
+                        drop(gate.close(destination, Refusal::Distrusted))
+                    }
+                    Err(_) => {}
                 }
             }
         }

@@ -1,8 +1,11 @@
 //! The `cofferdam` command.
 
+mod agent;
+mod allowed;
 mod diff;
 mod doctor;
 mod exec;
+mod home;
 mod image;
 mod kernel;
 mod learn;
@@ -10,6 +13,7 @@ mod log;
 mod manual;
 mod mcp;
 mod policy;
+mod profile;
 mod report;
 mod review;
 mod run;
@@ -39,6 +43,16 @@ struct Arguments {
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {
+    /// Run a coding agent in a sandbox, with its profile and a lasting home
+    Agent(agent::Arguments),
+    /// Show sandboxes live, and answer their questions
+    Watch {
+        /// A name or an id [default: all]
+        sandbox: Option<String>,
+        /// Print the present state once, as JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Run one command in a sandbox, then destroy the sandbox
     Run(run::Arguments),
     /// Start a long-lived sandbox, and print its id
@@ -92,6 +106,15 @@ enum Command {
     /// Import, pull, list and remove root filesystems
     #[command(subcommand)]
     Image(image::Command),
+    /// List profiles, and show what they add
+    #[command(subcommand)]
+    Profile(profile::Command),
+    /// List and remove lasting homes
+    #[command(subcommand)]
+    Home(home::Command),
+    /// List and remove the hosts to which you have answered "always"
+    #[command(subcommand)]
+    Allowed(allowed::Command),
     /// Write, check and explain policies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -125,6 +148,11 @@ fn main() -> ExitCode {
         return status.into();
     }
     let result = match Arguments::try_parse().map(|arguments| arguments.command) {
+        Ok(Command::Agent(arguments)) => agent::run(arguments),
+        Ok(Command::Watch { sandbox, json }) => sandboxes::watch(sandbox.as_deref(), json),
+        Ok(Command::Profile(command)) => profile::run(command),
+        Ok(Command::Home(command)) => home::run(command),
+        Ok(Command::Allowed(command)) => allowed::run(command),
         Ok(Command::Run(arguments)) => run::run(arguments),
         Ok(Command::Create(arguments)) => sandboxes::create(arguments),
         Ok(Command::Exec(arguments)) => exec::run(arguments),

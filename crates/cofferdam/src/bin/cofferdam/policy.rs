@@ -130,7 +130,7 @@ fn check(path: &Path, json: bool, is_strict: bool) -> Status {
     Ok(u8::from(is_strict && !warnings.is_empty()))
 }
 
-fn show(mut policy: Policy, json: bool) -> Status {
+pub fn show(mut policy: Policy, json: bool) -> Status {
     if let Some(UpstreamProxy::At { credentials: Some(credentials), .. }) = &mut policy.network.upstream_proxy
     {
         *credentials = "HIDDEN".into();

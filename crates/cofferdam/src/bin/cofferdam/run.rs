@@ -11,6 +11,7 @@ use cofferdam_options::load::Loaded;
 use cofferdam_options::options::PolicyOptions;
 use cofferdam_options::paths::{absolute, path};
 use cofferdam_options::print;
+use cofferdam_policy::OnDeny;
 use cofferdam_supervisor::{Outcome, Oversight, Sandbox};
 
 use crate::Status;
@@ -44,7 +45,7 @@ pub struct LaunchOptions {
     cold: bool,
     /// The task's directory, at the same path inside [default: the current directory]
     #[arg(long, value_name = "DIR", help_heading = "Files", value_parser = path())]
-    workspace: Option<PathBuf>,
+    pub workspace: Option<PathBuf>,
     #[command(flatten)]
     pub options: PolicyOptions,
 }
@@ -62,7 +63,10 @@ impl LaunchOptions {
         let absent: Vec<_> =
             options.hide.iter().filter(|path| path.symlink_metadata().is_err()).cloned().collect();
         let anchored = |path: &Option<PathBuf>| path.as_deref().map(absolute).transpose();
-        let Loaded { policy, files } = options.resolve_with_files()?;
+        let Loaded { mut policy, files } = options.resolve_in(anchored(&workspace)?.as_deref())?;
+        if policy.network.on_deny == OnDeny::Ask || !policy.profiles.is_empty() {
+            crate::allowed::add_to(&mut policy, workspace.as_deref())?;
+        }
         // A policy may name what only some checkouts have, but in a flag it is likely a slip.
         for path in absent {
             print::note(format_args!("--hide {} hides nothing: no such path", path.display()));

@@ -220,3 +220,14 @@ pub fn revoke(Revoke { sandbox, rule }: &Revoke) -> Status {
     Handle::find(sandbox)?.revoke(rule)?.iter().for_each(print::note);
     Ok(0)
 }
+
+pub fn watch(sandbox: Option<&str>, json: bool) -> Status {
+    let only = sandbox.map(Handle::find).transpose()?;
+    let only = only.as_ref().map(Handle::id);
+    if json {
+        print::line(cofferdam_watch::living(only)?.iter().flat_map(Handle::watch).collect::<Value>())?;
+    } else {
+        cofferdam_watch::run(only)?;
+    }
+    Ok(0)
+}

@@ -25,6 +25,31 @@ fn read_trusted(path: &Path, view: &View) -> Option<Vec<u8>> {
     (!found.links.iter().any(is_planted) && !view.hides(&found.path)).then(|| read_small(&found.path))?
 }
 
+fn directory(home: &Path) -> PathBuf {
+    std::env::var_os("XDG_CONFIG_HOME")
+        .filter(|path| !path.is_empty())
+        .map_or_else(|| home.join(".config"), PathBuf::from)
+        .join("git")
+}
+
+fn global(view: &View, home: &Path) -> Config {
+    let files = std::env::var_os("GIT_CONFIG_GLOBAL").map_or_else(
+        || vec![directory(home).join("config"), home.join(".gitconfig")],
+        |path| vec![path.into()],
+    );
+    let own = view.workspace.as_deref().map(cofferdam_workspace::git_directory);
+    Config::with_includes(files.into_iter().filter(|path| !view.hides(path)), home, own.as_deref())
+}
+
+/// Whether the caller's own git signs each commit.
+pub fn signs_commits(view: &View) -> bool {
+    let settings = view.caller_home.as_deref().map(|home| global(view, home).settings());
+    let value = settings.as_ref().and_then(|settings| settings.get(&key("commit", "gpgsign"))?.last());
+    value.is_some_and(|value| {
+        !["false", "no", "off", "0"].iter().any(|no| value.eq_ignore_ascii_case(no.as_bytes()))
+    })
+}
+
 /// The files to make inside. `base` is the image's own `/etc/gitconfig`. A tenant's sandbox has no `caller`.
 pub(crate) fn files(base: Option<Vec<u8>>, caller: Option<&View>) -> Vec<(&'static str, Vec<u8>)> {
     let (mut inside, mut files) = (base.as_deref().and_then(Config::parse).unwrap_or_default(), Vec::new());
@@ -34,18 +59,7 @@ pub(crate) fn files(base: Option<Vec<u8>>, caller: Option<&View>) -> Vec<(&'stat
         inside.set(&key("user", "email"), &[b"sandbox@cofferdam.invalid".into()]);
     }
     if let Some((view, home)) = caller.and_then(|view| Some((view, view.caller_home.as_deref()?))) {
-        let directory = std::env::var_os("XDG_CONFIG_HOME")
-            .filter(|path| !path.is_empty())
-            .map_or_else(|| home.join(".config"), PathBuf::from)
-            .join("git");
-        let global = std::env::var_os("GIT_CONFIG_GLOBAL").map_or_else(
-            || vec![directory.join("config"), home.join(".gitconfig")],
-            |path| vec![path.into()],
-        );
-        let own = view.workspace.as_deref().map(cofferdam_workspace::git_directory);
-        let settings =
-            Config::with_includes(global.into_iter().filter(|path| !view.hides(path)), home, own.as_deref())
-                .settings();
+        let (directory, settings) = (directory(home), global(view, home).settings());
         let last = |key: &Key| settings.get(key).and_then(|values| values.last());
         for key in settings.keys().filter(|key| key.subsection.is_none() && is_listed(PREFERENCES, key)) {
             if let Some(value) = last(key).filter(|value| is_inert(key, value)) {

@@ -1,6 +1,7 @@
 //! The supervisor's side of egress: it answers look-ups, starts the proxy at the first connection, and hands it
 //! the connections that do not come to its own port.
 
+mod logins;
 mod proxy;
 mod publish;
 
@@ -9,9 +10,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use cofferdam_policy::{Destination, Host, Network, Refusal};
 use cofferdam_proxy::{Configuration, Event, ProxyRequest};
 use cofferdam_wire::Result;
-use cofferdam_wire::init::Purpose;
+use cofferdam_wire::init::{Purpose, is_local_name};
 pub(crate) use publish::{OWNERS_TICKETS, Published};
 
+pub(crate) use self::logins::{Logins, Stored};
 use self::proxy::Proxy;
 
 pub(crate) struct Egress {
@@ -28,10 +30,18 @@ pub(crate) struct Egress {
     /// By the reports of closed connections, and by the running totals. Either may lag.
     uploaded: (u64, u64),
     pub published: Published,
+    pub logins: Logins,
+    /// There is someone to ask about what no rule allows.
+    pub can_ask: bool,
 }
 
 impl Egress {
-    pub fn new(listener: OwnedFd, configuration: Configuration, published: Published) -> Self {
+    pub fn new(
+        listener: OwnedFd,
+        configuration: Configuration,
+        published: Published,
+        logins: Logins,
+    ) -> Self {
         Self {
             listener,
             configuration,
@@ -42,6 +52,8 @@ impl Egress {
             updates: 0,
             uploaded: (0, 0),
             published,
+            logins,
+            can_ask: false,
         }
     }
 
@@ -58,7 +70,9 @@ impl Egress {
                 let event = proxy.channel.receive().map_err(|error| proxy.explain(error))?;
                 self.updates = self.updates.saturating_sub((event == Event::Updated).into());
                 count_upload(&mut self.uploaded, &event);
-                Ok(Some(event))
+                self.logins.hear(&event, &mut self.configuration);
+                let turn = self.logins.take_turn();
+                self.tell(turn).map(|()| Some(event))
             }
             None if self.is_stopped => {
                 // The listener is the sandbox's own, so this must not wait if it has taken the connection back.
@@ -70,16 +84,35 @@ impl Egress {
         }
     }
 
-    /// The ports on which a name may be reached. No query leaves the machine for this.
-    pub fn look_up(&mut self, name: &str) -> std::result::Result<Vec<u16>, Refusal> {
-        let Configuration { network, allows_public_hosts, .. } = &self.configuration;
-        let rules = self.rules.get_or_insert_with(|| {
-            cofferdam_policy::Egress::new(network).open_to_public_hosts(*allows_public_hosts)
-        });
-        match name.parse() {
-            Ok(host @ Host::Name(_)) => rules.ports(&host),
-            _ => Err(Refusal::HostNotAllowed),
+    /// For news that a proxy which starts later has in its configuration.
+    pub fn tell(&self, news: impl IntoIterator<Item = ProxyRequest>) -> Result<()> {
+        let Some(proxy) = &self.proxy else { return Ok(()) };
+        news.into_iter().try_for_each(|news| proxy.channel.send(&news).map_err(|error| proxy.explain(error)))
+    }
+
+    pub fn tick(&mut self) -> Result<()> {
+        if self.is_frozen {
+            return Ok(());
         }
+        let news: Vec<_> =
+            self.logins.follow(&mut self.configuration).into_iter().chain(self.logins.take_turn()).collect();
+        self.tell(news)
+    }
+
+    pub fn rules(&mut self) -> &cofferdam_policy::Egress {
+        let Configuration { network, allows_public_hosts, .. } = &self.configuration;
+        self.rules.get_or_insert_with(|| {
+            cofferdam_policy::Egress::new(network).open_to_public_hosts(*allows_public_hosts)
+        })
+    }
+
+    /// The ports on which a name may be reached, or asked about. No query leaves the machine for this.
+    pub fn look_up(&mut self, name: &str) -> std::result::Result<Vec<u16>, Refusal> {
+        let Ok(host @ Host::Name(_)) = name.parse() else { return Err(Refusal::HostNotAllowed) };
+        let (can_ask, rules) = (self.can_ask && !is_local_name(name), self.rules());
+        rules.ports(&host).or_else(|refusal| {
+            Some(rules.ports_to_ask_about(&host)).filter(|ports| can_ask && !ports.is_empty()).ok_or(refusal)
+        })
     }
 
     /// The placeholders and decoys that are in a name.
@@ -95,6 +128,10 @@ impl Egress {
                 (name.parse().ok().map(|host| ProxyRequest::Carry(Destination { host, port })), None)
             }
             Purpose::Transfer(_) => (None, None),
+            Purpose::SshAgent => {
+                let agent = (!self.configuration.ssh_hosts.is_empty()).then(ssh_agent).flatten();
+                agent.map(|agent| (ProxyRequest::Ssh, agent.into())).unzip()
+            }
             Purpose::Inbound(ticket) => {
                 self.published.take(ticket).map(|outer| (ProxyRequest::Join, outer)).unzip()
             }
@@ -126,17 +163,21 @@ impl Egress {
 
     pub fn holds_secret(&self, text: &[u8]) -> bool {
         let mut values = self.configuration.substitutions.iter().map(|secret| &secret.value);
-        values.any(|value| text.windows(value.len()).any(|part| part == value))
+        values.any(|value| !value.is_empty() && text.windows(value.len()).any(|part| part == value))
     }
 
     /// Ends the proxy, and hears what it had still to report. Returns whether it had broken its filter.
     /// A later connection starts another, which has only what is left of the cap on uploads.
     pub fn stop_proxy(&mut self, mut hear: impl FnMut(Event)) -> bool {
+        let is_refreshing = self.logins.is_refreshing();
         let hear = |event| {
+            self.logins.hear(&event, &mut self.configuration);
             count_upload(&mut self.uploaded, &event);
             hear(event);
         };
-        let has_escaped = self.proxy.take().is_some_and(|proxy| proxy.finish(!self.is_frozen, hear));
+        let has_escaped =
+            self.proxy.take().is_some_and(|proxy| proxy.finish(!self.is_frozen, is_refreshing, hear));
+        self.logins.abandon();
         (self.configuration.uploaded, self.updates) = (self.uploaded.0.max(self.uploaded.1), 0);
         has_escaped
     }
@@ -146,6 +187,16 @@ impl Egress {
         (self.listener, self.is_frozen) = (listener, false);
         self.published.hang_up();
     }
+}
+
+/// It does not wait for an agent that is busy.
+fn ssh_agent() -> Option<OwnedFd> {
+    use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(std::env::var_os("SSH_AUTH_SOCK")?).ok()?)
+        .ok()
+        .map(|()| socket)
 }
 
 fn count_upload((closed, running): &mut (u64, u64), event: &Event) {

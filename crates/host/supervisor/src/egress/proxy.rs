@@ -31,8 +31,9 @@ impl Proxy {
     }
 
     /// Ends the proxy, and hears what it had still to report. Returns whether it had broken its filter.
-    pub fn finish(self, may_close: bool, mut hear: impl FnMut(Event)) -> bool {
-        let deadline = Instant::now() + LAST_WAIT;
+    pub fn finish(self, may_close: bool, is_refreshing: bool, mut hear: impl FnMut(Event)) -> bool {
+        let deadline =
+            Instant::now() + if is_refreshing { cofferdam_proxy::EXCHANGE_TIME } else { LAST_WAIT };
         let speaks = || {
             let left = deadline.checked_duration_since(Instant::now());
             left.is_some() && readable([Some(self.channel.as_fd())], left).is_ok_and(|[speaks]| speaks)

@@ -21,7 +21,7 @@ use cofferdam_wire::{Channel, ChannelError, ErrorKind, Failure, Result, Step};
 pub use job::{Finished, Output};
 use serde_json::{Value, json};
 
-pub use crate::protocol::Exec;
+pub use crate::protocol::{Answer, Exec};
 use crate::protocol::{ControlRequest, ControlResponse, StartRequest};
 
 /// How long to wait for an answer that a warden gives at once.
@@ -288,6 +288,23 @@ impl Handle {
 
     /// What `inspect --json` prints.
     pub fn inspect(&self) -> Result<Value> {
+        self.describe(&ControlRequest::Inspect)
+    }
+
+    /// The same, with `questions` and `recent` events. For a few seconds the sandbox then takes it that someone can answer.
+    pub fn watch(&self) -> Result<Value> {
+        self.describe(if ControlRequest::Watch.since() > self.record.protocol {
+            &ControlRequest::Inspect
+        } else {
+            &ControlRequest::Watch
+        })
+    }
+
+    pub fn answer(&self, question: u64, answer: Answer) -> Result<()> {
+        self.order(&ControlRequest::Answer(question, answer)).map(drop)
+    }
+
+    fn describe(&self, request: &ControlRequest) -> Result<Value> {
         let record = read_or_mend(&self.folder)?;
         let time = |time: SystemTime| humantime::format_rfc3339_seconds(time).to_string();
         let (is_alive, policy) = (self.folder.is_alive()?, crate::launch::shown_policy(&record.policy));
@@ -307,7 +324,7 @@ impl Handle {
             "policy": policy,
         });
         if let Ok((ControlResponse::Text(text), _)) =
-            self.connect().and_then(|line| self.ask_on(&line.with_patience(BRIEF), &ControlRequest::Inspect))
+            self.connect().and_then(|line| self.ask_on(&line.with_patience(BRIEF), request))
         {
             let live: serde_json::Map<_, _> = serde_json::from_str(&text).step("read the warden's report")?;
             live.into_iter().for_each(|(key, value)| facts[key] = value);

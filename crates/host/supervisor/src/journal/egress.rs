@@ -11,6 +11,13 @@ use crate::watch::Observation;
 
 impl Journal {
     pub fn egress(&mut self, event: Event) {
+        if let Event::Closed { destination, .. }
+        | Event::Unreachable { destination, .. }
+        | Event::Denied { destination, .. } = &event
+            && let Some(left) = self.let_through.get_mut(destination)
+        {
+            *left = left.saturating_sub(1);
+        }
         match event {
             Event::LookingUp(host) => self.record(LogEvent::EgressLookup { host: host.to_string() }),
             Event::Allowed { destination, rule, address } => {
@@ -70,7 +77,17 @@ impl Journal {
             Event::Leak { destination, mark } => {
                 self.leak(&mark, &destination.host.to_string(), destination.port)
             }
-            Event::Updated => {}
+            Event::Updated | Event::Refreshing(_) | Event::Refreshed(_) => {}
+            Event::Asking(destination) => self.asked.push(destination),
+            Event::Signing { host, is_allowed } => {
+                let host = host.map(|host| host.to_string()).unwrap_or_default();
+                self.record(LogEvent::SshSign { host, allowed: is_allowed });
+                if !is_allowed {
+                    self.denials.add(
+                        "blocked a use of the SSH agent: it only logs in to a host of --ssh, with OpenSSH 8.9 or later, and signs no commit".into(),
+                    );
+                }
+            }
             Event::Uploaded { destination, bytes } => {
                 self.observe(Trigger::Upload, &destination.host.to_string(), &destination.to_string(), bytes);
             }

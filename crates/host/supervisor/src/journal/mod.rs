@@ -6,8 +6,9 @@ mod egress;
 mod limits;
 mod outcome;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
+use std::time::SystemTime;
 
 use cofferdam_blueprint::{Change, Finding};
 use cofferdam_events::Event as LogEvent;
@@ -26,6 +27,9 @@ use crate::watch::{Notifier, Rules};
 
 /// The most lines of one sort in a summary. The log has the rest.
 const MAX_LINES: usize = 10;
+
+/// Of alerts, and again of other events.
+const MAX_RECENT: usize = 40;
 
 const MAX_HELD_NAMES: usize = 10;
 
@@ -79,6 +83,12 @@ pub(crate) struct Journal {
     pub is_stopped: bool,
     /// While learning, how often each destination was connected to.
     pub reached: Option<BTreeMap<Destination, u64>>,
+    /// The destinations for which a connection has begun to wait for an answer.
+    pub asked: Vec<Destination>,
+    /// For each destination that is allowed once, how many of those connections are yet to end.
+    pub let_through: BTreeMap<Destination, u32>,
+    /// The last events, for `cofferdam watch`.
+    pub recent: VecDeque<(SystemTime, LogEvent)>,
     rules: Rules,
     pub notifier: Notifier,
     /// The strongest action that alerts have called for. A kill is never taken back.
@@ -102,6 +112,9 @@ impl Journal {
             interrupt_typed: false,
             is_stopped: false,
             reached: None,
+            asked: Vec::new(),
+            let_through: BTreeMap::new(),
+            recent: VecDeque::new(),
             rules,
             notifier,
             verdict: Action::Log,
@@ -160,6 +173,16 @@ impl Journal {
     pub fn record(&mut self, event: LogEvent) {
         if let Err(failure) = self.log.record(&event) {
             self.fail(failure);
+        }
+        if ["alert", "egress.allow", "egress.request", "egress.deny", "egress.fail", "egress.answer"]
+            .contains(&event.kind())
+        {
+            let is_alike =
+                |(_, other): &(SystemTime, LogEvent)| (other.kind() == "alert") == (event.kind() == "alert");
+            if self.recent.iter().filter(|other| is_alike(other)).count() >= MAX_RECENT {
+                self.recent.iter().position(is_alike).map(|oldest| self.recent.remove(oldest));
+            }
+            self.recent.push_back((SystemTime::now(), event));
         }
     }
 

@@ -27,6 +27,7 @@ pub mod status {
 /// How a sandbox ended. Its lines are safe to print on a terminal.
 #[derive(Debug)]
 pub struct Outcome {
+    pub id: String,
     pub status: u8,
     /// As in the log.
     pub(crate) reason: &'static str,
@@ -88,7 +89,7 @@ impl Journal {
         });
     }
 
-    pub fn close(mut self, command: &[OsString], hints: Vec<String>) -> Outcome {
+    pub fn close(mut self, id: &str, command: &[OsString], hints: Vec<String>) -> Outcome {
         self.close_alerts();
         let line = |hit: &Hit| self.explain(*hit);
         let (slowed, stopped): (Vec<Hit>, Vec<Hit>) = self.hits.iter().partition(|hit| **hit == Hit::Cpu);
@@ -130,6 +131,6 @@ impl Journal {
         summary.extend(self.denials.take_summary().chain(self.protected.into_summary("protected paths")));
         let interrupted =
             self.interrupt_typed && reason == "signalled" && i32::from(status) == 128 + Signal::INT.as_raw();
-        Outcome { status, reason, errors, summary, held: self.held, interrupted }
+        Outcome { id: id.into(), status, reason, errors, summary, held: self.held, interrupted }
     }
 }

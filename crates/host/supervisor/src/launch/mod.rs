@@ -13,6 +13,7 @@ use cofferdam_jail::{Debugging, Enforcement};
 use cofferdam_policy::{Action, AlertRule, defaults};
 use cofferdam_state::State;
 use cofferdam_state::audit::{Copy, Log, Store};
+use cofferdam_state::logins::LoginFile;
 use cofferdam_state::registry::{Claim, remove_unused};
 use cofferdam_sys::signal::{self, Signal};
 use cofferdam_tiers::{BootError, BootResult, Guest, Tier};
@@ -25,7 +26,7 @@ use self::handshake::Ready;
 pub(crate) use self::handshake::await_ready;
 pub use self::oversight::{Observer, Oversight};
 pub(crate) use self::start_record::shown_policy;
-use crate::egress::{Egress, Published};
+use crate::egress::{Egress, Logins, Published};
 use crate::journal::Journal;
 use crate::supervise::{self, Progress, Supervisor};
 use crate::watch::{AuditFeed, Coverage, Notifier, Rules, Sensors, effective_rules, escape};
@@ -138,19 +139,17 @@ impl Launch {
 
     /// Starts the guest, and waits until its init is ready.
     fn boot(&mut self, tier: Box<dyn Tier>, pipes: Vec<Pipe>) -> BootResult<(Guest, Ready)> {
-        let Blueprint { spec, origin, .. } = &self.blueprint;
         let mut guest = tier.boot(&self.blueprint, &self.guards)?;
         self.guards.brief(&mut guest.jail);
         if let Some(observer) = &mut self.observer {
             observer.booted(&mut guest.jail)?;
         }
-        let first = match Request::Start(self.command.clone()) {
-            _ if origin.memory().is_some() => Vec::new(),
-            _ if spec.is_long_lived() => vec![Request::Stay],
+        let last = match Request::Start(self.command.clone()) {
+            _ if self.blueprint.spec.is_long_lived() => vec![Request::Stay],
             start if pipes.is_empty() => vec![start],
             start => vec![Request::Pipes(pipes), start],
         };
-        let ready = await_ready(&guest, &first)?;
+        let ready = await_ready(&guest, &first_requests(&self.blueprint, last))?;
         claiming::forget_saved_changes(&self.blueprint)?;
         Ok((guest, ready))
     }
@@ -196,10 +195,18 @@ impl Launch {
         for hit in ready.hits {
             journal.hit(hit);
         }
+        let files = self.blueprint.spec.policy.network.logins.iter();
+        let logins =
+            Logins::new(files.map(|login| LoginFile::new(login, self.blueprint.home.as_ref())).collect());
         let supervisor = Supervisor {
             guest,
             signals,
-            egress: Some(Egress::new(ready.listener, std::mem::take(&mut self.blueprint.proxy), published)),
+            egress: Some(Egress::new(
+                ready.listener,
+                std::mem::take(&mut self.blueprint.proxy),
+                published,
+                logins,
+            )),
             disks,
             journal,
             sensors,
@@ -280,8 +287,19 @@ impl Launch {
         let late = (self.guards.has_layers() && state.is_first_notice("no-gate")).then(|| {
             "something else listens to seccomp here, so changes reach the workspace only when a sandbox ends. This is said once.".into()
         });
-        [weaker_limits, blind_spot, late].into_iter().flatten().collect()
+        let Blueprint { spec, view, .. } = &self.blueprint;
+        let is_for_work = !spec.policy.profiles.is_empty() || !spec.policy.network.ssh.is_empty();
+        let unsigned = (is_for_work && cofferdam_blueprint::signs_commits(view)).then(|| {
+            "your git signs commits, but a sandbox has no key; sign its commits outside, with `git rebase --force-rebase --gpg-sign BASE`".into()
+        });
+        [weaker_limits, blind_spot, late, unsigned].into_iter().flatten().collect()
     }
+}
+
+/// An init that comes from a snapshot's memory has had them all.
+pub(crate) fn first_requests(Blueprint { spec, origin, .. }: &Blueprint, last: Vec<Request>) -> Vec<Request> {
+    let ssh = (!spec.policy.network.ssh.is_empty()).then_some(Request::ListenForSsh);
+    ssh.into_iter().chain(last).filter(|_| origin.memory().is_none()).collect()
 }
 
 /// Inside a sandbox some step of a launch would fail, and its usual remedy would be wrong.
@@ -311,7 +329,9 @@ pub(crate) fn coverage(guest: &Guest, blueprint: &Blueprint) -> Coverage {
 }
 
 /// The host's paths that the sandbox writes to. A microVM writes only to its disk, whose size is fixed.
-pub(crate) fn watch_disks(Blueprint { view, layer, origin, tier, .. }: &Blueprint) -> Result<Vec<DiskWatch>> {
+pub(crate) fn watch_disks(
+    Blueprint { view, layer, origin, tier, home, .. }: &Blueprint,
+) -> Result<Vec<DiskWatch>> {
     if tier.copies_shares {
         return Ok(Vec::new());
     }
@@ -325,6 +345,7 @@ pub(crate) fn watch_disks(Blueprint { view, layer, origin, tier, .. }: &Blueprin
     shares
         .map(|path| DiskWatch::start(path))
         .chain(layer)
+        .chain(home.iter().map(|home| DiskWatch::start(&home.path).map(DiskWatch::counting_all_later)))
         .collect::<std::io::Result<_>>()
         .step("watch the disk")
 }

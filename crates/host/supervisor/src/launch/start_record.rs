@@ -16,6 +16,8 @@ pub(crate) fn shown_policy(policy: &Policy) -> Policy {
         *credentials = None;
     }
     policy.watch.webhook = None;
+    policy.network.secret_from.clear();
+    policy.home.defaults.values_mut().chain(policy.home.files.values_mut()).for_each(String::clear);
     policy
 }
 

@@ -139,6 +139,8 @@ impl Supervisor {
         }
         if Instant::now() >= next_tick {
             self.on_tick();
+            self.egress.iter_mut().try_for_each(Egress::tick)?;
+            self.record_logins();
             turn.has_ticked = true;
         }
         self.follow_log();
@@ -282,7 +284,7 @@ impl Supervisor {
                 return Ok(Some((event, fds)));
             }
             Event::LookUp(name) => self.on_look_up(&name),
-            Event::Stream(purpose @ (Purpose::Inbound(_) | Purpose::Outbound { .. })) => {
+            Event::Stream(purpose @ (Purpose::Inbound(_) | Purpose::Outbound { .. } | Purpose::SshAgent)) => {
                 self.on_stream(purpose, fds.pop())?
             }
             Event::Unanswered(ticket) => {

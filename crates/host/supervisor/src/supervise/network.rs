@@ -7,7 +7,7 @@ use cofferdam_wire::Result;
 use cofferdam_wire::init::{Purpose, Request, is_local_name};
 
 use super::Supervisor;
-use crate::egress::Egress;
+use crate::egress::{Egress, Stored};
 
 impl Supervisor {
     pub(super) fn on_egress(&mut self) -> Result<()> {
@@ -16,11 +16,25 @@ impl Supervisor {
         Ok(())
     }
 
+    pub(super) fn record_logins(&mut self) {
+        for Stored(file, new, fault) in
+            self.egress.iter_mut().flat_map(|egress| egress.logins.stored.drain(..))
+        {
+            if let Some(fault) = fault {
+                self.journal.tell(format!(
+                    "the new tokens of {file} could not be stored ({fault}), so you may have to log in again"
+                ));
+            }
+            self.journal.record(cofferdam_events::Event::LoginRefresh { file, new });
+        }
+    }
+
     /// Closes every connection.
     pub fn stop_proxy(&mut self) {
         if self.egress.as_mut().is_some_and(|egress| egress.stop_proxy(|event| self.journal.egress(event))) {
             self.escape = Some(Escape { who: "the proxy", console: Vec::new() });
         }
+        self.record_logins();
     }
 
     pub fn close_egress(&mut self) {

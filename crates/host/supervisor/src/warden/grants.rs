@@ -33,6 +33,7 @@ impl Warden {
             .journal
             .record_order(LogEvent::EgressGrant { rule: hosts.clone(), until: until.clone() })?;
         self.grants = grants;
+        self.supervisor.journal.let_through.retain(|destination, _| destination.rule() != hosts);
         self.update().map(|()| vec![format!("{hosts} is open until {until}")])
     }
 
@@ -99,13 +100,21 @@ impl Warden {
         if expired.is_empty() { Ok(()) } else { self.update() }
     }
 
+    pub(super) fn end_grant(&mut self, rule: &Rule) -> Result<()> {
+        self.grants
+            .iter_mut()
+            .filter(|grant| grant.hosts == *rule)
+            .for_each(|grant| grant.expires = Some(UNIX_EPOCH));
+        self.expire_grants()
+    }
+
     fn network(&self, grants: &[Entry]) -> Network {
         let network = &self.claim.record.policy.network;
         Network { allow: [&network.allow, grants].concat(), ..network.clone() }
     }
 
     /// A proxy that may still follow the old rules ends the sandbox.
-    fn update(&mut self) -> Result<()> {
+    pub(super) fn update(&mut self) -> Result<()> {
         let (network, supervisor) = (self.network(&self.grants), &mut self.supervisor);
         let updated = supervisor
             .egress

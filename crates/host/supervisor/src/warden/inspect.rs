@@ -27,6 +27,20 @@ fn observe(jail: &Jail) -> Value {
 }
 
 impl Warden {
+    /// As `inspect`, with the open questions and the last events.
+    pub(super) fn watch(&mut self) -> Result<Value> {
+        let describe = |(time, event): &(std::time::SystemTime, cofferdam_events::Event)| {
+            let mut fields = event.fields();
+            (fields["kind"], fields["time"]) =
+                (event.kind().into(), humantime::format_rfc3339_seconds(*time).to_string().into());
+            fields
+        };
+        let mut facts = self.inspect()?;
+        (facts["questions"], facts["recent"]) =
+            (self.questions.watch(), self.supervisor.journal.recent.iter().map(describe).collect());
+        Ok(facts)
+    }
+
     pub(super) fn inspect(&self) -> Result<Value> {
         let guest = &self.supervisor.guest;
         let Usage { processes, memory_bytes, cpu, scratch_bytes, .. } = guest.jail.measure()?;

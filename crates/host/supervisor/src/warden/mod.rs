@@ -4,11 +4,13 @@
 mod clients;
 mod copy_in;
 pub(crate) mod daemon;
+mod desktop;
 mod foreground;
 mod grants;
 mod inspect;
 mod jobs;
 mod lifecycle;
+mod questions;
 mod requests;
 mod run;
 mod snapshots;
@@ -56,6 +58,7 @@ struct Warden {
     /// Requests for a sandbox that is held still.
     postponed: Vec<Request>,
     grants: Vec<Entry>,
+    questions: questions::Questions,
     /// When alerts lately caused a rollback.
     rollbacks: Vec<Instant>,
 }
@@ -63,7 +66,12 @@ struct Warden {
 impl Warden {
     fn new(supervisor: Supervisor, launch: &Launch, claim: Claim) -> Self {
         let view = &launch.blueprint.view;
+        let mut questions = questions::Questions::default();
+        if claim.record.policy.network.on_deny == cofferdam_policy::OnDeny::Ask {
+            questions.desktop = desktop::find(&view.untrusted);
+        }
         Self {
+            questions,
             supervisor,
             keeps_changes: view.reviews || view.has_writable_share(),
             claim,
@@ -106,6 +114,7 @@ impl Warden {
         if self.supervisor.journal.verdict() == Action::Log && !self.supervisor.progress.is_frozen {
             self.supervisor.release();
         }
+        self.attend_questions()?;
         let is_free = self.task.is_none();
         let control = self.clients.source().filter(|_| self.has_room_in_queue());
         let deadline = match (is_free, self.queue.is_empty()) {
@@ -207,7 +216,8 @@ impl Warden {
         let hints = foreground.map(|foreground| run::close(foreground, &launch, &mut journal, coverage));
         let reached = journal.reached.take().unwrap_or_default();
         let mut news = journal.take_alerts();
-        let mut outcome = journal.close(&launch.blueprint.spec.command, hints.unwrap_or_default());
+        let mut outcome =
+            journal.close(&launch.blueprint.id, &launch.blueprint.spec.command, hints.unwrap_or_default());
         outcome.errors.extend(escape.map(|escape| launch.keep_evidence(&escape)));
         if !is_run {
             claim.folder.linger();

@@ -38,12 +38,14 @@ impl Warden {
             Some(Asked::Inspect) => {
                 self.inspect().map(|facts| Some(ControlResponse::Text(facts.to_string())))
             }
+            Some(Asked::Watch) => self.watch().map(|facts| Some(ControlResponse::Text(facts.to_string()))),
             Some(Asked::MendRecord) => self.claim.folder.write(&self.claim.record, true).map(silent),
             Some(Asked::Discard) => Ok(None),
             _ if self.phase.is_ending() => return self.queue.push_back((client, request)),
             Some(Asked::Extend(by)) => self.extend(by).map(|end| Some(ControlResponse::Expires(end))),
             Some(Asked::SetLists(lists)) => self.set_lists(&lists).map(silent),
             Some(Asked::Grant(rule, time)) => self.grant(&rule, time).map(done),
+            Some(Asked::Answer(id, answer)) => self.answer(id, answer, "watch").map(silent),
             Some(Asked::Revoke(rule)) => self.revoke(&rule).map(done),
             Some(Asked::Environment) => Ok(Some(ControlResponse::Environment(std::env::vars_os().collect()))),
             _ => return self.queue.push_back((client, request)),

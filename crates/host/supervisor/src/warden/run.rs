@@ -3,7 +3,7 @@
 use std::time::{Instant, SystemTime};
 
 use cofferdam_blueprint::{Spec, narrowing};
-use cofferdam_policy::defaults;
+use cofferdam_policy::{OnDeny, defaults};
 use cofferdam_state::name_full_disk;
 use cofferdam_state::registry::Claim;
 use cofferdam_stdio::{NamedPipes, Relays};
@@ -31,7 +31,8 @@ pub struct Sandbox {
 /// The folder of a sandbox that can never start again, so its record holds no value of the caller's.
 fn passing_claim(launch: &Launch) -> Result<Claim> {
     let mut record = describe(&launch.blueprint)?;
-    (record.marks, record.policy.env, record.policy.watch.webhook) = Default::default();
+    (record.marks, record.policy.env, record.policy.watch.webhook, record.policy.network.secret_from) =
+        Default::default();
     if let Some(cofferdam_policy::UpstreamProxy::At { credentials, .. }) =
         &mut record.policy.network.upstream_proxy
     {
@@ -82,7 +83,8 @@ impl Sandbox {
         let start = if tier.copies_shares { Instant::now() } else { supervisor.guest.jail.started() };
         let timeout = spec.policy.limits.timeout.unwrap_or(defaults::TIMEOUT).duration();
         claim.record.expires = SystemTime::now() + timeout.saturating_sub(start.elapsed());
-        let is_expected = spec.name.is_some() || claim.is_listed();
+        let is_expected =
+            spec.name.is_some() || spec.policy.network.on_deny == OnDeny::Ask || claim.is_listed();
 
         let mut warden = Warden::new(supervisor, &launch, claim);
         warden.awaits_listing = is_reachable;

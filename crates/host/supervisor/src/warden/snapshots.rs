@@ -15,7 +15,7 @@ use cofferdam_wire::{Failure, Result, Step};
 use super::Warden;
 use super::clients::ClientId;
 use crate::journal::status;
-use crate::launch::{Launch, await_ready, coverage, watch_disks};
+use crate::launch::{Launch, await_ready, coverage, first_requests, watch_disks};
 use crate::supervise::Progress;
 use crate::watch::Sensors;
 
@@ -167,8 +167,7 @@ impl Warden {
     fn replace(&mut self, Launch { blueprint, guards, rules, .. }: &Launch) -> BootResult<()> {
         let (mut guest, ready) = self.meanwhile(|| {
             let guest = cofferdam_tiers::choose(&blueprint.spec)?.boot(blueprint, guards)?;
-            await_ready(&guest, blueprint.origin.memory().is_none().then_some(Request::Stay).as_slice())
-                .map(|ready| (guest, ready))
+            await_ready(&guest, &first_requests(blueprint, vec![Request::Stay])).map(|ready| (guest, ready))
         })??;
         let (supervisor, coverage) = (&mut self.supervisor, coverage(&guest, blueprint));
         coverage.check(rules, blueprint.spec.policy.watch.decoys)?;

@@ -140,7 +140,7 @@ pub(super) fn work_disk(
             .filter(|hidden| hidden.starts_with(path) && hidden.exists())
             .collect();
         baseline
-            .add(source, blueprint.view.is_writable(path))
+            .add(source, blueprint.view.is_writable(path) || *path == blueprint.view.home)
             .step(format_args!("look through {}", quoted(source)))?;
         let place = Path::new("/tree").join(share_path(index));
         let plain = || Kind::Host { source: source.clone(), access: Access::Read, as_owner: *as_owner };

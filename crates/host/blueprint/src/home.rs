@@ -1,0 +1,104 @@
+//! What a sandbox finds in its home, whether that is fresh or lasting.
+
+use std::path::{Path, PathBuf};
+
+use cofferdam_jail::{Access, Kind};
+use cofferdam_state::homes::{Home, digest};
+use cofferdam_wire::Result;
+
+use crate::blueprint::Blueprint;
+use crate::spec::Spec;
+use crate::view::View;
+
+/// A file by its path in the home, and whether it takes the place of one that is there.
+pub(crate) type HomeFile = (PathBuf, Vec<u8>, bool);
+
+pub(crate) fn open(spec: &Spec, view: &View) -> Result<Option<Home>> {
+    let fill = |to: &Path| match &view.caller_home {
+        Some(from) => crate::seed::copy(from, &spec.policy.home.copy, &view.untrusted, to),
+        None => Ok(()),
+    };
+    spec.policy.home.name.as_ref().map(|name| Home::open(name, view.workspace.as_deref(), fill)).transpose()
+}
+
+/// `None` if the text needs a secret that the sandbox does not have. `${NAME: -N}` is the last N bytes, or nothing.
+fn expand(text: &str, Blueprint { view, inside, .. }: &Blueprint) -> Option<String> {
+    let mut parts = text.split("${");
+    let mut expanded = parts.next()?.to_owned();
+    for part in parts {
+        let (inner, rest) = part.split_once('}')?;
+        let (name, last) =
+            inner.split_once(": -").map_or((inner, None), |(name, last)| (name, last.parse::<usize>().ok()));
+        let placeholder =
+            inside.placeholders.iter().find(|(known, _)| known == name).map(|(_, text)| text.as_str());
+        match (name, last) {
+            // As it is written between double quotes in JSON and TOML.
+            ("WORKSPACE", _) => {
+                let quoted =
+                    serde_json::json!(view.workspace.as_ref().unwrap_or(&view.directory).to_string_lossy())
+                        .to_string();
+                expanded += &quoted[1..quoted.len() - 1];
+            }
+            (_, Some(last)) => {
+                expanded += placeholder.map_or("", |text| &text[text.len().saturating_sub(last)..])
+            }
+            (_, None) => expanded += placeholder?,
+        }
+        expanded += rest;
+    }
+    Some(expanded)
+}
+
+/// A later one for a path wins, so a key outranks a login.
+pub(crate) fn files(blueprint: &Blueprint) -> Vec<HomeFile> {
+    let asked = &blueprint.spec.policy.home;
+    let texts = [(&asked.defaults, false), (&asked.files, true)].into_iter().flat_map(|(texts, replaces)| {
+        texts
+            .iter()
+            .filter_map(move |(path, text)| Some((path.0.clone(), expand(text, blueprint)?.into(), replaces)))
+    });
+    // In a home that has no settings, zsh starts with a questionnaire.
+    let zsh = (blueprint.account.shell.ends_with("/zsh") && blueprint.account.image_home.is_none())
+        .then(|| (".zshrc".into(), Vec::new(), false));
+    zsh.into_iter().chain(blueprint.inside.login_files.clone()).chain(texts).collect()
+}
+
+/// So that `~/.pyenv` inside is the caller's, once that is shared. Each is a path in the home, and its target.
+pub(crate) fn links(view: &View) -> impl Iterator<Item = (&Path, &PathBuf)> {
+    let shown = view.links.keys().chain(view.shares.keys());
+    shown.filter_map(|path| Some((path.strip_prefix(view.caller_home.as_ref()?).ok()?, path)))
+}
+
+/// Brings a lasting home up to date, and returns the directories for its caches.
+pub(crate) fn furnish(blueprint: &Blueprint) -> Result<Vec<(PathBuf, Kind)>> {
+    let (view, home) = (&blueprint.view, blueprint.home.as_ref());
+    if let Some(home) = home {
+        let files = files(blueprint);
+        for (path, content, replaces) in &files {
+            home.write(path, content, *replaces)?;
+        }
+        for (path, target) in links(view) {
+            home.link(path, target);
+        }
+    }
+    // Beneath a share, a mount needs a directory to stand on.
+    let places =
+        blueprint.spec.policy.home.caches.iter().flat_map(|path| cofferdam_workspace::resolve(&path.0));
+    let places = places
+        .map(|found| found.path)
+        .filter(|path| !view.is_writable(path) && (path.is_dir() || !view.shows(path)));
+    let cache = |path: PathBuf| {
+        let name = format!("cache-{}", digest(path.as_os_str().as_encoded_bytes(), 6));
+        let source =
+            home.filter(|_| !blueprint.tier.copies_shares).map(|home| home.part(&name)).transpose()?;
+        Ok((
+            path,
+            source.map_or(Kind::Scratch { mode: 0o700 }, |source| Kind::Host {
+                source,
+                access: Access::Write,
+                as_owner: true,
+            }),
+        ))
+    };
+    places.map(cache).collect()
+}

@@ -1,0 +1,65 @@
+//! The hosts to which the user has answered "always". They are kept outside every workspace.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use cofferdam_policy::Rule;
+use cofferdam_wire::{Result, Step};
+use serde::{Deserialize, Serialize};
+
+use crate::directory::state_directory;
+
+pub const PARENT: &str = "allowed";
+const FILE: &str = "rules.json";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scope {
+    Workspace(PathBuf),
+    Profile(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Allowed {
+    pub rule: Rule,
+    #[serde(flatten)]
+    pub scope: Scope,
+}
+
+/// This is a stored format.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    rules: Vec<Allowed>,
+}
+
+pub fn list() -> Result<Vec<Allowed>> {
+    let path = crate::state_path()?.join(PARENT).join(FILE);
+    let read = || match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        bytes => match serde_json::from_slice(&bytes?)? {
+            Stored { version: VERSION, rules } => Ok(rules),
+            _ => Err(io::Error::other("a later release wrote it")),
+        },
+    };
+    read()
+        .step(format_args!("read {}", crate::quoted(&path)))
+        .map_err(|failure| failure.remedy("remove it, and answer again"))
+}
+
+pub fn change<T>(change: impl FnOnce(&mut Vec<Allowed>) -> T) -> Result<T> {
+    let (parent, step) = (state_directory(PARENT)?, "store what is always allowed");
+    let turn = File::open(&parent).step(step)?;
+    turn.lock().step(step)?;
+    let mut rules = list()?;
+    let outcome = change(&mut rules);
+    let write = || {
+        let mut draft = tempfile::NamedTempFile::new_in(&parent)?;
+        draft.write_all(&serde_json::to_vec_pretty(&Stored { version: VERSION, rules })?)?;
+        draft.as_file().sync_all()?;
+        draft.persist(parent.join(FILE)).map_err(|error| error.error)
+    };
+    write().step(step).map(|_| outcome)
+}
