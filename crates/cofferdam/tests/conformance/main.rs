@@ -2,7 +2,13 @@
 //!
 //! A trial is named `TIER::CALLER::GROUP::CASE`. `docs/testing.md` says how to run it.
 
+mod agents;
 mod alerts;
+mod homes;
+mod logins;
+mod questions;
+mod ssh;
+mod toolchains;
 mod cpython;
 mod crashes;
 mod damage;
@@ -64,6 +70,12 @@ type Definition = (&'static str, &'static [Need], fn(&Case));
 const GROUPS: &[(&str, &[Definition])] = &[
     ("cpython", cpython::CASES),
     ("crashes", crashes::CASES),
+    ("agents", agents::CASES),
+    ("toolchains", toolchains::CASES),
+    ("homes", homes::CASES),
+    ("logins", logins::CASES),
+    ("questions", questions::CASES),
+    ("ssh", ssh::CASES),
     ("snapshots", snapshots::CASES),
     ("git", git::CASES),
     ("review", review::CASES),

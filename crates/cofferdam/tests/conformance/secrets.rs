@@ -14,6 +14,7 @@ crate::cases![
     placeholders_and_decoys_that_stray_raise_alerts[Container],
     a_server_that_cannot_prove_its_name_gets_nothing[Container],
     a_value_that_would_get_in_stops_the_launch[Container],
+    a_value_comes_from_a_file_or_a_command[Container],
 ];
 
 const VALUE: &str = "tok-9f2c41d7e8";
@@ -75,7 +76,7 @@ fn an_answer_cannot_show_it(case: &Case) {
 }
 
 /// Counts the jails' processes whose writable memory, environment or command line holds each text.
-const SEARCH: &str = "import sys
+pub const SEARCH: &str = "import sys
 def memory(pid):
     with open(f'/proc/{pid}/mem', 'rb', 0) as mem:
         for line in open(f'/proc/{pid}/maps'):
@@ -167,4 +168,28 @@ fn a_value_that_would_get_in_stops_the_launch(case: &Case) {
         .exits(125)
         .never_says(VALUE);
     assert!(!case.has("ran"));
+}
+
+fn a_value_comes_from_a_file_or_a_command(case: &Case) {
+    let site = Site::start(case);
+    case.write("../home/token", &format!("\u{feff}{VALUE}\r\n"));
+    case.write("../home/other", &format!("{VALUE}\n"));
+    let from = |source: &str| {
+        case.host(&format!(
+            r#"$RUN {} --allow a.test --secret TOKEN@a.test --secret-from 'TOKEN={source}' -- \
+                sh -c 'env; curl -fsS -H "Authorization: $TOKEN" https://a.test'"#,
+            site.flags
+        ))
+    };
+    for (count, source) in ["file:~/token", "command:cat ~/other"].into_iter().enumerate() {
+        assert!(!from(source).succeeds().out.contains(VALUE));
+        assert_eq!(site.seen()[count]["headers"]["authorization"], VALUE);
+    }
+    from("file:~/missing").exits(125).says("get the secret TOKEN");
+    from("command:exit 3").exits(125).says("its command ended");
+    from(VALUE).exits(125).says("write NAME=file:PATH").never_says(VALUE);
+    case.host("ln -s ../home/token planted").succeeds();
+    from("file:planted").exits(125).says("leads through a link");
+    case.write("readable", VALUE);
+    from("file:readable").exits(125).says("--hide");
 }

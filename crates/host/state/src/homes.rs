@@ -57,7 +57,7 @@ impl Home {
         if !parent.join(name).exists() {
             let record = Record {
                 version: VERSION,
-                seed: random_hex(32)?,
+                seed: random_hex(16)?,
                 workspace: workspace.map(|path| path.to_string_lossy().into()),
             };
             let make = || {

@@ -7,6 +7,7 @@ mod ran;
 mod servers;
 mod suite;
 mod tier;
+mod tmux;
 
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ pub use ran::{Finish, Ran};
 pub use servers::{Servers, Site};
 pub use suite::{Caller, Need, Suite};
 pub use tier::{Engine, Tier};
+pub use tmux::Tmux;
 
 /// Lists cases: each is a function's name, with what it needs in brackets.
 #[macro_export]

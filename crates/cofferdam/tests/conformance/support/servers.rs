@@ -29,10 +29,9 @@ impl Drop for Servers {
     }
 }
 
-/// `programs/site.js`, as `a.test`, `b.test` and, with a certificate that does not name it, `c.test`.
 pub struct Site {
     pub address: Ipv4Addr,
-    /// These pin the three names.
+    /// These pin its names.
     pub pins: String,
     /// The same, and trust in the site's authority.
     pub flags: String,
@@ -41,15 +40,23 @@ pub struct Site {
 }
 
 impl Site {
+    /// `programs/site.js`, as `a.test`, `b.test` and, with a certificate that does not name it, `c.test`.
     pub fn start(case: &Case) -> Self {
+        Self::serve(case, include_str!("../programs/site.js"), &["a.test", "b.test", "c.test"])
+    }
+
+    /// `programs/services.js`, as `a.test`, `b.test` and those names.
+    pub fn services(case: &Case, names: &[&str]) -> Self {
+        Self::serve(case, include_str!("../programs/services.js"), &[&["a.test", "b.test"], names].concat())
+    }
+
+    fn serve(case: &Case, script: &str, names: &[&str]) -> Self {
         let (address, directory) = (unused_address(), case.top.join("site"));
         std::fs::create_dir(&directory).unwrap();
         let mut node = Command::new("node");
-        let servers = Servers::start(
-            node.args(["-e", include_str!("../programs/site.js"), &address.to_string()])
-                .current_dir(&directory),
-        );
-        let pins = ["a", "b", "c"].map(|name| format!("--resolve {name}.test={address}")).join(" ");
+        let servers =
+            Servers::start(node.args(["-e", script, &address.to_string()]).args(names).current_dir(&directory));
+        let pins = names.iter().map(|name| format!("--resolve {name}={address}")).collect::<Vec<_>>().join(" ");
         let flags = format!("{pins} --upstream-ca {}/ca.pem", directory.display());
         Self { address, pins, flags, directory, _servers: servers }
     }
