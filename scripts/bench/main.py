@@ -1,5 +1,5 @@
-"""Runs Cofferdam beside its peers, interleaved, and prints a Markdown table. All but `start`, `work`, `gate`,
-`review`, `growth` and `proxy` need root."""
+"""Runs Cofferdam beside its peers, interleaved, and prints a Markdown table. All but `start`, `agent`, `work`,
+`gate`, `review`, `growth` and `proxy` need root."""
 
 import argparse
 import tempfile
@@ -11,7 +11,7 @@ import tunnels
 from gateway import gateway
 from measuring import Row
 from server import server
-from start import growth, idle, start
+from start import agent, growth, idle, start
 from tiers import guests, long_lived
 from work import work
 from workspace import gate, review
@@ -24,7 +24,7 @@ def proxy(binary: Path, runs: int) -> Iterator[Row]:
 
 PARTS = {
     part.__name__: part
-    for part in [start, idle, proxy, work, gate, review, guests, growth, long_lived, server, gateway]
+    for part in [start, agent, idle, proxy, work, gate, review, guests, growth, long_lived, server, gateway]
 }
 
 

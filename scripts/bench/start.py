@@ -60,6 +60,18 @@ def start(binary: Path, runs: int) -> Iterator[Row]:
         yield Row(f"Start {caller}, ms", ours, "bubblewrap", theirs, 1 if uid else None)
 
 
+def agent(binary: Path, runs: int) -> Iterator[Row]:
+    """What `cofferdam agent` adds to each agent's own start, in a Node project."""
+    installed = Path(__file__).resolve().parents[2] / "target/fixtures/agents/node_modules/.bin"
+    for name, key in [("claude", "ANTHROPIC_API_KEY"), ("codex", "OPENAI_API_KEY")]:
+        with project(binary, ordinary_uid()) as ((ours, _), environment):
+            Path("package.json").write_text("{}")
+            environment |= {"PATH": f"{installed}:{os.defpath}", key: "made-up-key"}
+            commands = [[ours[0], "agent", name, "--quiet", "--", "--version"], [str(installed / name), "--version"]]
+            inside, outside = medians_as(ordinary_uid(), commands, environment, runs)
+        yield Row(f"What `agent {name}` adds to its start, ms", inside - outside, "the aim", 50, 1)
+
+
 def crowd(words: list[str], environment: dict[str, str], count: int) -> tuple[float, float]:
     """The seconds to start so many, one after another, and their PSS in MiB, less the workloads'. It needs root."""
     uid, started = ordinary_uid(), time.perf_counter()

@@ -15,12 +15,10 @@ pub struct Home {
     pub name: Option<String>,
     /// What a new lasting home gets from the caller's, less any credentials.
     pub copy: Vec<HomePath>,
-    /// Files to make where they are missing.
+    /// Files to make where they are missing. Settings that are also in `copy` get the caller's on top.
     pub defaults: BTreeMap<HomePath, String>,
     /// Files to write at each start.
     pub files: BTreeMap<HomePath, String>,
-    /// Variables to set to a path in it.
-    pub variables: BTreeMap<String, HomePath>,
     /// Host paths at which the sandbox has a directory of its own, which lasts as the home does.
     pub caches: Vec<PolicyPath>,
 }

@@ -8,12 +8,14 @@ crate::cases![
     gemini_works_and_remembers[HostDirectories],
     opencode_works_and_remembers[HostDirectories],
     claude_is_granted_a_host_in_mid_task[Container],
+    each_opens_its_screen_with_no_question_and_no_denial[Container],
     claude_stays_logged_in_without_a_token[Container],
     a_new_agent_is_one_file[Shell],
     a_missing_or_planted_agent_is_refused[Container],
 ];
 
-const HOSTS: [&str; 7] = [
+const HOSTS: [&str; 8] = [
+    "raw.githubusercontent.com",
     "api.anthropic.com",
     "platform.claude.com",
     "api.openai.com",
@@ -90,6 +92,23 @@ fn claude_is_granted_a_host_in_mid_task(case: &Case) {
     ask("/exit");
     assert!(!agent.expect("status 0").contains("blocked") && case.alerts().is_empty());
     assert_eq!(case.records("egress.answer").len(), 1);
+}
+
+fn each_opens_its_screen_with_no_question_and_no_denial(case: &Case) {
+    let site = Site::services(case, &HOSTS);
+    case.host("git init -q").succeeds();
+    for (name, key, ready) in [("codex", "OPENAI", "Ask Codex"), ("gemini", "GEMINI", "Type your message"), ("opencode", "ANTHROPIC", "Ask anything")] {
+        let agent = Tmux::start(case, name, &line(case, &site, &format!("{key}_API_KEY=made-up-key"), name, ""));
+        agent.expect(ready);
+        agent.press("please-recall");
+        agent.expect("please-recall");
+        // Keys that come faster are taken for pasted text.
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        agent.press("Enter");
+        agent.expect("Finished, knowing");
+        let denials = case.records("egress.deny");
+        assert!(denials.iter().all(|denial| denial["reason"] == "denied-by-rule") && case.alerts().is_empty(), "{denials:?}");
+    }
 }
 
 fn claude_stays_logged_in_without_a_token(case: &Case) {

@@ -26,6 +26,7 @@ fn it_starts_with_settings_and_no_credential(case: &Case) {
         (".claude/skills/tidy/.env", "canary"),
         (".claude/settings.json", "\u{feff}{\"model\": \"opus\", \"env\": {\"A\": \"canary\"}, \"apiKeyHelper\": \"canary\"}"),
         (".claude/projects/other/talk.jsonl", "canary"),
+        (".gemini/settings.json", "{\r\n// Mine.\r\n\"general\": {\"vimMode\": true,}}"),
         (".claude.json", r#"{"primaryApiKey": "canary"}"#),
         (".codex/config.toml", "model = 'big'\n[mcp_servers.a]\nargs = ['canary']\n[projects.'/canary']\n"),
     ];
@@ -36,6 +37,7 @@ fn it_starts_with_settings_and_no_credential(case: &Case) {
         ! grep -r canary .claude* .codex; echo changed > .claude/CLAUDE.md";
     case.sh("--profile claude --profile codex --home one", script).prints("Be brief.Tidy up.opus\nbig");
     assert_eq!(case.read("../home/.claude/CLAUDE.md"), "Be brief.");
+    case.sh("--profile gemini --home two", "grep -c 'vimMode\\|enableAutoUpdate\"' ~/.gemini/settings.json").prints("2");
 }
 
 fn the_host_follows_no_link_in_a_home(case: &Case) {

@@ -57,9 +57,9 @@ fn each_answer_lasts_as_long_as_it_says(case: &Case) {
     answer(&watch, "b.test:80", "n");
     client.finish().fails();
     fetch(case, "http://b.test").finish().fails();
-    assert_eq!(logged(case, "egress.answer", "answer"), ["once", "1h", "workspace", "no"]);
+    assert_eq!(logged(case, "egress.answer", "answer"), ["once", "for 1h", "workspace", "no"]);
 
-    let again = format!("$RUN {} -- curl -fsSk https://a.test", site.pins);
+    let again = format!("$RUN --on-deny ask {} -- curl -fsSk https://a.test", site.pins);
     case.host(&format!("{again}; $CD allowed ls | grep -c a.test; ls -A")).prints("site\n1");
     case.host(&format!("mkdir ../other; cd ../other; {again}")).fails();
     case.host(&format!("$CD allowed rm a.test; {again}")).fails();

@@ -60,9 +60,10 @@ fn pnpm_works_in_turn_inside_and_outside(case: &Case) {
     let outside = |words: &str| case.host(&format!("{} pnpm --config.update-notifier=false {words}", installed())).succeeds();
     outside("add ./one.tgz");
     let script = "pnpm add is-number; echo poison > $(pnpm store path)/poison";
-    installs(case, "node", &installed(), script, "pnpm remove is-number; pnpm add --offline is-number");
-    outside("remove --config.offline=true one");
-    case.host(r#"node -e 'require("is-number")'; find ~/.local/share/pnpm -name poison"#).prints("");
+    installs(case, "node", &installed(), script, "rm -r node_modules; pnpm install --offline");
+    case.host(r#"node -e 'require("is-number")'"#).succeeds();
+    outside("remove is-number");
+    case.host("test -d node_modules/one; test ! -e node_modules/is-number; find ~/.local/share/pnpm -name poison").prints("");
 }
 
 fn python(case: &Case) {

@@ -60,9 +60,6 @@ pub fn build(
     for (name, value) in &surroundings.variables {
         set(name, value.clone());
     }
-    for (name, path) in &spec.policy.home.variables {
-        set(name, view.home.join(&path.0).into());
-    }
     // The caller's PATH names directories of the host's.
     let path = (image.is_none() && !spec.is_served).then_some(("PATH", None));
     let asked = spec.policy.env.set.iter().map(|variable| (variable.name.as_str(), variable.value.clone()));

@@ -14,24 +14,25 @@ use crate::view::View;
 pub(crate) type HomeFile = (PathBuf, Vec<u8>, bool);
 
 pub(crate) fn open(spec: &Spec, view: &View) -> Result<Option<Home>> {
+    let asked = &spec.policy.home;
+    let plain = asked.copy.iter().filter(|path| !asked.defaults.contains_key(path));
     let fill = |to: &Path| match &view.caller_home {
-        Some(from) => crate::seed::copy(from, &spec.policy.home.copy, &view.untrusted, to),
+        Some(from) => crate::seed::copy(from, plain, &view.untrusted, to),
         None => Ok(()),
     };
     spec.policy.home.name.as_ref().map(|name| Home::open(name, view.workspace.as_deref(), fill)).transpose()
 }
 
-/// `None` if the text needs a secret that the sandbox does not have. `${NAME: -N}` is the last N bytes, or nothing.
+/// `None` if the text needs a secret that the sandbox does not have. The two other forms are the shell's, and need none.
 fn expand(text: &str, Blueprint { view, inside, .. }: &Blueprint) -> Option<String> {
     let mut parts = text.split("${");
     let mut expanded = parts.next()?.to_owned();
     for part in parts {
         let (inner, rest) = part.split_once('}')?;
-        let (name, last) =
-            inner.split_once(": -").map_or((inner, None), |(name, last)| (name, last.parse::<usize>().ok()));
+        let (name, form) = inner.split_once(':').unwrap_or((inner, ""));
         let placeholder =
             inside.placeholders.iter().find(|(known, _)| known == name).map(|(_, text)| text.as_str());
-        match (name, last) {
+        match (name, form.strip_prefix(" -").and_then(|last| last.parse::<usize>().ok())) {
             // As it is written between double quotes in JSON and TOML.
             ("WORKSPACE", _) => {
                 let quoted =
@@ -42,7 +43,8 @@ fn expand(text: &str, Blueprint { view, inside, .. }: &Blueprint) -> Option<Stri
             (_, Some(last)) => {
                 expanded += placeholder.map_or("", |text| &text[text.len().saturating_sub(last)..])
             }
-            (_, None) => expanded += placeholder?,
+            _ if form.starts_with('+') => expanded += placeholder.map_or("", |_| &form[1..]),
+            _ => expanded += placeholder?,
         }
         expanded += rest;
     }
@@ -51,16 +53,18 @@ fn expand(text: &str, Blueprint { view, inside, .. }: &Blueprint) -> Option<Stri
 
 /// A later one for a path wins, so a key outranks a login.
 pub(crate) fn files(blueprint: &Blueprint) -> Vec<HomeFile> {
-    let asked = &blueprint.spec.policy.home;
-    let texts = [(&asked.defaults, false), (&asked.files, true)].into_iter().flat_map(|(texts, replaces)| {
-        texts
-            .iter()
-            .filter_map(move |(path, text)| Some((path.0.clone(), expand(text, blueprint)?.into(), replaces)))
+    let (asked, view) = (&blueprint.spec.policy.home, &blueprint.view);
+    let defaults = asked.defaults.iter().filter_map(|(path, text)| {
+        let text = expand(text, blueprint)?;
+        let from = view.caller_home.as_ref().filter(|_| asked.name.is_some() && asked.copy.contains(path));
+        let own = from.and_then(|home| crate::seed::over(&text, &home.join(&path.0), &view.untrusted));
+        Some((path.0.clone(), own.unwrap_or(text.into()), false))
     });
+    let fixed = asked.files.iter().filter_map(|(path, text)| Some((path.0.clone(), expand(text, blueprint)?.into(), true)));
     // In a home that has no settings, zsh starts with a questionnaire.
     let zsh = (blueprint.account.shell.ends_with("/zsh") && blueprint.account.image_home.is_none())
         .then(|| (".zshrc".into(), Vec::new(), false));
-    zsh.into_iter().chain(blueprint.inside.login_files.clone()).chain(texts).collect()
+    zsh.into_iter().chain(blueprint.inside.login_files.clone()).chain(defaults).chain(fixed).collect()
 }
 
 /// So that `~/.pyenv` inside is the caller's, once that is shared. Each is a path in the home, and its target.

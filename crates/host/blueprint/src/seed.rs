@@ -40,19 +40,30 @@ fn scrub(value: &mut Value) {
     }
 }
 
+/// Adds the fields that `settings` lacks.
+fn fill(settings: &mut Value, defaults: Value) {
+    let (Some(fields), Value::Object(defaults)) = (settings.as_object_mut(), defaults) else { return };
+    for (name, default) in defaults {
+        fill(fields.entry(name).or_insert(default.clone()), default);
+    }
+}
+
 /// `None` for a file that may not come in. Settings that cannot be read cannot be cleaned.
-fn clean(path: &Path, is_named: bool) -> Option<Vec<u8>> {
+fn clean(path: &Path, is_named: bool, defaults: &str) -> Option<Vec<u8>> {
     let (name, bytes) = (path.file_name()?.to_string_lossy(), fs::read(path).ok()?);
-    let scrubbed = |mut settings: Value| {
+    let scrubbed = |mut settings: Value, defaults: Option<Value>| {
         scrub(&mut settings);
+        fill(&mut settings, defaults.unwrap_or_default());
         settings
     };
     match path.extension().and_then(|ending| ending.to_str()) {
         Some("json" | "jsonc") if is_named => {
-            serde_json::to_vec_pretty(&scrubbed(serde_json::from_str(&decode(&bytes)).ok()?)).ok()
+            let own = json5::from_str(&decode(&bytes)).ok()?;
+            serde_json::to_vec_pretty(&scrubbed(own, serde_json::from_str(defaults).ok())).ok()
         }
         Some("toml") if is_named => {
-            toml::to_string(&scrubbed(toml::from_str(&decode(&bytes)).ok()?)).ok().map(Into::into)
+            let own = toml::from_str(&decode(&bytes)).ok()?;
+            toml::to_string(&scrubbed(own, toml::from_str(defaults).ok())).ok().map(Into::into)
         }
         Some("env" | "key" | "pem") => None,
         _ => (is_named || !name.starts_with('.') && !name.contains("credential")).then_some(bytes),
@@ -60,21 +71,25 @@ fn clean(path: &Path, is_named: bool) -> Option<Vec<u8>> {
 }
 
 /// A link is followed, as for dotfiles kept elsewhere, unless it leads through a directory that sandboxes write.
-pub(crate) fn copy(from: &Path, paths: &[HomePath], untrusted: &[PathBuf], to: &Path) -> io::Result<()> {
-    let mut pending: Vec<_> = paths.iter().map(|path| (path.0.clone(), true)).collect();
+fn is_planted(path: &Path, untrusted: &[PathBuf]) -> bool {
+    let is_untrusted = |link: &PathBuf| untrusted.iter().any(|top| link.starts_with(top));
+    !cofferdam_workspace::resolve(path).is_ok_and(|source| !source.links.iter().any(is_untrusted))
+}
+
+/// The caller's settings at `path`, on top of `defaults`.
+pub(crate) fn over(defaults: &str, path: &Path, untrusted: &[PathBuf]) -> Option<Vec<u8>> {
+    (path.is_file() && !is_planted(path, untrusted)).then(|| clean(path, true, defaults))?
+}
+
+pub(crate) fn copy<'a>(from: &Path, paths: impl Iterator<Item = &'a HomePath>, untrusted: &[PathBuf], to: &Path) -> io::Result<()> {
+    let mut pending: Vec<_> = paths.map(|path| (path.0.clone(), true)).collect();
     let mut bytes = 0;
     for _ in 0..MAX_FILES {
         let Some((path, is_named)) = pending.pop() else { return Ok(()) };
-        let (Ok(source), Ok(found)) =
-            (cofferdam_workspace::resolve(&from.join(&path)), from.join(&path).metadata())
-        else {
-            continue;
-        };
-        if source.links.iter().any(|link| untrusted.iter().any(|top| link.starts_with(top))) {
-            continue;
-        }
+        let source = from.join(&path);
+        let Some(found) = source.metadata().ok().filter(|_| !is_planted(&source, untrusted)) else { continue };
         if found.is_dir() {
-            let names = source.path.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
+            let names = source.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
             pending.extend(names.filter(|name| name != ".git").map(|name| (path.join(name), false)));
             continue;
         }
@@ -82,7 +97,7 @@ pub(crate) fn copy(from: &Path, paths: &[HomePath], untrusted: &[PathBuf], to: &
         if bytes > MAX_BYTES {
             break;
         }
-        if let Some(content) = found.is_file().then(|| clean(&from.join(&path), is_named)).flatten() {
+        if let Some(content) = found.is_file().then(|| clean(&source, is_named, "")).flatten() {
             let place = to.join(&path);
             place.parent().map_or(Ok(()), fs::create_dir_all)?;
             fs::write(&place, content)?;
