@@ -31,6 +31,7 @@ pub use host::{Host, LOOPBACK_NAME};
 pub use login::{Endpoint, Login, SecretSource, Source};
 pub use network::{Network, OnDeny, Publish, Secret, UpstreamProxy};
 pub use parse::{MAX_FILE_BYTES, ParseError, parse_versioned, toml_text};
+pub use path::RequestPath;
 pub use policy::{
     Environment, Files, HostRequirements, Isolation, Limits, Policy, Programs, Syscalls, Terminal, Variable,
     Vmm, Workspace, WorkspaceMode, WorkspacePath, defaults,

@@ -12,6 +12,7 @@ crate::cases![
     claude_stays_logged_in_without_a_token[Container],
     a_new_agent_is_one_file[Shell],
     a_missing_or_planted_agent_is_refused[Container],
+    nothing_is_taken_from_another_projects_sandbox[Container],
 ];
 
 const HOSTS: [&str; 8] = [
@@ -97,8 +98,13 @@ fn claude_is_granted_a_host_in_mid_task(case: &Case) {
 fn each_opens_its_screen_with_no_question_and_no_denial(case: &Case) {
     let site = Site::services(case, &HOSTS);
     case.host("git init -q").succeeds();
-    for (name, key, ready) in [("codex", "OPENAI", "Ask Codex"), ("gemini", "GEMINI", "Type your message"), ("opencode", "ANTHROPIC", "Ask anything")] {
-        let agent = Tmux::start(case, name, &line(case, &site, &format!("{key}_API_KEY=made-up-key"), name, ""));
+    for (name, key, ready) in [
+        ("codex", "OPENAI", "Ask Codex"),
+        ("gemini", "GEMINI", "Type your message"),
+        ("opencode", "ANTHROPIC", "Ask anything"),
+    ] {
+        let agent =
+            Tmux::start(case, name, &line(case, &site, &format!("{key}_API_KEY=made-up-key"), name, ""));
         agent.expect(ready);
         agent.press("please-recall");
         agent.expect("please-recall");
@@ -107,7 +113,10 @@ fn each_opens_its_screen_with_no_question_and_no_denial(case: &Case) {
         agent.press("Enter");
         agent.expect("Finished, knowing");
         let denials = case.records("egress.deny");
-        assert!(denials.iter().all(|denial| denial["reason"] == "denied-by-rule") && case.alerts().is_empty(), "{denials:?}");
+        assert!(
+            denials.iter().all(|denial| denial["reason"] == "denied-by-rule") && case.alerts().is_empty(),
+            "{denials:?}"
+        );
     }
 }
 
@@ -138,7 +147,36 @@ fn a_missing_or_planted_agent_is_refused(case: &Case) {
     case.order("agent node").exits(125).says("add it with --profile");
     case.write("../home/.config/cofferdam/profiles/mine.toml", "version = 1\nprofile.command = ['mine']");
     case.write("bin/mine", "#!/bin/sh\necho ran");
-    case.host("chmod +x bin/mine; PATH=$PWD/bin:$PATH $CD agent mine").exits(125).says("`mine` is not on your PATH");
-    case.host("mv bin ~/.local; echo x > ~/.local/bin/other; PATH=~/.local/bin:$PATH $CD agent mine").prints("ran");
+    case.host("chmod +x bin/mine; PATH=$PWD/bin:$PATH $CD agent mine")
+        .exits(125)
+        .says("`mine` is not on your PATH");
+    case.host("mv bin ~/.local; echo x > ~/.local/bin/other; PATH=~/.local/bin:$PATH $CD agent mine")
+        .prints("ran");
     case.host("PATH=~/.local/bin:$PATH $RUN --profile mine ls ~/.local/bin").prints("mine");
+}
+
+fn nothing_is_taken_from_another_projects_sandbox(case: &Case) {
+    case.write(
+        "../home/.config/cofferdam/profiles/mine.toml",
+        "version = 1\nprofile.command = ['sh', '-c']\nhome.copy = ['skills', 'private']",
+    );
+    case.write("../home/private", "canary");
+    case.write("../home/python/pip.conf", "canary");
+    case.write("../other/requirements.txt", "");
+    case.write("../other/skill/own", "A skill.");
+    case.write(
+        "../other/planted.toml",
+        "version = 1\nprofile = { markers = ['.'], discover = 'touch ~/ran' }",
+    );
+    case.write("../other/bin/python3", "#!/bin/sh\ntouch ~/ran");
+    case.host("cd ../other; chmod +x bin/*; $RUN ln -s ../../outside skill/link; ln -s $PWD/skill ~/skills
+        ln -s $PWD/planted.toml ~/.config/cofferdam/profiles; mkdir ~/python/bin ~/python/lib; cp /bin/true ~/python/bin/uv").succeeds();
+    case.write("requirements.txt", "");
+    let script = format!("cat ~/skills/* ~/private {}/python/pip.conf; uv", case.home.display());
+    case.host(&format!(
+        "PATH=$PWD/../other/bin:~/python/bin:$PATH $CD agent mine --hide ~/private -- '{script}'"
+    ))
+    .prints("A skill.")
+    .says("planted.toml: it leads into a directory that sandboxes write");
+    assert!(!case.has("../home/ran"));
 }

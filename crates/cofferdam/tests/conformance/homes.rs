@@ -24,7 +24,10 @@ fn it_starts_with_settings_and_no_credential(case: &Case) {
         (".claude/CLAUDE.md", "Be brief."),
         (".claude/skills/tidy/SKILL.md", "Tidy up."),
         (".claude/skills/tidy/.env", "canary"),
-        (".claude/settings.json", "\u{feff}{\"model\": \"opus\", \"env\": {\"A\": \"canary\"}, \"apiKeyHelper\": \"canary\"}"),
+        (
+            ".claude/settings.json",
+            "\u{feff}{\"model\": \"opus\", \"env\": {\"A\": \"canary\"}, \"apiKeyHelper\": \"canary\"}",
+        ),
         (".claude/projects/other/talk.jsonl", "canary"),
         (".gemini/settings.json", "{\r\n// Mine.\r\n\"general\": {\"vimMode\": true,}}"),
         (".claude.json", r#"{"primaryApiKey": "canary"}"#),
@@ -37,7 +40,8 @@ fn it_starts_with_settings_and_no_credential(case: &Case) {
         ! grep -r canary .claude* .codex; echo changed > .claude/CLAUDE.md";
     case.sh("--profile claude --profile codex --home one", script).prints("Be brief.Tidy up.opus\nbig");
     assert_eq!(case.read("../home/.claude/CLAUDE.md"), "Be brief.");
-    case.sh("--profile gemini --home two", "grep -c 'vimMode\\|enableAutoUpdate\"' ~/.gemini/settings.json").prints("2");
+    case.sh("--profile gemini --home two", "grep -c 'vimMode\\|enableAutoUpdate\"' ~/.gemini/settings.json")
+        .prints("2");
 }
 
 fn the_host_follows_no_link_in_a_home(case: &Case) {
@@ -55,7 +59,9 @@ fn two_share_it_and_its_placeholders_stay(case: &Case) {
     first.stdin.take();
     first.finish().prints("second");
     let placeholder = |home: &str| {
-        case.host(&format!("KEY=made-up $RUN --home {home} --allow a.test --secret KEY@a.test printenv KEY")).succeeds().out
+        case.host(&format!("KEY=made-up $RUN --home {home} --allow a.test --secret KEY@a.test printenv KEY"))
+            .succeeds()
+            .out
     };
     assert!(placeholder("one") == placeholder("one") && placeholder("one") != placeholder("two"));
 }

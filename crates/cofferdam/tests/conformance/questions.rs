@@ -8,6 +8,7 @@ use crate::support::{Case, Finish, Site, Tmux, eventually};
 
 crate::cases![
     each_answer_lasts_as_long_as_it_says,
+    a_first_connection_is_asked_about_too[Container],
     with_nobody_to_ask_the_agent_is_told_what_to_say[Container],
     some_things_are_never_asked_about[Container],
     a_flood_cannot_move_the_question[Container],
@@ -42,13 +43,19 @@ fn each_answer_lasts_as_long_as_it_says(case: &Case) {
     let site = Site::start(case);
     let watch = watched(case, &site.pins);
     // The first client ignores the proxy variables, so it starts with a look-up.
-    let steps = [("a.test:80", "--noproxy '*' http://a.test", "o"), ("b.test:8443", "-k https://b.test:8443", "h"), ("a.test:443", "-k https://a.test", "w")];
+    let steps = [
+        ("a.test:80", "--noproxy '*' http://a.test", "o"),
+        ("b.test:8443", "-k https://b.test:8443", "h"),
+        ("a.test:443", "-k https://a.test", "w"),
+    ];
     for (destination, options, key) in steps {
         let client = fetch(case, options);
         answer(&watch, destination, key);
         client.finish().prints("site");
         if key == "o" {
-            eventually("once to end", || case.records("egress.expire").pop().or(case.records("egress.revoke").pop()));
+            eventually("once to end", || {
+                case.records("egress.expire").pop().or(case.records("egress.revoke").pop())
+            });
         } else {
             fetch(case, options).finish().prints("site");
         }
@@ -59,17 +66,30 @@ fn each_answer_lasts_as_long_as_it_says(case: &Case) {
     fetch(case, "http://b.test").finish().fails();
     assert_eq!(logged(case, "egress.answer", "answer"), ["once", "for 1h", "workspace", "no"]);
 
+    watch.press("q");
+    watch.expect("status 0");
     let again = format!("$RUN --on-deny ask {} -- curl -fsSk https://a.test", site.pins);
     case.host(&format!("{again}; $CD allowed ls | grep -c a.test; ls -A")).prints("site\n1");
     case.host(&format!("mkdir ../other; cd ../other; {again}")).fails();
     case.host(&format!("$CD allowed rm a.test; {again}")).fails();
 }
 
+fn a_first_connection_is_asked_about_too(case: &Case) {
+    let (site, watch) = (Site::start(case), Tmux::start(case, "watch", "$CD watch"));
+    watch.expect("No sandbox is running");
+    let flags = format!("--on-deny ask {}", site.pins);
+    let client = case.sandbox(&flags, &["curl", "-fsS", "--noproxy", "*", "http://a.test"]).spawn().unwrap();
+    answer(&watch, "a.test:80", "o");
+    client.finish().prints("site");
+}
+
 fn with_nobody_to_ask_the_agent_is_told_what_to_say(case: &Case) {
     let site = Site::start(case);
     case.create(&format!("--on-deny ask {}", site.pins));
     let told = case.exec("box", "curl -sS http://a.test").succeeds().out;
-    let words = told.lines().find_map(|line| line.strip_prefix("Ask your user to run this outside the sandbox: cofferdam "));
+    let words = told
+        .lines()
+        .find_map(|line| line.strip_prefix("Ask your user to run this outside the sandbox: cofferdam "));
     case.order(words.unwrap()).succeeds();
     fetch(case, "http://a.test").finish().prints("site");
     assert!(case.records("egress.ask").is_empty());
@@ -78,7 +98,9 @@ fn with_nobody_to_ask_the_agent_is_told_what_to_say(case: &Case) {
 fn some_things_are_never_asked_about(case: &Case) {
     let site = Site::start(case);
     let watch = watched(case, &format!("{} --deny b.test", site.pins));
-    for url in ["http://b.test".into(), format!("--noproxy '' http://{}", site.address), "http://10.0.0.1".into()] {
+    for url in
+        ["http://b.test".into(), format!("--noproxy '' http://{}", site.address), "http://10.0.0.1".into()]
+    {
         fetch(case, &url).finish().fails();
     }
     let client = fetch(case, "http://a.test");
@@ -104,9 +126,15 @@ fn a_flood_cannot_move_the_question(case: &Case) {
 fn a_desktop_is_asked_if_nobody_watches(case: &Case) {
     let site = Site::start(case);
     case.write("../bin/notify-send", "#!/bin/sh\necho \"$@\" > ~/asked; cat ~/choice");
-    let run = format!("chmod +x ../bin/*; DISPLAY=:9 PATH=$PWD/../bin:$PATH $RUN --on-deny ask {} -- curl -fsS http://a.test", site.pins);
+    let run = format!(
+        "chmod +x ../bin/*; DISPLAY=:9 PATH=$PWD/../bin:$PATH $RUN --on-deny ask {} -- curl -fsS http://a.test",
+        site.pins
+    );
     case.host(&format!("echo 1 > ~/choice; {run}")).prints("site");
-    assert!(case.read("../home/asked").contains("--action=1=Once") && case.read("../home/asked").ends_with("connect to a.test:80?\n"));
+    assert!(
+        case.read("../home/asked").contains("--action=1=Once")
+            && case.read("../home/asked").ends_with("connect to a.test:80?\n")
+    );
     assert_eq!(logged(case, "egress.answer", "by"), ["desktop"]);
     case.host(&format!(": > ~/choice; {run}")).fails();
     case.host(&format!("rm ~/choice; {run}")).fails();

@@ -191,5 +191,6 @@ fn a_value_comes_from_a_file_or_a_command(case: &Case) {
     case.host("ln -s ../home/token planted").succeeds();
     from("file:planted").exits(125).says("leads through a link");
     case.write("readable", VALUE);
-    case.sh("--allow a.test --secret TOKEN@a.test --secret-from TOKEN=file:readable", "cat readable").prints("");
+    case.sh("--allow a.test --secret TOKEN@a.test --secret-from TOKEN=file:readable", "cat readable")
+        .prints("");
 }

@@ -39,7 +39,8 @@ pub(crate) fn all(frame: &mut Frame<'_>, model: &Model) {
     );
     let file = |text| if str::starts_with(text, "held") { Line::raw(text).yellow() } else { Line::raw(text) };
     pane(frame, " Files ", model.files().iter().map(String::as_str).map(file), files);
-    let raised = model.selected().into_iter().flat_map(|sandbox| &sandbox.alerts).map(|text| Line::raw(text).red());
+    let raised =
+        model.selected().into_iter().flat_map(|sandbox| &sandbox.alerts).map(|text| Line::raw(text).red());
     let raised = Paragraph::new(raised.collect::<Vec<_>>()).wrap(Wrap { trim: true });
     frame.render_widget(raised.block(Block::bordered().title(" Alerts ")), alerts);
     let keys =

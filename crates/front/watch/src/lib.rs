@@ -23,6 +23,7 @@ pub fn run(only: Option<&str>) -> Result<()> {
     if !stdin().is_terminal() || !stdout().is_terminal() {
         return Err(Failure::new(STEP, "this is no terminal").remedy("run it in one, or pass --json"));
     }
+    let _watching = only.is_none().then(cofferdam_state::allowed::announce_watcher).transpose()?;
     let (sender, news) = mpsc::channel();
     let selected = poll::start(only.map(Into::into), &sender).step("watch the sandboxes")?;
     let (mut terminal, mut model) = (ratatui::try_init().step(STEP)?, Model::default());

@@ -17,7 +17,7 @@ pub(crate) fn open(spec: &Spec, view: &View) -> Result<Option<Home>> {
     let asked = &spec.policy.home;
     let plain = asked.copy.iter().filter(|path| !asked.defaults.contains_key(path));
     let fill = |to: &Path| match &view.caller_home {
-        Some(from) => crate::seed::copy(from, plain, &view.untrusted, to),
+        Some(from) => crate::seed::copy(from, plain, view, to),
         None => Ok(()),
     };
     spec.policy.home.name.as_ref().map(|name| Home::open(name, view.workspace.as_deref(), fill)).transpose()
@@ -57,10 +57,13 @@ pub(crate) fn files(blueprint: &Blueprint) -> Vec<HomeFile> {
     let defaults = asked.defaults.iter().filter_map(|(path, text)| {
         let text = expand(text, blueprint)?;
         let from = view.caller_home.as_ref().filter(|_| asked.name.is_some() && asked.copy.contains(path));
-        let own = from.and_then(|home| crate::seed::over(&text, &home.join(&path.0), &view.untrusted));
+        let own = from.and_then(|home| crate::seed::over(&text, &home.join(&path.0), view));
         Some((path.0.clone(), own.unwrap_or(text.into()), false))
     });
-    let fixed = asked.files.iter().filter_map(|(path, text)| Some((path.0.clone(), expand(text, blueprint)?.into(), true)));
+    let fixed = asked
+        .files
+        .iter()
+        .filter_map(|(path, text)| Some((path.0.clone(), expand(text, blueprint)?.into(), true)));
     // In a home that has no settings, zsh starts with a questionnaire.
     let zsh = (blueprint.account.shell.ends_with("/zsh") && blueprint.account.image_home.is_none())
         .then(|| (".zshrc".into(), Vec::new(), false));

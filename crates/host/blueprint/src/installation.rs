@@ -27,11 +27,20 @@ pub fn trusted_path(untrusted: &[PathBuf]) -> OsString {
     std::env::join_paths(std::env::split_paths(&path).filter(is_safe)).unwrap_or_default()
 }
 
-/// Whether no step on the way to `path` is in one of those directories.
+fn is_written(path: &Path, untrusted: &[PathBuf]) -> bool {
+    untrusted.iter().any(|top| path.starts_with(top)) || cofferdam_state::written::holds(path)
+}
+
+/// Whether no step on the way to `path` is in one of those directories, or in an earlier sandbox's workspace.
 pub fn is_trusted(path: &Path, untrusted: &[PathBuf]) -> bool {
-    cofferdam_workspace::resolve(path).is_ok_and(|found| {
-        found.links.iter().chain([&found.path]).all(|path| !untrusted.iter().any(|top| path.starts_with(top)))
-    })
+    cofferdam_workspace::resolve(path)
+        .is_ok_and(|found| !found.links.iter().chain([&found.path]).any(|path| is_written(path, untrusted)))
+}
+
+/// Whether the way to `path` has a link that a sandbox could have made.
+pub(crate) fn is_planted(path: &Path, untrusted: &[PathBuf]) -> bool {
+    cofferdam_workspace::resolve(path)
+        .is_ok_and(|found| found.links.iter().any(|link| is_written(link, untrusted)))
 }
 
 /// As a shell would, with `directory` as the current one.

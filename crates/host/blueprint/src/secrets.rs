@@ -81,7 +81,7 @@ pub fn prepare(
         });
     }
     for login in &network.logins {
-        add_login(&LoginFile::new(login, home), &mut mark, &mut configuration, &mut inside)?;
+        add_login(&LoginFile::new(login, home), home, &mut mark, &mut configuration, &mut inside)?;
     }
 
     let mut count = 0;
@@ -119,6 +119,7 @@ pub fn prepare(
 
 fn add_login(
     file: &LoginFile,
+    home: Option<&Home>,
     mut mark: impl FnMut(&str) -> Result<String>,
     configuration: &mut Configuration,
     inside: &mut Inside,
@@ -150,9 +151,14 @@ fn add_login(
     }
     let endpoint = (login.token_url.destination.clone(), login.token_url.path.clone());
     let placeholders = LoginPlaceholders { name, endpoint, access, refresh };
-    inside
-        .login_files
-        .extend(file.with_placeholders(&placeholders).map(|content| (login.file.0.clone(), content, true)));
+    // For a login of its own, the program has written a fuller file than we could.
+    let has_file =
+        file.is_own() && home.is_some_and(|home| home.has_text(&login.file.0, &placeholders.access));
+    inside.login_files.extend(
+        file.with_placeholders(&placeholders)
+            .filter(|_| !has_file)
+            .map(|content| (login.file.0.clone(), content, true)),
+    );
     configuration.logins.push(placeholders);
     Ok(())
 }
@@ -169,9 +175,7 @@ fn fetch(name: &str, spec: &Spec, view: &View) -> Result<(Vec<u8>, String)> {
             (variable(name).or_else(|| variable(other)).unwrap_or_default(), format!("export {other} first"))
         }
         Some(Source::File(path)) => {
-            let is_planted =
-                |link: &std::path::PathBuf| view.untrusted.iter().any(|top| link.starts_with(top));
-            if cofferdam_workspace::resolve(&path.0).step(step)?.links.iter().any(is_planted) {
+            if crate::installation::is_planted(&path.0, &view.untrusted) {
                 let cause =
                     format!("{} leads through a link in a directory that sandboxes write", quoted(&path.0));
                 return Err(Failure::new(step, cause).remedy("name the file itself"));

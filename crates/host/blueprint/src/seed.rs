@@ -1,11 +1,14 @@
 //! What a new lasting home gets from the caller's: settings, instructions and skills, and no credential.
 
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
 use cofferdam_policy::{HomePath, decode};
 use serde_json::Value;
+
+use crate::installation::is_planted;
+use crate::view::View;
 
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_FILES: usize = 20_000;
@@ -70,24 +73,28 @@ fn clean(path: &Path, is_named: bool, defaults: &str) -> Option<Vec<u8>> {
     }
 }
 
-/// A link is followed, as for dotfiles kept elsewhere, unless it leads through a directory that sandboxes write.
-fn is_planted(path: &Path, untrusted: &[PathBuf]) -> bool {
-    let is_untrusted = |link: &PathBuf| untrusted.iter().any(|top| link.starts_with(top));
-    !cofferdam_workspace::resolve(path).is_ok_and(|source| !source.links.iter().any(is_untrusted))
+/// A link is followed, as for dotfiles kept elsewhere, unless a sandbox could have made it.
+fn may_copy(path: &Path, view: &View) -> bool {
+    !is_planted(path, &view.untrusted) && path.canonicalize().is_ok_and(|path| !view.hides(&path))
 }
 
 /// The caller's settings at `path`, on top of `defaults`.
-pub(crate) fn over(defaults: &str, path: &Path, untrusted: &[PathBuf]) -> Option<Vec<u8>> {
-    (path.is_file() && !is_planted(path, untrusted)).then(|| clean(path, true, defaults))?
+pub(crate) fn over(defaults: &str, path: &Path, view: &View) -> Option<Vec<u8>> {
+    (path.is_file() && may_copy(path, view)).then(|| clean(path, true, defaults))?
 }
 
-pub(crate) fn copy<'a>(from: &Path, paths: impl Iterator<Item = &'a HomePath>, untrusted: &[PathBuf], to: &Path) -> io::Result<()> {
+pub(crate) fn copy<'a>(
+    from: &Path,
+    paths: impl Iterator<Item = &'a HomePath>,
+    view: &View,
+    to: &Path,
+) -> io::Result<()> {
     let mut pending: Vec<_> = paths.map(|path| (path.0.clone(), true)).collect();
     let mut bytes = 0;
     for _ in 0..MAX_FILES {
         let Some((path, is_named)) = pending.pop() else { return Ok(()) };
         let source = from.join(&path);
-        let Some(found) = source.metadata().ok().filter(|_| !is_planted(&source, untrusted)) else { continue };
+        let Some(found) = source.metadata().ok().filter(|_| may_copy(&source, view)) else { continue };
         if found.is_dir() {
             let names = source.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
             pending.extend(names.filter(|name| name != ".git").map(|name| (path.join(name), false)));

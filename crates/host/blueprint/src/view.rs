@@ -80,6 +80,11 @@ impl View {
             return Err(Failure::new("hold the workspace's changes for review", "it is shared writable too")
                 .remedy("drop that --write"));
         }
+        let is_project = |path: &&PathBuf| mode != WorkspaceMode::ReadOnly && check_unnamed(path).is_ok();
+        view.workspace
+            .iter()
+            .filter(is_project)
+            .try_for_each(|path| cofferdam_state::written::mark(state, path))?;
         view.untrusted = untrusted;
         view.drop_redundant_shares();
         if spec.policy.image.is_none() && !spec.is_served {
@@ -112,6 +117,7 @@ impl View {
                 "server",
                 "warm",
                 "workspaces",
+                cofferdam_state::written::PARENT,
             ]
             .into_iter()
             .try_for_each(|name| hide_part(&mut view, name))

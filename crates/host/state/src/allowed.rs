@@ -12,6 +12,7 @@ use crate::directory::state_directory;
 
 pub const PARENT: &str = "allowed";
 const FILE: &str = "rules.json";
+const WATCHERS: &str = "watchers";
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +48,17 @@ pub fn list() -> Result<Vec<Allowed>> {
     read()
         .step(format_args!("read {}", crate::quoted(&path)))
         .map_err(|failure| failure.remedy("remove it, and answer again"))
+}
+
+/// While this is held, a sandbox that starts knows at once that there is someone to ask.
+pub fn announce_watcher() -> Result<File> {
+    let lock = File::create(state_directory(PARENT)?.join(WATCHERS)).step("watch the sandboxes")?;
+    lock.lock_shared().step("watch the sandboxes").map(|()| lock)
+}
+
+pub fn has_watcher() -> bool {
+    let lock = crate::state_path().ok().and_then(|state| File::open(state.join(PARENT).join(WATCHERS)).ok());
+    lock.is_some_and(|lock| lock.try_lock().is_err())
 }
 
 pub fn change<T>(change: impl FnOnce(&mut Vec<Allowed>) -> T) -> Result<T> {

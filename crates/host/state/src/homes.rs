@@ -1,7 +1,7 @@
-//! Lasting homes. A sandbox writes all that is in one, so the host follows no link there, and reads nothing.
+//! Lasting homes. A sandbox writes all that is in one, so the host follows no link there, and trusts nothing.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -186,6 +186,16 @@ impl Home {
                 quoted(&self.files()),
                 self.name
             ))
+        })
+    }
+
+    /// Whether the start of a file has this text.
+    pub fn has_text(&self, path: &Path, text: &str) -> bool {
+        let (how, mut start) = (OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, String::new());
+        let name = path.file_name().unwrap_or_default();
+        let file = self.parent(path).and_then(|parent| rustix::fs::openat(parent, name, how, Mode::empty()));
+        file.is_ok_and(|file| {
+            File::from(file).take(1 << 20).read_to_string(&mut start).is_ok() && start.contains(text)
         })
     }
 

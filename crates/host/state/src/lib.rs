@@ -12,6 +12,7 @@ pub mod reviewing;
 pub mod snapshot;
 mod text;
 pub mod undo;
+pub mod written;
 
 pub use directory::{State, caller_home, full_disk_remedy, name_full_disk, state_directory, state_path};
 pub use marks::Marks;

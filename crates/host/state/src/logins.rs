@@ -37,7 +37,7 @@ impl LoginFile {
         Self { login: login.clone(), callers, own: home.map(|home| home.path.join(name)) }
     }
 
-    fn is_own(&self) -> bool {
+    pub fn is_own(&self) -> bool {
         self.own.as_ref().is_some_and(|own| own.exists())
     }
 
@@ -45,7 +45,7 @@ impl LoginFile {
         if self.is_own() { &self.own } else { &self.callers }.as_ref()?.canonicalize().ok()
     }
 
-    fn read(&self) -> Option<Value> {
+    pub fn read(&self) -> Option<Value> {
         serde_json::from_str(&decode(&cofferdam_workspace::tree::read_small(&self.path()?)?)).ok()
     }
 
@@ -62,11 +62,10 @@ impl LoginFile {
         self.field(&self.login.refresh)
     }
 
-    /// The sandbox's version of the caller's file. For a login of its own it has written one itself.
+    /// The sandbox's version of the file.
     pub fn with_placeholders(&self, placeholders: &LoginPlaceholders) -> Option<Vec<u8>> {
         let Login { access, refresh, expires, identity, keep, .. } = &self.login;
-        let (real, mut shown) =
-            (self.read().filter(|real| !self.is_own() && real.pointer(access).is_some())?, json!({}));
+        let (real, mut shown) = (self.read().filter(|real| real.pointer(access).is_some())?, json!({}));
         for pointer in keep.iter().chain(expires) {
             real.pointer(pointer).into_iter().for_each(|value| set(&mut shown, pointer, value.clone()));
         }
@@ -91,12 +90,12 @@ impl LoginFile {
         Ok(lock.try_lock().is_ok().then_some(lock))
     }
 
-    /// Keeps all else that the file holds.
-    pub fn store(&self, tokens: &Tokens) -> io::Result<()> {
+    /// Keeps all else that the file holds, or that it held `before` if its program is writing it just now.
+    pub fn store(&self, tokens: &Tokens, before: &Value) -> io::Result<()> {
         let (path, mut document) = if tokens.is_new_login {
             (self.own.clone(), json!({ "version": 1 }))
         } else {
-            (self.path(), self.read().unwrap_or_default())
+            (self.path(), self.read().unwrap_or_else(|| before.clone()))
         };
         let path = path.ok_or_else(|| io::Error::other("the sandbox has no lasting home; pass --home"))?;
         let Login { access, refresh, expires, identity, .. } = &self.login;

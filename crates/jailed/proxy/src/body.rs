@@ -98,6 +98,11 @@ impl Masked {
         Self { body, secrets, begun: Vec::new(), passed: 0, timer: None, last: None }
     }
 
+    /// For an answer that the proxy reads itself: the body as it is, and what must not be passed on.
+    pub fn into_parts(self) -> (Incoming, Vec<Vec<u8>>) {
+        (self.body, self.secrets)
+    }
+
     fn held(&self) -> usize {
         self.begun.len() - self.passed
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use cofferdam_policy::Destination;
+use cofferdam_policy::{Destination, RequestPath};
 use http_body_util::{BodyExt, Either, Full, Limited};
 use hyper::body::{Body, Incoming};
 use hyper::header::HeaderValue;
@@ -42,7 +42,8 @@ impl Logins {
         destination: &Destination,
         request: &Request<B>,
     ) -> Option<(usize, &LoginPlaceholders)> {
-        let is_for = |(at, path): &(Destination, String)| at == destination && path == request.uri().path();
+        let asked = plain(request.uri().path());
+        let is_for = |(at, path): &(Destination, String)| at == destination && plain(path) == asked;
         self.all
             .iter()
             .enumerate()
@@ -52,6 +53,19 @@ impl Logins {
     pub fn is_token_request<B>(&self, destination: &Destination, request: &Request<B>) -> bool {
         self.find(destination, request).is_some()
     }
+}
+
+/// The same for each spelling that a server might take for this path.
+fn plain(path: &str) -> Vec<String> {
+    let path = RequestPath::normalise(path)
+        .map_or(path.into(), |path| path.to_string())
+        .to_lowercase()
+        .replace("%2f", "/");
+    path.split('/')
+        .filter_map(|part| part.split(';').next())
+        .filter(|part| !part.is_empty())
+        .map(Into::into)
+        .collect()
 }
 
 /// An ID token whose claims can be read, and that no server accepts.
@@ -131,7 +145,10 @@ pub(crate) async fn exchange(
             let request = rebuild(head, fields);
             let sent = timeout(EXCHANGE_TIME, send(request, origin, gate)).await;
             match sent {
-                Ok(Ok((status, answer))) => conceal(status, &answer, login, real, is_new_login),
+                Ok(Ok(mut answer)) => {
+                    answer.secrets.extend(real.map(Into::into));
+                    conceal(answer, login, is_new_login)
+                }
                 Ok(Err(reply)) => (reply, None),
                 Err(_) => (text(StatusCode::GATEWAY_TIMEOUT, "The login's server did not answer."), None),
             }
@@ -155,15 +172,25 @@ fn rebuild(mut head: hyper::http::request::Parts, fields: Fields) -> Request<cra
     Request::from_parts(head, Either::Right(Full::from(body)))
 }
 
+struct Answer {
+    status: StatusCode,
+    body: Bytes,
+    /// Those that the request had.
+    secrets: Vec<Vec<u8>>,
+}
+
 async fn send(
     request: Request<crate::body::Outgoing>,
     origin: &Origin,
     gate: &Gate<impl Internet>,
-) -> Result<(StatusCode, Bytes), Reply> {
+) -> Result<Answer, Reply> {
     let unreadable =
         || text(StatusCode::BAD_GATEWAY, "Cofferdam cannot read the answer of the login's server.");
     match origin.forward(request, gate).await {
-        Ok(response) => Ok((response.status(), collect(response.into_body()).await.ok_or_else(unreadable)?)),
+        Ok(response) => {
+            let (status, (body, secrets)) = (response.status(), response.into_body().into_parts());
+            Ok(Answer { status, body: collect(body).await.ok_or_else(unreadable)?, secrets })
+        }
         Err(Failed::Closed(closed)) => Err(explain(&origin.destination, closed, gate)),
         Err(Failed::Stale) => Err(unreadable()),
     }
@@ -171,13 +198,11 @@ async fn send(
 
 /// The answer for the sandbox, and the tokens that were in it.
 fn conceal(
-    status: StatusCode,
-    answer: &[u8],
+    Answer { status, body, mut secrets }: Answer,
     login: &LoginPlaceholders,
-    sent: Option<String>,
     is_new_login: bool,
 ) -> (Reply, Option<Tokens>) {
-    let mut fields: Map<String, Value> = serde_json::from_slice(answer).unwrap_or_default();
+    let mut fields: Map<String, Value> = serde_json::from_slice(&body).unwrap_or_default();
     let mut swap = |name: &str, shown: &dyn Fn(&str) -> String| {
         let real = fields.get(name)?.as_str()?.to_owned();
         fields.insert(name.into(), shown(&real).into());
@@ -188,8 +213,9 @@ fn conceal(
     let identity = swap("id_token", &unsigned);
     let seconds = fields.get("expires_in").and_then(Value::as_u64);
     // An error may quote what was sent.
-    let real = [&sent, &access, &refresh, &identity].into_iter().flatten();
-    let body = real.fold(Value::from(fields).to_string(), |body, token| body.replace(token, "*"));
+    secrets.extend([&access, &refresh, &identity].into_iter().flatten().map(|token| token.clone().into()));
+    let mut body = Value::from(fields).to_string().into_bytes();
+    crate::secrets::mask(&mut body, &secrets);
 
     let mut reply = Response::new(Either::Right(Full::from(body)));
     *reply.status_mut() = status;

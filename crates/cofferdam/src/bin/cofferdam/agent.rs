@@ -49,7 +49,7 @@ fn home_name(agent: &str, workspace: &Path) -> String {
 /// An image may have an agent that the host does not.
 fn program(agent: &Written, name: &str, spec: &Spec) -> Result<OsString> {
     let found = agent.find(name, &cofferdam_blueprint::untrusted(&spec.policy, spec.workspace.as_deref()));
-    let cause = format!("`{name}` is not on your PATH, outside the workspace");
+    let cause = format!("`{name}` is not on your PATH, outside the directories that sandboxes have written");
     let missing = || {
         Failure::new(format_args!("start {}", agent.about.description), cause)
             .remedy("install it as its makers say")

@@ -76,9 +76,9 @@ function token(fields, response) {
     generation = NaN;
     return json(response, 400, { error: "invalid_grant", error_description: `not ${fields.refresh_token}` });
   }
-  generation += 1;
+  if (fields.scope != "same") generation += 1;
   const tokens = { access_token: `real-access-${generation}`, refresh_token: `real-refresh-${generation}` };
-  setTimeout(() => json(response, 200, { ...tokens, token_type: "Bearer", expires_in: 3600, scope: "user:inference" }), 100);
+  setTimeout(() => json(response, 200, { ...tokens, token_type: "Bearer", expires_in: 3600, scope: "user:inference" }), fields.scope == "slow" ? 2000 : 100);
 }
 
 function serve(request, response, text) {

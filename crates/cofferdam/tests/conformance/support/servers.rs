@@ -54,9 +54,11 @@ impl Site {
         let (address, directory) = (unused_address(), case.top.join("site"));
         std::fs::create_dir(&directory).unwrap();
         let mut node = Command::new("node");
-        let servers =
-            Servers::start(node.args(["-e", script, &address.to_string()]).args(names).current_dir(&directory));
-        let pins = names.iter().map(|name| format!("--resolve {name}={address}")).collect::<Vec<_>>().join(" ");
+        let servers = Servers::start(
+            node.args(["-e", script, &address.to_string()]).args(names).current_dir(&directory),
+        );
+        let pins =
+            names.iter().map(|name| format!("--resolve {name}={address}")).collect::<Vec<_>>().join(" ");
         let flags = format!("{pins} --upstream-ca {}/ca.pem", directory.display());
         Self { address, pins, flags, directory, _servers: servers }
     }

@@ -21,7 +21,9 @@ impl Caller {
     /// Both, unless the case is about one. Where sandboxes are slow to start, or the caller makes little
     /// difference, the case's name chooses one, so that no other case can change it.
     pub fn for_case(tier: Tier, group: &str, name: &str, needs: &[Need]) -> Vec<Self> {
-        let is_alike = ["transparent", "secrets", "requests", "policy", "agents", "toolchains", "logins", "questions"].contains(&group);
+        let is_alike =
+            ["transparent", "secrets", "requests", "policy", "agents", "toolchains", "logins", "questions"]
+                .contains(&group);
         match () {
             () if needs.contains(&Need::RootCaller) => vec![Self::Root],
             () if needs.contains(&Need::UserCaller) => vec![Self::User],

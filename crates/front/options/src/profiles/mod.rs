@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use cofferdam_blueprint::installation::{Installation, find, is_trusted, outermost, trusted_path};
 use cofferdam_policy::{Policy, PolicyPath, Profile, Secret, Source, Variable};
-use cofferdam_state::{caller_home, check_name};
+use cofferdam_state::{caller_home, check_name, quoted};
 use cofferdam_wire::{Failure, Step};
 pub use discover::secret;
 
@@ -20,6 +20,9 @@ macro_rules! built_in {
 
 const BUILT_IN: &[(&str, &str)] =
     built_in!("claude" "codex" "gemini" "opencode" "github" "go" "java" "node" "python" "rust");
+
+/// These may hold a registry's password.
+const SETTINGS: [&str; 6] = ["pip.conf", ".condarc", "condarc", "condarc.d", "etc/npmrc", "credentials.toml"];
 
 /// A profile as it is written.
 pub struct Written {
@@ -59,6 +62,14 @@ impl Written {
                 .remedy(format!("name one of {}{place}", known.join(", ")))
                 .into());
         };
+        let untrusted = cofferdam_blueprint::untrusted(&Policy::default(), None);
+        if let Some(file) = file.as_deref().filter(|file| !is_trusted(file, &untrusted)) {
+            let failure = Failure::new(
+                format_args!("use the profile {}", quoted(file)),
+                "it leads into a directory that sandboxes write",
+            );
+            return Err(failure.remedy("read it, and put a copy in place of the link").into());
+        }
         let built_in = BUILT_IN.iter().find(|(known, _)| *known == name).map_or("", |(_, text)| text);
         let bytes = file.as_deref().map_or_else(|| Ok(built_in.into()), read_policy)?;
         let mut policy = Policy::parse(&bytes)
@@ -95,12 +106,24 @@ impl Written {
         found.paths.retain(|path| path.exists() && is_trusted(path, untrusted));
         let is_new = |path: &&PathBuf| policy.files.read.iter().all(|known| known.0 != **path);
         let paths: Vec<_> = outermost(&found.paths).filter(is_new).cloned().map(PolicyPath).collect();
+        policy.files.hide.extend(found.paths.iter().flat_map(|path| settings_in(path)).map(PolicyPath));
         policy.files.read.extend(paths);
         policy.env.set.splice(..0, found.variables);
         let keys: Vec<_> = self.about.keys.iter().filter(|key| has_value(key, policy)).cloned().collect();
         policy.network.secrets.extend(keys);
         Ok(())
     }
+}
+
+/// The package managers' settings in an installation, and in each version that it manages.
+fn settings_in(installation: &Path) -> Vec<PathBuf> {
+    let list = |path: PathBuf| path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let versions = ["versions", "envs"]
+        .map(|name| installation.join(name))
+        .into_iter()
+        .chain(list(installation.join("installs")));
+    let prefixes = versions.flat_map(list).chain([installation.into()]);
+    prefixes.flat_map(|prefix| SETTINGS.map(|name| prefix.join(name))).filter(|path| path.exists()).collect()
 }
 
 fn has_value(Secret { name, .. }: &Secret, policy: &Policy) -> bool {

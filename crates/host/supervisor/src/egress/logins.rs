@@ -11,7 +11,7 @@ const LOCK_TIME: Duration = Duration::from_mins(2);
 
 enum Refresh {
     Waiting(usize, Instant),
-    UnderWay(usize, Instant, Option<File>),
+    UnderWay { index: usize, since: Instant, lock: Option<File>, before: serde_json::Value },
 }
 
 /// What came of a refresh: the login's file, whether the login is new, and why its tokens are not stored, if they are not.
@@ -39,7 +39,7 @@ impl Logins {
     }
 
     pub fn is_refreshing(&self) -> bool {
-        matches!(self.refresh, Some(Refresh::UnderWay(..)))
+        matches!(self.refresh, Some(Refresh::UnderWay { since, .. }) if since.elapsed() <= 2 * EXCHANGE_TIME)
     }
 
     pub fn hear(&mut self, event: &Event, configuration: &mut Configuration) {
@@ -47,12 +47,12 @@ impl Logins {
             (Event::Refreshing(index), None) if *index < self.files.len() => {
                 self.refresh = Some(Refresh::Waiting(*index, Instant::now()));
             }
-            (Event::Refreshed(Some(tokens)), Some(Refresh::UnderWay(index, ..))) => {
+            (Event::Refreshed(Some(tokens)), Some(Refresh::UnderWay { index, before, .. })) => {
                 let (file, name) = (&self.files[*index], configuration.logins[*index].name.clone());
                 self.stored.push(Stored(
                     name,
                     tokens.is_new_login,
-                    file.store(tokens).err().map(|error| error.to_string()),
+                    file.store(tokens, before).err().map(|error| error.to_string()),
                 ));
                 renew(configuration, *index, &tokens.access);
                 self.refresh = None;
@@ -68,20 +68,21 @@ impl Logins {
     }
 
     /// The answer to a refresh that waits, once it is that one's turn.
-    pub fn take_turn(&mut self) -> Option<ProxyRequest> {
+    pub fn take_turn(&mut self, is_frozen: bool) -> Option<ProxyRequest> {
         match &mut self.refresh {
-            Some(Refresh::Waiting(index, since)) => {
+            Some(Refresh::Waiting(index, since)) if !is_frozen => {
                 let (file, lock) = (&self.files[*index], self.files[*index].try_lock());
                 if matches!(lock, Ok(None)) && since.elapsed() < LOCK_TIME {
                     return None;
                 }
                 let lock = lock.ok().flatten();
                 let token = lock.as_ref().and_then(|_| file.refresh_token());
-                self.refresh = Some(Refresh::UnderWay(*index, Instant::now(), lock));
+                let before = file.read().unwrap_or_default();
+                self.refresh = Some(Refresh::UnderWay { index: *index, since: Instant::now(), lock, before });
                 Some(ProxyRequest::RefreshToken(token))
             }
-            // A paused sandbox must not keep the others waiting.
-            Some(Refresh::UnderWay(_, since, lock)) if since.elapsed() > 2 * EXCHANGE_TIME => {
+            // A proxy that hangs must not keep the others waiting.
+            Some(Refresh::UnderWay { since, lock, .. }) if since.elapsed() > 2 * EXCHANGE_TIME => {
                 *lock = None;
                 None
             }

@@ -23,6 +23,8 @@ pub(crate) struct Egress {
     rules: Option<cofferdam_policy::Egress>,
     proxy: Option<Proxy>,
     is_frozen: bool,
+    /// The proxy runs on until a refresh has ended, since the login's old tokens are spent.
+    freezes_later: bool,
     /// No proxy is started, and each connection is closed at once.
     pub is_stopped: bool,
     /// Those that the proxy has yet to confirm.
@@ -48,6 +50,7 @@ impl Egress {
             rules: None,
             proxy: None,
             is_frozen: false,
+            freezes_later: false,
             is_stopped: false,
             updates: 0,
             uploaded: (0, 0),
@@ -71,7 +74,7 @@ impl Egress {
                 self.updates = self.updates.saturating_sub((event == Event::Updated).into());
                 count_upload(&mut self.uploaded, &event);
                 self.logins.hear(&event, &mut self.configuration);
-                let turn = self.logins.take_turn();
+                let turn = self.logins.take_turn(self.is_frozen);
                 self.tell(turn).map(|()| Some(event))
             }
             None if self.is_stopped => {
@@ -91,12 +94,12 @@ impl Egress {
     }
 
     pub fn tick(&mut self) -> Result<()> {
-        if self.is_frozen {
-            return Ok(());
+        let turn = self.logins.take_turn(self.is_frozen);
+        if self.freezes_later {
+            self.set_frozen(true);
         }
-        let news: Vec<_> =
-            self.logins.follow(&mut self.configuration).into_iter().chain(self.logins.take_turn()).collect();
-        self.tell(news)
+        let news = if self.is_frozen { Vec::new() } else { self.logins.follow(&mut self.configuration) };
+        self.tell(news.into_iter().chain(turn))
     }
 
     pub fn rules(&mut self) -> &cofferdam_policy::Egress {
@@ -143,8 +146,8 @@ impl Egress {
     }
 
     pub fn set_frozen(&mut self, frozen: bool) {
-        self.is_frozen = frozen;
-        self.proxy.iter().for_each(|proxy| proxy.jail.set_frozen(frozen));
+        (self.is_frozen, self.freezes_later) = (frozen, frozen && self.logins.is_refreshing());
+        self.proxy.iter().filter(|_| !self.freezes_later).for_each(|proxy| proxy.jail.set_frozen(frozen));
     }
 
     /// Returns once new connections follow these `allow` and `deny` lists, and those that they do not allow are cut.
@@ -175,8 +178,10 @@ impl Egress {
             count_upload(&mut self.uploaded, &event);
             hear(event);
         };
-        let has_escaped =
-            self.proxy.take().is_some_and(|proxy| proxy.finish(!self.is_frozen, is_refreshing, hear));
+        let has_escaped = self
+            .proxy
+            .take()
+            .is_some_and(|proxy| proxy.finish(!self.is_frozen || is_refreshing, is_refreshing, hear));
         self.logins.abandon();
         (self.configuration.uploaded, self.updates) = (self.uploaded.0.max(self.uploaded.1), 0);
         has_escaped
@@ -184,7 +189,7 @@ impl Egress {
 
     /// For a sandbox that has been replaced. Stop the proxy first.
     pub fn move_to(&mut self, listener: OwnedFd) {
-        (self.listener, self.is_frozen) = (listener, false);
+        (self.listener, self.is_frozen, self.freezes_later) = (listener, false, false);
         self.published.hang_up();
     }
 }

@@ -68,6 +68,7 @@ impl Warden {
         let view = &launch.blueprint.view;
         let mut questions = questions::Questions::default();
         if claim.record.policy.network.on_deny == cofferdam_policy::OnDeny::Ask {
+            questions.watched = cofferdam_state::allowed::has_watcher().then(Instant::now);
             questions.desktop = desktop::find(&view.untrusted);
         }
         Self {

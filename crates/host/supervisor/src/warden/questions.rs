@@ -38,7 +38,7 @@ pub(super) struct Questions {
     count: u64,
     /// These are not asked about again.
     declined: BTreeSet<Destination>,
-    watched: Option<Instant>,
+    pub watched: Option<Instant>,
     pub desktop: Option<Program>,
     shown: Option<(u64, Notification)>,
 }
