@@ -10,6 +10,7 @@ crate::cases![
     only_matching_requests_pass,
     tls_is_ended_only_where_it_must_be[Container],
     common_tools_trust_the_authority[HostDirectories],
+    a_client_that_hangs_up_is_not_said_to_distrust_it[Container],
     streams_are_not_buffered[Container],
     caps_hold[Container],
     an_expired_rule_closes_its_connections[Container],
@@ -198,4 +199,21 @@ fn check_flags_expired_and_broad_rules(case: &Case) {
         .says("a.test until 2020-01-01T00:00:00Z` has expired");
     ran.says("`*.com` is too broad").says("`*.github.io` is too broad").never_says("example.com");
     case.cofferdam(&["policy", "check", "--strict", "p.toml"]).exits(1);
+}
+
+fn a_client_that_hangs_up_is_not_said_to_distrust_it(case: &Case) {
+    let site = Site::start(case);
+    let run = |words: &str| case.host(&format!("$RUN {} --allow 'GET a.test' -- {words}", site.flags));
+    let hang_up = "import socket, ssl
+hello = ssl.MemoryBIO()
+try: ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), hello, server_hostname='a.test').do_handshake()
+except ssl.SSLWantReadError: pass
+bytes = hello.read()
+for count in 1, 1 << 16:
+    with socket.create_connection(('a.test', 443)) as client: client.send(bytes); client.recv(count)";
+    case.write("client.py", hang_up);
+    run("python3 client.py").succeeds();
+    assert!(case.records("egress.deny").is_empty());
+    run("curl -sS --cacert /etc/ssl/certs/ca-certificates.crt https://a.test").fails();
+    assert_eq!(case.records("egress.deny")[0]["reason"], "certificate-not-trusted");
 }

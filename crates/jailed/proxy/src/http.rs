@@ -53,7 +53,7 @@ pub(crate) async fn serve_origin<S>(
                 true if origin.is_tls && gate.logins.is_token_request(&origin.destination, &request) => {
                     // A client that hangs up must not lose the tokens that the server has issued by then.
                     let shared = Arc::clone(&shared);
-                    tokio::spawn(async move { crate::logins::exchange(request, &shared.0, &shared.2).await })
+                    tokio::spawn(async move { crate::tokens::exchange(request, &shared.0, &shared.2).await })
                         .await?
                 }
                 true => answer(request, origin, is_ambiguous, gate).await?,

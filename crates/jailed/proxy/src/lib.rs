@@ -22,6 +22,7 @@ mod ssh;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod tokens;
 mod tunnel;
 mod via;
 
@@ -32,10 +33,10 @@ use std::time::Duration;
 
 use cofferdam_policy::{Egress, Refusal};
 use cofferdam_wire::Channel;
-pub use logins::{EXCHANGE_TIME, unsigned};
 pub use messages::{Configuration, Event, LoginPlaceholders, Mark, ProxyRequest, Substitution, Tokens};
 use rustix::process::{Resource, getrlimit};
 pub use tls::Authority;
+pub use tokens::{EXCHANGE_TIME, unsigned};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, oneshot};
 pub use via::Via;

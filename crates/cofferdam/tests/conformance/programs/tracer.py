@@ -28,7 +28,9 @@ if attached != "ok":
 os.waitpid(child, 0)
 
 if len(sys.argv) == 1:
-    threads = [int(thread) for pid in os.listdir("/proc") if pid.isdigit() for thread in os.listdir(f"/proc/{pid}/task")]
+    threads = [
+        int(thread) for pid in os.listdir("/proc") if pid.isdigit() for thread in os.listdir(f"/proc/{pid}/task")
+    ]
     print("others", *{ptrace(SEIZE, thread) for thread in threads if thread not in (child, os.getpid())})
 
 os.write(writer, b"x")
