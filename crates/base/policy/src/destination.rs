@@ -16,6 +16,13 @@ pub struct Destination {
     pub port: u16,
 }
 
+impl Rule {
+    /// The one host and port that it names, with `port` where it has none.
+    pub fn destination(&self, port: u16) -> Option<Destination> {
+        self.exact().map(|(host, own)| Destination { host: host.clone(), port: own.unwrap_or(port) })
+    }
+}
+
 impl Destination {
     /// Parses `HOST[:PORT]`.
     pub fn parse(authority: &str, default_port: u16) -> Result<Self, InvalidValue> {

@@ -150,9 +150,9 @@ fn check_version(table: &DeTable<'_>, current: u32) -> Result<(), Spanned<String
 
 /// Serde would fill a table's keys, by position, from a list given in its place.
 fn check_sections(table: &DeTable<'_>) -> Result<(), Spanned<String>> {
-    let Some((key, _)) =
-        table.iter().find(|(key, value)| value.get_ref().is_array() && key.get_ref() != "extends")
-    else {
+    let Some((key, _)) = table.iter().find(|(key, value)| {
+        value.get_ref().is_array() && !["extends", "profiles"].contains(&key.get_ref().as_ref())
+    }) else {
         return Ok(());
     };
     let advice = match home_of(key.get_ref()) {

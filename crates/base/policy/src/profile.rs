@@ -21,6 +21,8 @@ pub struct Profile {
     pub places: Vec<PolicyPath>,
     /// Secrets that are used only if they have a value.
     pub keys: Vec<Secret>,
+    /// For a key's name, the variable with the URL of a gateway. If that is set, the key goes there and nowhere else.
+    pub gateways: std::collections::BTreeMap<String, String>,
     /// A shell script that prints what the caller's own settings add. It runs on the host, in `/`.
     pub discover: Option<String>,
     /// What it prints is kept until one of these files changes, or a variable that starts with one of these words.

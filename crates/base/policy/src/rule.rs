@@ -36,10 +36,9 @@ impl Rule {
         if let Host::Address(address) = self.host { Some(address) } else { None }
     }
 
-    /// The one host and port that it names, with `port` where it has none.
-    pub fn destination(&self, port: u16) -> Option<crate::Destination> {
-        (!self.subdomains)
-            .then(|| crate::Destination { host: self.host.clone(), port: self.port.unwrap_or(port) })
+    /// The one host that it names, and its port if it has one.
+    pub(crate) fn exact(&self) -> Option<(&Host, Option<u16>)> {
+        (!self.subdomains).then_some((&self.host, self.port))
     }
 
     /// Whatever the port.

@@ -10,6 +10,7 @@ crate::cases![
     claude_is_granted_a_host_in_mid_task[Container],
     each_opens_its_screen_with_no_question_and_no_denial[Container],
     claude_stays_logged_in_without_a_token[Container],
+    a_gateways_key_goes_only_to_the_gateway[Container],
     a_new_agent_is_one_file[Shell],
     a_missing_or_planted_agent_is_refused[Container],
     nothing_is_taken_from_another_projects_sandbox[Container],
@@ -132,8 +133,20 @@ fn claude_stays_logged_in_without_a_token(case: &Case) {
         .prints("./.claude/.credentials.json\n1");
 }
 
+fn a_gateways_key_goes_only_to_the_gateway(case: &Case) {
+    let site = Site::services(case, &HOSTS);
+    let with = |variables: &str| case.host(&line(case, &site, variables, "claude", "-p please-recall"));
+    with("ANTHROPIC_BASE_URL=https://a.test ANTHROPIC_API_KEY=made-up-key").prints("Finished, knowing [].");
+    let has_key = |request: &serde_json::Value| request["headers"]["x-api-key"] == "made-up-key";
+    assert!(site.seen().iter().all(|request| !has_key(request) || request["headers"]["host"] == "a.test"));
+    with("ANTHROPIC_BASE_URL=http://a.test").exits(125).says("only to an https URL");
+    with("").fails().says("no key and no login");
+    case.order("agent claude --secret-from KEY=file:key").exits(125).says("name ANTHROPIC_API_KEY");
+}
+
 fn a_new_agent_is_one_file(case: &Case) {
     let profile = r#"version = 1
+        profiles = ["github"]
         profile = { description = "Counter", command = ["/bin/sh", "-c", "echo $0 >> ~/notes; cp ~/notes ."] }"#;
     case.write("../home/.config/cofferdam/profiles/counter.toml", profile);
     let agent = format!("$CD agent counter {} --", case.tier.flags().join(" "));

@@ -28,6 +28,11 @@ fn it_starts_with_settings_and_no_credential(case: &Case) {
             ".claude/settings.json",
             "\u{feff}{\"model\": \"opus\", \"env\": {\"A\": \"canary\"}, \"apiKeyHelper\": \"canary\"}",
         ),
+        (".claude/skills/tidy/set/up.json", r#"{"api_key": "canary"}"#),
+        (
+            ".claude/keybindings.json",
+            r#"["https://me:canary@a.test", "https://a.test/?key=canary", "curl -H 'A: Bearer canary'"]"#,
+        ),
         (".claude/projects/other/talk.jsonl", "canary"),
         (".gemini/settings.json", "{\r\n// Mine.\r\n\"general\": {\"vimMode\": true,}}"),
         (".claude.json", r#"{"primaryApiKey": "canary"}"#),
@@ -36,10 +41,14 @@ fn it_starts_with_settings_and_no_credential(case: &Case) {
     for (path, text) in files {
         case.write(&format!("../home/{path}"), text);
     }
-    let script = "cd; cat .claude/CLAUDE.md .claude/skills/*/*; grep -oh 'opus\\|big' .claude/settings.json .codex/config.toml
+    let script = "cd; cat .claude/CLAUDE.md .claude/skills/*/*.md; grep -oh 'opus\\|big' .claude/settings.json .codex/config.toml
         ! grep -r canary .claude* .codex; echo changed > .claude/CLAUDE.md";
     case.sh("--profile claude --profile codex --home one", script).prints("Be brief.Tidy up.opus\nbig");
     assert_eq!(case.read("../home/.claude/CLAUDE.md"), "Be brief.");
+    case.write("../home/.claude/settings.json", "{ 'a': 1 'b': 2 }");
+    case.sh("--profile claude --home two", "true")
+        .exits(125)
+        .says("settings.json cannot be read as settings");
     case.sh("--profile gemini --home two", "grep -c 'vimMode\\|enableAutoUpdate\"' ~/.gemini/settings.json")
         .prints("2");
 }

@@ -11,6 +11,8 @@ use cofferdam_policy::{
     WorkspacePath,
 };
 
+use cofferdam_wire::Failure;
+
 use crate::load::{Loaded, load, load_over};
 use crate::paths::{absolute, path, typed_path};
 use crate::profiles::Written;
@@ -251,6 +253,23 @@ impl PolicyOptions {
         let untrusted = cofferdam_blueprint::untrusted(&policy, workspace);
         for profile in &profiles {
             profile.add_found(&mut policy, &untrusted)?;
+        }
+        let is_secret = |name: &&str| policy.network.secrets.iter().any(|secret| secret.name == *name);
+        if let Some(name) = self
+            .secret_from
+            .iter()
+            .filter_map(|text| Some(text.split_once('=')?.0.trim()))
+            .find(|name| !is_secret(name))
+        {
+            let keys: Vec<_> = profiles
+                .iter()
+                .flat_map(|profile| &profile.about.keys)
+                .map(|key| format!("name {}, or ", key.name))
+                .collect();
+            let remedy = format!("{}add --secret {name}@HOST", keys.first().map_or("", String::as_str));
+            return Err(Failure::new(format_args!("get the secret {name}"), "there is none of that name")
+                .remedy(remedy)
+                .into());
         }
         for host in policy.network.ssh.iter().filter_map(|rule| rule.destination(22)) {
             policy.network.allow.push(host.to_string().parse()?);

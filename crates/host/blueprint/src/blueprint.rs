@@ -13,9 +13,9 @@ use rustix::fs::OFlags;
 
 use crate::account::{Account, open_in};
 use crate::capabilities::{Capabilities, OwnBinary};
+use crate::inside::Inside;
 use crate::packaged::Packaged;
 use crate::program::{host_file, portable_program};
-use crate::secrets::Inside;
 use crate::spec::Spec;
 use crate::surroundings::Surroundings;
 use crate::view::View;
@@ -86,14 +86,6 @@ impl Blueprint {
             .collect()
     }
 
-    /// The lasting home, as the directory that a gate replays a guest's changes to. Nothing in it is protected.
-    pub fn home_gate(&self) -> Result<Option<Entry>> {
-        let Some(home) = self.home.as_ref().filter(|_| self.tier.copies_shares) else { return Ok(None) };
-        let held = cofferdam_state::held::Held::prepare(&self.state, &home.files())?;
-        let gate = cofferdam_jail::Gated { released: vec!["".into()], ..crate::guards::gate(self, &held) };
-        Ok(Some(Entry::new(home.files(), Kind::Gated(gate.into()))))
-    }
-
     pub fn debugging(&self) -> Debugging {
         if self.spec.policy.debugger { self.tier.debugging } else { Debugging::Refused }
     }
@@ -158,10 +150,12 @@ impl Blueprint {
         if spec.is_served {
             inside.files.extend(service_entries(tier, image.as_ref())?);
         }
+        inside.home_files = crate::home::files(&spec, &view, &account, &inside);
+        home.iter().try_for_each(|home| crate::home::furnish(home, &view, &inside))?;
         let (audits_files, layer, origin) = (false, None, Origin::Fresh);
-        let mut blueprint = Self {
+        Ok(Self {
+            caches: crate::home::caches(&spec, &view, home.as_ref().filter(|_| !tier.copies_shares))?,
             home,
-            caches: Vec::new(),
             surroundings: Surroundings::find(image.as_ref()),
             packaged: image.is_none().then(Packaged::open).flatten(),
             id,
@@ -179,9 +173,7 @@ impl Blueprint {
             masks,
             layer,
             origin,
-        };
-        blueprint.caches = crate::home::furnish(&blueprint)?;
-        Ok(blueprint)
+        })
     }
 }
 

@@ -23,6 +23,16 @@ use crate::program::Program;
 use crate::spec::Spec;
 use crate::view::View;
 
+/// The lasting home, as the directory that a gate replays a guest's changes to. Nothing in it is protected.
+pub fn home_gate(blueprint: &Blueprint) -> Result<Option<Entry>> {
+    let Some(home) = blueprint.home.as_ref().filter(|_| blueprint.tier.copies_shares) else {
+        return Ok(None);
+    };
+    let held = Held::prepare(&blueprint.state, &home.files())?;
+    let gate = Gated { released: vec!["".into()], ..gate(blueprint, &held) };
+    Ok(Some(Entry::new(home.files(), Kind::Gated(gate.into()))))
+}
+
 /// What became of a protected path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {

@@ -6,25 +6,21 @@ use cofferdam_jail::{Access, Kind};
 use cofferdam_state::homes::{Home, digest};
 use cofferdam_wire::Result;
 
-use crate::blueprint::Blueprint;
+use crate::account::Account;
+use crate::inside::{HomeFile, Inside};
 use crate::spec::Spec;
 use crate::view::View;
 
-/// A file by its path in the home, and whether it takes the place of one that is there.
-pub(crate) type HomeFile = (PathBuf, Vec<u8>, bool);
-
 pub(crate) fn open(spec: &Spec, view: &View) -> Result<Option<Home>> {
-    let asked = &spec.policy.home;
-    let plain = asked.copy.iter().filter(|path| !asked.defaults.contains_key(path));
     let fill = |to: &Path| match &view.caller_home {
-        Some(from) => crate::seed::copy(from, plain, view, to),
+        Some(from) => crate::seed::copy(from, &spec.policy.home, view, to),
         None => Ok(()),
     };
     spec.policy.home.name.as_ref().map(|name| Home::open(name, view.workspace.as_deref(), fill)).transpose()
 }
 
 /// `None` if the text needs a secret that the sandbox does not have. The two other forms are the shell's, and need none.
-fn expand(text: &str, Blueprint { view, inside, .. }: &Blueprint) -> Option<String> {
+fn expand(text: &str, view: &View, inside: &Inside) -> Option<String> {
     let mut parts = text.split("${");
     let mut expanded = parts.next()?.to_owned();
     for part in parts {
@@ -52,10 +48,10 @@ fn expand(text: &str, Blueprint { view, inside, .. }: &Blueprint) -> Option<Stri
 }
 
 /// A later one for a path wins, so a key outranks a login.
-pub(crate) fn files(blueprint: &Blueprint) -> Vec<HomeFile> {
-    let (asked, view) = (&blueprint.spec.policy.home, &blueprint.view);
+pub(crate) fn files(spec: &Spec, view: &View, account: &Account, inside: &Inside) -> Vec<HomeFile> {
+    let asked = &spec.policy.home;
     let defaults = asked.defaults.iter().filter_map(|(path, text)| {
-        let text = expand(text, blueprint)?;
+        let text = expand(text, view, inside)?;
         let from = view.caller_home.as_ref().filter(|_| asked.name.is_some() && asked.copy.contains(path));
         let own = from.and_then(|home| crate::seed::over(&text, &home.join(&path.0), view));
         Some((path.0.clone(), own.unwrap_or(text.into()), false))
@@ -63,11 +59,11 @@ pub(crate) fn files(blueprint: &Blueprint) -> Vec<HomeFile> {
     let fixed = asked
         .files
         .iter()
-        .filter_map(|(path, text)| Some((path.0.clone(), expand(text, blueprint)?.into(), true)));
+        .filter_map(|(path, text)| Some((path.0.clone(), expand(text, view, inside)?.into(), true)));
     // In a home that has no settings, zsh starts with a questionnaire.
-    let zsh = (blueprint.account.shell.ends_with("/zsh") && blueprint.account.image_home.is_none())
+    let zsh = (account.shell.ends_with("/zsh") && account.image_home.is_none())
         .then(|| (".zshrc".into(), Vec::new(), false));
-    zsh.into_iter().chain(blueprint.inside.login_files.clone()).chain(defaults).chain(fixed).collect()
+    zsh.into_iter().chain(inside.home_files.clone()).chain(defaults).chain(fixed).collect()
 }
 
 /// So that `~/.pyenv` inside is the caller's, once that is shared. Each is a path in the home, and its target.
@@ -76,28 +72,26 @@ pub(crate) fn links(view: &View) -> impl Iterator<Item = (&Path, &PathBuf)> {
     shown.filter_map(|path| Some((path.strip_prefix(view.caller_home.as_ref()?).ok()?, path)))
 }
 
-/// Brings a lasting home up to date, and returns the directories for its caches.
-pub(crate) fn furnish(blueprint: &Blueprint) -> Result<Vec<(PathBuf, Kind)>> {
-    let (view, home) = (&blueprint.view, blueprint.home.as_ref());
-    if let Some(home) = home {
-        let files = files(blueprint);
-        for (path, content, replaces) in &files {
-            home.write(path, content, *replaces)?;
-        }
-        for (path, target) in links(view) {
-            home.link(path, target);
-        }
-    }
+/// Brings a lasting home up to date.
+pub(crate) fn furnish(home: &Home, view: &View, inside: &Inside) -> Result<()> {
+    inside
+        .home_files
+        .iter()
+        .try_for_each(|(path, content, replaces)| home.write(path, content, *replaces))?;
+    links(view).for_each(|(path, target)| home.link(path, target));
+    Ok(())
+}
+
+/// With no `home`, they are in memory.
+pub(crate) fn caches(spec: &Spec, view: &View, home: Option<&Home>) -> Result<Vec<(PathBuf, Kind)>> {
     // Beneath a share, a mount needs a directory to stand on.
-    let places =
-        blueprint.spec.policy.home.caches.iter().flat_map(|path| cofferdam_workspace::resolve(&path.0));
+    let places = spec.policy.home.caches.iter().flat_map(|path| cofferdam_workspace::resolve(&path.0));
     let places = places
         .map(|found| found.path)
         .filter(|path| !view.is_writable(path) && (path.is_dir() || !view.shows(path)));
     let cache = |path: PathBuf| {
         let name = format!("cache-{}", digest(path.as_os_str().as_encoded_bytes(), 6));
-        let source =
-            home.filter(|_| !blueprint.tier.copies_shares).map(|home| home.part(&name)).transpose()?;
+        let source = home.map(|home| home.part(&name)).transpose()?;
         Ok((
             path,
             source.map_or(Kind::Scratch { mode: 0o700 }, |source| Kind::Host {

@@ -92,7 +92,7 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
     tree.extend(identity(blueprint).filter(|_| !is_restored).chain(private(blueprint)));
     let is_fresh = matches!(blueprint.origin, Origin::Fresh);
     for (path, content, replaces) in
-        crate::home::files(blueprint).into_iter().filter(|_| blueprint.home.is_none())
+        blueprint.inside.home_files.clone().into_iter().filter(|_| blueprint.home.is_none())
     {
         tree.extend((is_fresh || replaces).then(|| (view.home.join(path), Kind::File(content))));
     }

@@ -5,7 +5,6 @@ use std::os::unix::ffi::OsStringExt;
 use std::process::{Command, Stdio};
 
 use cofferdam_image::Image;
-use cofferdam_jail::Entry;
 use cofferdam_policy::{Network, Rule, Secret, Source, UpstreamProxy, decode};
 use cofferdam_proxy::{Authority, Configuration, LoginPlaceholders, Mark, Substitution, Via};
 use cofferdam_state::homes::Home;
@@ -14,23 +13,13 @@ use cofferdam_state::{Marks, quoted};
 use cofferdam_wire::{Failure, Result, Step, random_hex};
 
 use crate::git::credentials::{self, Masks};
+use crate::inside::Inside;
 use crate::spec::Spec;
 use crate::trust;
 use crate::view::View;
 
 /// A shorter value would be found, and overwritten, in ordinary answers.
 const MIN_SECRET_BYTES: usize = 4;
-
-/// Nothing here is secret.
-#[derive(Default)]
-pub struct Inside {
-    pub files: Vec<Entry>,
-    /// These give way to the policy's own.
-    pub variables: Vec<(&'static str, String)>,
-    /// These do not.
-    pub placeholders: Vec<(String, String)>,
-    pub(crate) login_files: Vec<crate::home::HomeFile>,
-}
 
 /// Fills in the marks that are missing.
 pub fn prepare(
@@ -154,7 +143,7 @@ fn add_login(
     // For a login of its own, the program has written a fuller file than we could.
     let has_file =
         file.is_own() && home.is_some_and(|home| home.has_text(&login.file.0, &placeholders.access));
-    inside.login_files.extend(
+    inside.home_files.extend(
         file.with_placeholders(&placeholders)
             .filter(|_| !has_file)
             .map(|content| (login.file.0.clone(), content, true)),

@@ -4,7 +4,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::{fs, io};
 
-use cofferdam_policy::{HomePath, decode};
+use cofferdam_policy::{Home, decode};
 use serde_json::Value;
 
 use crate::installation::is_planted;
@@ -28,17 +28,30 @@ const DROPPED: [&str; 9] = [
 /// A text goes if its name has one of these in it.
 const SECRET_WORDS: [&str; 6] = ["apikey", "token", "secret", "password", "credential", "authorization"];
 
-fn scrub(value: &mut Value) {
+fn is_secret_name(name: &str) -> bool {
+    SECRET_WORDS.iter().any(|word| name.to_lowercase().replace(['_', '-'], "").contains(word))
+}
+
+/// Whether it has a URL with a password, a header with a token, or an assignment such as `key=…`.
+fn holds_secret(text: &str) -> bool {
+    let has_login = text.split("://").skip(1).any(|rest| {
+        rest.split(['/', ' ']).next().is_some_and(|host| host.contains('@') && !host.starts_with("git@"))
+    });
+    let mut names = text.split(['?', '&', ' ']).filter_map(|word| Some(word.split_once('=')?.0));
+    has_login || text.contains("Bearer ") || names.any(|name| name == "key" || is_secret_name(name))
+}
+
+fn scrub(value: &mut Value, dropped: &[&str]) {
     match value {
         Value::Object(fields) => {
             fields.retain(|name, value| {
-                let name = name.to_lowercase().replace(['_', '-'], "");
-                let is_secret = value.is_string() && SECRET_WORDS.iter().any(|word| name.contains(word));
-                !is_secret && !DROPPED.contains(&name.as_str())
+                let is_dropped = dropped.contains(&name.to_lowercase().replace(['_', '-'], "").as_str());
+                !(is_dropped || value.is_string() && is_secret_name(name))
             });
-            fields.values_mut().for_each(scrub);
+            fields.values_mut().for_each(|value| scrub(value, dropped));
         }
-        Value::Array(items) => items.iter_mut().for_each(scrub),
+        Value::Array(items) => items.iter_mut().for_each(|value| scrub(value, dropped)),
+        Value::String(text) if holds_secret(text) => text.clear(),
         _ => {}
     }
 }
@@ -54,22 +67,26 @@ fn fill(settings: &mut Value, defaults: Value) {
 /// `None` for a file that may not come in. Settings that cannot be read cannot be cleaned.
 fn clean(path: &Path, is_named: bool, defaults: &str) -> Option<Vec<u8>> {
     let (name, bytes) = (path.file_name()?.to_string_lossy(), fs::read(path).ok()?);
-    let scrubbed = |mut settings: Value, defaults: Option<Value>| {
-        scrub(&mut settings);
-        fill(&mut settings, defaults.unwrap_or_default());
-        settings
+    let is_toml = match path.extension().and_then(|ending| ending.to_str()) {
+        Some("env" | "key" | "pem") => return None,
+        _ if !is_named && (name.starts_with('.') || name.contains("credential")) => return None,
+        Some("json" | "jsonc") => false,
+        Some("toml") => true,
+        _ => return Some(bytes),
     };
-    match path.extension().and_then(|ending| ending.to_str()) {
-        Some("json" | "jsonc") if is_named => {
-            let own = json5::from_str(&decode(&bytes)).ok()?;
-            serde_json::to_vec_pretty(&scrubbed(own, serde_json::from_str(defaults).ok())).ok()
-        }
-        Some("toml") if is_named => {
-            let own = toml::from_str(&decode(&bytes)).ok()?;
-            toml::to_string(&scrubbed(own, toml::from_str(defaults).ok())).ok().map(Into::into)
-        }
-        Some("env" | "key" | "pem") => None,
-        _ => (is_named || !name.starts_with('.') && !name.contains("credential")).then_some(bytes),
+    let parse = |text: &str| match text.trim() {
+        "" => Some(serde_json::json!({})),
+        _ if is_toml => toml::from_str(text).ok(),
+        _ => json5::from_str::<Value>(text).ok(),
+    };
+    let Some(own) = parse(&decode(&bytes)) else { return (!is_named).then_some(bytes) };
+    let mut settings = own.clone();
+    scrub(&mut settings, if is_named { &DROPPED } else { &[] });
+    fill(&mut settings, parse(defaults).unwrap_or_default());
+    match () {
+        () if !is_named && settings == own => Some(bytes),
+        () if is_toml => toml::to_string(&settings).ok().map(Into::into),
+        () => serde_json::to_vec_pretty(&settings).ok(),
     }
 }
 
@@ -83,13 +100,13 @@ pub(crate) fn over(defaults: &str, path: &Path, view: &View) -> Option<Vec<u8>> 
     (path.is_file() && may_copy(path, view)).then(|| clean(path, true, defaults))?
 }
 
-pub(crate) fn copy<'a>(
+pub(crate) fn copy(
     from: &Path,
-    paths: impl Iterator<Item = &'a HomePath>,
+    Home { copy, defaults, .. }: &Home,
     view: &View,
     to: &Path,
 ) -> io::Result<()> {
-    let mut pending: Vec<_> = paths.map(|path| (path.0.clone(), true)).collect();
+    let mut pending: Vec<_> = copy.iter().map(|path| (path.0.clone(), true)).collect();
     let mut bytes = 0;
     for _ in 0..MAX_FILES {
         let Some((path, is_named)) = pending.pop() else { return Ok(()) };
@@ -104,7 +121,15 @@ pub(crate) fn copy<'a>(
         if bytes > MAX_BYTES {
             break;
         }
-        if let Some(content) = found.is_file().then(|| clean(&source, is_named, "")).flatten() {
+        let content = found.is_file().then(|| clean(&source, is_named, "")).flatten();
+        if is_named && found.is_file() && content.is_none() {
+            let source = cofferdam_state::quoted(&source);
+            return Err(io::Error::other(format!(
+                "{source} cannot be read as settings; mend it, or add --hide {source}"
+            )));
+        }
+        // One that has defaults is written with those.
+        if let Some(content) = content.filter(|_| defaults.keys().all(|known| known.0 != path)) {
             let place = to.join(&path);
             place.parent().map_or(Ok(()), fs::create_dir_all)?;
             fs::write(&place, content)?;

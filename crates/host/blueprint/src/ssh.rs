@@ -10,8 +10,8 @@ use cofferdam_proxy::Configuration;
 use cofferdam_wire::init::SSH_SOCKET;
 use cofferdam_wire::{Failure, Result, Step};
 
+use crate::inside::Inside;
 use crate::program::Program;
-use crate::secrets::Inside;
 use crate::view::View;
 
 const SYSTEM_HOSTS: &str = "/etc/ssh/ssh_known_hosts";

@@ -69,7 +69,7 @@ fn order(
         }
     }
     order.others.extend(view.hidden.iter().map(|path| (path.into(), false)));
-    plan.entries.extend(blueprint.home_gate()?);
+    plan.entries.extend(cofferdam_blueprint::home_gate(blueprint)?);
     plan.entries.push(Entry::new(KEPT, writable(kept)));
     plan.resources.file_bytes = u64::MAX;
     let mut jail = Launcher::new(&plan.resources)?.launch(plan, &[])?;

@@ -15,7 +15,8 @@ use crate::Event;
 use crate::client::Client;
 use crate::forward::Origin;
 use crate::gate::{Gate, Internet};
-use crate::http::{answer, explain, http1_server, text};
+use crate::http::{answer, http1_server};
+use crate::reply::{explain, text};
 use crate::tunnel::Tunnel;
 
 /// Forwards requests for whole URLs. Returns the tunnel that a CONNECT has opened, if one has.

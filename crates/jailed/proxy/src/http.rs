@@ -4,27 +4,24 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bytes::Bytes;
 use cofferdam_policy::{Destination, Refusal};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::header::HeaderValue;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode, header};
+use hyper::{Method, Request, header};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
 use crate::PATIENCE;
-use crate::body::Masked;
 use crate::client::Client;
 use crate::forward::{Failed, MAX_HEAD_BYTES, Origin, WINDOW_BYTES};
-use crate::gate::{Closed, Gate, Internet, within};
+use crate::gate::{Gate, Internet, within};
+use crate::reply::{Reply, explain};
 
 const MAX_STREAMS: u32 = 100;
 const HTTP2_PREFACE_BYTES: usize = 24;
-
-pub(crate) type Reply = Response<Either<Masked, Full<Bytes>>>;
 
 pub(crate) fn http1_server() -> http1::Builder {
     let mut server = http1::Builder::new();
@@ -119,41 +116,4 @@ pub(crate) async fn answer(
         Err(Failed::Closed(closed)) => Ok(explain(&origin.destination, closed, gate)),
         Err(Failed::Stale) => Err(io::ErrorKind::ConnectionReset.into()),
     }
-}
-
-pub(crate) fn explain(destination: &Destination, closed: Closed, gate: &Gate<impl Internet>) -> Reply {
-    let refusal = match closed {
-        Closed::Denied(refusal) => refusal,
-        Closed::Unreachable(cause) => {
-            return text(
-                StatusCode::BAD_GATEWAY,
-                &format!("Cofferdam allows {destination}, but cannot reach it: {cause}."),
-            );
-        }
-    };
-    let status = match refusal {
-        Refusal::Capped(_) => StatusCode::TOO_MANY_REQUESTS,
-        Refusal::Ambiguous => StatusCode::BAD_REQUEST,
-        _ => StatusCode::FORBIDDEN,
-    };
-    let grant = gate.sandbox.as_ref().filter(|_| gate.egress().may_ask(destination)).map(|sandbox| {
-        format!(
-            "\nAsk your user to run this outside the sandbox: cofferdam grant {sandbox} {} --for 1h",
-            destination.rule()
-        )
-    });
-    let remedy = refusal
-        .remedy(destination)
-        .map(|flag| format!("{}\nTo permit it, start the sandbox with: {flag}", grant.unwrap_or_default()));
-    text(status, &format!("Cofferdam blocked {destination}: {refusal}.{}", remedy.unwrap_or_default()))
-}
-
-pub(crate) fn text(status: StatusCode, message: &str) -> Reply {
-    let mut response = Response::new(Either::Right(Full::from(format!("{message}\n"))));
-    *response.status_mut() = status;
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-    response
 }

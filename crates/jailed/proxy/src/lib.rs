@@ -16,6 +16,7 @@ mod logins;
 mod messages;
 mod meter;
 mod relay;
+mod reply;
 mod secrets;
 mod socks;
 mod ssh;

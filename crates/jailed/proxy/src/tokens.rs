@@ -12,8 +12,8 @@ use tokio::time::timeout;
 
 use crate::forward::{Failed, Origin};
 use crate::gate::{Gate, Internet};
-use crate::http::{Reply, explain, text};
 use crate::messages::{LoginPlaceholders, Tokens};
+use crate::reply::{Reply, explain, text};
 use crate::{Event, PATIENCE};
 
 const MAX_BODY_BYTES: usize = 32 << 10;

@@ -8,9 +8,10 @@ use clap::Args;
 use cofferdam_blueprint::Spec;
 use cofferdam_options::print;
 use cofferdam_options::profiles::Written;
-use cofferdam_policy::{OnDeny, UpstreamProxy};
-use cofferdam_state::homes::digest;
-use cofferdam_supervisor::Oversight;
+use cofferdam_policy::{OnDeny, Policy, UpstreamProxy};
+use cofferdam_state::homes::{Home, digest};
+use cofferdam_state::logins::LoginFile;
+use cofferdam_supervisor::{Outcome, Oversight};
 use cofferdam_tree::{Form, Request};
 use cofferdam_wire::{Failure, Result, Step};
 
@@ -27,7 +28,7 @@ pub struct Arguments {
     #[arg(value_name = "NAME")]
     agent: String,
     /// For the agent
-    #[arg(value_name = "ARGS", last = true)]
+    #[arg(value_name = "ARGS", trailing_var_arg = true)]
     arguments: Vec<OsString>,
     /// Add no toolchain for the project's files
     #[arg(long)]
@@ -55,6 +56,15 @@ fn program(agent: &Written, name: &str, spec: &Spec) -> Result<OsString> {
             .remedy("install it as its makers say")
     };
     found.map(Into::into).or_else(|| spec.policy.image.as_ref().map(|_| name.into())).ok_or_else(missing)
+}
+
+fn has_credential(agent: &Written, Policy { network, home, .. }: &Policy) -> bool {
+    let has_key =
+        agent.about.keys.iter().any(|key| network.secrets.iter().any(|secret| secret.name == key.name));
+    has_key || {
+        let home = Home::list().into_iter().flatten().find(|known| Some(&known.name) == home.name.as_ref());
+        network.logins.iter().any(|login| LoginFile::new(login, home.as_ref()).access_token().is_some())
+    }
 }
 
 pub fn run(Arguments { agent, arguments, no_toolchains, mut launch }: Arguments) -> Status {
@@ -90,14 +100,16 @@ pub fn run(Arguments { agent, arguments, no_toolchains, mut launch }: Arguments)
     if !quiet && !toolchains.is_empty() {
         print::note(format_args!("toolchains for this project: {}", toolchains.join(", ")));
     }
-    let outcome = supervise(spec, Oversight::default(), quiet)?;
-    if !quiet {
-        changes(&outcome.id, &workspace)
-            .unwrap_or_else(|failure| Some(failure.to_string()))
-            .into_iter()
-            .for_each(print::note);
+    if let Some(key) = agent.about.keys.first().filter(|_| !quiet && !has_credential(&agent, &spec.policy)) {
+        print::note(format_args!(
+            "{} has no key and no login; set {}, or log in as it asks",
+            agent.about.description, key.name
+        ));
     }
-    Ok(outcome.status)
+    let last_word = |outcome: &Outcome| {
+        changes(&outcome.id, &workspace).unwrap_or_else(|failure| Some(failure.to_string()))
+    };
+    Ok(supervise(spec, Oversight::default(), quiet, last_word)?.status)
 }
 
 /// A line about what the sandbox did to the directories that it wrote, if anything.

@@ -62,6 +62,11 @@ pub fn run(command: Command) -> Status {
                     Failure::new(format_args!("forget {rule}"), "it is not always allowed anywhere");
                 return Err(failure.remedy("see `cofferdam allowed ls`").into());
             }
+            if !cofferdam_watch::living(None)?.is_empty() {
+                print::note(format_args!(
+                    "a running sandbox that has {rule} keeps it until `cofferdam revoke SANDBOX {rule}`"
+                ));
+            }
         }
     }
     Ok(0)

@@ -96,16 +96,22 @@ impl LaunchOptions {
 
 pub fn run(arguments: Arguments) -> Status {
     let quiet = arguments.launch.quiet;
-    Ok(supervise(arguments.into_spec()?, Oversight::default(), quiet)?.status)
+    Ok(supervise(arguments.into_spec()?, Oversight::default(), quiet, |_| None)?.status)
 }
 
-pub fn supervise(spec: Spec, oversight: Oversight, quiet: bool) -> cofferdam_wire::Result<Outcome> {
+/// `last_word` ends the summary.
+pub fn supervise(
+    spec: Spec,
+    oversight: Oversight,
+    quiet: bool,
+    last_word: impl FnOnce(&Outcome) -> Option<String>,
+) -> cofferdam_wire::Result<Outcome> {
     let sandbox = Sandbox::start(spec, Oversight { tells_denials: !quiet, ..oversight })?;
     let notices = if quiet { Vec::new() } else { sandbox.notices() };
     let outcome = sandbox.run();
     outcome.errors.iter().for_each(print::note);
     if !quiet {
-        outcome.summary.iter().chain(&notices).for_each(print::note);
+        outcome.summary.iter().chain(&notices).chain(&last_word(&outcome)).for_each(print::note);
     }
     outcome.pass_on_interrupt();
     let is_watched = stdin().is_terminal()

@@ -87,7 +87,7 @@ pub fn secret(profile: &str, name: &str) -> Result<String> {
     Ok(value.ok_or("the profile no longer finds that secret")?.1.into())
 }
 
-fn destination(url: &str) -> Result<Destination> {
+pub(super) fn destination(url: &str) -> Result<Destination> {
     if !url.starts_with("https://") && !url.starts_with("http://")
         || url.split('/').nth(2).is_some_and(|host| host.contains('@'))
     {

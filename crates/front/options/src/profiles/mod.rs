@@ -109,8 +109,32 @@ impl Written {
         policy.files.hide.extend(found.paths.iter().flat_map(|path| settings_in(path)).map(PolicyPath));
         policy.files.read.extend(paths);
         policy.env.set.splice(..0, found.variables);
-        let keys: Vec<_> = self.about.keys.iter().filter(|key| has_value(key, policy)).cloned().collect();
-        policy.network.secrets.extend(keys);
+        self.add_keys(policy)
+    }
+
+    fn add_keys(&self, policy: &mut Policy) -> Result<(), Box<dyn Error>> {
+        for mut key in self.about.keys.clone() {
+            let gateway =
+                self.about.gateways.get(&key.name).and_then(|name| Some((name, std::env::var(name).ok()?)));
+            if let Some((name, url)) = gateway.filter(|(_, url)| !url.is_empty()) {
+                let secure = url.starts_with("https://").then(|| discover::destination(&url).ok()).flatten();
+                let refusal = || {
+                    Failure::new(
+                        format_args!("use {name}"),
+                        "a key goes only to an https URL with no password in it",
+                    )
+                    .remedy("change it, or unset it")
+                };
+                let destination = secure.ok_or_else(refusal)?;
+                policy.network.allow.push(destination.rule().to_string().parse()?);
+                policy.network.internal.push(destination.rule());
+                policy.env.set.insert(0, name.parse()?);
+                key.host = destination.host;
+            }
+            if has_value(&key, policy) && !policy.network.secrets.contains(&key) {
+                policy.network.secrets.push(key);
+            }
+        }
         Ok(())
     }
 }

@@ -90,8 +90,12 @@ pub fn run(Arguments { output, mut run }: Arguments) -> Status {
     (spec.allows_public_hosts, spec.shows_calls) = (true, true);
     spec.policy_files.push(output.clone());
     let (learner, lessons) = learner::Learner::new();
-    let outcome =
-        run::supervise(spec, Oversight { observer: Some(Box::new(learner)), ..Oversight::default() }, quiet)?;
+    let outcome = run::supervise(
+        spec,
+        Oversight { observer: Some(Box::new(learner)), ..Oversight::default() },
+        quiet,
+        |_| None,
+    )?;
 
     let Some(lessons) = lessons.try_recv().ok().filter(|_| !(122..=127).contains(&outcome.status)) else {
         print::note("the command did not run its course, so nothing was learned");
