@@ -1,5 +1,6 @@
 """What a gateway adds to a create, and its placement among simulated nodes. It needs root."""
 
+import hashlib
 import http.client
 import json
 import socket
@@ -40,7 +41,7 @@ class Caller:
         return float(self.send("GET", "/metrics")[1].split(f"\ncofferdam_{name} ")[1].split()[0])
 
 
-def direct(fleet: Fleet) -> Caller:
+def direct(fleet: Fleet, key: str) -> Caller:
     """Calls a node as a gateway would."""
     identity = fleet.gateways[0].root / "run/cofferdam/tls"
     context = ssl.create_default_context(cafile=identity / "ca.crt")
@@ -49,7 +50,8 @@ def direct(fleet: Fleet) -> Caller:
     connection.sock = context.wrap_socket(
         socket.create_connection((NODES["a"], 3443)), server_hostname="node.cofferdam.internal"
     )
-    vouched = {"tenant": "bench", "elsewhere": {"sandboxes": 0, "memory": 0, "disk": 0}, "origin": ""}
+    digest = hashlib.sha256(key.encode()).hexdigest()
+    vouched = {"tenant": "bench", "key": digest, "elsewhere": {"sandboxes": 0, "memory": 0, "disk": 0}, "origin": ""}
     return Caller(connection, {"x-cofferdam-vouched": json.dumps(vouched)})
 
 
@@ -73,13 +75,14 @@ def gateway(binary: Path, runs: int) -> Iterator[Row]:
         # They would add a guard Pod for each simulated node, while the clock runs.
         for controller in fleet.controllers:
             controller.kill()
-        gateway = Caller(http.client.HTTPConnection(GATEWAYS[0], 3000), {"X-API-Key": fleet.add_tenant("bench")})
+        key = fleet.add_tenant("bench")
+        gateway = Caller(http.client.HTTPConnection(GATEWAYS[0], 3000), {"X-API-Key": key})
         for earlier, count in [(3, 3), (3, 100), (100, 1000)]:
             gateway.connection.close()
             simulate(fleet, range(earlier, count))
             eventually(lambda: gateway.metric('nodes{state="serving"}') == count)
             eventually(lambda: gateway.send("GET", "/sandboxes/none")[0] == 404)
-            node, before = direct(fleet), gateway.metric("placement_seconds_total")
+            node, before = direct(fleet, key), gateway.metric("placement_seconds_total")
             times = [(gateway.time_create(), node.time_create()) for _ in range(runs)]
             placement = 1e6 * (gateway.metric("placement_seconds_total") - before) / runs
             through, beside = map(statistics.median, zip(*times))

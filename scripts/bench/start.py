@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -62,12 +63,16 @@ def start(binary: Path, runs: int) -> Iterator[Row]:
 
 def agent(binary: Path, runs: int) -> Iterator[Row]:
     """What `cofferdam agent` adds to each agent's own start, in a Node project."""
-    installed = Path(__file__).resolve().parents[2] / "target/fixtures/agents/node_modules/.bin"
+    top = Path(__file__).resolve().parents[2]
+    installed = top / "target/fixtures/agents/node_modules/.bin"
     for name, key in [("claude", "ANTHROPIC_API_KEY"), ("codex", "OPENAI_API_KEY")]:
         with project(binary, ordinary_uid()) as ((ours, _), environment):
             Path("package.json").write_text("{}")
             environment |= {"PATH": f"{installed}:{os.defpath}", key: "made-up-key"}
-            commands = [[ours[0], "agent", name, "--quiet", "--", "--version"], [str(installed / name), "--version"]]
+            # The profile's arguments make the agent itself do more, so it gets them outside too.
+            profile = tomllib.loads((top / f"crates/front/options/profiles/{name}.toml").read_text())
+            own = [str(installed / name), *profile["profile"]["command"][1:], "--version"]
+            commands = [[ours[0], "agent", name, "--quiet", "--", "--version"], own]
             inside, outside = medians_as(ordinary_uid(), commands, environment, runs)
         yield Row(f"What `agent {name}` adds to its start, ms", inside - outside, "the aim", 50, 1)
 
