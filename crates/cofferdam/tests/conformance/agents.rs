@@ -1,6 +1,6 @@
 //! `cofferdam agent`, with the real agents and stand-ins for their models.
 
-use crate::support::{Case, Ran, Site, Suite, Tmux};
+use crate::support::{Case, Ran, Site, Tmux};
 
 crate::cases![
     claude_works_and_remembers[HostDirectories],
@@ -29,14 +29,14 @@ const HOSTS: [&str; 8] = [
 const DONE: &str = "Finished, knowing [sum=42].";
 
 /// The start of a script, after which the tests' own installs of the agents are on `PATH`.
-pub fn installed() -> String {
-    format!("export PATH={}/agents/node_modules/.bin:$PATH;", Suite::fixtures().display())
+pub fn installed(case: &Case) -> String {
+    format!("export PATH={}:$PATH;", case.suite.agents().display())
 }
 
 /// Nothing but the tier and the way to the stand-ins is added to `cofferdam agent NAME`.
 fn line(case: &Case, site: &Site, variables: &str, name: &str, arguments: &str) -> String {
     let tier = case.tier.flags().join(" ");
-    format!("{} {variables} $CD agent {name} {tier} {} -- {arguments}", installed(), site.flags)
+    format!("{} {variables} $CD agent {name} {tier} {} -- {arguments}", installed(case), site.flags)
 }
 
 #[track_caller]

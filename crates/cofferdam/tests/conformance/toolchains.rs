@@ -47,8 +47,8 @@ fn npm_registry(case: &Case) {
     case.write("../registry/npm/is-number", packument);
     case.write("../home/.npmrc", "registry=https://a.test/npm/\r\n//a.test/npm/:_authToken=made-up-key\r\n");
     case.write("package.json", "{}");
-    case.host(&format!("cp {}/is-number-7.0.0.tgz ../registry/npm/7.tgz", Suite::fixtures().display()))
-        .succeeds();
+    std::fs::copy(Suite::fixtures().join("is-number-7.0.0.tgz"), case.top.join("registry/npm/7.tgz"))
+        .unwrap();
 }
 
 fn node(case: &Case) {
@@ -66,11 +66,11 @@ fn pnpm_works_in_turn_inside_and_outside(case: &Case) {
     npm_registry(case);
     case.host("mkdir ../one; echo '{\"name\": \"one\", \"version\": \"1.0.0\"}' > ../one/package.json; tar -czf one.tgz -C .. one").succeeds();
     let outside = |words: &str| {
-        case.host(&format!("{} pnpm --config.update-notifier=false {words}", installed())).succeeds()
+        case.host(&format!("{} pnpm --config.update-notifier=false {words}", installed(case))).succeeds()
     };
     outside("add ./one.tgz");
     let script = "pnpm add is-number; echo poison > $(pnpm store path)/poison";
-    installs(case, "node", &installed(), script, "rm -r node_modules; pnpm install --offline");
+    installs(case, "node", &installed(case), script, "rm -r node_modules; pnpm install --offline");
     case.host(r#"node -e 'require("is-number")'"#).succeeds();
     outside("remove is-number");
     case.host(
@@ -87,10 +87,10 @@ fn python(case: &Case) {
         "[global]\nindex-url = https://me:made-up-key@a.test/simple/\n",
     );
     case.write("requirements.txt", "six");
-    let fixtures = Suite::fixtures().display().to_string();
-    case.host(&format!("cp {fixtures}/{wheel} ../registry/simple/six")).succeeds();
+    std::fs::copy(Suite::fixtures().join(wheel), case.top.join("registry/simple/six").join(wheel)).unwrap();
+    case.host("python3 -m venv ~/.venv").succeeds();
     let script = "python3 -m pip install --target ~/packages -r requirements.txt";
-    installs(case, "python", &format!("PATH={fixtures}/venv/bin:$PATH"), script, "test -f ~/packages/six.py");
+    installs(case, "python", "PATH=~/.venv/bin:$PATH", script, "test -f ~/packages/six.py");
 }
 
 fn rust(case: &Case) {

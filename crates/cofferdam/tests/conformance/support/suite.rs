@@ -141,6 +141,18 @@ impl Suite {
         store
     }
 
+    /// The agents' programs, where an ordinary user can reach them even if the project lies in root's home.
+    pub fn agents(&self) -> PathBuf {
+        static COPYING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let (_turn, own, copy) =
+            (COPYING.lock(), Self::fixtures().join("agents"), self.directory.path().join("agents"));
+        let is_open = own.ancestors().all(|above| above.metadata().unwrap().permissions().mode() & 1 != 0);
+        if !is_open && !copy.exists() {
+            std::process::Command::new("cp").arg("-a").arg(&own).arg(&copy).finish().succeeds();
+        }
+        if is_open { own } else { copy }.join("node_modules/.bin")
+    }
+
     /// A directory for PATH that holds the program this tier needs, if the system's own will not do.
     pub fn programs(&self, tier: Tier) -> PathBuf {
         self.directory.path().join(if tier.engine == Engine::Gvisor { "runsc" } else { "vmm" })
