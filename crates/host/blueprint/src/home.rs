@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use cofferdam_jail::{Access, Kind};
-use cofferdam_state::homes::{Home, digest};
+use cofferdam_state::digest;
+use cofferdam_state::homes::Home;
 use cofferdam_wire::Result;
 
 use crate::account::Account;

@@ -22,11 +22,11 @@ impl Program {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let directories =
             std::env::split_paths(&path).chain(["/usr/bin", "/usr/sbin", "/sbin"].map(PathBuf::from));
-        let found = directories.filter(|directory| directory.is_absolute()).filter_map(|directory| {
-            let path = directory.join(name);
-            crate::installation::is_trusted(&path, untrusted).then(|| path.canonicalize().ok())?
-        });
-        found.into_iter().find(|path| path.is_file()).map(|path| Self { path })
+        let paths =
+            directories.filter(|directory| directory.is_absolute()).map(|directory| directory.join(name));
+        let mut found =
+            paths.filter(|path| path.is_file() && crate::installation::is_trusted(path, untrusted));
+        found.find_map(|path| path.canonicalize().ok()).map(|path| Self { path })
     }
 
     /// For the server, whose own binary is neither a warden nor process 1. It holds for the rest of the process.

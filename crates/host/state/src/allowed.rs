@@ -1,7 +1,7 @@
 //! The hosts to which the user has answered "always". They are kept outside every workspace.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 
 use cofferdam_policy::Rule;
@@ -67,11 +67,7 @@ pub fn change<T>(change: impl FnOnce(&mut Vec<Allowed>) -> T) -> Result<T> {
     turn.lock().step(step)?;
     let mut rules = list()?;
     let outcome = change(&mut rules);
-    let write = || {
-        let mut draft = tempfile::NamedTempFile::new_in(&parent)?;
-        draft.write_all(&serde_json::to_vec_pretty(&Stored { version: VERSION, rules })?)?;
-        draft.as_file().sync_all()?;
-        draft.persist(parent.join(FILE)).map_err(|error| error.error)
-    };
-    write().step(step).map(|_| outcome)
+    let stored = Stored { version: VERSION, rules };
+    let write = || crate::files::replace(&parent.join(FILE), &serde_json::to_vec_pretty(&stored)?);
+    write().step(step).map(|()| outcome)
 }

@@ -10,10 +10,9 @@ use std::{fs, io};
 use cofferdam_gate::store::{self, HELD, PENDING, Store};
 use cofferdam_tree::job::{Changes, Origin, Shown, Subject};
 use cofferdam_tree::{Applied, Request, Scope, journal};
-use cofferdam_wire::{Failure, Result, Step, hex};
+use cofferdam_wire::{Failure, Result, Step};
 use cofferdam_workspace::tree::{Time, Tree, changed_at};
 use rustix::fs::FileType;
-use sha2::{Digest, Sha256};
 
 use crate::directory::State;
 use crate::text::quoted;
@@ -40,7 +39,7 @@ fn key(top: &Path) -> io::Result<String> {
         || top.as_os_str().as_encoded_bytes().into(),
         |born| format!("{} {}", found.ino(), born.as_nanos()).into_bytes(),
     );
-    Ok(hex(&Sha256::digest(identity)[..16]))
+    Ok(crate::digest(&identity, 16))
 }
 
 /// Once a day, removes old journals, and the stores that have nothing left.

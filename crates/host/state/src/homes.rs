@@ -6,14 +6,14 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use cofferdam_wire::{Failure, Result, Step, hex, random_hex};
+use cofferdam_wire::{Failure, Result, Step, random_hex};
 use cofferdam_workspace::tree::Tree;
 use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::directory::state_directory;
+use crate::files::digest;
 use crate::registry::{check_name, remove_unused};
 use crate::text::quoted;
 
@@ -38,11 +38,6 @@ pub struct Home {
     pub path: PathBuf,
     record: Record,
     lock: File,
-}
-
-/// A short name that stands for any text.
-pub fn digest(text: &[u8], bytes: usize) -> String {
-    hex(&Sha256::digest(text)[..bytes])
 }
 
 impl Home {

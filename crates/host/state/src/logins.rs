@@ -9,7 +9,8 @@ use cofferdam_policy::{Login, decode};
 use cofferdam_proxy::{LoginPlaceholders, Tokens, unsigned};
 use serde_json::{Value, json};
 
-use crate::homes::{Home, digest};
+use crate::files::{digest, replace};
+use crate::homes::Home;
 
 #[derive(Clone)]
 pub struct LoginFile {
@@ -111,13 +112,8 @@ impl LoginFile {
             set(&mut document, pointer, value);
         }
         let content = serde_json::to_vec_pretty(&document)?;
-        let replace = || {
-            let mut draft = tempfile::NamedTempFile::new_in(path.parent().ok_or(io::ErrorKind::NotFound)?)?;
-            draft.write_all(&content).and_then(|()| draft.as_file().sync_all())?;
-            draft.persist(&path).map(drop).map_err(|error| error.error)
-        };
         // The old tokens are spent, so on a full disk the file's own room is better used for the new.
-        replace().or_else(|_| {
+        replace(&path, &content).or_else(|_| {
             let mut file = fs::OpenOptions::new().write(true).open(&path)?;
             file.write_all(&content).and_then(|()| file.set_len(content.len() as u64))
         })

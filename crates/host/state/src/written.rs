@@ -5,7 +5,7 @@ use std::path::Path;
 use cofferdam_wire::{Result, Step};
 
 use crate::directory::State;
-use crate::homes::digest;
+use crate::files::digest;
 
 pub const PARENT: &str = "written";
 

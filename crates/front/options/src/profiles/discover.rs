@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use cofferdam_blueprint::Program;
 use cofferdam_blueprint::installation::trusted_path;
 use cofferdam_policy::{Destination, Policy, PolicyPath, Secret, SecretSource, Source, printable};
-use cofferdam_state::homes::digest;
+use cofferdam_state::digest;
 use cofferdam_state::{quoted, state_directory};
 
 use super::{Found, Written};

@@ -4,6 +4,7 @@ mod discover;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use cofferdam_blueprint::installation::{Installation, find, is_trusted, outermost, trusted_path};
@@ -84,22 +85,22 @@ impl Written {
 
     /// Where a program of the profile's is, unless a sandbox could have put it there.
     pub fn find(&self, program: &str, untrusted: &[PathBuf]) -> Option<PathBuf> {
-        let path = trusted_path(untrusted);
-        let places =
-            std::env::split_paths(&path).chain(self.about.places.iter().map(|place| place.0.clone()));
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let directories = std::env::split_paths(&path).filter(|directory| directory.is_absolute());
+        let places = directories.chain(self.about.places.iter().map(|place| place.0.clone()));
         let found = places.filter_map(|place| find(program.as_ref(), place.as_os_str(), "/".as_ref()));
         found.into_iter().find(|path| is_trusted(path, untrusted))
     }
 
     /// Adds to `policy` what the profile finds on this machine. The policy's own settings win.
     pub(crate) fn add_found(&self, policy: &mut Policy, untrusted: &[PathBuf]) -> Result<(), Box<dyn Error>> {
-        let mut found = Found::default();
+        let (mut found, path) = (Found::default(), trusted_path(untrusted));
         // An image has its own toolchains.
         let tools = self.about.programs.iter().filter(|_| policy.image.is_none());
         for program in
             self.about.command.first().into_iter().chain(tools).filter_map(|name| self.find(name, untrusted))
         {
-            found.add_program(&program, untrusted);
+            found.add_program(&program, &path);
         }
         discover::add(self, policy, &mut found, untrusted)
             .step(format_args!("find what the profile {} needs", self.name))?;
@@ -169,9 +170,9 @@ struct Found {
 
 impl Found {
     /// A directory such as `~/.local/bin` has the caller's own scripts too, so of that only the program comes in.
-    fn add_program(&mut self, program: &Path, untrusted: &[PathBuf]) {
+    fn add_program(&mut self, program: &Path, path: &OsStr) {
         let home = caller_home().and_then(|home| home.canonicalize().ok());
-        let installation = Installation::of(program, &trusted_path(untrusted), home.as_deref());
+        let installation = Installation::of(program, path, home.as_deref());
         self.paths.extend(
             installation.files.iter().map(|file| installation.prefix(file).unwrap_or(file).to_owned()),
         );

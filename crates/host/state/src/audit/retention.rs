@@ -59,13 +59,8 @@ impl Store {
     pub fn set_retention(&self, retention: Retention) -> Result<usize> {
         // First, so that a lower limit makes room on a full disk.
         let removed = self.prune(retention);
-        let write = || -> io::Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
-            serde_json::to_writer(&mut file, &Stored { version: VERSION, retention })?;
-            file.as_file().sync_all()?;
-            file.persist(self.path.join(FILE))?;
-            Ok(())
-        };
+        let stored = Stored { version: VERSION, retention };
+        let write = || crate::files::replace(&self.path.join(FILE), &serde_json::to_vec(&stored)?);
         write().step(format_args!("write {}", quoted(&self.path.join(FILE)))).map(|()| removed)
     }
 

@@ -15,7 +15,6 @@ use cofferdam_state::snapshot::{Draft, Manifest};
 use cofferdam_state::state_directory;
 use cofferdam_wire::init::Event;
 use cofferdam_wire::{Failure, Result, Step};
-use sha2::{Digest, Sha256};
 
 use super::BOOT_TIME;
 use super::machine::{Machine, PARTS};
@@ -84,7 +83,7 @@ fn key(Machine { monitor, spec, .. }: &Machine, kernel: &Kernel) -> Result<Strin
         text +=
             &format!(" {} {} {} {}.{}", file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec());
     }
-    Ok(cofferdam_wire::hex(&Sha256::digest(text)[..12]))
+    Ok(cofferdam_state::digest(text.as_bytes(), 12))
 }
 
 fn prune(parent: &Path) {
