@@ -92,6 +92,10 @@ impl Logins {
 
     /// The access tokens that another sandbox, or the program outside, has replaced.
     pub fn follow(&mut self, configuration: &mut Configuration) -> Vec<ProxyRequest> {
+        // The proxy may have a newer one than the file.
+        if self.is_refreshing() {
+            return Vec::new();
+        }
         let mut news = Vec::new();
         for (index, (file, seen)) in self.files.iter().zip(&mut self.seen).enumerate() {
             if let Some(token) = file.access_token().filter(|token| seen.as_ref() != Some(token)) {
