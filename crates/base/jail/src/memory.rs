@@ -17,6 +17,10 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 /// Looking through every descriptor for memory files costs more than the rest, so it is done only this often.
 const FILE_PAUSE: Duration = Duration::from_secs(1);
 
+/// A count is not of one moment: a process that exits during it passes its part of a page on to one that is yet to be read.
+/// So the same processes are counted this often, and must be over the limit each time.
+const RECOUNTS: usize = 3;
+
 pub(crate) struct MemoryWatch {
     /// The jail's own `/proc`, so that a count costs nothing for the host's other processes.
     proc: OwnedFd,
@@ -66,11 +70,11 @@ impl Process {
     }
 
     /// Counts only this process's part of each shared page. The kernel walks the page tables for that.
-    fn apportion(&mut self) {
-        if let Some(table) = read(self.directory.join("smaps_rollup")) {
-            self.private = sum(&table, &["Pss_Anon", "SwapPss"]) << 10;
-            self.shared = sum(&table, &["Pss_Shmem"]) << 10;
-        }
+    fn apportion(self) -> Option<Self> {
+        // A process can keep the table from us, but not its status. One that has neither has exited.
+        let Some(table) = read(self.directory.join("smaps_rollup")) else { return Self::read(&self.directory) };
+        let (private, shared) = (sum(&table, &["Pss_Anon", "SwapPss"]) << 10, sum(&table, &["Pss_Shmem"]) << 10);
+        Some(Self { private, shared, ..self })
     }
 }
 
@@ -98,9 +102,14 @@ impl MemoryWatch {
                 (Unlinked::count(all.values().map(|process| &process.directory)).in_memory, start);
         }
         let mut used = self.used(&all, scratch_bytes);
-        if used > self.limit {
+        for _ in 0..RECOUNTS {
+            if used <= self.limit {
+                break;
+            }
+            let again = |pid: u64| Some((pid, Process::read(&top.join(pid.to_string()))?));
+            all = all.into_keys().filter_map(again).collect();
             forget_borrowers(&mut all);
-            all.values_mut().for_each(Process::apportion);
+            all = all.into_iter().filter_map(|(pid, process)| Some((pid, process.apportion()?))).collect();
             self.in_files =
                 (Unlinked::count(all.values().map(|process| &process.directory)).in_memory, start);
             used = self.used(&all, scratch_bytes);
