@@ -1,4 +1,4 @@
-//! Host ids for the users other than root in a jail, such as the one that `apt` downloads as.
+//! Host ids for a jail's other users, such as the one that `apt` downloads as, or the owners of an image's files.
 
 use std::fs::File;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -20,6 +20,19 @@ pub(crate) struct IdRange {
     first_gid: u32,
     /// Root's lock on its range. An ordinary user's range is the one that the system gave it.
     claim: Option<File>,
+}
+
+/// Whether a jail of an ordinary user's can have further ids.
+pub fn has_subordinate_ids() -> bool {
+    IdRange::subordinate().is_some()
+}
+
+/// Maps the id `own` to `host`, and the others below 65,536 to a range.
+fn lines(own: u32, host: u32, first: u32) -> String {
+    let below = own.min(COUNT);
+    let others = [(0, first, below), (own.saturating_add(1), first + below, COUNT - below)];
+    let all = [(own, host, 1)].into_iter().chain(others).filter(|(.., count)| *count > 0);
+    all.map(|(inside, outside, count)| format!("{inside} {outside} {count}\n")).collect()
 }
 
 impl IdRange {
@@ -60,13 +73,12 @@ impl IdRange {
         Some(Self { first_uid: first("/etc/subuid")?, first_gid: first("/etc/subgid")?, claim: None })
     }
 
-    /// Maps root to `uid` and `gid`, and everyone else to this range.
-    pub fn map(&self, pid: Pid, uid: u32, gid: u32) -> Result<()> {
+    /// Each pair is the jail's own id inside and on the host. Everyone else gets this range.
+    pub fn map(&self, pid: Pid, uid: (u32, u32), gid: (u32, u32)) -> Result<()> {
         let pid = pid.as_raw_pid().to_string();
         let maps = [("uid_map", uid, self.first_uid), ("gid_map", gid, self.first_gid)];
-        for ((file, root, first), helper) in maps.into_iter().zip(HELPERS) {
-            let (step, map) =
-                (format_args!("write the user namespace's {file}"), format!("0 {root} 1\n1 {first} {COUNT}"));
+        for ((file, (own, host), first), helper) in maps.into_iter().zip(HELPERS) {
+            let (step, map) = (format_args!("write the user namespace's {file}"), lines(own, host, first));
             if self.claim.is_some() {
                 fs::write(format!("/proc/{pid}/{file}"), map).step(step)?;
                 continue;

@@ -16,7 +16,7 @@ use crate::plan::JailPlan;
 const FIRST_HOST_ID: u32 = 0x7000_0000;
 
 /// Whether the caller is the machine's root, and not an ordinary user's root in a user namespace.
-fn caller_is_root() -> bool {
+pub fn caller_is_root() -> bool {
     use std::os::unix::fs::MetadataExt;
     // The kernel's own files belong to the machine's root, which any other namespace shows as someone else.
     geteuid().is_root()
@@ -37,8 +37,9 @@ pub(crate) struct Identity {
     pub host_uid: u32,
     host_gid: u32,
     pub from_root: bool,
-    /// For the users other than root, in a jail that manages packages.
+    /// For the other users, in a jail that manages packages or shows an image's owners.
     others: Option<IdRange>,
+    groups: Vec<Gid>,
 }
 
 impl Identity {
@@ -53,18 +54,20 @@ impl Identity {
         } else {
             (geteuid().as_raw(), getegid().as_raw())
         };
-        let others = match (plan.manages_packages, from_root) {
+        let others = match (plan.manages_packages || plan.mapped_image().is_some(), from_root) {
             (false, _) => None,
             (true, true) => Some(IdRange::claim().step("claim a range of user ids")?),
             (true, false) => IdRange::subordinate(),
         };
-        Ok(Self { uid: plan.uid, gid: plan.gid, host_uid, host_gid, from_root, others })
+        let groups = plan.groups.iter().filter(|group| from_root && others.is_some() && **group < 65_535);
+        let groups = groups.copied().map(Gid::from_raw).collect();
+        Ok(Self { uid: plan.uid, gid: plan.gid, host_uid, host_gid, from_root, others, groups })
     }
 
     /// Writes the id maps of the jail's first process, from outside.
     pub fn map(&self, pid: Pid) -> Result<()> {
         if let Some(others) = &self.others {
-            return others.map(pid, self.host_uid, self.host_gid);
+            return others.map(pid, (self.uid, self.host_uid), (self.gid, self.host_gid));
         }
         let uids = format!("{} {} 1", self.uid, self.host_uid);
         write_maps(pid, &uids, &format!("{} {} 1", self.gid, self.host_gid))
@@ -74,25 +77,46 @@ impl Identity {
     /// Becomes the jail's user, from inside. The capabilities in the new namespace stay.
     pub fn assume(&self) -> Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
+        if !self.groups.is_empty() {
+            rustix::thread::set_thread_groups(&self.groups).step("join the user's groups")?;
+        }
         rustix::thread::set_thread_res_gid(gid, gid, gid).step("become the jail's group")?;
         rustix::thread::set_thread_res_uid(uid, uid, uid).step("become the jail's user")
     }
 
     /// A user namespace for an id-mapped mount that shows this owner's files as the jail's own.
     pub fn stand_in_for(&self, uid: u32, gid: u32) -> Result<OwnedFd> {
-        use std::os::fd::AsRawFd;
-        let step = "make a user namespace for an id-mapped mount";
-        let (reader, writer) = std::io::pipe().step(step)?;
-        let holder = run_in_child(UnshareFlags::NEWUSER, None, &[reader.as_raw_fd()], || {
-            i32::from(rustix::io::read(&reader, &mut [0]).is_err())
-        })
-        .step(step)?;
-        let namespace = write_maps(holder.pid, &swap_map(uid, self.host_uid), &swap_map(gid, self.host_gid))
-            .and_then(|()| fs::File::open(format!("/proc/{}/ns/user", holder.pid.as_raw_pid())).step(step));
-        drop(writer);
-        rustix::process::waitpid(Some(holder.pid), WaitOptions::empty()).step(step)?;
-        namespace.map(OwnedFd::from).map_err(|error| error.remedy(ROOT_REMEDY))
+        namespace(|pid| write_maps(pid, &swap_map(uid, self.host_uid), &swap_map(gid, self.host_gid)))
     }
+
+    /// A user namespace for an id-mapped mount that shows each file with the ids that it has on disk.
+    pub fn as_on_disk(&self) -> Result<OwnedFd> {
+        namespace(|pid| self.map(pid))
+    }
+
+    /// Whether the jail can make files that its caller cannot remove.
+    pub fn has_subordinate_ids(&self) -> bool {
+        self.others.is_some() && !self.from_root
+    }
+
+    pub fn on_host(&self) -> (Uid, Gid) {
+        (Uid::from_raw(self.host_uid), Gid::from_raw(self.host_gid))
+    }
+}
+
+fn namespace(map: impl FnOnce(Pid) -> Result<()>) -> Result<OwnedFd> {
+    use std::os::fd::AsRawFd;
+    let step = "make a user namespace for an id-mapped mount";
+    let (reader, writer) = std::io::pipe().step(step)?;
+    let holder = run_in_child(UnshareFlags::NEWUSER, None, &[reader.as_raw_fd()], || {
+        i32::from(rustix::io::read(&reader, &mut [0]).is_err())
+    })
+    .step(step)?;
+    let namespace = map(holder.pid)
+        .and_then(|()| fs::File::open(format!("/proc/{}/ns/user", holder.pid.as_raw_pid())).step(step));
+    drop(writer);
+    rustix::process::waitpid(Some(holder.pid), WaitOptions::empty()).step(step)?;
+    namespace.map(OwnedFd::from).map_err(|error| error.remedy(ROOT_REMEDY))
 }
 
 /// Maps `owner` to `jail`, and the other accounts to themselves: a file with an unmapped id cannot be changed.

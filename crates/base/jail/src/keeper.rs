@@ -220,6 +220,7 @@ fn run(
         hits.check();
     }
     let ending = first.end()?;
+    written.clear_spill();
     hits.check();
     // Closing a socket with an unread order in it would reset the connection under the last report.
     let _ = rustix::net::shutdown(owner, rustix::net::Shutdown::Read);

@@ -11,6 +11,7 @@ mod freezer;
 mod gate;
 mod id_range;
 mod identity;
+mod image;
 mod in_place;
 mod init;
 mod keeper;
@@ -27,13 +28,17 @@ mod usage;
 mod written;
 
 pub use gate::{FILE_CAPABILITIES, GateRole, GatedMounts, Handover, OWN_CAPABILITIES};
+pub use id_range::has_subordinate_ids;
+pub use identity::caller_is_root;
+pub use image::{give_owners, memory_takes_layers};
 pub use in_place::{Reach, confine_in_place};
 pub use init::{drop_privileges, raise_descriptor_limit};
 pub use keeper::{KEEPER_ARGUMENT, Role, keep};
 pub use landlock::landlock_guards_sockets;
 pub use launcher::{Jail, Launcher, Notice, Packer, Sensors};
 pub use plan::{
-    Access, Deferred, Enforce, Entry, Gated, JailPlan, Kind, Layered, Limit, Network, Resources, Restore,
+    Access, Deferred, Enforce, Entry, Gated, Image, JailPlan, Kind, Layered, Limit, Network, Resources,
+    Restore,
 };
 pub use report::{Ending, Enforcement, Layers, Resource};
 pub use seccomp::{

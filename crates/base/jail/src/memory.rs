@@ -72,8 +72,11 @@ impl Process {
     /// Counts only this process's part of each shared page. The kernel walks the page tables for that.
     fn apportion(self) -> Option<Self> {
         // A process can keep the table from us, but not its status. One that has neither has exited.
-        let Some(table) = read(self.directory.join("smaps_rollup")) else { return Self::read(&self.directory) };
-        let (private, shared) = (sum(&table, &["Pss_Anon", "SwapPss"]) << 10, sum(&table, &["Pss_Shmem"]) << 10);
+        let Some(table) = read(self.directory.join("smaps_rollup")) else {
+            return Self::read(&self.directory);
+        };
+        let (private, shared) =
+            (sum(&table, &["Pss_Anon", "SwapPss"]) << 10, sum(&table, &["Pss_Shmem"]) << 10);
         Some(Self { private, shared, ..self })
     }
 }

@@ -83,8 +83,15 @@ pub(crate) fn open_as_owners(plan: &JailPlan, identity: &Identity) -> Result<Vec
         };
         let tree = copy_from_host(source, access)?;
         let owner = fstat(&tree).step(format_args!("find the owner of {source:?}"))?;
-        let namespace = match namespaces.entry((owner.st_uid, owner.st_gid)) {
+        if plan.spill.as_deref() == Some(source.as_os_str()) {
+            let ((uid, gid), empty) = (identity.on_host(), rustix::fs::AtFlags::EMPTY_PATH);
+            rustix::fs::chownat(&tree, "", Some(uid), Some(gid), empty).step("give the jail its layer")?;
+            return Ok(Some(tree));
+        }
+        let is_image = plan.mapped_image().is_some_and(|(tree, owned)| [tree, owned].contains(&source));
+        let namespace = match namespaces.entry((!is_image).then_some((owner.st_uid, owner.st_gid))) {
             Slot::Occupied(slot) => slot.into_mut(),
+            Slot::Vacant(slot) if is_image => slot.insert(identity.as_on_disk()?),
             Slot::Vacant(slot) => slot.insert(identity.stand_in_for(owner.st_uid, owner.st_gid)?),
         };
         // A mount that stays unmapped only grants less, which does for submounts and for reading.

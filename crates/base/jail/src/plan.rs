@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cofferdam_wire::path_bytes;
+use cofferdam_wire::{Owner, path_bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::seccomp::{Debugging, Filter, Gating, Profile};
@@ -21,6 +21,8 @@ pub struct JailPlan {
     /// The user and group inside.
     pub uid: u32,
     pub gid: u32,
+    /// The user's further groups, where the jail has ids for them.
+    pub groups: Vec<u32>,
     /// The user is root inside, with the few capabilities and the further ids that package managers need.
     pub manages_packages: bool,
     /// A group of the host's for a jail that root starts, to open a device with.
@@ -32,6 +34,8 @@ pub struct JailPlan {
     pub network: Network,
     /// The filesystem, built in this order on an empty, read-only root. A parent comes before its children.
     pub entries: Vec<Entry>,
+    /// An empty directory of the host's for the layer over an image, in place of memory.
+    pub spill: Option<OsString>,
     pub gating: Gating,
     pub resources: Resources,
     /// The owner hears of refused calls, and answers each.
@@ -79,6 +83,8 @@ impl JailPlan {
             hostname: "cofferdam".into(),
             uid: 1000,
             gid: 1000,
+            groups: Vec::new(),
+            spill: None,
             manages_packages: false,
             host_group: None,
             nests: false,
@@ -126,7 +132,7 @@ impl Kind {
     pub(crate) fn source(&self) -> Option<(&std::path::Path, Access, bool)> {
         match self {
             Self::Host { source, access, as_owner } => Some((source, *access, *as_owner)),
-            Self::Image(source)
+            Self::Image(Image { source, .. })
             | Self::Layered(Layered { source, .. })
             | Self::Deferred(Deferred { source, .. }) => Some((source, Access::Read, true)),
             Self::Gated(share) => Some((&share.source, share.access, true)),
@@ -154,7 +160,16 @@ impl JailPlan {
         })
     }
 
-    /// What the entries take from the host, a slot for each. Then a slot for each share's store, and one for the layer.
+    /// The image's tree and the layer with its other owners' files, if it is shown with the owners that it has on disk.
+    pub(crate) fn mapped_image(&self) -> Option<(&std::path::Path, &std::path::Path)> {
+        self.entries.iter().find_map(|entry| match &entry.kind {
+            Kind::Image(image) => Some((image.source.as_path(), image.owned.as_ref()?.as_ref())),
+            _ => None,
+        })
+    }
+
+    /// What the entries take from the host, a slot for each. Then a slot for each share's store, and one each for the image's
+    /// owned layer, the spill and the shares' layer.
     pub(crate) fn sources(&self) -> impl Iterator<Item = Option<(&std::path::Path, Access, bool)>> {
         let layer = self.entries.iter().find_map(|entry| match &entry.kind {
             Kind::Layered(Layered { layer, .. }) => Some((layer.as_path(), Access::Write, true)),
@@ -166,7 +181,9 @@ impl JailPlan {
             _ => None,
         });
         let stores = stores.map(|store| Some((store.as_path(), Access::Write, true)));
-        self.entries.iter().map(|entry| entry.kind.source()).chain(stores).chain([layer])
+        let owned = self.mapped_image().map(|(_, owned)| (owned, Access::Read, true));
+        let spill = self.spill.as_ref().map(|spill| (spill.as_ref(), Access::Write, true));
+        self.entries.iter().map(|entry| entry.kind.source()).chain(stores).chain([owned, spill, layer])
     }
 }
 
@@ -187,7 +204,7 @@ pub enum Kind {
         as_owner: bool,
     },
     /// A tree of the host's under a private, writable layer, which counts as scratch space.
-    Image(#[serde(with = "path_bytes")] PathBuf),
+    Image(Image),
     /// A tree of the host's that stays as it is, under a layer that the host keeps.
     Layered(Layered),
     /// A directory of the host's that is read-only to the jail. The gate makes its changes.
@@ -213,6 +230,19 @@ pub enum Kind {
     Cover(Vec<u8>),
     /// What is here, if anything, is covered by an empty, read-only file or directory.
     Hide,
+}
+
+/// With only its `source`, the jail's user owns all of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    #[serde(with = "path_bytes")]
+    pub source: PathBuf,
+    /// For a jail that root starts: a layer with the files that are not root's. Both are shown with the ids that they have on disk.
+    pub owned: Option<OsString>,
+    /// The files to give other owners and modes, once the root is built. Each is copied to the writable layer for that.
+    pub owners: Vec<Owner>,
+    /// If given, the only paths in it that can be changed, from its top.
+    pub writable: Option<Vec<OsString>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

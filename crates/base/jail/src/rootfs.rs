@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, UnmountFlags};
 
 use crate::mounts::{attach, copy, copy_from_host, flags, locate, new_filesystem};
-use crate::plan::{Access, Deferred, Entry, JailPlan, Kind, Layered, Network, Restore};
+use crate::plan::{Access, Deferred, Entry, Image, JailPlan, Kind, Layered, Network, Restore};
 use crate::{sys_files, written};
 
 /// A directory of the host's to build on. It is covered only in the jail's namespace.
@@ -31,6 +31,10 @@ pub(crate) struct Root {
     /// Holds the scratch directories and the empty stand-ins. Its own top is never visible in the jail.
     pub scratch: OwnedFd,
     pub layer: Option<OwnedFd>,
+    /// The image's owned layer and the spill, until it is mounted.
+    image_layers: [Option<OwnedFd>; 2],
+    /// An image of which only some paths can be changed. It is made read-only last.
+    guarded: Option<OwnedFd>,
     pub proc: Option<OwnedFd>,
     /// The jail is in a cgroup v2 of its own.
     has_cgroup: bool,
@@ -73,12 +77,15 @@ pub(crate) fn build(
     let umask = rustix::process::umask(Mode::empty());
     let mut root = Root::new(plan.resources.scratch_bytes).step("make the jail's root")?;
     (root.layer, root.has_cgroup) = (trees.pop().flatten(), has_cgroup);
+    let spill = trees.pop().flatten();
+    root.image_layers = [trees.pop().flatten(), spill];
     root.stores = trees.split_off(plan.entries.len()).into_iter();
     if let Some((archive, restore)) = archive.zip(plan.restores) {
         let is_no_damage = |error: &io::Error| {
             matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
         };
-        if let Err(error) = written::unpack(archive, &root.scratch, root.layer.as_ref())
+        if let Err(error) =
+            written::unpack(archive, &root.scratch, root.image_layers[1].as_ref(), root.layer.as_ref())
             && (restore == Restore::Whole || is_no_damage(&error))
         {
             return Err(cofferdam_wire::Failure::new("restore the snapshot's files", error).remedy(
@@ -106,6 +113,15 @@ pub(crate) fn build(
     }
     rustix::process::umask(umask);
     root.enter().step("move into the jail's root")?;
+    if let Some(Entry { kind: Kind::Image(image), .. }) = plan.entries.first() {
+        crate::image::give_owners(&image.owners).step("give the image's files their owners").map_err(
+            |error| {
+                error.remedy(
+                    "they are copied to memory for that, so raise --memory and --disk, or use a microVM",
+                )
+            },
+        )?;
+    }
     // What the gate mounts must reach the namespaces that the role makes, and the gate's own copies.
     for (path, _) in plan.gated().filter(|(_, share)| plan.nests || !share.masked.is_empty()) {
         rustix::mount::mount_change(path, MountPropagationFlags::SHARED | MountPropagationFlags::REC)
@@ -133,6 +149,8 @@ impl Root {
             top,
             scratch,
             layer: None,
+            image_layers: [None, None],
+            guarded: None,
             proc: None,
             has_cgroup: false,
             has_held_layer: false,
@@ -148,16 +166,7 @@ impl Root {
         let no_exec = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NOEXEC;
         match &entry.kind {
             Kind::Host { .. } => self.mount(&tree.ok_or(Errno::BADF)?, path),
-            Kind::Image(_) => {
-                self.hold("image", &tree.ok_or(Errno::BADF)?)?;
-                let overlay = self.overlay("image", written::IMAGE_LAYER, "work")?;
-                self.mount(&overlay, path)?;
-                self.own.push(fstat(&overlay)?.st_dev);
-                if path.parent().is_none() {
-                    (self.top, self.read_only) = (overlay, false);
-                }
-                Ok(())
-            }
+            Kind::Image(image) => self.add_image(image, &tree.ok_or(Errno::BADF)?, path),
             Kind::Layered(Layered { upper, masks, .. }) => {
                 let mut lower = format!("{upper}-source");
                 self.hold(&lower, &tree.ok_or(Errno::BADF)?)?;
@@ -220,6 +229,32 @@ impl Root {
             Kind::Lock => self.if_present(path, |place| attach(copy(&place, Access::Read)?, place)),
             Kind::Hide => self.if_present(path, |place| self.cover(&place)),
         }
+    }
+
+    fn add_image(&mut self, image: &Image, tree: &OwnedFd, path: &Path) -> io::Result<()> {
+        let [owned, spill] = std::mem::take(&mut self.image_layers);
+        for (name, tree) in [("image", Some(tree)), ("owned", owned.as_ref()), ("spill", spill.as_ref())] {
+            tree.map_or(Ok(()), |tree| self.hold(name, tree))?;
+        }
+        let [upper, work] = [written::IMAGE_LAYER, "work"]
+            .map(|name| format!("{}{name}", spill.as_ref().map_or("", |_| "spill/")));
+        let overlay = self.overlay(if owned.is_some() { "owned:image" } else { "image" }, &upper, &work)?;
+        self.mount(&overlay, path)?;
+        self.own.push(fstat(&overlay)?.st_dev);
+        for path in image.writable.iter().flatten() {
+            match locate(&overlay, path.as_ref(), ResolveFlags::BENEATH) {
+                // An earlier self of the sandbox has removed it.
+                Err(Errno::NOENT) => {}
+                place => {
+                    place.map_err(Into::into).and_then(|place| attach(copy(&place, Access::Write)?, place))?
+                }
+            }
+        }
+        self.guarded = image.writable.as_ref().map(|_| overlay.try_clone()).transpose()?;
+        if path.parent().is_none() {
+            (self.top, self.read_only) = (overlay, false);
+        }
+        Ok(())
     }
 
     fn add_cpus(&self, sys: &Path) -> io::Result<()> {
@@ -390,6 +425,9 @@ impl Root {
             flags(if self.read_only { Access::Read } else { Access::Write }),
             None,
         )?;
+        if let Some(image) = &self.guarded {
+            restrict(image.as_fd(), Depth::Top, flags(Access::Read), None)?;
+        }
         rustix::process::fchdir(&self.top)?;
         // Stacks the old root on the new one, from where it is detached.
         rustix::process::pivot_root(".", ".")?;

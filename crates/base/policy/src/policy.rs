@@ -66,6 +66,9 @@ pub struct Policy {
     /// The workload may trace its own processes.
     #[serde(default)]
     pub debugger: bool,
+    /// In a microVM, the workload may run containers and sandboxes of its own.
+    #[serde(default)]
+    pub nested: bool,
     #[serde(default)]
     pub workspace: Workspace,
     #[serde(default)]
@@ -174,6 +177,7 @@ impl Default for Policy {
             user: None,
             terminal: Terminal::default(),
             debugger: false,
+            nested: false,
             workspace: Workspace::default(),
             files: Files::default(),
             env: Environment::default(),

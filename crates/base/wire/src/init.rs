@@ -7,6 +7,8 @@
 //!
 //! Snapshots hold inits of earlier releases. So a variant is only ever appended, and no field changes.
 
+use std::net::Ipv4Addr;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Message;
@@ -17,8 +19,22 @@ use crate::job::{JobEvent, JobId, JobRequest, Transfer};
 /// from the ports that development servers pick.
 pub const PROXY_PORT: u16 = 61080;
 
-/// Where init answers DNS queries.
-pub const RESOLVER: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
+/// Where init answers DNS queries, and the first and last of the addresses that it gives to names.
+#[derive(Clone, Copy)]
+pub struct Addresses {
+    pub resolver: Ipv4Addr,
+    pub names: [Ipv4Addr; 2],
+}
+
+pub const LOOPBACK: Addresses = Addresses {
+    resolver: Ipv4Addr::new(127, 0, 0, 53),
+    names: [Ipv4Addr::new(127, 128, 0, 1), Ipv4Addr::new(127, 255, 255, 254)],
+};
+/// A container has a loopback of its own, so a guest that runs containers uses the range for benchmarks (RFC 2544).
+pub const NESTED: Addresses = Addresses {
+    resolver: Ipv4Addr::new(198, 18, 0, 53),
+    names: [Ipv4Addr::new(198, 18, 1, 1), Ipv4Addr::new(198, 19, 255, 254)],
+};
 pub const SSH_SOCKET: &str = "/dev/shm/.ssh-agent";
 /// How many look-ups may await their answers.
 pub const MAX_LOOK_UPS: usize = 32;

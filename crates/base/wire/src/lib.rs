@@ -9,10 +9,12 @@ mod command;
 mod failure;
 pub mod init;
 pub mod job;
+mod owner;
 pub mod path_bytes;
 mod sinks;
 
 pub use bytes::{hex, random_hex, read_within};
 pub use channel::{Channel, ChannelError, Message};
 pub use failure::{ErrorKind, Failure, Result, Step};
+pub use owner::Owner;
 pub use sinks::Sinks;

@@ -53,6 +53,25 @@ pub struct Listing {
     pub entries: Vec<(OsString, FileType)>,
 }
 
+pub fn list(directory: OwnedFd) -> rustix::io::Result<Listing> {
+    let stat = fstat(&directory)?;
+    let mut buffer = [MaybeUninit::uninit(); 16 << 10];
+    let mut reader = RawDir::new(&directory, &mut buffer);
+    let mut entries = Vec::new();
+    while let Some(entry) = reader.next().transpose()? {
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        let kind = match entry.file_type() {
+            _ if name == "." || name == ".." => continue,
+            FileType::Unknown => {
+                FileType::from_raw_mode(statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode)
+            }
+            kind => kind,
+        };
+        entries.push((name.to_owned(), kind));
+    }
+    Ok(Listing { directory, stat, entries })
+}
+
 /// Paths given to its methods are relative to the top, which is the empty path.
 pub struct Tree {
     pub top: PathBuf,
@@ -86,23 +105,7 @@ impl Tree {
     }
 
     pub fn list(&self, path: &Path) -> rustix::io::Result<Listing> {
-        let directory = self.reach(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        let stat = fstat(&directory)?;
-        let mut buffer = [MaybeUninit::uninit(); 16 << 10];
-        let mut reader = RawDir::new(&directory, &mut buffer);
-        let mut entries = Vec::new();
-        while let Some(entry) = reader.next().transpose()? {
-            let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            let kind = match entry.file_type() {
-                _ if name == "." || name == ".." => continue,
-                FileType::Unknown => {
-                    FileType::from_raw_mode(statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode)
-                }
-                kind => kind,
-            };
-            entries.push((name.to_owned(), kind));
-        }
-        Ok(Listing { directory, stat, entries })
+        list(self.reach(path, OFlags::RDONLY | OFlags::DIRECTORY)?)
     }
 
     /// Calls `visit` with each thing beneath the directory `path`. Returns whether all of it could be read.

@@ -16,6 +16,7 @@ pub struct DiskWatch {
     written: u64,
     is_uncounted: bool,
     left_out: Option<&'static str>,
+    slack: u64,
 }
 
 impl DiskWatch {
@@ -30,6 +31,7 @@ impl DiskWatch {
             written: 0,
             is_uncounted: false,
             left_out: None,
+            slack: 0,
         })
     }
 
@@ -37,6 +39,12 @@ impl DiskWatch {
     #[must_use]
     pub fn leaving_out(self, name: &'static str) -> Self {
         Self { left_out: Some(name), ..self }
+    }
+
+    /// The limit is taken to be this much higher.
+    #[must_use]
+    pub fn allowing(self, slack: u64) -> Self {
+        Self { slack, ..self }
     }
 
     /// Takes all that the directory holds to have been written since the start.
@@ -56,6 +64,7 @@ impl DiskWatch {
 
     /// How much more could be written before [`Self::exceeds`] has to look again.
     pub fn headroom(&self, limit: u64) -> u64 {
+        let limit = limit.saturating_add(self.slack);
         let lost = self.free_at_start.saturating_sub(free_bytes(&self.top).unwrap_or(0));
         limit.saturating_sub(lost).max(limit.saturating_sub(self.written).min(limit / 2))
     }
@@ -63,6 +72,7 @@ impl DiskWatch {
     /// Whether the files written since the start, and the space that the filesystem has lost, both pass `limit`.
     /// `deleted` measures the files that are still open and have no name.
     pub fn exceeds(&mut self, limit: u64, deleted: impl FnOnce() -> u64) -> bool {
+        let limit = limit.saturating_add(self.slack);
         let Ok(free) = free_bytes(&self.top) else { return false };
         if std::mem::take(&mut self.is_uncounted) {
             self.written = self.walk();

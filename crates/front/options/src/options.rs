@@ -57,7 +57,7 @@ pub struct PolicyOptions {
     /// The microVM's monitor: firecracker or qemu [default: firecracker if it is installed]
     #[arg(long, hide_possible_values = true, value_parser = Words("firecracker qemu", str::parse::<Vmm>))]
     vmm: Option<Vmm>,
-    /// The root filesystem; a microVM needs one [default: the host's system directories]
+    /// The root filesystem, which is pulled if need be [default: the host's system directories, or Debian in a microVM]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
     /// The user inside, such as root [default: the image's, else an unprivileged one]
@@ -70,6 +70,9 @@ pub struct PolicyOptions {
     /// Let the workload trace its own processes, as gdb, strace and LeakSanitizer do
     #[arg(long, help_heading = "Environment")]
     debugger: bool,
+    /// In a microVM, let the workload be root of its guest, and run containers and sandboxes of its own
+    #[arg(long, help_heading = "Environment")]
+    nested: bool,
 
     /// How the sandbox sees the workspace: write, review, read-only or none [default: write]
     #[arg(long, value_name = "MODE", help_heading = "Files", hide_possible_values = true)]
@@ -216,6 +219,7 @@ impl PolicyOptions {
         policy.user = self.user.or(policy.user);
         policy.terminal = self.terminal.unwrap_or(policy.terminal);
         policy.debugger |= self.debugger;
+        policy.nested |= self.nested;
         policy.watch.on_alert = self.on_alert.unwrap_or(policy.watch.on_alert);
         policy.env.set.extend(self.env);
         policy.network.allow.extend(self.allow);

@@ -64,7 +64,10 @@ fn describe(stand_in: &StandIn, path: &Path, workspace: &Path) -> String {
         Some(Kind::Host { source, .. }) if source == workspace => "the workspace".into(),
         Some(Kind::Host { .. }) if path.starts_with("/guest") => {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            format!("this guest's {name}{}", if name == "image" || name == "work" { " disk" } else { "" })
+            format!(
+                "this guest's {name}{}",
+                if ["image", "work", "shares"].contains(&&*name) { " disk" } else { "" }
+            )
         }
         Some(Kind::Host { source, .. }) => show(source),
         Some(Kind::Gated(share)) if share.source == workspace => "the workspace".into(),

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_sys::wait::readable;
-use cofferdam_wire::init::{Command, Ending, Event, PROXY_PORT, Pipe, Purpose, Request};
+use cofferdam_wire::init::{Addresses, Command, Ending, Event, LOOPBACK, PROXY_PORT, Pipe, Purpose, Request};
 use cofferdam_wire::job::{ALL_JOBS, JobEvent, JobRequest, TERMINATE};
 use cofferdam_wire::{Channel, ChannelError};
 use rustix::process::Pid;
@@ -40,8 +40,13 @@ type Host = Channel<Event, Request>;
 
 /// The role's entry point. Its one descriptor is the channel to the host.
 pub fn main(mut fds: Vec<OwnedFd>) -> i32 {
-    let Some(host) = fds.pop().map(Host::new) else { return 1 };
-    let last = serve(&host).map_or_else(|error| Event::Failed(error.to_string()), Event::Ended);
+    fds.pop().map_or(1, |socket| serve(socket, LOOPBACK))
+}
+
+/// Returns init's exit status.
+pub fn serve(socket: OwnedFd, addresses: Addresses) -> i32 {
+    let host = Host::new(socket);
+    let last = attend(&host, addresses).map_or_else(|error| Event::Failed(error.to_string()), Event::Ended);
     i32::from(host.send(&last).is_err())
 }
 
@@ -55,10 +60,10 @@ struct Main {
     terminal: Option<OwnedFd>,
 }
 
-fn serve(host: &Host) -> Result<Ending, ChannelError> {
+fn attend(host: &Host, addresses: Addresses) -> Result<Ending, ChannelError> {
     let children = Signals::watch(&[Signal::CHILD]).map_err(failed("watch for exits"))?;
     let egress = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT)).map_err(failed("listen for egress"))?;
-    let mut network = Network::start().map_err(failed("start the resolver"))?;
+    let mut network = Network::start(addresses).map_err(failed("start the resolver"))?;
     let (first, pipes) = match receive(host)? {
         (Request::ListenForSsh, _) => {
             network.listen_for_ssh().map_err(failed("listen for SSH"))?;

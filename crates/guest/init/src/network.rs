@@ -9,16 +9,13 @@ use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use cofferdam_wire::ChannelError;
-use cofferdam_wire::init::{Event, MAX_LOOK_UPS, Purpose, RESOLVER, SSH_SOCKET, is_local_name};
+use cofferdam_wire::init::{Addresses, Event, MAX_LOOK_UPS, Purpose, SSH_SOCKET, is_local_name};
 use rustix::event::{Timespec, epoll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::Host;
 use crate::dns::Query;
 
-/// 127.128.0.1 and upwards. An address is never given to a second name.
-const FIRST_ADDRESS: u32 = 0x7f80_0001;
-const LAST_ADDRESS: u32 = 0x7fff_fffe;
 /// Past this, the listeners of the name that was asked for longest ago are closed.
 const MAX_LISTENERS: usize = 600;
 /// Also listened on, so that a connection to the wrong one of them is refused aloud.
@@ -39,7 +36,8 @@ pub(crate) struct Network {
     asked: VecDeque<(Query, SocketAddr)>,
     /// The most recently asked for is last.
     names: VecDeque<Name>,
-    next_address: u32,
+    /// Those that no name has had. An address is never given to a second one.
+    unused: std::ops::RangeInclusive<Ipv4Addr>,
     ssh: Option<UnixListener>,
 }
 
@@ -58,16 +56,16 @@ fn bind(kind: SocketType, address: Ipv4Addr, port: u16) -> io::Result<OwnedFd> {
 }
 
 impl Network {
-    pub fn start() -> io::Result<Self> {
+    pub fn start(addresses: Addresses) -> io::Result<Self> {
         let (ready, resolver) =
-            (epoll::create(epoll::CreateFlags::CLOEXEC)?, bind(SocketType::DGRAM, RESOLVER, 53)?);
+            (epoll::create(epoll::CreateFlags::CLOEXEC)?, bind(SocketType::DGRAM, addresses.resolver, 53)?);
         epoll::add(&ready, &resolver, epoll::EventData::new_u64(RESOLVER_KEY), epoll::EventFlags::IN)?;
         Ok(Self {
             ready,
             resolver: resolver.into(),
             asked: VecDeque::new(),
             names: VecDeque::new(),
-            next_address: FIRST_ADDRESS,
+            unused: addresses.names[0]..=addresses.names[1],
             ssh: None,
         })
     }
@@ -134,8 +132,7 @@ impl Network {
         let known =
             self.names.iter().position(|name| name.name == wanted).and_then(|index| self.names.remove(index));
         let mut name = known.or_else(|| {
-            let address = Some(self.next_address).filter(|address| *address <= LAST_ADDRESS)?.into();
-            self.next_address += 1;
+            let address = self.unused.next()?;
             Some(Name { name: wanted.into(), address, listeners: BTreeMap::new() })
         })?;
         for &port in ports.iter().chain(&USUAL_PORTS).take(MAX_LISTENERS / 4) {

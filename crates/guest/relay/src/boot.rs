@@ -79,14 +79,15 @@ pub(crate) fn dial() -> io::Result<OwnedFd> {
         .map_err(io::Error::other)
 }
 
-/// Tells the disks' driver to `bind` or `unbind` them. It reads their sizes as it binds.
-pub(crate) fn switch_disks(how: &str) -> Result<()> {
+/// Tells the disks' driver to `bind` or `unbind` them. It reads their sizes as it binds. Returns how many there are.
+pub(crate) fn switch_disks(how: &str) -> Result<usize> {
     let step = format_args!("{how} the disks");
     let mut devices: Vec<_> = fs::read_dir("/sys/bus/virtio/devices").step(step)?.flatten().collect();
     devices.retain(|device| fs::read(device.path().join("device")).is_ok_and(|kind| kind == b"0x0002\n"));
     devices
         .iter()
         .try_for_each(|disk| fs::write(Path::new(DISK_DRIVER).join(how), disk.file_name().as_encoded_bytes()))
+        .map(|()| devices.len())
         .step(step)
 }
 

@@ -20,6 +20,7 @@ pub(crate) fn link() -> Result<OwnedFd> {
 
 /// init is a thread of process 1 here. gVisor lets a workload stop or kill that, which ends its own sandbox.
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
+    cofferdam_jail::give_owners(&setup.owners).step("give the image's files their owners")?;
     // A process has one tracer at most, so with a debugger nobody hears of refused calls.
     let tracer = (setup.debugging == Debugging::Refused).then(|| crate::tracer::start(setup.profile()));
     let (calls, leash, tracer_pid) = match tracer.transpose()? {
@@ -46,7 +47,7 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup) -> Result<Event> {
 
     let (init, socket) = Channel::pair().step("make init's channel")?;
     std::thread::Builder::new()
-        .spawn(move || leash.map_or(Ok(()), Leash::put_on).map(|()| crate::init(socket)))
+        .spawn(move || leash.map_or(Ok(()), Leash::put_on).map(|()| cofferdam_init::main(vec![socket])))
         .step("start init")?;
     relay
         .serve(

@@ -3,7 +3,9 @@
 mod boot;
 mod gvisor;
 mod microvm;
+mod mirror;
 mod mount;
+mod nested;
 mod root;
 mod thrash;
 mod tracer;
@@ -17,7 +19,7 @@ use cofferdam_jail::{
 };
 use cofferdam_link::relay::Relay;
 use cofferdam_wire::init::Event;
-use cofferdam_wire::{Result, Step};
+use cofferdam_wire::{Owner, Result, Step};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -28,8 +30,12 @@ pub const ON_SERIAL: &str = "serial";
 pub const ON_VSOCK: &str = "vsock";
 
 pub const VSOCK_PORT: u32 = 1;
-/// The label of a microVM's writable disk. The other holds the image.
+/// The labels of a microVM's disks.
+pub const IMAGE_LABEL: &str = "image";
 pub const WORK_LABEL: &str = "work";
+pub const MIRROR_LABEL: &str = "mirror";
+/// The directory on the mirror's disk that has each share under its number.
+pub const MIRRORED: &str = "shares";
 
 /// The entries that are shares, whose numbers are their places in this list.
 pub fn shares(entries: &[Entry]) -> impl Iterator<Item = &Entry> {
@@ -38,7 +44,7 @@ pub fn shares(entries: &[Entry]) -> impl Iterator<Item = &Entry> {
         .filter(|entry| matches!(entry.kind, Kind::Host { access: Access::Read | Access::Write, .. }))
 }
 
-/// Where the writable disk holds the share with this number.
+/// Where the work disk holds the share with this number, unless that is mirrored.
 pub fn share_path(index: usize) -> String {
     format!("shares/{index}/top")
 }
@@ -48,6 +54,11 @@ pub fn share_path(index: usize) -> String {
 pub struct Setup {
     pub uid: u32,
     pub gid: u32,
+    pub groups: Vec<u32>,
+    /// Who owns the image's top, and what is made in `/etc`.
+    pub system_owner: (u32, u32),
+    /// For gVisor, the image's files that are to get other owners.
+    pub owners: Vec<Owner>,
     pub hostname: String,
     /// For a microVM, what to put over its image.
     pub entries: Vec<Entry>,
@@ -62,6 +73,19 @@ pub struct Setup {
     pub is_long_lived: bool,
     /// What is written to the disk must outlast a crash of the guest or the host.
     pub is_durable: bool,
+    /// The workload may run containers and sandboxes of its own.
+    pub is_nested: bool,
+    pub mirror: Option<MirrorSetup>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MirrorSetup {
+    /// Their paths inside, by number.
+    pub shares: Vec<OsString>,
+    /// How much the workload may add to them.
+    pub room: u64,
+    /// There is no workload, and the host only fetches what the disk has.
+    pub is_recovering: bool,
 }
 
 impl Setup {
@@ -93,14 +117,15 @@ pub fn main(kind: Option<OsString>) -> Result<()> {
 /// The workload's limits, and the same walls as in the container tier. The caller still has its capabilities.
 /// Returns the filter's listener, if that is the hearer.
 fn confine(setup: &Setup, hearer: Hearer) -> Result<Option<OwnedFd>> {
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).step("set rlimits")?;
-    if !cofferdam_sys::process::leads_session() {
-        rustix::process::setsid().step("start a session")?;
-    }
+    start_session()?;
     drop_privileges(setup.uid == 0)?;
     enforce_filter(setup.profile(), hearer)
 }
 
-fn init(socket: OwnedFd) -> i32 {
-    cofferdam_init::main(vec![socket])
+fn start_session() -> Result<()> {
+    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).step("set rlimits")?;
+    if !cofferdam_sys::process::leads_session() {
+        rustix::process::setsid().step("start a session")?;
+    }
+    Ok(())
 }

@@ -11,7 +11,7 @@ use cofferdam_link::Present;
 use cofferdam_link::relay::{Machine, Relay};
 use cofferdam_sys::process::{Forked, run_in_child};
 use cofferdam_tree::changes;
-use cofferdam_wire::init::{Event, Limit, Request};
+use cofferdam_wire::init::{Ending, Event, LOOPBACK, Limit, NESTED, Request};
 use cofferdam_wire::{Channel, Result, Step};
 use rustix::process::{Gid, Signal, Uid, WaitOptions};
 use rustix::thread::UnshareFlags;
@@ -19,7 +19,7 @@ use rustix::thread::UnshareFlags;
 use crate::boot::CGROUP;
 use crate::root::{Layered, WORK};
 use crate::watcher::{Calls, Sensors, watch_decoys};
-use crate::{Setup, boot, root, thrash};
+use crate::{Setup, boot, mirror, nested, root, thrash};
 
 pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Result<Event> {
     boot::catch_up(present).step("set the clock and the random state")?;
@@ -32,14 +32,22 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Resul
     settings
         .iter()
         .try_for_each(|(file, value)| fs::write(file, value).step(format_args!("write {file}")))?;
-    let shares = root::mount_disks(setup)?;
+    let mirror_device = root::mount_disks(setup)?;
+    if setup.mirror.as_ref().is_some_and(|mirror| mirror.is_recovering) {
+        mirror::start(relay, setup)?;
+        return relay.finish_mirror().map(|()| Event::Ended(Ending::Exited(0))).step("send the changes");
+    }
+    let shares = root::add_layers(setup)?;
+    if setup.is_nested {
+        nested::prepare_machine().step("prepare the machine for containers")?;
+    }
 
     let (init, socket) = Channel::<Request, Event>::pair().step("make init's channel")?;
     let cgroup = File::open(CGROUP).step("open the workload's cgroup")?;
     let (handover, theirs) = Channel::<Request, Event>::pair().step("make the sensors' channel")?;
     let kept = [socket.as_raw_fd(), theirs.as_raw_fd()];
-    let enter = || match root::enter(setup).and_then(|()| become_user(setup, theirs)) {
-        Ok(()) => crate::init(socket),
+    let enter = || match enter(setup, &Channel::new(theirs)) {
+        Ok(()) => cofferdam_init::serve(socket, if setup.is_nested { NESTED } else { LOOPBACK }),
         Err(failure) => i32::from(
             Channel::<Event, Request>::new(socket).send(&Event::Failed(failure.to_string())).is_err(),
         ),
@@ -47,6 +55,11 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Resul
     let namespaces = UnshareFlags::NEWPID | UnshareFlags::NEWNS;
     let process = run_in_child(namespaces, Some(cgroup.as_fd()), &kept, enter).step("start init")?;
     cofferdam_jail::raise_descriptor_limit(cofferdam_link::relay::DESCRIPTORS)?;
+    if let Some((mirror, device)) = setup.mirror.as_ref().zip(mirror_device) {
+        mirror::start(relay, setup)?;
+        mirror::limit(device, mirror)?;
+    }
+    handover.send(&Request::Go).step("start init")?;
     // A busy workload must not make the guest look dead.
     let _ = rustix::process::nice(-20);
     let limit = setup.memory_bytes;
@@ -57,35 +70,52 @@ pub(crate) fn serve(relay: &mut Relay, setup: &Setup, present: Present) -> Resul
         .step("watch the memory limit")?;
     // If none come, init is about to say why.
     let mut fds = handover.receive_with().map(|(_, fds)| fds).unwrap_or_default().into_iter();
-    let mut sensors = Sensors::new(
-        fds.next().map(|fd| Calls::Listener(Listener::new(fd, setup.profile()), None)),
-        fds.next(),
-    );
+    let decoys = fds.next();
+    let mut sensors =
+        Sensors::new(fds.next().map(|fd| Calls::Listener(Listener::new(fd, setup.profile()), None)), decoys);
     relay
         .serve(&init, &mut Microvm { process, shares, is_durable: setup.is_durable }, &mut sensors)
         .step("relay for init")
 }
 
-/// Sends the sensors over `handover`, to where the workload cannot reach them.
-fn become_user(setup: &Setup, handover: OwnedFd) -> Result<()> {
+/// Waits until the shares are up to date, and sends the sensors over `handover`, to where the workload cannot reach them.
+fn enter(setup: &Setup, handover: &Channel<Event, Request>) -> Result<()> {
+    handover.receive().step("wait for the shared paths")?;
+    root::enter(setup)?;
     let decoys = watch_decoys(setup)?;
+    let calls = if setup.is_nested {
+        nested::delegate_cgroups().step("give the workload its cgroups")?;
+        crate::start_session().and_then(|()| become_user(setup))?;
+        None
+    } else {
+        // The capabilities are dropped after the change of user, which would otherwise clear the one needed to.
+        let step = "keep the capabilities";
+        rustix::thread::set_keep_capabilities(true).step(step)?;
+        become_user(setup)?;
+        let mut sets = rustix::thread::capabilities(None).step(step)?;
+        sets.effective = sets.permitted;
+        rustix::thread::set_capabilities(None, sets).step(step)?;
+        Some(
+            crate::confine(setup, Hearer::Listener)?
+                .ok_or("it has no listener")
+                .step("enforce the filter")?,
+        )
+    };
+    let sensors: Vec<_> = [&decoys].into_iter().chain(&calls).map(AsFd::as_fd).collect();
+    handover.send_with(&Event::Ready, &sensors).step("hand over the sensors")
+}
+
+fn become_user(setup: &Setup) -> Result<()> {
     let (uid, gid, step) = (Uid::from_raw(setup.uid), Gid::from_raw(setup.gid), "become the sandbox's user");
-    // The capabilities are dropped after the change of user, which would otherwise clear the one needed to.
-    rustix::thread::set_keep_capabilities(true).step(step)?;
+    let groups: Vec<_> = setup.groups.iter().copied().map(Gid::from_raw).collect();
+    rustix::thread::set_thread_groups(&groups).step(step)?;
     rustix::thread::set_thread_res_gid(gid, gid, gid).step(step)?;
-    rustix::thread::set_thread_res_uid(uid, uid, uid).step(step)?;
-    let mut sets = rustix::thread::capabilities(None).step(step)?;
-    sets.effective = sets.permitted;
-    rustix::thread::set_capabilities(None, sets).step(step)?;
-    let step = "hand over the sensors";
-    let calls = crate::confine(setup, Hearer::Listener)?.ok_or("the filter has no listener").step(step)?;
-    Channel::<Event, Request>::new(handover)
-        .send_with(&Event::Ready, &[calls.as_fd(), decoys.as_fd()])
-        .step(step)
+    rustix::thread::set_thread_res_uid(uid, uid, uid).step(step)
 }
 
 struct Microvm {
     process: Forked,
+    /// Those whose changes await review.
     shares: Vec<(PathBuf, Layered)>,
     is_durable: bool,
 }
@@ -97,7 +127,9 @@ impl Machine for Microvm {
             text.lines().find_map(|line| line.strip_prefix(counter)).is_some_and(|count| count != "0")
         };
         // ext4 refuses a write while a little is still free.
-        let full = rustix::fs::statvfs(WORK).is_ok_and(|space| space.f_bavail < 256 || space.f_favail == 0);
+        let is_full =
+            |disk| rustix::fs::statvfs(disk).is_ok_and(|space| space.f_bavail < 256 || space.f_favail == 0);
+        let full = is_full(WORK) || is_full(mirror::DISK);
         let hits = [
             (Limit::Memory, counted(Path::new("/proc/vmstat"), "oom_kill ")),
             (Limit::Pids, counted(&Path::new(CGROUP).join("pids.events"), "max ")),
@@ -134,6 +166,9 @@ impl Machine for Microvm {
     }
 
     fn changes(&mut self) -> io::Result<Option<OwnedFd>> {
+        if self.shares.is_empty() {
+            return Ok(None);
+        }
         let ((reader, writer), shares) = (io::pipe()?, self.shares.clone());
         std::thread::Builder::new().spawn(move || {
             let disk = shares.first().and_then(|(_, layers)| rustix::fs::statvfs(&layers.upper).ok());

@@ -1,4 +1,4 @@
-//! Mounts a filesystem in a microVM.
+//! Mounts a filesystem in a microVM. Set-id bits and file capabilities have no effect on it.
 
 use std::ffi::CString;
 use std::fs;

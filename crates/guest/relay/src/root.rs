@@ -1,4 +1,4 @@
-//! A microVM's filesystem: the image and each share under a writable layer, all on the two disks.
+//! A microVM's filesystem: the image under a writable layer, and the shares, all on its disks.
 
 use std::fs::{File, Permissions};
 use std::os::fd::OwnedFd;
@@ -13,7 +13,7 @@ use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags};
 
 use crate::boot::{await_device, switch_disks};
 use crate::mount::mount;
-use crate::{Setup, WORK_LABEL, share_path, shares};
+use crate::{IMAGE_LABEL, MIRROR_LABEL, Setup, WORK_LABEL, mirror, nested, share_path, shares};
 
 pub(crate) const WORK: &str = "/work";
 const ROOT: &str = "/merged/root";
@@ -36,28 +36,41 @@ fn overlay(lower: &str, name: &str, setup: &Setup) -> Result<()> {
     // A volatile layer leaves a mark that bars it from being mounted again.
     let haste = if setup.is_durable || setup.is_long_lived { "" } else { ",volatile" };
     let made = fs::create_dir_all(&upper).and_then(|()| fs::create_dir_all(&work));
-    made.and_then(|()| chown(&upper, Some(setup.uid), Some(setup.gid))).step("make a writable layer")?;
+    let (uid, gid) = setup.system_owner;
+    made.and_then(|()| chown(&upper, Some(uid), Some(gid))).step("make a writable layer")?;
     let options = format!("lowerdir={lower},upperdir={upper},workdir={work},redirect_dir=on{haste}");
     mount("overlay", "overlay", format!("/merged/{name}"), &options)
 }
 
-/// Returns the writable shares, by their paths on the host.
-pub(crate) fn mount_disks(setup: &Setup) -> Result<Vec<(PathBuf, Layered)>> {
-    switch_disks("bind")?;
+/// Returns the device of the mirror's disk. A blank disk has no label, and is left alone.
+pub(crate) fn mount_disks(setup: &Setup) -> Result<Option<&'static str>> {
+    let (count, mut mirrored) = (switch_disks("bind")?, None);
     let writing = if setup.is_durable { "noinit_itable" } else { "noinit_itable,nobarrier" };
-    for disk in ["/dev/vda", "/dev/vdb"] {
-        let mut label = [0; WORK_LABEL.len()];
-        await_device(disk, || File::open(disk).ok())?
+    for device in ["vda", "vdb", "vdc"].into_iter().take(count) {
+        let (disk, mut label) = (format!("/dev/{device}"), [0; 16]);
+        await_device(&disk, || File::open(&disk).ok())?
             .read_exact_at(&mut label, LABEL_OFFSET)
             .step("read a disk")?;
-        let (target, options) =
-            if label == WORK_LABEL.as_bytes() { (WORK, writing) } else { ("/image", "ro") };
-        mount("ext4", disk, target, options)?;
+        match String::from_utf8_lossy(&label).trim_end_matches('\0') {
+            IMAGE_LABEL => mount("ext4", &disk, "/image", "ro")?,
+            WORK_LABEL => mount("ext4", &disk, WORK, writing)?,
+            MIRROR_LABEL => {
+                mirrored = Some(device).zip(Some(mount("ext4", &disk, mirror::DISK, "noinit_itable")?))
+            }
+            _ => {}
+        }
     }
+    Ok(mirrored.map(|(device, ())| device))
+}
+
+/// Returns the shares whose changes await review, by their paths on the host.
+pub(crate) fn add_layers(setup: &Setup) -> Result<Vec<(PathBuf, Layered)>> {
     overlay("/image", "root", setup)?;
     let mut layered = Vec::new();
     for (index, entry) in shares(&setup.entries).enumerate() {
-        if let Kind::Host { access: Access::Write, .. } = entry.kind {
+        if matches!(entry.kind, Kind::Host { access: Access::Write, .. })
+            && mirror::place(setup, &entry.path).is_none()
+        {
             // The layer is over the share's parent, since a share may be a file.
             overlay(&format!("{WORK}/shares/{index}"), &index.to_string(), setup)?;
             let lower = Path::new(WORK).join(share_path(index));
@@ -73,21 +86,49 @@ pub(crate) fn mount_disks(setup: &Setup) -> Result<Vec<(PathBuf, Layered)>> {
 pub(crate) fn enter(setup: &Setup) -> Result<()> {
     let copy = |entry: &Entry| {
         let index = shares(&setup.entries).position(|share| share.path == entry.path).unwrap_or(0);
-        let source = match &entry.kind {
-            Kind::Host { access: Access::Write, .. } => format!("/merged/{index}/top").into(),
-            Kind::Host { access: Access::Read, .. } => Path::new(WORK).join(share_path(index)),
-            Kind::Host { access: Access::Device, .. } => entry.path.clone(),
+        let source = match (&entry.kind, mirror::place(setup, &entry.path)) {
+            (Kind::Host { .. }, Some(mirrored)) => mirrored,
+            (Kind::Host { access: Access::Write, .. }, _) => format!("/merged/{index}/top").into(),
+            (Kind::Host { access: Access::Read, .. }, _) => Path::new(WORK).join(share_path(index)),
+            (Kind::Host { access: Access::Device, .. }, _) => entry.path.clone(),
             _ => return Ok(None),
         };
-        let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        rustix::mount::open_tree(CWD, &source, how).map(Some).step(format_args!("open {}", source.display()))
+        clone_tree(&source).map(Some)
     };
     let trees = setup.entries.iter().map(copy).collect::<Result<Vec<_>>>()?;
-    rustix::process::chroot(ROOT).and_then(|()| rustix::process::chdir("/")).step("enter the root")?;
+    let store = |path: &&'static str| {
+        let source = format!("{WORK}/stores{path}");
+        fs::create_dir_all(&source).step("make a place for containers")?;
+        Ok((*path, clone_tree(source.as_ref())?))
+    };
+    let stores = nested::STORES.iter().filter(|_| setup.is_nested).map(store).collect::<Result<Vec<_>>>()?;
+    // The kernel gives no user namespace to a process that is merely in a chroot.
+    rustix::process::chdir(ROOT)
+        .and_then(|()| rustix::mount::mount_move(".", "/"))
+        .and_then(|()| rustix::process::chroot("."))
+        .step("enter the root")?;
+    for (path, tree) in stores {
+        fs::create_dir_all(path)
+            .and_then(|()| attach(&tree, path.as_ref()))
+            .step(format_args!("set up {path}"))?;
+    }
+    for path in ["/"].iter().chain(&nested::STORES).filter(|_| setup.is_nested) {
+        rustix::mount::mount_remount(*path, MountFlags::BIND | MountFlags::NOATIME, "")
+            .step("allow set-id programs")?;
+    }
     for (entry, tree) in setup.entries.iter().zip(trees) {
         add(entry, tree, setup).step(format_args!("set up {}", entry.path.display()))?;
     }
     Ok(())
+}
+
+fn clone_tree(source: &Path) -> Result<OwnedFd> {
+    let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    rustix::mount::open_tree(CWD, source, how).step(format_args!("open {}", source.display()))
+}
+
+fn attach(tree: &OwnedFd, path: &Path) -> io::Result<()> {
+    Ok(rustix::mount::move_mount(tree, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 fn make_read_only(path: &Path) -> io::Result<()> {
@@ -96,9 +137,10 @@ fn make_read_only(path: &Path) -> io::Result<()> {
 
 fn add(entry: &Entry, tree: Option<OwnedFd>, setup: &Setup) -> io::Result<()> {
     let path = &entry.path;
+    let (uid, gid) = if path.starts_with("/etc") { setup.system_owner } else { (setup.uid, setup.gid) };
     if let Some(parent) = path.parent().filter(|parent| !parent.exists()) {
         fs::create_dir_all(parent)?;
-        chown(parent, Some(setup.uid), Some(setup.gid))?;
+        chown(parent, Some(uid), Some(gid))?;
     }
     match (&entry.kind, tree) {
         (Kind::Host { access, .. }, Some(tree)) => {
@@ -107,7 +149,7 @@ fn add(entry: &Entry, tree: Option<OwnedFd>, setup: &Setup) -> io::Result<()> {
             } else if !path.exists() {
                 File::create(path)?;
             }
-            rustix::mount::move_mount(&tree, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+            attach(&tree, path)?;
             if *access != Access::Write {
                 make_read_only(path)?;
             }
@@ -121,7 +163,7 @@ fn add(entry: &Entry, tree: Option<OwnedFd>, setup: &Setup) -> io::Result<()> {
         (Kind::Proc, _) => {
             mount("proc", "proc", path, "").map_err(io::Error::other)?;
             for control in KERNEL_CONTROLS.map(|name| path.join(name)) {
-                if control.try_exists()? {
+                if !setup.is_nested && control.try_exists()? {
                     rustix::mount::mount_bind(&control, &control)?;
                     make_read_only(&control)?;
                 }
@@ -130,18 +172,18 @@ fn add(entry: &Entry, tree: Option<OwnedFd>, setup: &Setup) -> io::Result<()> {
         }
         // All of it describes the guest, and nothing the host.
         (Kind::Sys, _) => {
-            mount("sysfs", "sysfs", path, "ro").map_err(io::Error::other)?;
+            mount("sysfs", "sysfs", path, "").map_err(io::Error::other)?;
             let limits = path.join("fs/cgroup");
             cofferdam_sys::process::unshare_cgroup()?;
             mount("cgroup2", "cgroup2", &limits, "").map_err(io::Error::other)?;
-            make_read_only(&limits)
+            if setup.is_nested { Ok(()) } else { make_read_only(&limits).and_then(|()| make_read_only(path)) }
         }
         (Kind::Terminals, _) => {
             mount("devpts", "devpts", path, "ptmxmode=666,mode=620").map_err(io::Error::other)
         }
         (Kind::File(content), _) => {
             let _ = fs::remove_file(path);
-            fs::write(path, content).and_then(|()| chown(path, Some(setup.uid), Some(setup.gid)))
+            fs::write(path, content).and_then(|()| chown(path, Some(uid), Some(gid)))
         }
         (Kind::Symlink(target), _) => {
             let _ = fs::remove_file(path);

@@ -14,16 +14,21 @@ use crate::system::is_program_path;
 
 const USUAL_NAME: &str = "sandbox";
 const GROUPS: &str = "root:x:0:\n";
+const MAX_GROUPS: usize = 1000;
 
 pub struct Account {
     pub name: String,
     pub uid: u32,
     pub gid: u32,
+    /// The further groups that the image has this user in.
+    pub groups: Vec<u32>,
+    /// The caller or the image has chosen it, and so it gets only the rights that the image gives it.
+    pub(crate) is_named: bool,
     pub shell: String,
     /// The home that the image has for this user.
     pub image_home: Option<PathBuf>,
-    users: String,
-    groups: String,
+    /// `/etc/passwd` and `/etc/group`.
+    tables: [String; 2],
 }
 
 /// Opens a path as it would resolve with the image as the root.
@@ -129,8 +134,16 @@ impl Account {
         };
         let own = entry.as_ref().and_then(|fields| fields.get(6)).filter(|own| is_shell(image, own));
         let shell = own.map_or(shell, ToString::to_string);
-        let name = entry.map_or(USUAL_NAME, |fields| fields[0]).into();
-        Ok(Self { name, uid, gid, shell, image_home: home.filter(is_in_image), users, groups })
+        let name = entry.map_or(USUAL_NAME, |fields| fields[0]).to_owned();
+        let membership = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
+            [_, _, id, members] if members.split(',').any(|member| member == name) => id.parse().ok(),
+            _ => None,
+        };
+        let further =
+            groups.lines().filter_map(membership).filter(|id| *id != u32::MAX).take(MAX_GROUPS).collect();
+        // Where a tenant has no root, its one user must be able to do root's work.
+        let (is_named, image_home) = (asked.is_some() && (!is_served || uid == 0), home.filter(is_in_image));
+        Ok(Self { name, uid, gid, groups: further, is_named, shell, image_home, tables: [users, groups] })
     }
 
     /// `/etc/passwd` and `/etc/group`, with this account in them.
@@ -140,11 +153,11 @@ impl Account {
             if find(&table, &id.to_string()).is_some() { table } else { table + &line }
         };
         let users = with(
-            self.users.clone(),
+            self.tables[0].clone(),
             *uid,
             format!("{name}:x:{uid}:{gid}:Cofferdam sandbox:{}:{shell}\n", home.display()),
         );
-        let groups = with(self.groups.clone(), *gid, format!("{name}:x:{gid}:\n"));
+        let groups = with(self.tables[1].clone(), *gid, format!("{name}:x:{gid}:\n"));
         [
             with(users, 65534, "nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n".into()),
             with(groups, 65534, "nogroup:x:65534:\n".into()),

@@ -14,6 +14,7 @@ use rustix::fs::OFlags;
 use crate::account::{Account, open_in};
 use crate::capabilities::{Capabilities, OwnBinary};
 use crate::inside::Inside;
+use crate::owners::Owners;
 use crate::packaged::Packaged;
 use crate::program::{host_file, portable_program};
 use crate::spec::Spec;
@@ -57,6 +58,7 @@ pub struct Blueprint {
     /// Its tree stays in the store while this lives.
     pub image: Option<Image>,
     pub account: Account,
+    pub owners: Owners,
     pub view: View,
     /// If it is a lasting one.
     pub home: Option<Home>,
@@ -126,7 +128,12 @@ impl Blueprint {
         }
         let open = |name: &str| cofferdam_image::Store::open(&state_directory("images")?)?.get(name);
         let image = spec.policy.image.as_deref().map(open).transpose()?;
-        let account = Account::resolve(spec.policy.user.as_deref(), image.as_ref(), spec.is_served)?;
+        // As in Docker, for an image that is to start as it was built to, or that has an engine to run.
+        let is_for_root = spec.is_entry_point || spec.policy.nested;
+        let usual = (is_for_root && image.as_ref().is_some_and(|image| image.config.user.is_none()))
+            .then_some("root");
+        let account =
+            Account::resolve(spec.policy.user.as_deref().or(usual), image.as_ref(), spec.is_served)?;
         let served_home =
             spec.is_served.then(|| Path::new(if account.uid == 0 { "/root" } else { served::HOME }));
         let image_directory = image.as_ref().and_then(|image| image.config.working_directory.as_deref());
@@ -136,11 +143,15 @@ impl Blueprint {
             account.image_home.as_deref().or(served_home),
             image_directory.filter(|path| path.starts_with('/')),
         )?;
+        if spec.is_entry_point {
+            view.directory = Path::new("/").join(image_directory.unwrap_or_default());
+        }
         let home = crate::home::open(&spec, &view)?;
         // A guest's changes come back by their paths on the host.
         if let Some(home) = home.as_ref().filter(|_| tier.copies_shares) {
             view.home = home.files();
-            view.directory = if view.workspace.is_some() { view.directory } else { home.files() };
+            view.directory =
+                if view.workspace.is_some() || spec.is_entry_point { view.directory } else { home.files() };
         }
         let decoys = if spec.policy.watch.decoys { decoys::place(&view, image.as_ref()) } else { Vec::new() };
         let repositories = crate::git::repositories(&view);
@@ -156,6 +167,7 @@ impl Blueprint {
         Ok(Self {
             caches: crate::home::caches(&spec, &view, home.as_ref().filter(|_| !tier.copies_shares))?,
             home,
+            owners: Owners::resolve(image.as_ref(), &account, tier.owners)?,
             surroundings: Surroundings::find(image.as_ref()),
             packaged: image.is_none().then(Packaged::open).flatten(),
             id,

@@ -8,8 +8,7 @@ pub struct Capabilities {
     pub outer_filter: &'static str,
     /// The workload's calls go to a kernel of its own, whose memory a snapshot can hold.
     pub has_own_kernel: bool,
-    /// The sandbox works on a disk with a copy of the shares. Its files take no memory, it enforces its own limits,
-    /// and its changes are copied back.
+    /// The sandbox works on a disk with a copy of the shares. Its files take no memory, and it enforces its own limits.
     pub copies_shares: bool,
     pub needs_image: bool,
     pub needs_kvm: bool,
@@ -19,7 +18,18 @@ pub struct Capabilities {
     pub debugging: cofferdam_jail::Debugging,
     /// Files inside can have several owners, so that one user can become another.
     pub has_several_users: bool,
+    pub owners: Owning,
+    /// The workload can be let run containers and sandboxes of its own.
+    pub can_nest: bool,
     pub own_binary: OwnBinary,
+}
+
+/// Where an image's files get their owners.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owning {
+    InJail,
+    InGuest,
+    OnDisk,
 }
 
 /// Where Cofferdam's own binary is before anything asks for it.

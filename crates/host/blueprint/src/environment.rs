@@ -30,7 +30,7 @@ fn own_addresses(network: &Network) -> String {
 }
 
 pub fn build(
-    Blueprint { id, spec, image, account, view, inside, surroundings, .. }: &Blueprint,
+    Blueprint { id, spec, image, account, view, inside, surroundings, tier, .. }: &Blueprint,
 ) -> Vec<(OsString, OsString)> {
     let mut variables = BTreeMap::<OsString, OsString>::new();
     let mut set = |name: &str, value: OsString| variables.insert(name.into(), value);
@@ -51,8 +51,14 @@ pub fn build(
     }
     // Recent versions of Node follow those variables only when asked to.
     set("NODE_USE_ENV_PROXY", "1".into());
+    // Those are the ranges of Docker's and Podman's networks.
+    let containers = if spec.policy.nested { ",172.16.0.0/12,10.88.0.0/15" } else { "" };
     for name in ["no_proxy", "NO_PROXY"] {
-        set(name, own_addresses(&spec.policy.network).into());
+        set(name, (own_addresses(&spec.policy.network) + containers).into());
+    }
+    // A mere `git status` would otherwise rewrite the index, and could cross with a commit on the host.
+    if tier.copies_shares && view.has_writable_share() {
+        set("GIT_OPTIONAL_LOCKS", "0".into());
     }
     for (name, value) in &inside.variables {
         set(name, value.into());
@@ -70,6 +76,21 @@ pub fn build(
     }
     for (name, placeholder) in &inside.placeholders {
         set(name, placeholder.into());
+    }
+    // A profile brings programs of the host's, which come after the image's own.
+    if let Some(path) =
+        variables.get_mut(OsStr::new("PATH")).filter(|_| image.is_some() && !spec.policy.profiles.is_empty())
+    {
+        let has_program = |directory: &std::path::PathBuf| {
+            let is_in = |path: &std::path::PathBuf| path.parent() == Some(directory);
+            view.shows(directory) && view.workspace.iter().all(|top| !directory.starts_with(top))
+                || view.shares.keys().chain(view.links.keys()).any(is_in)
+        };
+        let callers = std::env::var_os("PATH").unwrap_or_default();
+        let shown = std::env::split_paths(&callers)
+            .flat_map(|directory| directory.canonicalize())
+            .filter(has_program);
+        *path = std::env::join_paths(std::env::split_paths(path).chain(shown)).unwrap_or(path.clone());
     }
     // An image has a /usr/local/bin that the service can write to.
     if let Some(path) = variables.get_mut(OsStr::new("PATH")).filter(|_| spec.is_served && image.is_none()) {

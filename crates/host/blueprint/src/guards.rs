@@ -23,7 +23,7 @@ use crate::program::Program;
 use crate::spec::Spec;
 use crate::view::View;
 
-/// The lasting home, as the directory that a gate replays a guest's changes to. Nothing in it is protected.
+/// The lasting home, as a gate has it for a guest that works on a copy. Nothing in it is protected.
 pub fn home_gate(blueprint: &Blueprint) -> Result<Option<Entry>> {
     let Some(home) = blueprint.home.as_ref().filter(|_| blueprint.tier.copies_shares) else {
         return Ok(None);
@@ -213,9 +213,7 @@ impl Guards {
             gates.insert(top.to_path_buf(), gate);
         }
         let read_only = masks.files.iter().filter_map(|(path, _)| view.share_of(path));
-        for top in
-            read_only.filter(|top| !tier.copies_shares && !view.is_writable(top) && !view.is_reviewed(top))
-        {
+        for top in read_only.filter(|top| !view.is_writable(top) && !view.is_reviewed(top)) {
             let gate = Gated {
                 access: Access::Read,
                 fixed: vec![OsString::new()],

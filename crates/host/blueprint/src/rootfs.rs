@@ -3,16 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use cofferdam_jail::{Access, Entry, Kind, Layered};
+use cofferdam_jail::{Access, Entry, Image, Kind, Layered};
 use cofferdam_state::homes::Home;
 use cofferdam_state::registry::{REPOSITORY, UPPER};
-use cofferdam_wire::init::RESOLVER;
+use cofferdam_wire::Owner;
+use cofferdam_wire::init::{LOOPBACK, NESTED};
 use rustix::fs::OFlags;
 
 use crate::account::open_in;
 use crate::blueprint::{Blueprint, HOSTNAME, Origin};
+use crate::capabilities::Owning;
 use crate::decoys;
-use crate::system::{PROGRAMS, is_system_path};
+use crate::owners::Owners;
+use crate::system::PROGRAMS;
 use crate::view::View;
 
 /// What programs need from /etc even where it has been changed, or no package ships it. Nothing here holds credentials or names the machine, as `gitconfig`,
@@ -79,7 +82,9 @@ const DEVICES: &[&str] = &["/dev/null", "/dev/zero", "/dev/full", "/dev/random",
 pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
     let view = &blueprint.view;
     let mut tree: BTreeMap<_, _> = match &blueprint.image {
-        Some(image) => [("/".into(), Kind::Image(image.root.clone()))].into(),
+        Some(image) => {
+            [("/".into(), Kind::Image(Image { source: image.root.clone(), ..Image::default() }))].into()
+        }
         None => system().chain(installed(view)).collect(),
     };
     // Over an image these are the sandbox's to change, so they come back with its other files.
@@ -99,8 +104,7 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
     tree.extend(blueprint.inside.files.iter().map(|Entry { path, kind }| (path.clone(), kind.clone())));
     tree.retain(|path, _| !view.hides(path) && !view.shows(path));
     for (path, &writable) in &view.shares {
-        // Root's sandbox reads the system's files as any user would, which keeps `--read /etc` from its secrets.
-        let as_owner = writable || !is_system_path(path) || view.workspace.as_ref() == Some(path);
+        let as_owner = view.reads_as_owner(path);
         let access = if writable { Access::Write } else { Access::Read };
         let source = path.clone();
         let kind = match blueprint.layer.clone().filter(|_| view.is_reviewed(path)) {
@@ -138,10 +142,55 @@ pub fn entries(blueprint: &Blueprint) -> Vec<Entry> {
         tree.extend(settings);
     }
 
+    if let Some(Kind::Image(image)) = tree.get(Path::new("/")) {
+        tree.insert("/".into(), Kind::Image(with_owners(image.clone(), blueprint, &tree)));
+    }
     tree.into_iter()
         .map(|(path, kind)| Entry { path, kind })
         .chain(decoys::entries(&blueprint.decoys, &blueprint.marks.decoy))
         .collect()
+}
+
+/// Whether the image's own file is what the sandbox has at `path`, which is from the image's top.
+fn is_images(path: impl AsRef<Path>, tree: &BTreeMap<PathBuf, Kind>) -> bool {
+    Path::new("/").join(path).ancestors().all(|above| matches!(tree.get(above), None | Some(Kind::Image(_))))
+}
+
+fn with_owners(mut image: Image, blueprint: &Blueprint, tree: &BTreeMap<PathBuf, Kind>) -> Image {
+    // A snapshot has the owners, as the sandbox has left them.
+    let due = |table: &[Owner]| {
+        let is_due = blueprint.tier.owners == Owning::InJail && blueprint.origin.snapshot().is_none();
+        table.iter().filter(|owner| is_due && is_images(&owner.path, tree)).cloned().collect::<Vec<_>>()
+    };
+    match &blueprint.owners {
+        Owners::Sole | Owners::OnDisk => {}
+        Owners::Given(table) => image.owners = due(table),
+        Owners::Guarded(paths) => {
+            image.writable = Some(paths.iter().filter(|path| is_images(path, tree)).cloned().collect())
+        }
+        Owners::Mapped(layer, table) => {
+            let made =
+                tree.iter().filter(|(path, kind)| matches!(kind, Kind::File(_)) && path.starts_with("/etc"));
+            let roots = made.map(|(path, _)| (path.into(), 0o100_644)).chain([(".".into(), 0o040_755)]);
+            image.owners = roots
+                .map(|(path, mode)| Owner { path, mode, ..Owner::default() })
+                .chain(due(table))
+                .collect();
+            image.owned = Some(layer.into());
+        }
+    }
+    image
+}
+
+/// The image's files that the guest is to give their owners.
+pub fn owners_in_guest(blueprint: &Blueprint) -> Vec<Owner> {
+    let (Owners::Given(table), Owning::InGuest) = (&blueprint.owners, blueprint.tier.owners) else {
+        return Vec::new();
+    };
+    let mut tree: BTreeMap<_, _> =
+        entries(blueprint).into_iter().map(|entry| (entry.path, entry.kind)).collect();
+    tree.insert("/dev".into(), Kind::Hide);
+    table.iter().filter(|owner| is_images(&owner.path, &tree)).cloned().collect()
 }
 
 fn installed(view: &View) -> impl Iterator<Item = (PathBuf, Kind)> {
@@ -180,13 +229,17 @@ fn system() -> impl Iterator<Item = (PathBuf, Kind)> {
 }
 
 fn identity(
-    Blueprint { account, image, view, spec, surroundings, .. }: &Blueprint,
+    Blueprint { account, image, view, spec, surroundings, tier, .. }: &Blueprint,
 ) -> impl Iterator<Item = (PathBuf, Kind)> {
     let [users, groups] = account.tables(&view.home);
+    let resolver = if spec.policy.nested { NESTED } else { LOOPBACK }.resolver;
+    // Podman would give a container the proxy's variables, whose address is not the container's own.
+    let podman =
+        ("/etc/containers/containers.conf.d/cofferdam.conf", "[containers]\nhttp_proxy = false\n".into());
     let always = [
         ("/etc/passwd", users),
         ("/etc/group", groups),
-        ("/etc/resolv.conf", format!("nameserver {RESOLVER}\nsearch .\n")),
+        ("/etc/resolv.conf", format!("nameserver {resolver}\nsearch .\n")),
         ("/etc/hostname", format!("{HOSTNAME}\n")),
         (
             "/etc/hosts",
@@ -195,11 +248,13 @@ fn identity(
     ];
     let unless_in_image = [("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into())];
     let own = image.as_ref().and_then(|image| crate::account::read_in(image, "/etc/gitconfig"));
-    let git = crate::git::preferences::files(own, Some(view).filter(|_| spec.tenant.is_none()));
+    let git =
+        crate::git::preferences::files(own, Some(view).filter(|_| spec.tenant.is_none()), tier.copies_shares);
     let is_missing = |(path, _): &(&str, String)| {
         image.as_ref().is_none_or(|image| open_in(image, path.as_ref(), OFlags::PATH).is_none())
     };
     let files = always.into_iter().chain(unless_in_image.into_iter().filter(is_missing));
+    let files = files.chain(spec.policy.nested.then_some(podman));
     let files = files.map(|(path, content)| (path, content.into_bytes())).chain(git);
     let files = files.map(|(path, content)| (path.into(), content)).chain(surroundings.files.iter().cloned());
     files.map(|(path, content)| (path, Kind::File(content)))

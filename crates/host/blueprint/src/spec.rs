@@ -18,6 +18,9 @@ pub struct Spec {
     pub workspace: Option<PathBuf>,
     /// A long-lived sandbox has none.
     pub command: Vec<OsString>,
+    /// The command is the image's own.
+    #[serde(default)]
+    pub is_entry_point: bool,
     pub name: Option<String>,
     /// A microVM runs without KVM.
     pub emulate: bool,

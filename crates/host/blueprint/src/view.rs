@@ -112,6 +112,7 @@ impl View {
                 crate::packaged::DIRECTORY,
                 "homes",
                 "logs",
+                "mirrors",
                 "profiles",
                 "sandboxes",
                 "server",
@@ -163,6 +164,11 @@ impl View {
     /// Whether the innermost share that holds `path` is writable.
     pub fn is_writable(&self, path: &Path) -> bool {
         path.ancestors().find_map(|above| self.shares.get(above)) == Some(&true)
+    }
+
+    /// Root's sandbox reads the system's files as any user would, which keeps `--read /etc` from its secrets.
+    pub fn reads_as_owner(&self, share: &Path) -> bool {
+        self.is_writable(share) || !is_system_path(share) || self.workspace.as_deref() == Some(share)
     }
 
     pub fn has_writable_share(&self) -> bool {

@@ -12,11 +12,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::digest::{Digest, Measured};
-use crate::manifest::{Chosen, Configuration, Layer, Manifest, Source, parse, read_document};
+use crate::manifest::{Chosen, Configuration, Layer, Manifest, Source, Unpacked, parse, read_document};
 use crate::pack::pack;
-use crate::store::Name;
+use crate::store::{Name, Origin};
 use crate::unpack::Unpacker;
-use crate::{Config, Options, Store, Summary, invalid, shown};
+use crate::{Options, Store, Summary, invalid, shown};
 
 impl Store {
     /// Stores what is at `path` as `name`, replacing any image of that name.
@@ -28,33 +28,33 @@ impl Store {
         let work = self.begin()?;
         let root = work.root();
 
-        let config = if metadata.is_dir() {
+        let unpacked = if metadata.is_dir() {
             let layout = Layout(source);
             if let Some(format) = layout.format() {
                 layout.unpack(format, &name, &root, options)?
             } else if path.canonicalize().is_ok_and(|path| root.starts_with(path)) {
                 return Err(Failure::new(step, "it holds the image store itself"));
             } else {
-                unpack_alone(&root, None, options, &step, |jail| pack(layout.0.as_fd(), jail))?;
-                Config::default()
+                unpack_alone(&root, None, options, &step, |jail| pack(layout.0.as_fd(), jail))?
             }
         } else {
             let size = metadata.is_file().then_some(metadata.len());
             let mut content = Measured::new(source, options.limits.bytes);
-            unpack_alone(&root, size, options, &step, |jail| io::copy(&mut content, jail).map(drop))?;
+            let alone =
+                unpack_alone(&root, size, options, &step, |jail| io::copy(&mut content, jail).map(drop))?;
             // Only now does it show whether the archive was the tree itself, or held its layers.
             let layout = Layout(File::open(&root).step(&step)?);
             if let Some(format) = layout.format() {
                 let archive = root.with_file_name("archive");
                 fs::rename(&root, &archive).step(&step)?;
-                let config = layout.unpack(format, &name, &root, options)?;
+                let unpacked = layout.unpack(format, &name, &root, options)?;
                 fs::remove_dir_all(archive).step(&step)?;
-                config
+                unpacked
             } else {
-                Config::default()
+                alone
             }
         };
-        self.commit(work, &name, config, None, options.limits)
+        self.commit(work, &name, unpacked, Origin::default(), options.limits)
     }
 }
 
@@ -65,13 +65,13 @@ fn unpack_alone(
     options: Options<'_>,
     step: &str,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> Result<()> {
+) -> Result<Unpacked> {
     let unpacker = Unpacker::start(root, options.limits)?;
     options.progress.begin("reading", size);
     if !unpacker.apply(options.progress, write).step(step)?.terminated {
         return Err(Failure::new(step, "the archive is cut short"));
     }
-    unpacker.finish().step(step)
+    Ok(Unpacked { owners: unpacker.finish().step(step)?, ..Unpacked::default() })
 }
 
 /// One image in the `manifest.json` of `docker save`.
@@ -123,7 +123,7 @@ impl Layout {
         parse(&read_document(self.open(path)?)?, expected)
     }
 
-    fn unpack(mut self, format: Format, name: &Name, root: &Path, options: Options<'_>) -> Result<Config> {
+    fn unpack(mut self, format: Format, name: &Name, root: &Path, options: Options<'_>) -> Result<Unpacked> {
         match format {
             Format::Docker(images) => {
                 let image = choose(images, name, |image| image.repo_tags.clone().unwrap_or_default())?;

@@ -5,6 +5,7 @@
 
 mod import;
 mod manifest;
+mod owners;
 mod registry;
 mod seal;
 mod store;
@@ -21,11 +22,15 @@ pub struct Options<'a> {
     pub platform: &'a Platform,
     pub limits: Limits,
     pub progress: &'a dyn Progress,
+    /// Where to look for Docker's credential helpers, as in `PATH`.
+    pub helpers: &'a std::ffi::OsStr,
 }
 
 /// Hears how far the reading of an image has come.
-pub trait Progress {
+pub trait Progress: Sync {
     /// The next layer or archive begins. Its size is unknown if it comes from a directory or a pipe.
     fn begin(&self, label: &str, bytes: Option<u64>);
     fn advance(&self, bytes: u64);
+    /// Says why nothing is happening.
+    fn note(&self, line: &str);
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::str::FromStr;
 use std::{fmt, io};
 
-use cofferdam_wire::{Failure, Result, Step};
+use cofferdam_wire::{Failure, Owner, Result, Step};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ use crate::unpack::Unpacker;
 use crate::{Options, invalid, shown};
 
 const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
-const MAX_LAYERS: usize = 512;
+pub(crate) const MAX_LAYERS: usize = 512;
 const MAX_NESTING: usize = 4;
 
 /// What an image says about the processes that run in it. The text is the image's, so escape it to show it.
@@ -25,6 +25,17 @@ pub struct Config {
     pub env: Vec<String>,
     pub user: Option<String>,
     pub working_directory: Option<String>,
+    /// Its entry point, and then its command.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub command: Vec<String>,
+}
+
+/// What is known of an image besides its tree.
+#[derive(Default)]
+pub(crate) struct Unpacked {
+    pub config: Config,
+    /// In the order of a walk.
+    pub owners: Vec<Owner>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -124,6 +135,8 @@ struct Process {
     env: Option<Vec<String>>,
     user: Option<String>,
     working_dir: Option<String>,
+    entrypoint: Option<Vec<String>>,
+    cmd: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -162,7 +175,7 @@ fn fetch<T: DeserializeOwned>(content: io::Result<Box<dyn Read>>, digest: &Diges
 pub(crate) struct Chosen {
     pub digest: Digest,
     configuration: Configuration,
-    layers: Vec<Descriptor>,
+    pub layers: Vec<Descriptor>,
 }
 
 impl Chosen {
@@ -196,7 +209,7 @@ impl Chosen {
         Ok(Self { digest, configuration, layers })
     }
 
-    pub fn unpack(self, source: &mut impl Source, root: &Path, options: Options<'_>) -> Result<Config> {
+    pub fn unpack(self, source: &mut impl Source, root: &Path, options: Options<'_>) -> Result<Unpacked> {
         let layers = self.layers.into_iter().map(|Descriptor { digest, size, .. }| {
             Ok(Layer { content: source.blob(&digest)?, size, digest: Some(digest) })
         });
@@ -219,7 +232,7 @@ impl Configuration {
         layers: impl ExactSizeIterator<Item = io::Result<Layer>>,
         root: &Path,
         options: Options<'_>,
-    ) -> Result<Config> {
+    ) -> Result<Unpacked> {
         let (listed, count) = (self.rootfs.diff_ids.unwrap_or_default(), layers.len());
         if count > MAX_LAYERS || listed.len() != count {
             let cause = format!(
@@ -236,16 +249,25 @@ impl Configuration {
             let applied = unpacker.apply(options.progress, |jail| layer.copy(jail, options.limits.bytes));
             applied.and_then(|applied| applied.digest.expect(listed)).step(format_args!("unpack {label}"))?;
         }
-        unpacker.finish().step("unpack the image")?;
+        let owners = unpacker.finish().step("unpack the image")?;
 
         let process = self.config.unwrap_or_default();
         let usable = |text: &String| !text.is_empty() && !text.contains('\0');
         let is_variable = |text: &String| usable(text) && text.find('=').is_some_and(|index| index > 0);
-        Ok(Config {
+        let config = Config {
             env: process.env.into_iter().flatten().filter(is_variable).collect(),
             user: process.user.filter(usable),
             working_directory: process.working_dir.filter(usable),
-        })
+            // An entry point that is one empty word is Docker's way of having none.
+            command: process
+                .entrypoint
+                .filter(|words| words != &[""])
+                .into_iter()
+                .chain(process.cmd)
+                .flatten()
+                .collect(),
+        };
+        Ok(Unpacked { config, owners })
     }
 }
 

@@ -4,6 +4,7 @@
 //! is held briefly, for any look at the names or any move of a tree. A tree's lock is shared by those who use
 //! it, and a work directory's belongs to its maker. What has no name and no lock is swept.
 
+use std::collections::HashSet;
 use std::fs::{DirBuilder, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -16,11 +17,17 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
+use crate::manifest::Unpacked;
 use crate::seal::seal;
 use crate::{Config, Limits, shown};
 
 const FORMAT: &str = "1";
 const FACTS: &str = "image.json";
+/// Its name has its version.
+pub(crate) const OWNERS: &str = "owners-v1";
+const LAYERS: &str = "layers";
+/// How long a layer that no image has is kept, for a pull that was cut short.
+const SPARE_LAYER_TIME: std::time::Duration = std::time::Duration::from_hours(24);
 
 pub struct Store {
     directory: PathBuf,
@@ -75,8 +82,17 @@ impl Name {
 struct Label {
     name: String,
     digest: Digest,
-    manifest: Option<Digest>,
+    #[serde(flatten)]
+    origin: Origin,
     added: SystemTime,
+}
+
+/// What an image was pulled from.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub manifest: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layers: Vec<Digest>,
 }
 
 /// The file beside a tree.
@@ -159,6 +175,10 @@ impl Store {
             .map_err(|error| error.remedy("remove it with `cofferdam image rm`, and get it again"))
     }
 
+    pub fn has(&self, name: &str) -> Result<bool> {
+        Ok(self.label_path(&Name::new(name)?).exists())
+    }
+
     /// Every image, by name.
     pub fn list(&self) -> Result<Vec<Summary>> {
         let _lock = self.lock()?;
@@ -181,7 +201,13 @@ impl Store {
     pub fn remove(&self, name: &str) -> Result<()> {
         let step = format!("remove the image {}", shown(name));
         let lock = self.lock()?;
-        let removed = fs::remove_file(self.label_path(&Name::new(name)?));
+        let path = self.label_path(&Name::new(name)?);
+        // The sweep then takes those that no other image has.
+        for layer in read_json::<Label>(&path).into_iter().flat_map(|label| label.origin.layers) {
+            let _ = File::open(self.layer_path(&layer))
+                .and_then(|layer| layer.set_modified(SystemTime::UNIX_EPOCH));
+        }
+        let removed = fs::remove_file(path);
         // Or a crash could bring back the name of a tree that is gone.
         let removed = removed.and_then(|()| File::open(self.directory.join("names"))?.sync_all());
         self.sweep(lock);
@@ -191,6 +217,18 @@ impl Store {
             }
             _ => Failure::new(step, error),
         })
+    }
+
+    /// While the lock that this returns is held, no layer is swept away.
+    pub(crate) fn hold_layers(&self) -> Result<File> {
+        let directory = self.directory.join(LAYERS);
+        let lock = make_directory(&directory).and_then(|()| File::open(directory));
+        lock.and_then(|lock| lock.lock_shared().map(|()| lock)).step("lock the image store's layers")
+    }
+
+    /// The file may have only the start of the layer.
+    pub(crate) fn layer_path(&self, digest: &Digest) -> PathBuf {
+        self.directory.join(LAYERS).join(digest.hex())
     }
 
     pub(crate) fn begin(&self) -> Result<Work> {
@@ -211,12 +249,14 @@ impl Store {
         &self,
         work: Work,
         name: &Name,
-        config: Config,
-        manifest: Option<Digest>,
+        unpacked: Unpacked,
+        origin: Origin,
         limits: Limits,
     ) -> Result<Summary> {
         let step = "store the image";
-        let (digest, bytes) = seal(&work.root(), &config, limits).step("check the unpacked image")?;
+        let (digest, bytes) = seal(&work.root(), &unpacked, limits).step("check the unpacked image")?;
+        let Unpacked { config, owners } = unpacked;
+        fs::write(work.path.join(OWNERS), postcard::to_stdvec(&owners).step(step)?).step(step)?;
         make_directory(&work.path.join("derived")).step(step)?;
         fs::write(work.path.join(FACTS), serde_json::to_vec(&Facts { config, bytes }).step(step)?)
             .step(step)?;
@@ -230,9 +270,12 @@ impl Store {
             File::open(self.directory.join("trees")).and_then(|trees| trees.sync_all()).step(step)?;
         } else {
             // That mends one that is damaged.
-            fs::rename(work.path.join(FACTS), tree.join(FACTS)).step(step)?;
+            [FACTS, OWNERS]
+                .iter()
+                .try_for_each(|name| fs::rename(work.path.join(name), tree.join(name)))
+                .step(step)?;
         }
-        let summary = self.label(name, digest, manifest).step(step);
+        let summary = self.label(name, digest, origin).step(step);
         self.sweep(lock);
         summary
     }
@@ -241,8 +284,11 @@ impl Store {
     pub(crate) fn reuse(&self, name: &Name, manifest: &Digest) -> Result<Option<Summary>> {
         let lock = self.lock()?;
         let mut labels = self.labels().unwrap_or_default().into_iter();
-        let earlier = labels.find(|label| label.manifest.as_ref() == Some(manifest));
-        let summary = earlier.map(|earlier| self.label(name, earlier.digest, earlier.manifest)).transpose();
+        let earlier = labels.find(|label| {
+            label.origin.manifest.as_ref() == Some(manifest)
+                && self.tree_path(&label.digest).join(OWNERS).exists()
+        });
+        let summary = earlier.map(|earlier| self.label(name, earlier.digest, earlier.origin)).transpose();
         self.sweep(lock);
         summary.step("store the image")
     }
@@ -265,8 +311,8 @@ impl Store {
         Ok(self.directory.join(format!("work/{:032x}", u128::from_ne_bytes(random))))
     }
 
-    fn label(&self, name: &Name, digest: Digest, manifest: Option<Digest>) -> io::Result<Summary> {
-        let label = Label { name: name.0.clone(), digest, manifest, added: SystemTime::now() };
+    fn label(&self, name: &Name, digest: Digest, origin: Origin) -> io::Result<Summary> {
+        let label = Label { name: name.0.clone(), digest, origin, added: SystemTime::now() };
         let bytes = serde_json::to_vec(&label)?;
         let summary = self.summary(label)?;
         self.replace(&self.label_path(name), &bytes)?;
@@ -277,9 +323,16 @@ impl Store {
         fs::read_dir(self.directory.join("names"))?.map(|entry| read_json(&entry?.path())).collect()
     }
 
-    fn summary(&self, Label { name, digest, manifest, added }: Label) -> io::Result<Summary> {
+    fn summary(&self, Label { name, digest, origin, added }: Label) -> io::Result<Summary> {
         let Facts { config, bytes } = read_json(&self.tree_path(&digest).join(FACTS))?;
-        Ok(Summary { name, digest: digest.into(), manifest: manifest.map(Into::into), bytes, added, config })
+        Ok(Summary {
+            name,
+            digest: digest.into(),
+            manifest: origin.manifest.map(Into::into),
+            bytes,
+            added,
+            config,
+        })
     }
 
     /// Writes a file whole or not at all. The store must be locked.
@@ -302,6 +355,16 @@ impl Store {
             entries("work").filter_map(|path| Some(Work { lock: claim(&path)?, path })).collect();
         // If a name cannot be read, any tree could be its.
         if let Ok(labels) = self.labels() {
+            if let Some(_alone) = claim(&self.directory.join(LAYERS)) {
+                let layers = labels.iter().flat_map(|label| &label.origin.layers);
+                let used: HashSet<_> = layers.map(|layer| self.layer_path(layer)).collect();
+                let age = |path: &Path| path.metadata().ok()?.modified().ok()?.elapsed().ok();
+                for spare in
+                    entries(LAYERS).filter(|path| !used.contains(path) && age(path) > Some(SPARE_LAYER_TIME))
+                {
+                    let _ = fs::remove_file(spare);
+                }
+            }
             let named: Vec<_> = labels.iter().map(|label| self.tree_path(&label.digest)).collect();
             claimed.extend(entries("trees").filter(|tree| !named.contains(tree)).filter_map(|tree| {
                 let (lock, path) = (claim(&tree)?, self.unused_path().ok()?);
@@ -329,7 +392,9 @@ mod tests {
         let work = store.begin().unwrap();
         fs::create_dir(work.root()).unwrap();
         fs::write(work.root().join("file"), content).unwrap();
-        store.commit(work, &Name::new(name).unwrap(), Config::default(), None, Limits::DEFAULT).unwrap();
+        store
+            .commit(work, &Name::new(name).unwrap(), Unpacked::default(), Origin::default(), Limits::DEFAULT)
+            .unwrap();
     }
 
     #[test]

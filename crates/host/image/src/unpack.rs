@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use cofferdam_jail::{Access, Enforce, Entry, Filter, Jail, JailPlan, Kind, Launcher, Limit, Notice};
 use cofferdam_unpacker::{Answer, Applied, BUFFER_BYTES, Limits, ROLE, SITE, UnpackRequest};
-use cofferdam_wire::{Channel, ChannelError, Result, Step};
+use cofferdam_wire::{Channel, ChannelError, Owner, Result, Step};
 
 use crate::{Progress, invalid, shown};
 
 const MEMORY_BYTES: u64 = 1 << 30;
+const MAX_OWNERS_BYTES: usize = 512 << 20;
 /// How long the unpacker may go without taking input or answering.
 const PATIENCE: Duration = Duration::from_mins(10);
 
@@ -62,11 +63,22 @@ impl Unpacker {
         }
     }
 
-    pub fn finish(self) -> io::Result<()> {
+    /// Returns what the layers say of the files that are not simply root's.
+    pub fn finish(self) -> io::Result<Vec<Owner>> {
         let _ = self.channel.send(&UnpackRequest::Finish);
-        match self.answer()? {
-            Answer::Finished => Ok(()),
-            _ => Err(invalid("the unpacker answered out of turn")),
+        let (mut owners, mut bytes) = (Vec::new(), 0);
+        loop {
+            match self.answer()? {
+                Answer::Owner(_) if bytes > MAX_OWNERS_BYTES => {
+                    return Err(invalid("too many of its files have owners"));
+                }
+                Answer::Owner(owner) => {
+                    bytes += size_of::<Owner>() + owner.path.len() + owner.capability.len();
+                    owners.push(owner);
+                }
+                Answer::Finished => return Ok(owners),
+                _ => return Err(invalid("the unpacker answered out of turn")),
+            }
         }
     }
 

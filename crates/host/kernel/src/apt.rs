@@ -40,14 +40,24 @@ impl Offer {
     }
 
     /// Downloads to a temporary directory. It installs nothing, and apt checks the archive's signature.
-    pub fn download(&self) -> Result<Prepared> {
+    /// `progress` hears now and then how many bytes have come.
+    pub fn download(&self, progress: impl Fn(u64)) -> Result<Prepared> {
         let image = format!("{IMAGE}{}", self.version);
         // Some distributions keep the modules, or the kernel itself, in a package of their own.
         let parts = ["modules", "binary"].map(|part| format!("linux-{part}-{}", self.version));
         let parts = dependencies(&[&image])?.into_iter().filter(|name| parts.contains(name));
         let directory = tempfile::tempdir().step("make a temporary directory")?;
         let mut command = Command::new("apt-get");
-        run(command.args(["-qq", "download", &image]).args(parts).current_dir(directory.path()))?;
+        command.args(["-qq", "download", &image]).args(parts).current_dir(directory.path());
+        std::thread::scope(|scope| {
+            let download = scope.spawn(|| run(&mut command));
+            while !download.is_finished() {
+                let files = fs::read_dir(directory.path()).into_iter().flatten().flatten();
+                progress(files.flat_map(|file| file.metadata()).map(|file| file.len()).sum());
+                std::thread::sleep(std::time::Duration::from_millis(50));
+            }
+            download.join().unwrap_or(Ok(String::new()))
+        })?;
         let packages: Vec<_> = fs::read_dir(directory.path())
             .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
             .step("read the downloaded kernel")?;

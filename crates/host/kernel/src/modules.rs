@@ -22,6 +22,10 @@ const COUNT_LIMIT: usize = 100;
 const NEEDED: [&str; 6] =
     ["virtio_mmio", "virtio_blk", "virtio_console", "ext4", "overlay", "vmw_vsock_virtio_transport"];
 const OPTIONAL: [&str; 1] = ["virtio_rng"];
+/// What Docker and Podman use for their own networks within a guest, as far as the kernel has them.
+const NESTED: &str = "veth bridge br_netfilter tun nf_conntrack nf_conntrack_netlink nf_nat nf_tables nft_compat nft_chain_nat \
+    nft_ct nft_nat nft_masq nft_fib_ipv4 ip_tables iptable_filter iptable_nat iptable_raw ip_set xt_set xt_nat xt_MASQUERADE \
+    xt_addrtype xt_conntrack xt_tcpudp xt_comment xt_mark xt_multiport ipt_REJECT";
 /// The provider of the soft dependency `crc32c` that works on every CPU.
 const CRC32C: &str = "crc32c_generic";
 
@@ -73,7 +77,8 @@ impl Modules {
         self.built_in.contains(name) || self.files.contains_key(name)
     }
 
-    pub fn initramfs(&self, version: &str) -> Result<Vec<u8>> {
+    /// The modules that every guest loads, and those that one with `--nested` loads after them.
+    pub fn initramfs(&self, version: &str) -> Result<[Vec<u8>; 2]> {
         let missing: Vec<_> = NEEDED.into_iter().filter(|name| !self.has(name)).collect();
         if !missing.is_empty() {
             return Err(lacks(version, &missing.join(", ")));
@@ -87,7 +92,11 @@ impl Modules {
         for name in NEEDED.into_iter().chain(OPTIONAL).filter(|name| self.has(name)) {
             order.add(name)?;
         }
-        order.archive().step("build the initramfs")
+        let (usual, count) = (order.archive(0).step("build the initramfs")?, order.loaded.len());
+        for name in NESTED.split_whitespace().filter(|name| self.has(name)) {
+            order.add(name)?;
+        }
+        Ok([usual, order.archive(count).step("build the initramfs")?])
     }
 }
 
@@ -138,7 +147,9 @@ impl LoadOrder<'_> {
         for dependency in values(information, "depends=").flat_map(|list| list.split_terminator(',')) {
             self.add(&dependency.replace('-', "_"))?;
         }
-        if values(information, "softdep=").any(|list| list.contains("crc32c")) {
+        if values(information, "softdep=").any(|list| list.contains("crc32c"))
+            && (name == "ext4" || self.modules.has(CRC32C))
+        {
             self.add(CRC32C)?;
         }
         self.pending.pop();
@@ -146,10 +157,10 @@ impl LoadOrder<'_> {
         Ok(())
     }
 
-    fn archive(&self) -> io::Result<Vec<u8>> {
+    fn archive(&self, first: usize) -> io::Result<Vec<u8>> {
         let mut archive = Cpio::new(Vec::new());
         archive.directory("modules")?;
-        for (index, (name, content)) in self.loaded.iter().enumerate() {
+        for (index, (name, content)) in self.loaded.iter().enumerate().skip(first) {
             archive.file(&format!("modules/{index:02}-{name}.ko"), 0o644, content)?;
         }
         archive.finish()
@@ -192,7 +203,7 @@ mod tests {
         for (name, information) in files {
             fs::write(directory.path().join(format!("{name}.ko")), module(information)).unwrap();
         }
-        let archive = Modules::in_directory(directory.path()).unwrap().initramfs("6.1")?;
+        let [archive, _] = Modules::in_directory(directory.path()).unwrap().initramfs("6.1")?;
         let text = String::from_utf8_lossy(&archive);
         Ok(text
             .split("modules/")

@@ -13,7 +13,7 @@ use crate::{compression, image};
 /// A kernel that has passed every check, ready to be stored.
 pub struct Prepared {
     pub(crate) image: Image,
-    pub(crate) initramfs: Vec<u8>,
+    pub(crate) initramfs: [Vec<u8>; 2],
 }
 
 impl Prepared {
@@ -46,6 +46,30 @@ impl Prepared {
                 Self::with_modules_at(image, &found)
             }
         }
+    }
+
+    /// The newest kernel that is installed on this host and will do, unless there is none. One of another version than the
+    /// running one shares fewer of its bugs.
+    pub fn installed() -> Result<Self> {
+        let running = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        let tops = ["/lib/modules", "/run/booted-system/kernel-modules/lib/modules"]
+            .into_iter()
+            .flat_map(fs::read_dir);
+        let mut found: Vec<_> = tops.flatten().flatten().map(|entry| entry.path()).collect();
+        found.sort_by_cached_key(|modules| {
+            (!modules.ends_with(running.trim()), modules.metadata().and_then(|it| it.modified()).ok())
+        });
+        let mut failure = Failure::new("find a kernel on this host", "none is installed with its modules");
+        for modules in found.iter().rev() {
+            let name = format!("/boot/vmlinuz-{}", modules.file_name().unwrap_or_default().display());
+            let files = [modules.join("vmlinuz"), name.into(), "/run/booted-system/kernel".into()];
+            match files.iter().find(|file| file.exists()).map(|file| Self::from_path(file, Some(modules))) {
+                Some(Ok(prepared)) => return Ok(prepared),
+                Some(Err(cause)) => failure = cause,
+                None => {}
+            }
+        }
+        Err(failure)
     }
 
     /// Reads packages that hold one kernel and its modules between them.

@@ -22,6 +22,7 @@ const INDEX: &str = "index.json";
 const FILES: &str = "files";
 const IMAGE: &str = "vmlinux";
 const INITRAMFS: &str = "initramfs";
+const NESTED: &str = "nested";
 
 pub struct Store {
     directory: PathBuf,
@@ -35,6 +36,16 @@ pub struct Kernel {
     pub image: PathBuf,
     /// An uncompressed cpio archive of `modules/NN-name.ko`. Sorting by name gives the load order.
     pub initramfs: PathBuf,
+}
+
+impl Kernel {
+    /// An archive like [`Self::initramfs`], of the further modules that container engines need.
+    pub fn nested(&self) -> Result<PathBuf> {
+        Some(self.initramfs.with_file_name(NESTED)).filter(|path| path.exists()).ok_or_else(|| {
+            Failure::new("use --nested", "the guest kernel was stored without the modules for that")
+                .remedy("run `cofferdam kernel add` again")
+        })
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,7 +81,7 @@ impl Store {
 
     /// Makes a kernel the current one. It replaces any of the same version.
     pub fn add(&self, prepared: &Prepared) -> Result<Kernel> {
-        let Prepared { image, initramfs } = prepared;
+        let Prepared { image, initramfs: [initramfs, nested] } = prepared;
         let digest = Sha256::new().chain_update(&image.elf).chain_update(initramfs).finalize();
         let digest = cofferdam_wire::hex(&digest[..16]);
         let entry = Entry { version: image.version.clone(), digest };
@@ -79,6 +90,7 @@ impl Store {
             fs::create_dir_all(&directory)
                 .and_then(|()| self.replace(&directory, IMAGE, &image.elf))
                 .and_then(|()| self.replace(&directory, INITRAMFS, initramfs))
+                .and_then(|()| self.replace(&directory, NESTED, nested))
                 .and_then(|()| File::open(self.files())?.sync_all())
                 .step(format_args!("store the kernel in {}", self.directory.display()))?;
             entries.retain(|other| other.version != entry.version);
@@ -170,7 +182,7 @@ mod tests {
 
     fn add(store: &Store, version: &str, build: &str) -> Result<Kernel> {
         let image = Image { version: version.into(), elf: format!("{version} {build}").into() };
-        store.add(&Prepared { image, initramfs: build.into() })
+        store.add(&Prepared { image, initramfs: [build.into(), Vec::new()] })
     }
 
     #[test]

@@ -2,30 +2,17 @@
 
 use std::time::Duration;
 
-use cofferdam_blueprint::{Blueprint, Guards};
-use cofferdam_gate::replay::Report;
 use cofferdam_jail::{Ending, Jail, Packer};
 use cofferdam_state::snapshot::Draft;
 use cofferdam_wire::init::{Event, Request};
-use cofferdam_wire::{Channel, Failure, Result};
+use cofferdam_wire::{Channel, Failure};
 
 use crate::console::Console;
 use crate::error::{BootResult, Escape, is_breach};
-use crate::resources::OVERTIME;
-
-/// How long a guest that works on a copy may take, past its timeout, to send its changes back.
-pub const COPY_BACK_TIME: Duration = Duration::from_mins(5);
-
-/// Brings the changes of a guest that works on a copy to the host, once the guest is gone.
-pub trait CopyBack: Send {
-    /// Stores the changes that await review, and applies the others. Returns what was not applied, and the directory
-    /// in which that is kept.
-    fn deliver(
-        self: Box<Self>,
-        blueprint: &Blueprint,
-        guards: &Guards,
-    ) -> Result<(Report, std::path::PathBuf)>;
-}
+use crate::microvm::copy_back::CopyBack;
+use crate::microvm::mirror::Mirror;
+use crate::resources::{COPY_BACK_TIME, OVERTIME};
+use crate::staging::Staging;
 
 /// Writes a running guest to a snapshot. Its link is parked meanwhile.
 pub trait Snapshotter: Send {
@@ -41,8 +28,12 @@ pub struct Guest {
     pub virtualizer: Option<Virtualizer>,
     /// How long init may take to be ready.
     pub boot_time: Duration,
-    /// Where the guest works on a copy of the host's files.
-    pub copy_back: Option<Box<dyn CopyBack>>,
+    /// Where the guest has changes for review on a disk of its own.
+    pub copy_back: Option<CopyBack>,
+    /// Where it works on a copy of the host's files, which is kept in step with them.
+    pub mirror: Option<Mirror>,
+    /// The host's directory for what is written over the image, where that cannot be in memory.
+    pub spill: Option<Staging>,
     /// Where more than the jail's files can be saved.
     pub snapshotter: Option<Box<dyn Snapshotter>>,
     /// Its init came from a snapshot, and so may be an earlier release's.
@@ -72,9 +63,14 @@ impl Guest {
             .or((shim == Some(Ending::BROKE_FILTER)).then_some("the shim"))
     }
 
+    /// Whether it has changes that only an orderly end brings to the host.
+    pub fn has_changes(&self) -> bool {
+        self.copy_back.is_some() || self.mirror.is_some()
+    }
+
     /// Tells the keeper that the sandbox's timeout is this far away.
     pub fn set_time_left(&self, time: Duration) {
-        let for_changes = if self.copy_back.is_some() { COPY_BACK_TIME } else { Duration::ZERO };
+        let for_changes = if self.has_changes() { COPY_BACK_TIME } else { Duration::ZERO };
         self.jail.set_lifetime(time + OVERTIME + for_changes);
     }
 

@@ -14,12 +14,17 @@ pub mod program;
 mod replay;
 mod resources;
 mod shim;
+mod staging;
 mod stand_in;
 mod tier;
 
 pub use error::{BootError, BootResult, Escape};
-pub use guest::{COPY_BACK_TIME, CopyBack, Guest};
+pub use guest::Guest;
 pub use list::{capabilities, check_tier, choose};
+pub use microvm::mirror::{Ended, Left, Mirror};
+pub use microvm::mirrors::prune as prune_mirrors;
+pub use microvm::recover::{left_for, recover};
 pub use replay::replay_pending;
+pub use resources::COPY_BACK_TIME;
 pub use stand_in::StandIn;
 pub use tier::Tier;

@@ -34,6 +34,10 @@ pub fn choose(spec: &Spec) -> Result<Box<dyn Tier>> {
             Failure::new("emulate", "only a microVM can be emulated").remedy("add `--isolation microvm`")
         );
     }
+    if spec.policy.nested && !capabilities.can_nest {
+        let cause = format!("the {} tier never lets a workload make namespaces", spec.policy.isolation);
+        return Err(Failure::new("use --nested", cause).remedy("add `--isolation microvm`"));
+    }
     if capabilities.has_own_kernel && !cfg!(target_arch = "x86_64") {
         return Err(Failure::new(format_args!("use the {} tier", spec.policy.isolation), "it needs x86-64")
             .remedy("use `--isolation container`"));

@@ -12,6 +12,9 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 /// The supervisor ends a sandbox at its timeout. The keeper does so this much later, if the supervisor is suspended.
 pub(crate) const OVERTIME: Duration = cofferdam_wire::job::TERM_GRACE.saturating_add(Duration::from_secs(1));
 
+/// How long a guest that works on a copy may take, past its timeout, to send its changes back.
+pub const COPY_BACK_TIME: Duration = Duration::from_mins(5);
+
 /// The limits as numbers.
 #[derive(Clone, Copy)]
 pub(crate) struct Amounts {

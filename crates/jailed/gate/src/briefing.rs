@@ -3,11 +3,10 @@
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use cofferdam_mirror::{Begin, Refusal};
 use cofferdam_tree::Stamp;
 use cofferdam_wire::{Channel, Message};
 use serde::{Deserialize, Serialize};
@@ -17,8 +16,27 @@ pub enum Briefing {
     /// For each share, the paths that links and git's configuration make protected. Finding those takes a walk of the whole
     /// tree, which only the first change has to wait for.
     Surveyed(BTreeMap<OsString, Vec<OsString>>),
-    /// It comes with a guest's stream of changes, or else is for the shares' pending layers.
+    /// For the shares' pending layers.
     Replay(Order),
+    /// It comes with the stream to a microVM.
+    Mirror(MirrorOrder),
+}
+
+/// Its directories are paths in the jail.
+#[derive(Serialize, Deserialize)]
+pub struct MirrorOrder {
+    /// The directory that has each share under its number.
+    pub tree: OsString,
+    /// By number: the host's path, and whether the guest may change it.
+    pub shares: Vec<(OsString, bool)>,
+    /// The host's paths that are in a share and not for the guest.
+    pub hidden: Vec<OsString>,
+    pub begin: Begin,
+    /// The directory for the index.
+    pub state: OsString,
+    /// As [`Order::kept`].
+    pub kept: OsString,
+    pub disk_bytes: u64,
 }
 
 /// Its paths are absolute.
@@ -26,23 +44,12 @@ pub enum Briefing {
 pub struct Order {
     /// The host's files as they were when they were copied.
     pub stamps: std::collections::HashMap<OsString, Stamp>,
-    /// The writable shares that are single files.
-    pub files: Vec<OsString>,
-    /// The other shares, and whether each one's changes are dealt with elsewhere.
-    pub others: Vec<(OsString, bool)>,
+
     /// Where the content of a change that is not made goes, at its whole path.
     pub kept: OsString,
 }
 
-/// Why a guest's change was not made.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Refusal {
-    Protected,
-    /// The host changed the path too.
-    Conflict,
-    Failed(String),
-}
-
+/// The changes that were not made.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     /// The first of them.
@@ -54,8 +61,23 @@ pub struct Report {
     pub kept_any: bool,
 }
 
+impl Report {
+    pub fn add(&mut self, other: Self) {
+        self.refused.extend(other.refused);
+        self.refused_count += other.refused_count;
+        (self.has_failures, self.kept_any) =
+            (self.has_failures || other.has_failures, self.kept_any || other.kept_any);
+    }
+}
+
 #[derive(Serialize, Deserialize)]
-pub struct Debriefing(pub Result<Report, String>);
+pub enum Debriefing {
+    Replayed(Result<Report, String>),
+    /// While it mirrors: what has been refused since the last of these.
+    Refused(Report),
+    /// The host has all of the guest's changes. It says whether the guest's disk can be used again.
+    Mirrored(Result<bool, String>),
+}
 
 impl Message for Briefing {
     const MAX_BYTES: usize = 1 << 30;
@@ -91,20 +113,17 @@ impl Owner {
         (!self.has_gone.get()).then(|| self.channel.as_fd())
     }
 
-    /// Carries out an order, if one has come.
-    pub fn serve(&self, replay: impl FnOnce(Order, Option<File>) -> io::Result<Report>) {
-        if cofferdam_sys::wait::readable([self.source()], Some(std::time::Duration::ZERO)).ok()
-            != Some([true])
-        {
-            return;
-        }
-        match self.channel.receive_with().map(|(briefing, mut fds)| (briefing, fds.pop())) {
-            Ok((Briefing::Replay(order), stream)) => {
-                drop(self.channel.send(&Debriefing(
-                    replay(order, stream.map(File::from)).map_err(|error| error.to_string()),
-                )))
-            }
-            _ => self.has_gone.set(true),
-        }
+    /// An order, if one has come, and its descriptor.
+    pub fn take_order(&self) -> Option<(Briefing, Option<OwnedFd>)> {
+        let [has_come] =
+            cofferdam_sys::wait::readable([self.source()], Some(std::time::Duration::ZERO)).ok()?;
+        let received = has_come.then(|| self.channel.receive_with())?;
+        self.has_gone.set(received.is_err());
+        received.ok().map(|(briefing, mut fds)| (briefing, fds.pop()))
+    }
+
+    /// An owner that has gone needs no answer.
+    pub fn answer(&self, answer: &Debriefing) {
+        let _ = self.channel.send(answer);
     }
 }

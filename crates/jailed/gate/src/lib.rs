@@ -12,8 +12,10 @@ mod closings;
 mod connect;
 mod files;
 mod hold;
+mod kept;
 mod layers;
 mod locate;
+pub mod mirror;
 mod open;
 mod operations;
 mod pending;
@@ -155,10 +157,18 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
             }
             _ if !first.is_empty() => break,
             _ if is_idle => gate.shares.iter_mut().for_each(|share| share.look(nests)),
-            None => briefing.serve(|order, stream| match stream {
-                Some(stream) => replay::run(&mut gate.shares, &gate.process, order, stream),
-                None => pending::replay_all(&mut gate.shares, &gate.process, &order),
-            }),
+            None => match briefing.take_order() {
+                Some((Briefing::Replay(order), _)) => {
+                    let report = pending::replay_all(&mut gate.shares, &gate.process, &order);
+                    briefing.answer(&Debriefing::Replayed(report.map_err(|error| error.to_string())));
+                }
+                Some((Briefing::Mirror(order), Some(stream))) => {
+                    let tell = |report| briefing.answer(&Debriefing::Refused(report));
+                    let ended = mirror::run(&mut gate.shares, &gate.process, order, stream, &tell);
+                    briefing.answer(&Debriefing::Mirrored(ended.map_err(|error| error.to_string())));
+                }
+                _ => {}
+            },
             Some(_) => {}
         }
         listener.into_iter().for_each(|listener| gate.connections.try_again(listener, &gate.process));

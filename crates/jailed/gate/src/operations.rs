@@ -234,7 +234,7 @@ impl Share {
     }
 
     /// `source` is where the file is, unless it has no name in this share.
-    fn link(
+    pub fn link(
         &mut self,
         caller: &Caller<'_>,
         (file, stat): (OwnedFd, Stat),

@@ -1,5 +1,5 @@
 //! The layers to which sandboxes have written on a host that has no seccomp listener to give. Each becomes a stream of
-//! changes, which is replayed as a guest's is.
+//! changes, which is then replayed.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -178,10 +178,7 @@ pub(crate) fn replay_all(shares: &mut [Share], process: &Process, order: &Order)
                     (report.refused_count, report.has_failures) = (report.refused_count + 1, true);
                 }
             }
-            all.refused.extend(report.refused);
-            all.refused_count += report.refused_count;
-            (all.has_failures, all.kept_any) =
-                (all.has_failures || report.has_failures, all.kept_any || report.kept_any);
+            all.add(report);
         }
     }
     Ok(all)

@@ -1,4 +1,4 @@
-//! Makes the changes of a guest that worked on a copy, as if a sandbox were making them now. The stream is hostile.
+//! Makes the changes of a sandbox that wrote to a layer, as if it were making them now. The stream is hostile.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -7,41 +7,29 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+pub use cofferdam_mirror::Refusal;
 use cofferdam_tree::Stamp;
 use cofferdam_tree::changes::{Operation, each_change, is_plain};
 use rustix::fs::{Mode, OFlags, RenameFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
-pub use crate::briefing::{Order, Refusal, Report};
+pub use crate::briefing::{Order, Report};
 use crate::caller::{Caller, Process};
 use crate::calls::{Change, New};
 use crate::files::{above, kind, kind_of};
+use crate::kept::Kept;
 use crate::share::{GitFile, Share};
 use crate::zone::Zone;
 
-/// A kept file may need a directory for each part of its path.
-const MAX_KEPT_PARTS: usize = 500_000;
-const MAX_LISTED: usize = 1000;
+pub(crate) const MAX_LISTED: usize = 1000;
 
-enum Target<'a> {
-    /// By its index, with the path within it.
-    Share(usize, &'a Path),
-    File,
-    ReadOnly,
-    Skipped,
-}
-
-/// The innermost share that holds `path`. No honest guest names a path that has none.
-fn target<'a>(shares: &[Share], order: &Order, path: &'a Path) -> io::Result<Target<'a>> {
+/// The innermost share that holds `path`, and the path within it.
+fn target<'a>(shares: &[Share], path: &'a Path) -> io::Result<(usize, &'a Path)> {
     let at = |top: &Path| {
-        let share = shares.iter().position(|share| share.plan.source == top).zip(path.strip_prefix(top).ok());
-        let other = order.others.iter().find(|(other, _)| top == other);
-        let other = other.map(|(_, is_skipped)| if *is_skipped { Target::Skipped } else { Target::ReadOnly });
-        let file = (top == path && order.files.iter().any(|file| top == file)).then_some(Target::File);
-        share.map(|(share, rest)| Target::Share(share, rest)).or(other).or(file)
+        shares.iter().position(|share| share.plan.source == top).zip(path.strip_prefix(top).ok())
     };
     let found = is_plain(path).then(|| path.ancestors().find_map(at)).flatten();
-    found.ok_or_else(|| io::Error::other("the guest named a path outside its shares"))
+    found.ok_or_else(|| io::Error::other("a change names a path outside the shares"))
 }
 
 /// Makes what it may, and keeps the content of the other changes. A stream that is incomplete or malformed, or that names
@@ -52,10 +40,10 @@ pub(crate) fn run(
     mut order: Order,
     stream: impl Read + Seek,
 ) -> io::Result<Report> {
-    let (mut stream, mut kept) = (BufReader::new(stream), Kept { top: order.kept.clone().into(), parts: 0 });
-    if let Err(fault) = each_change(&mut stream, |path, _, _| target(shares, &order, path).map(drop)) {
+    let (mut stream, mut kept) = (BufReader::new(stream), Kept::new(&order.kept));
+    if let Err(fault) = each_change(&mut stream, |path, _, _| target(shares, path).map(drop)) {
         let _ = each_change(&mut stream, |path, operation, stream| {
-            target(shares, &order, path).and_then(|_| kept.add(path, operation, stream)).map(drop)
+            target(shares, path).and_then(|_| keep(&mut kept, path, operation, stream)).map(drop)
         });
         return Err(fault);
     }
@@ -66,18 +54,13 @@ pub(crate) fn run(
         each_change(&mut stream, |path, operation, stream| {
             let is_config = path.ends_with("config") && matches!(operation, Operation::File { .. });
             let start = stream.stream_position()?;
-            let outcome = match target(shares, &order, path)? {
+            let outcome = match target(shares, path)? {
                 _ if is_config != is_last_pass => Ok(()),
-                Target::Skipped => Ok(()),
-                Target::ReadOnly => Err(Refusal::Protected),
-                Target::File => change_file(path, stamps.get(path.as_os_str()), operation, stream),
-                Target::Share(share, rest) => {
-                    change(&mut shares[share], &caller, &mut stamps, rest, operation, stream)
-                }
+                (share, rest) => change(&mut shares[share], &caller, &mut stamps, rest, operation, stream),
             };
             let Err(mut refusal) = outcome else { return Ok(()) };
             stream.seek(SeekFrom::Start(start))?;
-            match kept.add(path, operation, stream) {
+            match keep(&mut kept, path, operation, stream) {
                 Ok(has_content) => report.kept_any |= has_content,
                 Err(error) => refusal = Refusal::Failed(format!("it could not be kept either: {error}")),
             }
@@ -112,24 +95,6 @@ fn fill(file: &mut File, operation: &Operation, content: &mut impl Read) -> io::
     }
     let time = Timespec { tv_sec: modified.0, tv_nsec: (modified.1 % 1_000_000_000).into() };
     Ok(rustix::fs::futimens(file, &Timestamps { last_access: time, last_modification: time })?)
-}
-
-/// Such a share is a mount, so it is written in place.
-fn change_file(
-    path: &Path,
-    before: Option<&Stamp>,
-    operation: &Operation,
-    content: &mut impl Read,
-) -> Result<(), Refusal> {
-    if !matches!(operation, Operation::File { .. }) {
-        return Err(Refusal::Protected);
-    } else if !before
-        .zip(rustix::fs::lstat(path).ok())
-        .is_some_and(|(before, now)| before.matches(Stamp::of(&now)))
-    {
-        return Err(Refusal::Conflict);
-    }
-    File::create(path).and_then(|mut file| fill(&mut file, operation, content)).map_err(refusal)
 }
 
 fn change(
@@ -224,32 +189,26 @@ fn perform(
     renamed
 }
 
-/// Only plain, unexecutable files are made here, so no path beneath `top` can lead out of it.
-struct Kept {
-    top: PathBuf,
-    parts: usize,
+/// Returns whether the change had content to keep.
+fn keep(kept: &mut Kept, path: &Path, operation: &Operation, content: &mut impl Read) -> io::Result<bool> {
+    let Operation::File { size, .. } = operation else { return Ok(false) };
+    io::copy(&mut content.take(*size), &mut kept.begin()?)?;
+    kept.keep(path).map(|_| true)
 }
 
-impl Kept {
-    /// Returns whether the change had content to keep.
-    fn add(&mut self, path: &Path, operation: &Operation, content: &mut impl Read) -> io::Result<bool> {
-        let Operation::File { size, .. } = operation else { return Ok(false) };
-        self.parts += path.components().count();
-        if self.parts > MAX_KEPT_PARTS {
-            return Err(io::Error::other("too many were held back"));
-        }
-        let place = self.top.join(path.strip_prefix("/").unwrap_or(path));
-        rustix::process::umask(Mode::from_raw_mode(0o022));
-        std::fs::create_dir_all(place.parent().unwrap_or(&self.top))?;
-        io::copy(&mut content.take(*size), &mut File::create(place)?)?;
-        Ok(true)
-    }
-}
-
-/// Replays a stream into the directory `top`, with no jail, for the tests and the fuzzer. With no right to mount, it refuses
-/// what it would hold.
+/// Replays a stream into the directory `top`, with no jail, for the tests and the fuzzer.
 #[cfg(any(test, feature = "fuzz"))]
 pub fn into_directory(top: &Path, store: &Path, order: Order, stream: &[u8]) -> io::Result<Report> {
+    unjailed(top, store, |shares, process| run(shares, process, order, io::Cursor::new(stream)))
+}
+
+/// A gate before the directory `top`. With no right to mount, it refuses what it would hold.
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) fn unjailed<T>(
+    top: &Path,
+    store: &Path,
+    act: impl FnOnce(&mut [Share], &Process) -> io::Result<T>,
+) -> io::Result<T> {
     use cofferdam_jail::{Access, Gated, GatedMounts};
     let open = |path: &Path| File::open(path).map(Into::into);
     let (fixed, protected, released, masked, masks) = Default::default();
@@ -273,6 +232,6 @@ pub fn into_directory(top: &Path, store: &Path, order: Order, stream: &[u8]) -> 
     rustix::thread::set_capabilities(None, own)?;
     let (process, mut shares) =
         (Process::new(open("/proc".as_ref())?, false, false)?, [Share::open(mounts, None)?]);
-    let report = run(&mut shares, &process, order, io::Cursor::new(stream));
-    Share::close_all(shares.into()).and(report)
+    let outcome = act(&mut shares, &process);
+    Share::close_all(shares.into()).and(outcome)
 }

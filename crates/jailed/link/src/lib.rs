@@ -21,8 +21,10 @@ use cofferdam_wire::job::JobId;
 pub use mux::Mux;
 use serde::{Deserialize, Serialize};
 
-/// The stream of a microVM's changes to its shares. The command's own have the other numbers below the connections'.
+/// The stream of a microVM's changes that await review. The command's own have the other numbers below the connections'.
 const CHANGES: u32 = 8;
+/// The stream between a microVM's mirror and the gate.
+const MIRROR: u32 = u32::MAX;
 const FIRST_CONNECTION: u32 = 16;
 const MAX_CONNECTIONS: usize = 512;
 

@@ -155,7 +155,7 @@ impl<Out: Message, In: Message> Mux<Out, In> {
     }
 
     /// Whether these streams have sent all that they had.
-    pub(crate) fn has_sent(&self, ids: Range<u32>) -> bool {
+    pub(crate) fn has_sent(&self, ids: impl std::ops::RangeBounds<u32>) -> bool {
         self.streams.range(ids).all(|(_, stream)| !stream.sending)
     }
 

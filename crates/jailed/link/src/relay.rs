@@ -1,13 +1,14 @@
 //! The guest's end of the link. To init it is the host.
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use cofferdam_wire::init::{Ending, Event, Limit, Purpose, Request};
-use cofferdam_wire::job::{JobEvent, JobId, Transfer};
+use cofferdam_wire::job::{JobEvent, JobId, JobRequest, Transfer};
 use cofferdam_wire::{Channel, ChannelError};
 
 use crate::jobs::Jobs;
@@ -20,6 +21,9 @@ const MAX_WAITING: usize = 3072;
 /// What a relay needs with all those open.
 pub const DESCRIPTORS: u64 = 4096;
 
+/// The longest that a command waits for the two sides' files to agree. They still come to, afterwards.
+const SETTLING_TIME: Duration = Duration::from_secs(20);
+
 type Result<T> = std::result::Result<T, ChannelError>;
 type Init = Channel<Request, Event>;
 /// Makes the link anew, where a snapshot cuts it.
@@ -31,7 +35,7 @@ pub trait Machine {
     /// Ends the workload.
     fn finish(&mut self) -> io::Result<()>;
 
-    /// A stream of the changes to the host's files, if the host has yet to see them.
+    /// A stream of the changes that await review, if the host has yet to see them.
     fn changes(&mut self) -> io::Result<Option<OwnedFd>> {
         Ok(None)
     }
@@ -72,6 +76,29 @@ pub struct Relay {
     /// What the host has yet to answer.
     look_ups: usize,
     has_refusal: bool,
+    mirror: Option<Mirror>,
+    /// What the host asked while the relay waited for the mirror.
+    postponed: VecDeque<Request>,
+}
+
+/// The guest's mirror, as the relay asks things of it. It answers each request with a byte.
+struct Mirror {
+    requests: UnixStream,
+    /// The request that waits until the two sides' files agree, and the one that ends the mirror then.
+    words: [u8; 2],
+    unanswered: usize,
+}
+
+fn mirror_ended() -> io::Error {
+    io::Error::other("the guest's files no longer reach the host")
+}
+
+impl Mirror {
+    fn hear(&mut self) -> io::Result<()> {
+        let count @ 1.. = self.requests.read(&mut [0; 64]).unwrap_or(0) else { return Err(mirror_ended()) };
+        self.unanswered = self.unanswered.saturating_sub(count);
+        Ok(())
+    }
 }
 
 impl Relay {
@@ -88,6 +115,8 @@ impl Relay {
             jobs: Jobs::default(),
             look_ups: 0,
             has_refusal: false,
+            mirror: None,
+            postponed: VecDeque::new(),
         };
         let (Greeting::Setup(setup), present) = relay.park()? else { return Err(ChannelError::Malformed) };
         Ok((relay, setup, present))
@@ -115,6 +144,53 @@ impl Relay {
         }
     }
 
+    /// Carries `stream` to the gate, and returns once the guest's files are up to date.
+    pub fn start_mirror(&mut self, stream: OwnedFd, requests: UnixStream, words: [u8; 2]) -> Result<()> {
+        self.mux.add(crate::MIRROR, stream, true, true)?;
+        self.mirror = Some(Mirror { requests, words, unanswered: 0 });
+        self.ask_mirror(false, None)
+    }
+
+    /// Returns once the host has all of the guest's changes.
+    pub fn finish_mirror(&mut self) -> Result<()> {
+        self.ask_mirror(true, None)?;
+        self.mirror = None;
+        while !self.mux.has_sent(crate::MIRROR..) {
+            self.idle()?;
+        }
+        Ok(())
+    }
+
+    fn ask_mirror(&mut self, is_last: bool, patience: Option<Duration>) -> Result<()> {
+        let Some(mirror) = &mut self.mirror else { return Ok(()) };
+        mirror.requests.write_all(&[mirror.words[usize::from(is_last)]]).map_err(|_| mirror_ended())?;
+        mirror.unanswered += 1;
+        let start = Instant::now();
+        while mirror.unanswered > 0 && patience.is_none_or(|patience| start.elapsed() < patience) {
+            while let Some(ToGuest::Request(request)) = self.mux.next_message()? {
+                self.postponed.push_back(request);
+            }
+            if self.last_word.elapsed() >= TICK {
+                self.last_word = Instant::now();
+                self.mux.send(&FromGuest::Alive)?;
+            }
+            if self.mux.turn([Some(mirror.requests.as_fd())], true, TICK)? == [true] {
+                mirror.hear()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn next_request(&mut self) -> Result<Option<Request>> {
+        Ok(match self.postponed.pop_front() {
+            Some(request) => Some(request),
+            None => match self.mux.next_message()? {
+                Some(ToGuest::Request(request)) => Some(request),
+                _ => None,
+            },
+        })
+    }
+
     /// Serves init to its end, and returns the event to send last.
     pub fn serve(
         &mut self,
@@ -123,7 +199,7 @@ impl Relay {
         watcher: &mut impl Watcher,
     ) -> Result<Event> {
         let last = loop {
-            while let Some(ToGuest::Request(request)) = self.mux.next_message()? {
+            while let Some(request) = self.next_request()? {
                 self.obey(request, init, machine, watcher)?;
             }
             self.jobs
@@ -138,8 +214,12 @@ impl Relay {
             }
             let listener = self.egress.as_ref().filter(|_| self.has_room()).map(AsFd::as_fd);
             let [calls, decoys] = watcher.sources();
-            let [spoke, connected, called, touched] =
-                self.mux.turn([Some(init.as_fd()), listener, calls, decoys], true, TICK)?;
+            let mirror = self.mirror.as_ref().map(|mirror| mirror.requests.as_fd());
+            let [spoke, connected, called, touched, is_answered] =
+                self.mux.turn([Some(init.as_fd()), listener, calls, decoys, mirror], true, TICK)?;
+            if let Some(mirror) = self.mirror.as_mut().filter(|_| is_answered) {
+                mirror.hear()?;
+            }
             if called || touched {
                 self.report_attempts(watcher)?;
             }
@@ -164,6 +244,7 @@ impl Relay {
         machine.finish()?;
         self.report_attempts(watcher)?;
         self.mux.drain(0..FIRST_CONNECTION);
+        self.finish_mirror()?;
         machine.changes()?.map_or(Ok(()), |changes| self.mux.add(CHANGES, changes, true, false))?;
         while !self.mux.has_sent(0..FIRST_CONNECTION) {
             self.keep_alive(machine)?;
@@ -181,6 +262,9 @@ impl Relay {
     ) -> Result<()> {
         self.jobs.note(&request);
         match request {
+            // A command sees what the host wrote before it.
+            Request::Job(_, JobRequest::Start(_) | JobRequest::Detach(_))
+            | Request::Transfer(_, Transfer::Pack(_)) => self.ask_mirror(false, Some(SETTLING_TIME))?,
             Request::Ports(_) => self.look_ups = self.look_ups.saturating_sub(1),
             Request::Proceed => {
                 self.has_refusal = false;
@@ -222,6 +306,7 @@ impl Relay {
             Event::Job(job, JobEvent::Started { pid }) => return self.start_job(job, pid, fds),
             Event::Job(job, last) => {
                 machine.flush();
+                self.ask_mirror(false, Some(SETTLING_TIME))?;
                 self.report_limits(machine)?;
                 self.jobs.end(job, last).into_iter().for_each(|ids| self.mux.drain(ids));
                 return Ok(());

@@ -26,7 +26,8 @@ const TICK: Duration = Duration::from_secs(1);
 /// A connection that the guest makes just as a snapshot ends may be cut too.
 const MAX_GREETINGS: usize = 8;
 
-/// The supervisor's first message. It carries the link, and then the file for the guest's changes, if any.
+/// The supervisor's first message. It carries the link, the stream to the gate if `mirrors`, and the file for the guest's
+/// changes, if any.
 #[derive(Serialize, Deserialize)]
 pub struct Configuration {
     /// With none, only report that the guest has parked.
@@ -35,6 +36,7 @@ pub struct Configuration {
     pub is_cold: bool,
     /// The descriptor is a listener, to which the VMM will connect.
     pub listens: bool,
+    pub mirrors: bool,
 }
 
 impl Message for Configuration {
@@ -106,6 +108,9 @@ fn serve(
         jobs: Jobs::default(),
     };
     shim.mux.park();
+    if configuration.mirrors {
+        shim.mux.add(crate::MIRROR, fds.next().ok_or(ChannelError::Malformed)?, true, true)?;
+    }
     fds.try_for_each(|changes| shim.mux.add(CHANGES, changes, false, true))?;
     if configuration.is_cold && !matches!(shim.hear(None)?, FromGuest::Event(Event::Parked)) {
         return Err(ChannelError::Malformed);

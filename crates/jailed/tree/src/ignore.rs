@@ -40,6 +40,27 @@ fn bytes_of(path: &Path) -> &BStr {
     path.as_os_str().as_bytes().into()
 }
 
+/// `None` unless the file has the whole of the index.
+fn read_index(tree: &Tree, path: &Path) -> Option<gix_index::State> {
+    let options = gix_index::decode::Options {
+        thread_limit: Some(1),
+        alloc_limit_bytes: MAX_INDEX_BYTES.try_into().ok(),
+        ..Default::default()
+    };
+    let (content, time) = (read(tree, path, MAX_INDEX_BYTES)?, filetime::FileTime::zero());
+    let parsed = gix_index::State::from_bytes(&content, time, gix_index::hash::Kind::Sha1, options);
+    parsed.ok().map(|(index, _)| index).filter(|index| index.link().is_none())
+}
+
+/// Hashes what a git index has staged, without the file times that `git status` refreshes.
+pub fn staged(tree: &Tree, path: &Path, hasher: &mut impl std::hash::Hasher) -> Option<()> {
+    let index = read_index(tree, path)?;
+    for entry in index.entries() {
+        std::hash::Hash::hash(&(entry.path(&index), entry.id, entry.mode.bits(), entry.flags.bits()), hasher);
+    }
+    Some(())
+}
+
 fn read(tree: &Tree, path: &Path, limit: u64) -> Option<Vec<u8>> {
     let (file, stat) = open_file(tree, path).ok()?;
     let mut content = Vec::new();
@@ -72,19 +93,7 @@ impl Rules {
         let Some(top) = path.ancestors().skip(1).find(is_top) else { return false };
         let load = || {
             let repository = Tree::open(&git_directory(&host.top.join(top)).canonicalize().ok()?).ok()?;
-            let content = read(&repository, "index".as_ref(), MAX_INDEX_BYTES)?;
-            let options = gix_index::decode::Options {
-                thread_limit: Some(1),
-                alloc_limit_bytes: MAX_INDEX_BYTES.try_into().ok(),
-                ..Default::default()
-            };
-            let parsed = gix_index::State::from_bytes(
-                &content,
-                filetime::FileTime::zero(),
-                gix_index::hash::Kind::Sha1,
-                options,
-            );
-            parsed.ok().map(|(index, _)| index).filter(|index| index.link().is_none())
+            read_index(&repository, "index".as_ref())
         };
         let inside = bytes_of(path.strip_prefix(top).unwrap_or(path));
         self.indexes

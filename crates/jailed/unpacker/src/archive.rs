@@ -9,6 +9,9 @@ use tar::{EntryType, Header};
 
 use crate::{invalid, shown};
 
+/// The PAX key of a file's capabilities.
+pub(crate) const CAPABILITY: &str = "SCHILY.xattr.security.capability";
+const NOBODY: u32 = 65_534;
 const BLOCK: u64 = 512;
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 const MAX_PATH_BYTES: usize = 4096;
@@ -29,6 +32,9 @@ pub(crate) struct Entry {
     pub kind: Kind,
     pub mode: u32,
     pub modified: Timespec,
+    pub uid: u32,
+    pub gid: u32,
+    pub capability: Vec<u8>,
 }
 
 /// What extended headers say about the next entry.
@@ -38,6 +44,9 @@ struct Overrides {
     target: Option<Vec<u8>>,
     size: Option<u64>,
     modified: Option<Timespec>,
+    uid: Option<u64>,
+    gid: Option<u64>,
+    capability: Vec<u8>,
 }
 
 /// Hands over each entry with its content. Returns whether the archive had its end marker.
@@ -119,6 +128,10 @@ impl Overrides {
                 b"linkpath" => self.target = Some(value.into()),
                 b"size" => self.size = Some(number(value).ok_or_else(malformed)?),
                 b"mtime" => self.modified = Some(time(value).ok_or_else(malformed)?),
+                b"uid" => self.uid = Some(number(value).ok_or_else(malformed)?),
+                b"gid" => self.gid = Some(number(value).ok_or_else(malformed)?),
+                // No version of the kernel's structure is longer.
+                _ if key == CAPABILITY.as_bytes() && value.len() <= 24 => self.capability = value.into(),
                 _ if key.starts_with(b"GNU.sparse.") => return Err(sparse()),
                 _ => {}
             }
@@ -154,10 +167,13 @@ impl Overrides {
         };
         let size = if matches!(kind, Kind::File) { size } else { 0 };
         let plain_time = || Timespec { tv_sec: header.mtime().unwrap_or(0).cast_signed(), tv_nsec: 0 };
-        Ok((
-            Entry { path, kind, mode: header.mode()?, modified: self.modified.unwrap_or_else(plain_time) },
-            size,
-        ))
+        // Some writers leave these blank.
+        let id = |id: Option<u64>| {
+            u32::try_from(id.unwrap_or(0)).ok().filter(|id| *id != u32::MAX).unwrap_or(NOBODY)
+        };
+        let (uid, gid) = (id(self.uid.or(header.uid().ok())), id(self.gid.or(header.gid().ok())));
+        let (mode, modified) = (header.mode()?, self.modified.unwrap_or_else(plain_time));
+        Ok((Entry { path, kind, mode, modified, uid, gid, capability: self.capability }, size))
     }
 }
 

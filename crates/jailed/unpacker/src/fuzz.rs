@@ -13,7 +13,7 @@ use crate::{Limits, Tree, apply};
 pub fn unpack(root: &Path, layers: &[Vec<u8>], mut limits: Limits) -> io::Result<()> {
     let mut tree = Tree::new(open_directory(CWD, root)?, limits.files)?;
     layers.iter().try_for_each(|layer| apply(&mut tree, &layer[..], &mut limits.bytes).map(drop))?;
-    tree.finish()
+    tree.finish(|_| Ok(()))
 }
 
 /// Adds an entry with tar's type flag `kind`. `text` is its content, or its link's target.

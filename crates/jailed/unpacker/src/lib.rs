@@ -66,6 +66,8 @@ pub struct Applied {
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
     Applied(Applied),
+    /// Any number of these come before `Finished`.
+    Owner(cofferdam_wire::Owner),
     Finished,
     Failed(String),
 }
@@ -95,7 +97,9 @@ fn serve(owner: &Channel<Answer, UnpackRequest>) -> io::Result<()> {
                 let applied = apply(&mut tree, File::from(stream), &mut limits.bytes)?;
                 owner.send(&Answer::Applied(applied)).map_err(io::Error::other)?;
             }
-            (UnpackRequest::Finish, _) => return tree.finish(),
+            (UnpackRequest::Finish, _) => {
+                return tree.finish(|file| owner.send(&Answer::Owner(file)).map_err(io::Error::other));
+            }
             _ => return Err(out_of_turn()),
         }
     }

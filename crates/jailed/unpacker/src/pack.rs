@@ -19,8 +19,18 @@ pub fn pack(directory: BorrowedFd<'_>, output: &mut dyn Write) -> io::Result<()>
             Found::Special => return Ok(()),
         };
         let time = format!("{}.{:09}", stat.st_mtime, stat.st_mtime_nsec);
-        let records =
-            [record("path", path), record("linkpath", target), record("mtime", time.as_bytes())].concat();
+        let mut capability = [0; 24];
+        let read = |file| rustix::fs::fgetxattr(file, "security.capability", &mut capability[..]).ok();
+        let length = file.as_ref().and_then(read).unwrap_or(0);
+        let records = [
+            record("path", path),
+            record("linkpath", target),
+            record("mtime", time.as_bytes()),
+            record("uid", stat.st_uid.to_string().as_bytes()),
+            record("gid", stat.st_gid.to_string().as_bytes()),
+            record(crate::archive::CAPABILITY, &capability[..length]),
+        ]
+        .concat();
         append(output, EntryType::XHeader, 0, records.len() as u64, records.as_slice())?;
         match file {
             Some(file) => append(output, kind, stat.st_mode, stat.st_size.unsigned_abs(), file),

@@ -48,7 +48,7 @@ impl Site {
     fn unpack(&self, layers: &[Vec<u8>]) -> io::Result<()> {
         let mut tree = Tree::new(open_directory(CWD, self.path("root"))?, 1000)?;
         layers.iter().try_for_each(|layer| apply(&mut tree, &layer[..], &mut (8 << 20)).map(drop))?;
-        tree.finish()
+        tree.finish(|_| Ok(()))
     }
 
     fn has(&self, path: &str) -> bool {

@@ -6,6 +6,7 @@ use std::io;
 use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use cofferdam_wire::Owner;
 use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, Stat, Timespec, Timestamps, fchmod, fstat, futimens, linkat, mkdirat,
     openat, statat, symlinkat, unlinkat, utimensat,
@@ -14,7 +15,7 @@ use rustix::io::Errno;
 
 use crate::archive::{Entry, Kind};
 use crate::cursor::{components, descend};
-use crate::walk::{MAX_DEPTH, names, open_directory, too_deep};
+use crate::walk::{MAX_DEPTH, names, open_directory, too_deep, walk};
 use crate::{invalid, shown};
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -57,12 +58,19 @@ struct Ledger {
     fresh: HashSet<(u64, Vec<u8>)>,
     /// Each directory's time, by inode. It is set last, since every change within would undo it.
     times: HashMap<u64, Timespec>,
+    /// What the layers say of each file, by inode and with no path.
+    owners: HashMap<u64, Owner>,
 }
 
 impl Tree {
     pub fn new(root: OwnedFd, files: u64) -> io::Result<Self> {
         fchmod(&root, Mode::from_raw_mode(0o755))?;
-        let ledger = Ledger { files_left: files, fresh: HashSet::new(), times: HashMap::new() };
+        let ledger = Ledger {
+            files_left: files,
+            fresh: HashSet::new(),
+            times: HashMap::new(),
+            owners: HashMap::new(),
+        };
         Ok(Self { root, ledger, waiting: BTreeMap::new(), dropped: HashSet::new() })
     }
 
@@ -77,6 +85,7 @@ impl Tree {
         let name = place.name.as_slice();
         match &entry.kind {
             Kind::Directory if name.is_empty() => {
+                self.ledger.own(&fstat(&self.root)?, entry);
                 self.ledger.describe(self.root.as_fd(), entry.mode, entry.modified)
             }
             _ if name.is_empty() => Err(invalid("the root is not a directory")),
@@ -86,11 +95,14 @@ impl Tree {
                     remove(parent.as_fd(), name)?;
                     self.ledger.make_directory(parent.as_fd(), name, depth)?;
                 }
-                self.ledger.describe(open_directory(&parent, name)?.as_fd(), entry.mode, entry.modified)
+                let directory = open_directory(&parent, name)?;
+                self.ledger.own(&fstat(&directory)?, entry);
+                self.ledger.describe(directory.as_fd(), entry.mode, entry.modified)
             }
             Kind::File => {
                 let how = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let mut file = File::from(openat(self.vacate(&place)?, name, how, Mode::RUSR)?);
+                self.ledger.own(&fstat(&file)?, entry);
                 io::copy(content, &mut file)?;
                 fchmod(&file, Mode::from_raw_mode(entry.mode & KEPT_BITS) | Mode::RUSR)?;
                 Ok(futimens(&file, &stamps(entry.modified))?)
@@ -98,6 +110,7 @@ impl Tree {
             Kind::Symlink(target) => {
                 let parent = self.vacate(&place)?;
                 symlinkat(&target[..], &parent, name)?;
+                self.ledger.own(&statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW)?, entry);
                 Ok(utimensat(&parent, name, &stamps(entry.modified), AtFlags::SYMLINK_NOFOLLOW)?)
             }
             Kind::HardLink(target) => self.link(place, Place::new(target)?),
@@ -123,7 +136,27 @@ impl Tree {
         Ok(())
     }
 
-    pub fn finish(self) -> io::Result<()> {
+    /// `report` gets each file that is not simply root's, with the mode that it has here.
+    pub fn finish(self, mut report: impl FnMut(Owner) -> io::Result<()>) -> io::Result<()> {
+        // A tree that an ordinary user has packed is all that user's, who stands for root.
+        let top = self
+            .ledger
+            .owners
+            .get(&fstat(&self.root)?.st_ino)
+            .filter(|top| top.uid != 0)
+            .cloned()
+            .unwrap_or_default();
+        walk(self.root.as_fd(), |path, stat, _| {
+            let Some(mut owner) = self.ledger.owners.get(&stat.st_ino).cloned() else { return Ok(()) };
+            owner.uid = if owner.uid == top.uid { 0 } else { owner.uid };
+            owner.gid = if owner.gid == top.gid { 0 } else { owner.gid };
+            let is_shared = owner.mode & 0o022 != 0 && !owner.kind().is_symlink();
+            if (is_shared || owner != Owner { mode: stat.st_mode, ..Owner::default() }) && path.len() <= 4000
+            {
+                report(Owner { path: std::os::unix::ffi::OsStringExt::from_vec(path.into()), ..owner })?;
+            }
+            Ok(())
+        })?;
         self.ledger.set_times(self.root.as_fd())
     }
 
@@ -198,6 +231,16 @@ impl Ledger {
         Ok(())
     }
 
+    fn own(&mut self, made: &Stat, Entry { uid, gid, mode, capability, kind, .. }: &Entry) {
+        let mode = if matches!(kind, Kind::Symlink(_)) {
+            made.st_mode
+        } else {
+            made.st_mode & !0o7777 | mode & 0o7777
+        };
+        let capability = if matches!(kind, Kind::File) { capability.clone() } else { Vec::new() };
+        self.owners.insert(made.st_ino, Owner { uid: *uid, gid: *gid, mode, capability, ..Owner::default() });
+    }
+
     fn mark(&mut self, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
         self.fresh.insert((fstat(parent)?.st_ino, name.into()));
         Ok(())
@@ -208,7 +251,10 @@ impl Ledger {
             return Err(too_deep());
         }
         mkdirat(parent, name, Mode::RWXU)?;
-        self.describe(open_directory(parent, name)?.as_fd(), 0o755, Timespec::default())
+        let directory = open_directory(parent, name)?;
+        // Its inode may have been another file's.
+        self.owners.remove(&fstat(&directory)?.st_ino);
+        self.describe(directory.as_fd(), 0o755, Timespec::default())
     }
 
     fn describe(&mut self, directory: BorrowedFd<'_>, mode: u32, modified: Timespec) -> io::Result<()> {

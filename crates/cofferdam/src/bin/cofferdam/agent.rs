@@ -6,9 +6,10 @@ use std::path::Path;
 
 use clap::Args;
 use cofferdam_blueprint::Spec;
+use cofferdam_blueprint::installation::{for_image, trusted_path};
 use cofferdam_options::print;
 use cofferdam_options::profiles::Written;
-use cofferdam_policy::{OnDeny, Policy, UpstreamProxy};
+use cofferdam_policy::{OnDeny, Policy, PolicyPath, UpstreamProxy, Variable};
 use cofferdam_state::digest;
 use cofferdam_state::homes::Home;
 use cofferdam_state::logins::LoginFile;
@@ -59,6 +60,20 @@ fn program(agent: &Written, name: &str, spec: &Spec) -> Result<OsString> {
     found.map(Into::into).or_else(|| spec.policy.image.as_ref().map(|_| name.into())).ok_or_else(missing)
 }
 
+/// Shows an agent that is installed with the host's system, which an image does not have.
+fn bring_into(image: &cofferdam_image::Image, program: &Path, Spec { policy, workspace, .. }: &mut Spec) {
+    let path = trusted_path(&cofferdam_blueprint::untrusted(policy, workspace.as_deref()));
+    let needed = for_image(program, &path, image);
+    // Debian's loader does not look where Fedora and SUSE have their libraries.
+    if needed.iter().any(|path| path.parent() == Some("/usr/lib64".as_ref())) {
+        policy
+            .env
+            .set
+            .insert(0, Variable { name: "LD_LIBRARY_PATH".into(), value: Some("/usr/lib64".into()) });
+    }
+    policy.files.read.extend(needed.into_iter().map(PolicyPath));
+}
+
 fn has_credential(agent: &Written, Policy { network, home, .. }: &Policy) -> bool {
     let has_key =
         agent.about.keys.iter().any(|key| network.secrets.iter().any(|secret| secret.name == key.name));
@@ -90,6 +105,9 @@ pub fn run(Arguments { agent, arguments, no_toolchains, mut launch }: Arguments)
     let quiet = launch.quiet;
     let mut spec = launch.into_spec(Vec::new())?;
     let program = program(&agent, name, &spec)?;
+    if let Some(image) = crate::provide::image(&spec.policy)?.filter(|_| Path::new(&program).is_absolute()) {
+        bring_into(&image, program.as_ref(), &mut spec);
+    }
     spec.command = [program].into_iter().chain(fixed.iter().map(Into::into)).chain(arguments).collect();
     spec.policy.home.name.get_or_insert_with(|| home_name(&agent.name, &workspace));
     // The agent would have used it outside.

@@ -43,7 +43,11 @@ pub fn run(command: Command) -> Status {
             };
             print::table(["NAME", "SIZE", "USED", "WORKSPACE"], Home::list()?.iter().map(row))?;
         }
-        Command::Rm { names } => names.iter().try_for_each(|name| Home::remove(name))?,
+        Command::Rm { names } => {
+            names.iter().try_for_each(|name| Home::remove(name))?;
+            // A microVM's disk may have a copy.
+            cofferdam_tiers::prune_mirrors();
+        }
     }
     Ok(0)
 }

@@ -3,16 +3,17 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use cofferdam_image::{Limits, Options, Platform, Progress, Store, Summary};
+use cofferdam_image::{Limits, Options, Platform, Store, Summary};
 use cofferdam_options::paths::path;
 use cofferdam_options::print;
 use cofferdam_policy::Size;
 use cofferdam_state::state_directory;
 use cofferdam_wire::Result;
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
 use crate::Status;
+use crate::progress::Bar;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -87,8 +88,8 @@ impl Intake {
         let limits =
             Limits { bytes: self.max_size.map_or(Limits::DEFAULT.bytes, Size::bytes), files: self.max_files };
         let platform = self.platform.unwrap_or_else(Platform::host);
-        let bar = Bar(ProgressBar::no_length().with_finish(ProgressFinish::AndClear));
-        let image = add(Options { platform: &platform, limits, progress: &bar })?;
+        let bar = Bar::new();
+        let image = add(Options { platform: &platform, limits, progress: &bar, helpers: &helpers() })?;
         drop(bar);
         print::line(if self.json {
             report(&image).to_string()
@@ -98,29 +99,12 @@ impl Intake {
     }
 }
 
-/// Drawn on standard error, and only if that is a terminal.
-struct Bar(ProgressBar);
-
-impl Progress for Bar {
-    fn begin(&self, label: &str, bytes: Option<u64>) {
-        let template = match bytes {
-            Some(_) => "{msg} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec}",
-            None => "{msg} {bytes} {bytes_per_sec}",
-        };
-        if let Ok(style) = ProgressStyle::with_template(template) {
-            self.0.set_style(style.progress_chars("=> "));
-        }
-        self.0.update(|state| {
-            state.set_pos(0);
-            state.set_len(bytes.unwrap_or(u64::MAX));
-        });
-        self.0.set_message(label.to_owned());
-        self.0.reset();
-    }
-
-    fn advance(&self, bytes: u64) {
-        self.0.inc(bytes);
-    }
+/// Where Docker's credential helpers may be.
+pub fn helpers() -> std::ffi::OsString {
+    cofferdam_blueprint::installation::trusted_path(&cofferdam_blueprint::untrusted(
+        &Default::default(),
+        None,
+    ))
 }
 
 fn report(image: &Summary) -> Value {

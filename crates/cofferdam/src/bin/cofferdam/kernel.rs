@@ -18,7 +18,7 @@ use crate::Status;
 pub enum Command {
     /// Store a guest kernel, make it the current one, and print its version
     Add {
-        /// A Debian or Ubuntu kernel package, a bzImage or an ELF kernel [default: download one with apt]
+        /// A Debian or Ubuntu kernel package, a bzImage or an ELF kernel [default: download one with apt, else take an installed one]
         #[arg(value_parser = path())]
         path: Option<PathBuf>,
         /// The kernel's modules: a directory, or a package of them [default: look beside PATH]
@@ -54,9 +54,18 @@ pub fn run(command: Command) -> Status {
 fn add(store: &Store, path: Option<&Path>, modules: Option<&Path>) -> Result<()> {
     let prepared = match path {
         Some(path) => Prepared::from_path(path, modules)?,
-        None => download()?,
+        None => fetch()?,
     };
     print::line(store.add(&prepared)?.version)
+}
+
+/// From apt, or else from this host's own files.
+pub fn fetch() -> Result<Prepared> {
+    download().or_else(|failure| {
+        let prepared = Prepared::installed().map_err(|other| failure.detail(&format!("\ncofferdam: {other}")))?;
+        print::note("apt gave no kernel, so this takes one that is installed here; guests will share more of the host's bugs");
+        Ok(prepared)
+    })
 }
 
 fn download() -> Result<Prepared> {
@@ -65,7 +74,9 @@ fn download() -> Result<Prepared> {
         print::note("apt offers only the host's kernel branch, so guests will share more of its bugs");
     }
     print::note(format_args!("downloading Linux {}", offer.version));
-    offer.download()
+    let bar = crate::progress::Bar::new();
+    cofferdam_image::Progress::begin(&bar, "kernel", None);
+    offer.download(|bytes| bar.set(bytes))
 }
 
 fn list(store: &Store, json: bool) -> Result<()> {

@@ -14,6 +14,8 @@ mod manual;
 mod mcp;
 mod policy;
 mod profile;
+mod progress;
+mod provide;
 mod report;
 mod review;
 mod run;

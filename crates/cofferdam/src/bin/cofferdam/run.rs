@@ -18,8 +18,8 @@ use crate::Status;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// The command and its arguments
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    /// The command and its arguments [default: the image's entry point and command]
+    #[arg(value_name = "CMD", required_unless_present_any = ["image", "policy"], trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
     pub launch: LaunchOptions,
@@ -52,7 +52,18 @@ pub struct LaunchOptions {
 
 impl Arguments {
     pub fn into_spec(self) -> Result<Spec, Box<dyn std::error::Error>> {
-        self.launch.into_spec(self.command)
+        let mut spec = self.launch.into_spec(self.command)?;
+        if spec.command.is_empty() {
+            let own = crate::provide::image(&spec.policy)?.map(|image| image.config.command);
+            let cause =
+                own.as_ref().map_or("none is given", |_| "none is given, and the image has no entry point");
+            let missing =
+                || cofferdam_wire::Failure::new("run a command", cause).remedy("name one after `--`");
+            spec.command =
+                own.filter(|own| !own.is_empty()).ok_or_else(missing)?.into_iter().map(Into::into).collect();
+            spec.is_entry_point = true;
+        }
+        Ok(spec)
     }
 }
 
@@ -80,6 +91,7 @@ impl LaunchOptions {
         if emulate {
             print::note("--emulate: an emulated machine is no security boundary; only the jail around it is");
         }
+        crate::provide::provide(&mut policy, emulate)?;
         Ok(Spec {
             policy_files: files,
             policy,

@@ -38,7 +38,10 @@ pub struct SandboxOptions {
 
 impl SandboxOptions {
     pub fn resolve(self) -> Result<Subject, Box<dyn std::error::Error>> {
-        Ok(Subject::Cofferdam { policy: Box::new(self.options.resolve()?), emulate: self.emulate })
+        let mut policy = self.options.resolve()?;
+        // The report says what this host lacks.
+        crate::provide::provide(&mut policy, self.emulate).unwrap_or_else(print::note);
+        Ok(Subject::Cofferdam { policy: Box::new(policy), emulate: self.emulate })
     }
 }
 

@@ -71,7 +71,8 @@ impl Case {
         // So that the trials share one cached boot.
         if self.tier.is_microvm() && !warmed.contains(&(self.tier.engine, self.uid)) {
             self.host(&format!(
-                "COFFERDAM_HOME={0} $RUN -q --workspace-mode none true; rm -r {0}/logs",
+                "COFFERDAM_HOME={0} $RUN -q --workspace-mode none true
+                export COFFERDAM_HOME={0}; $CD rm $($CREATE --workspace-mode none); rm -r {0}/logs",
                 store.display()
             ))
             .succeeds();

@@ -51,12 +51,21 @@ pub fn signs_commits(view: &View) -> bool {
 }
 
 /// The files to make inside. `base` is the image's own `/etc/gitconfig`. A tenant's sandbox has no `caller`.
-pub(crate) fn files(base: Option<Vec<u8>>, caller: Option<&View>) -> Vec<(&'static str, Vec<u8>)> {
+pub(crate) fn files(
+    base: Option<Vec<u8>>,
+    caller: Option<&View>,
+    is_copy: bool,
+) -> Vec<(&'static str, Vec<u8>)> {
     let (mut inside, mut files) = (base.as_deref().and_then(Config::parse).unwrap_or_default(), Vec::new());
     // So that a commit works where nothing else names an author.
     if base.is_none() {
         inside.set(&key("user", "name"), &[b"Cofferdam sandbox".into()]);
         inside.set(&key("user", "email"), &[b"sandbox@cofferdam.invalid".into()]);
+    }
+    // The index has the host's inodes and change times, and git would read every file again for those.
+    if is_copy {
+        inside.set(&key("core", "checkstat"), &[b"minimal".into()]);
+        inside.set(&key("core", "trustctime"), &[b"false".into()]);
     }
     if let Some((view, home)) = caller.and_then(|view| Some((view, view.caller_home.as_deref()?))) {
         let (directory, settings) = (directory(home), global(view, home).settings());

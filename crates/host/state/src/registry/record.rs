@@ -60,13 +60,6 @@ fn first_protocol() -> u32 {
 impl Record {
     pub const VERSION: u32 = 1;
 
-    /// Whether it has a share that is writable and not reviewed.
-    pub fn writes_to_host(&self) -> bool {
-        let Policy { workspace, files, .. } = &self.policy;
-        self.workspace.is_some() && workspace.mode == cofferdam_policy::WorkspaceMode::Write
-            || !files.write.is_empty()
-    }
-
     pub fn time_left(&self) -> std::time::Duration {
         self.expires.duration_since(SystemTime::now()).unwrap_or_default()
     }

@@ -49,9 +49,8 @@ impl Handle {
         }
     }
 
-    /// Stops it, and removes all that is kept of it. With `force` it is killed, so a microVM copies nothing back.
+    /// Stops it, and removes all that is kept of it. With `force` it is killed.
     pub fn remove(&self, force: bool) -> Result<Ended> {
-        let holds_copy = self.tier().copies_shares && self.record.writes_to_host() && self.is_alive()?;
         // The command that has the turn may be waiting for a sandbox that hangs.
         let early = match (force, self.is_delegated) {
             (true, _) => self.kill().map(|()| Ended::default())?,
@@ -70,12 +69,6 @@ impl Handle {
                 format!("{} {had} changes that were not applied, and they are gone", self.title())
             }),
         );
-        if force && holds_copy {
-            lines.push(format!(
-                "{} was killed, so what it wrote to shared paths was not copied back",
-                self.title()
-            ));
-        }
         self.folder.remove().map(|()| (status, lines))
     }
 

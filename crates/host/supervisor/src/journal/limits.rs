@@ -54,6 +54,10 @@ impl Journal {
         }
     }
 
+    pub fn has_hit(&self, hit: Hit) -> bool {
+        self.hits.contains(&hit)
+    }
+
     /// So that a later message names the time that the sandbox really had.
     pub fn extend_timeout(&mut self, by: std::time::Duration) {
         let total = self.limits.timeout.map(|timeout| format!("{}ms", (timeout.duration() + by).as_millis()));

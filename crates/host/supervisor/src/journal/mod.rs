@@ -227,7 +227,18 @@ impl Journal {
         self.warnings.push(line.into());
     }
 
-    /// Records a microVM's changes that were not applied. Any that is not for a protected path is a failure.
+    /// Says at once that a running microVM's file has given way to the host's.
+    pub fn tell_of_refusal(&mut self, path: &Path, refusal: &Refusal, kept: &Path) {
+        let line =
+            format!("{} changed on both sides; the sandbox's version is in {}", quoted(path), quoted(kept));
+        match refusal {
+            Refusal::Conflict if self.news.is_some() => self.tell(line),
+            Refusal::Conflict => self.notifier.notes.say(line),
+            Refusal::Protected | Refusal::Failed(_) => {}
+        }
+    }
+
+    /// Records a sandbox's changes that were not applied. Any that is not for a protected path is a failure.
     pub fn held_back(&mut self, report: Report, kept: &Path, workspace: Option<&Path>) {
         for (path, refusal) in &report.refused {
             let path = Path::new(path);

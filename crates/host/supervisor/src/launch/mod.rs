@@ -42,8 +42,8 @@ pub(crate) struct Launch {
     pub command: Command,
     pub rules: Vec<AlertRule>,
     pub observer: Option<Box<dyn Observer>>,
-    /// What could not be applied of the layers that earlier sandboxes left, and where that is kept.
-    recovered: Option<(cofferdam_gate::replay::Report, std::path::PathBuf)>,
+    /// For each sandbox that was killed here before the host had its changes: what could not be applied, and where that is kept.
+    recovered: Vec<Result<(cofferdam_gate::replay::Report, std::path::PathBuf)>>,
     /// What the rules will miss on this host.
     blind_spot: Option<&'static str>,
 }
@@ -66,7 +66,11 @@ impl Launch {
         let published = Published::open(&spec.policy.network.publish)?;
         let tier = cofferdam_tiers::choose(&spec)?;
         let (mut launch, feed) = Self::resolve(spec, state, streams, source.as_ref(), oversight)?;
-        launch.recovered = cofferdam_tiers::replay_pending(&launch.blueprint, &launch.guards)?;
+        launch.recovered = cofferdam_tiers::left_for(&launch.blueprint)
+            .into_iter()
+            .map(|left| launch.recover(left))
+            .collect();
+        launch.recovered.extend(cofferdam_tiers::replay_pending(&launch.blueprint, &launch.guards)?.map(Ok));
         if launch.guards.needs_layers(&launch.blueprint) {
             launch.guards.add_layers(&launch.blueprint)?;
         }
@@ -125,7 +129,7 @@ impl Launch {
                 command,
                 rules,
                 observer,
-                recovered: None,
+                recovered: Vec::new(),
                 blind_spot: None,
             },
             feed,
@@ -167,8 +171,8 @@ impl Launch {
         let blind_spot = coverage.check(&self.rules, self.blueprint.spec.policy.watch.decoys)?;
         // An observer may have taken a sensor, which says nothing of the host.
         self.blind_spot = blind_spot.filter(|_| self.observer.is_none());
-        let mut disks = watch_disks(&self.blueprint)?;
-        for held in self.guards.gated().filter(|_| !self.blueprint.tier.copies_shares) {
+        let mut disks = watch_disks(&self.blueprint, &guest)?;
+        for held in self.guards.gated() {
             disks.push(
                 DiskWatch::start(&held.store)
                     .step("watch the disk")?
@@ -183,7 +187,10 @@ impl Launch {
         {
             remove_unused(&old_layer);
         }
-        if let Some((report, kept)) = self.recovered.take() {
+        for recovered in self.recovered.drain(..) {
+            let Ok((report, kept)) = recovered.map_err(|failure| journal.warn(failure.to_string())) else {
+                continue;
+            };
             journal.warn("the changes of a sandbox that was killed here have now reached the host");
             journal.held_back(
                 cofferdam_gate::replay::Report { has_failures: false, ..report },
@@ -307,7 +314,7 @@ fn refuse_nesting() -> Result<()> {
     if std::env::var_os("COFFERDAM_SANDBOX").is_some() && rustix::thread::no_new_privs().unwrap_or(false) {
         let cause = "this is inside a Cofferdam sandbox already, which refuses new namespaces";
         return Err(Failure::new("start a sandbox", cause)
-            .remedy("run the command directly, or start the sandbox from outside"));
+            .remedy("run the command directly, or start this sandbox with `--isolation microvm --nested`"));
     }
     Ok(())
 }
@@ -315,7 +322,9 @@ fn refuse_nesting() -> Result<()> {
 pub(crate) fn coverage(guest: &Guest, blueprint: &Blueprint) -> Coverage {
     let (layers, is_guest) = (guest.jail.layers(), guest.virtualizer.is_some());
     Coverage {
-        syscalls: is_guest && blueprint.debugging() != Debugging::ExceptCalls
+        syscalls: is_guest
+            && blueprint.debugging() != Debugging::ExceptCalls
+            && !blueprint.spec.policy.nested
             || guest.jail.sensors.calls.is_some(),
         debugging: blueprint.debugging(),
         pids: if blueprint.tier.has_own_kernel {
@@ -328,13 +337,16 @@ pub(crate) fn coverage(guest: &Guest, blueprint: &Blueprint) -> Coverage {
     }
 }
 
-/// The host's paths that the sandbox writes to. A microVM writes only to its disk, whose size is fixed.
+/// The host's paths that the sandbox writes to.
 pub(crate) fn watch_disks(
-    Blueprint { view, layer, origin, tier, home, .. }: &Blueprint,
+    Blueprint { view, layer, origin, tier, home, spec, .. }: &Blueprint,
+    guest: &Guest,
 ) -> Result<Vec<DiskWatch>> {
-    if tier.copies_shares {
-        return Ok(Vec::new());
-    }
+    // A microVM enforces the limit itself, and its layer is a disk of a fixed size. This is for one that has been taken over.
+    let limit = spec.policy.limits.disk.unwrap_or(defaults::DISK).bytes();
+    let (slack, layer) = if tier.copies_shares { (limit, &None) } else { (0, layer) };
+    let spill =
+        guest.spill.iter().map(|spill| DiskWatch::start(&spill.path).map(DiskWatch::counting_all_later));
     let shares = view.shares.iter().filter(|(_, writable)| **writable).map(|(path, _)| path);
     // What a snapshot or an earlier start has put in the layer counts too.
     let layer = layer.iter().map(|path| {
@@ -346,6 +358,8 @@ pub(crate) fn watch_disks(
         .map(|path| DiskWatch::start(path))
         .chain(layer)
         .chain(home.iter().map(|home| DiskWatch::start(&home.path).map(DiskWatch::counting_all_later)))
+        .chain(spill)
+        .map(|watch| watch.map(|watch| watch.allowing(slack)))
         .collect::<std::io::Result<_>>()
         .step("watch the disk")
 }

@@ -324,6 +324,11 @@ impl Supervisor {
     fn on_tick(&mut self) {
         self.sense();
         self.journal.tick();
+        if let Some(mirror) = &mut self.guest.mirror {
+            for (path, refusal) in mirror.hear(Duration::ZERO) {
+                self.journal.tell_of_refusal(path.as_ref(), &refusal, &mirror.kept);
+            }
+        }
         if !std::mem::replace(&mut self.progress.has_idled, true) {
             cofferdam_sys::process::release_code();
         }

@@ -112,13 +112,9 @@ fn reopen_layer(Claim { folder, record, .. }: &Claim) -> Result<Origin> {
     let Some(layer) = folder.layer(record).filter(|_| may_hold_changes(folder, record)) else {
         return Ok(Origin::Fresh);
     };
-    if cofferdam_tiers::capabilities(record.policy.isolation).copies_shares {
-        let step = "start the sandbox again";
-        // What the host's files were when that disk was made is no longer known.
-        if !layer.join(DISK).exists() || record.writes_to_host() {
-            return Err(Failure::new(step, "its disk is gone, or holds a copy of a --write path")
-                .remedy(format!("run `cofferdam apply {}` first", record.title())));
-        }
+    if cofferdam_tiers::capabilities(record.policy.isolation).copies_shares && !layer.join(DISK).exists() {
+        return Err(Failure::new("start the sandbox again", "its disk is gone")
+            .remedy(format!("run `cofferdam apply {}` first", record.title())));
     }
     Ok(Origin::KeptLayer)
 }

@@ -39,8 +39,6 @@ use crate::supervise::Supervisor;
 struct Warden {
     supervisor: Supervisor,
     claim: Claim,
-    /// Whether what the sandbox writes outlasts it, on the host or for review.
-    keeps_changes: bool,
     phase: Phase,
     /// When the grace after SIGTERM ends, or the time for stopping in order.
     phase_deadline: Option<Instant>,
@@ -74,7 +72,6 @@ impl Warden {
         Self {
             questions,
             supervisor,
-            keeps_changes: view.reviews || view.has_writable_share(),
             claim,
             phase: Phase::Running,
             phase_deadline: None,

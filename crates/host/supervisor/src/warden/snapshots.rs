@@ -172,7 +172,7 @@ impl Warden {
         let (supervisor, coverage) = (&mut self.supervisor, coverage(&guest, blueprint));
         coverage.check(rules, blueprint.spec.policy.watch.decoys)?;
         let (disks, mut sensors) =
-            (watch_disks(blueprint)?, Sensors::take_from(&mut guest.jail, &blueprint.decoys, None)?);
+            (watch_disks(blueprint, &guest)?, Sensors::take_from(&mut guest.jail, &blueprint.decoys, None)?);
         let old_layer = self.claim.adopt_layer(blueprint.layer.as_deref())?;
 
         supervisor.hear_last();

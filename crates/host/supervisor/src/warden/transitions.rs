@@ -86,12 +86,10 @@ impl Warden {
     /// The guest is asked to finish only if it has changes or a command's output to send.
     fn finish(&mut self) -> Result<()> {
         self.supervisor.close_egress();
-        let has_changes = self.supervisor.guest.copy_back.is_some() && self.keeps_changes;
-        if has_changes || self.foreground.is_some() {
+        if self.supervisor.guest.has_changes() || self.foreground.is_some() {
             self.release()?;
             self.supervisor.tell(&Request::Finish);
         } else {
-            self.supervisor.guest.copy_back = None;
             self.supervisor.journal.command_ended(Ending::Exited(0));
             self.supervisor.progress.is_over = true;
         }

@@ -2,14 +2,14 @@
 
 use std::os::fd::AsFd;
 
-use cofferdam_blueprint::{Blueprint, Capabilities, Guards, OwnBinary, Spec, entries};
+use cofferdam_blueprint::{Blueprint, Capabilities, Guards, OwnBinary, Owning, Spec, entries};
 use cofferdam_jail::{Debugging, Entry, Filter, JailPlan, Kind, Launcher};
 use cofferdam_wire::{Channel, Result, Step};
 
 use crate::error::BootResult;
 use crate::guest::Guest;
 use crate::resources::{PATIENCE, resources};
-use crate::tier::{JailTemplate, Tier, restore_files};
+use crate::tier::{JailTemplate, Tier, restore_files, spill};
 
 pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     outer_process: "the workload",
@@ -21,6 +21,8 @@ pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     has_landlock: true,
     debugging: Debugging::Allowed,
     has_several_users: true,
+    owners: Owning::InJail,
+    can_nest: false,
     own_binary: OwnBinary::Absent,
 };
 
@@ -34,6 +36,7 @@ fn plan(blueprint: &Blueprint, guards: &Guards) -> JailPlan {
     let mut plan = JailPlan::closed(cofferdam_init::ROLE, Filter::Workload);
     (plan.uid, plan.gid) = (blueprint.account.uid, blueprint.account.gid);
     plan.manages_packages = plan.uid == 0;
+    plan.groups.clone_from(&blueprint.account.groups);
     plan.debugging = blueprint.debugging();
     plan.entries = entries(blueprint);
     guards.guard(&mut plan.entries, blueprint);
@@ -54,7 +57,7 @@ impl Tier for Container {
     fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> BootResult<Guest> {
         let (init, socket) = Channel::pair().step("make init's channel")?;
         let mut plan = plan(blueprint, guards);
-        let archive = restore_files(blueprint, &mut plan)?;
+        let (archive, spill) = (restore_files(blueprint, &mut plan)?, spill(&mut plan)?);
         let fds: Vec<_> = [socket.as_fd()].into_iter().chain(archive.as_ref().map(AsFd::as_fd)).collect();
         let jail = self.0.launch(plan, &fds)?;
         Ok(Guest {
@@ -63,6 +66,8 @@ impl Tier for Container {
             virtualizer: None,
             boot_time: PATIENCE,
             copy_back: None,
+            mirror: None,
+            spill,
             snapshotter: None,
             is_restored: false,
             is_warm: false,

@@ -9,7 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use cofferdam_blueprint::{
-    Blueprint, Capabilities, Guards, GuestFiles, HOSTNAME, OwnBinary, Program, Spec, entries, host_file,
+    Blueprint, Capabilities, Guards, GuestFiles, HOSTNAME, OwnBinary, Owning, Program, Spec, entries,
+    host_file,
 };
 use cofferdam_jail::{
     Access, Debugging, Ending, Enforce, Entry, Filter, JailPlan, Kind, Launcher, Resources,
@@ -25,7 +26,7 @@ use crate::guest::{Guest, Snapshotter, Virtualizer};
 use crate::program::{Given, Invocation, Running, guest_program, launch};
 use crate::resources::{Amounts, PATIENCE};
 use crate::shim;
-use crate::tier::{JailTemplate, Tier, restore_files};
+use crate::tier::{JailTemplate, Tier, restore_files, spill};
 
 pub(super) const ROOT: &str = "/rootfs";
 /// The name that runsc knows it by.
@@ -49,6 +50,8 @@ pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     debugging: Debugging::ExceptCalls,
     // Its files on the host have one owner.
     has_several_users: false,
+    owners: Owning::InGuest,
+    can_nest: false,
     own_binary: OwnBinary::InSandbox,
 };
 
@@ -208,7 +211,7 @@ impl Tier for Gvisor {
         let Prepared { mut plan, invocation, runsc, flags, program } = prepare(blueprint, guards)?;
         let (link, theirs) = UnixStream::pair().step("make the guest's channel")?;
         let (helper, socket) = invocation.has_helper.then(Checkpointer::channel).transpose()?.unzip();
-        let archive = restore_files(blueprint, &mut plan)?;
+        let (archive, spill) = (restore_files(blueprint, &mut plan)?, spill(&mut plan)?);
         let given = Given {
             input: Some(theirs.as_fd()),
             others: socket.iter().map(AsFd::as_fd).collect(),
@@ -219,9 +222,10 @@ impl Tier for Gvisor {
             fd: link.as_fd(),
             listens: false,
             is_cold: blueprint.origin.memory().is_none(),
+            mirror: None,
             changes: None,
         };
-        let (init, shim) = shim::start(blueprint, &jail, Vec::new(), &link)?;
+        let (init, shim) = shim::start(blueprint, &jail, Vec::new(), link)?;
         let snapshotter = helper.zip(checkpoint_directory(blueprint)).map(
             |(helper, out)| -> Result<Box<dyn Snapshotter>> {
                 let open = |(place, source): &(String, PathBuf)| {
@@ -255,6 +259,8 @@ impl Tier for Gvisor {
             virtualizer: Some(virtualizer),
             boot_time: PATIENCE,
             copy_back: None,
+            mirror: None,
+            spill,
             snapshotter: snapshotter.transpose()?,
             is_restored: blueprint.origin.memory().is_some(),
             is_warm: false,

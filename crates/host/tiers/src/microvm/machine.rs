@@ -36,6 +36,8 @@ pub(super) struct Machine {
     pub monitor: Monitor,
     pub image_disk: PathBuf,
     pub work_disk: PathBuf,
+    /// A machine that can be saved has none.
+    pub mirror_disk: Option<PathBuf>,
     pub audits_files: bool,
     /// Where Firecracker may write a snapshot, if it is ever to.
     pub saves_in: Option<PathBuf>,
@@ -50,12 +52,16 @@ pub(super) struct Started {
 
 impl Machine {
     fn plan(&self, init: Option<&[String]>, memory: Memory) -> Result<(JailPlan, Invocation)> {
-        let (mut plan, mut invocation) = self.monitor.plan(init, memory)?;
+        let (mut plan, mut invocation) = self.monitor.plan(init, memory, self.mirror_disk.is_some())?;
         plan.resources = super::resources(&self.spec);
-        plan.resources.file_bytes = self.work_disk.metadata().step("measure the guest's disk")?.len();
         plan.audits_files = self.audits_files;
         plan.entries.push(host_file(vmm::IMAGE_DISK, &self.image_disk, Access::Read)?);
-        plan.entries.push(host_file(vmm::WORK_DISK, &self.work_disk, Access::Write)?);
+        let mirror = self.mirror_disk.iter().map(|disk| (vmm::MIRROR_DISK, disk));
+        for (place, disk) in [(vmm::WORK_DISK, &self.work_disk)].into_iter().chain(mirror) {
+            let bytes = disk.metadata().step("measure the guest's disk")?.len();
+            plan.resources.file_bytes = plan.resources.file_bytes.max(bytes);
+            plan.entries.push(host_file(place, disk, Access::Write)?);
+        }
         if let Some(directory) = &self.saves_in {
             plan.resources.file_bytes = plan.resources.file_bytes.max(self.monitor.memory_mib << 20);
             for (place, part) in
@@ -81,7 +87,9 @@ impl Machine {
     ) -> Result<(JailPlan, Invocation)> {
         let ((files, init), initramfs) =
             (guest_program(self.monitor.link_kind())?, staging.join("initramfs"));
-        write_initramfs(kernel, &files, &initramfs).step("write the guest's initramfs")?;
+        let modules =
+            [Some(kernel.initramfs.clone()), self.spec.policy.nested.then(|| kernel.nested()).transpose()?];
+        write_initramfs(modules, &files, &initramfs).step("write the guest's initramfs")?;
         let (mut plan, invocation) = self.plan(Some(&init), memory)?;
         plan.entries.push(host_file(vmm::KERNEL, &kernel.image, Access::Read)?);
         plan.entries.push(host_file(vmm::INITRAMFS, &initramfs, Access::Read)?);
@@ -225,9 +233,15 @@ impl Snapshotter for Live {
 }
 
 /// The kernel's modules, and then this very binary as the guest's first process.
-fn write_initramfs(kernel: &Kernel, files: &[(String, PathBuf)], path: &Path) -> io::Result<()> {
+fn write_initramfs(
+    modules: [Option<PathBuf>; 2],
+    files: &[(String, PathBuf)],
+    path: &Path,
+) -> io::Result<()> {
     let mut out = BufWriter::new(File::create(path)?);
-    io::copy(&mut File::open(&kernel.initramfs)?, &mut out)?;
+    for archive in modules.into_iter().flatten() {
+        io::copy(&mut File::open(archive)?, &mut out)?;
+    }
     let mut archive = Cpio::new(out);
     archive.directory(".cofferdam")?;
     for (place, source) in files {

@@ -1,9 +1,13 @@
-//! The microVM tier: a VMM alone in a jail, whose guest has two disks, one channel, entropy and a console.
+//! The microVM tier: a VMM alone in a jail, whose guest has disks, one channel, entropy and a console.
 
 mod control;
-mod copy_back;
+pub(crate) mod copy_back;
 mod disks;
 mod machine;
+pub(crate) mod mirror;
+pub(crate) mod mirrors;
+mod needs;
+pub(crate) mod recover;
 mod vmm;
 mod warm;
 
@@ -11,7 +15,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use cofferdam_blueprint::{Blueprint, Capabilities, Guards, Origin, OwnBinary, Spec, entries};
+use cofferdam_blueprint::{Blueprint, Capabilities, Guards, Origin, OwnBinary, Owning, Spec, entries};
 use cofferdam_jail::{Access, Debugging, Enforce, Entry, Kind, Launcher, Limit, Resources};
 use cofferdam_kernel::Kernel;
 use cofferdam_policy::Vmm;
@@ -19,15 +23,16 @@ use cofferdam_state::snapshot::{FILES, sparse};
 use cofferdam_state::state_directory;
 use cofferdam_wire::{Failure, Result, Step};
 
-use self::copy_back::Changes;
-use self::disks::{Baseline, Staging};
+use self::copy_back::CopyBack;
+use self::disks::Staging;
 use self::machine::{Live, Machine, Started};
+use self::needs::check_host;
 use self::vmm::{Memory, Monitor};
 use self::warm::Template;
 use crate::error::{BootError, BootResult};
-use crate::guest::{COPY_BACK_TIME, Guest, Snapshotter, Virtualizer};
+use crate::guest::{Guest, Snapshotter, Virtualizer};
 use crate::program::Running;
-use crate::resources::Amounts;
+use crate::resources::{Amounts, COPY_BACK_TIME};
 use crate::shim;
 use crate::tier::{JailTemplate, Tier};
 
@@ -35,6 +40,8 @@ use crate::tier::{JailTemplate, Tier};
 const VMM_OVERHEAD_BYTES: u64 = 768 << 20;
 const VMM_THREADS: u64 = 256;
 const BOOT_TIME: Duration = Duration::from_secs(90);
+/// What each mirrored file adds to that.
+const FILE_TIME: Duration = Duration::from_millis(5);
 
 /// The workload's memory, and more for the guest's first process and its kernel, whose tables grow with the machine.
 fn machine_bytes(workload: u64) -> u64 {
@@ -51,6 +58,8 @@ pub(crate) const CAPABILITIES: Capabilities = Capabilities {
     has_landlock: true,
     debugging: Debugging::Allowed,
     has_several_users: true,
+    owners: Owning::OnDisk,
+    can_nest: true,
     own_binary: OwnBinary::InGuest,
 };
 
@@ -72,12 +81,11 @@ fn resources(spec: &Spec) -> Resources {
 }
 
 pub(crate) fn open(spec: &Spec) -> Result<Box<dyn Tier>> {
+    check_host(spec)?;
     if spec.policy.image.is_none() {
-        return Err(Failure::new("use the microvm tier", "a microVM needs an image")
-                .remedy("get one with `cofferdam image pull debian` or `cofferdam image import NAME PATH`, and pass --image"));
-    }
-    if !spec.emulate {
-        vmm::check_kvm()?;
+        return Err(Failure::new("use the microvm tier", "a microVM needs an image").remedy(
+            "get one with `cofferdam image pull debian` or `cofferdam image import NAME PATH`, and name it",
+        ));
     }
     Ok(Box::new(Microvm(Launcher::new(&resources(spec))?)))
 }
@@ -88,16 +96,17 @@ struct Prepared {
     /// What the guest puts over its image.
     inside: Vec<Entry>,
     staging: Staging,
-    baseline: Baseline,
+    mirror: Option<mirror::Prepared>,
 }
 
-fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
+/// Only a machine that `will_run` gets the shares' disk.
+fn prepare(blueprint: &Blueprint, guards: &Guards, will_run: bool) -> Result<Prepared> {
     let (spec, amounts) = (&blueprint.spec, Amounts::of(&blueprint.spec));
-    let monitor = Monitor::choose(spec, &blueprint.view, machine_bytes(amounts.memory) >> 20)?;
+    let monitor = Monitor::choose(spec, &blueprint.view.untrusted, machine_bytes(amounts.memory) >> 20)?;
     if let Some(snapshot) = blueprint.origin.memory() {
         snapshot.check_engine(&monitor.engine()?)?;
     }
-    // The guest puts a layer of its own over the image, and over each share that it may write.
+    // The guest puts a layer of its own over the image, and over each share that is under review.
     let in_guest = |Entry { path, kind }| match kind {
         Kind::Image(_) => None,
         Kind::Layered(cofferdam_jail::Layered { source, .. }) => {
@@ -107,11 +116,16 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
     };
     let inside: Vec<_> = entries(blueprint).into_iter().filter_map(in_guest).collect();
 
-    let (staging, image_disk) =
-        (Staging::new(&cofferdam_wire::random_hex(6)?)?, disks::image_disk(blueprint)?);
+    let (staging, image_disk) = (Staging::new()?, disks::image_disk(blueprint)?);
     let work_disk = blueprint.layer.as_ref().unwrap_or(&staging.path).join(cofferdam_state::registry::DISK);
-    let baseline = match &blueprint.origin {
-        Origin::Fresh => disks::work_disk(blueprint, guards, &inside, &work_disk, amounts.disk)?,
+    match &blueprint.origin {
+        Origin::Fresh => disks::work_disk(
+            blueprint,
+            guards,
+            (&inside, &mirror::shares(blueprint)),
+            &work_disk,
+            amounts.disk,
+        )?,
         Origin::Snapshot(snapshot) => {
             let saved = snapshot.part(FILES)?;
             // The guest refuses a disk that is shorter than its filesystem, as one that is salvaged may be.
@@ -120,9 +134,15 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
                 disk.set_len(bytes.max(snapshot.recorded_bytes(FILES)))
             };
             File::create_new(&work_disk).and_then(copy).step("copy the snapshot's disk")?;
-            Baseline::default()
         }
-        Origin::KeptLayer => Baseline::default(),
+        Origin::KeptLayer => {}
+    }
+    let mirror = if will_run { mirror::Prepared::new(blueprint, guards)? } else { None };
+    // With a blank disk in its place, a machine that has no share starts from the same cached boot.
+    let mirror_disk = match &mirror {
+        _ if blueprint.check_snapshots().is_ok() => None,
+        Some(mirror) => Some(mirror.disk()),
+        None => Some(staging.blank_disk()?),
     };
     let saves_in = blueprint.layer.clone().filter(|_| blueprint.check_snapshots().is_ok());
     let machine = Machine {
@@ -130,10 +150,11 @@ fn prepare(blueprint: &Blueprint, guards: &Guards) -> Result<Prepared> {
         monitor,
         image_disk,
         work_disk,
+        mirror_disk,
         audits_files: blueprint.audits_files,
         saves_in,
     };
-    Ok(Prepared { machine, inside, staging, baseline })
+    Ok(Prepared { machine, inside, staging, mirror })
 }
 
 fn kernel() -> Result<Kernel> {
@@ -145,7 +166,7 @@ fn start_fresh(launcher: Launcher, machine: &Machine, staging: &Staging) -> Boot
     let (kernel, mut launcher) = (kernel()?, Some(launcher));
     let mut launcher = || launcher.take().map_or_else(|| machine.launcher(), Ok);
     if !machine.spec.is_cold && !machine.spec.is_weakened() {
-        let warm = Template::get(machine, &kernel, &staging.path).and_then(|template| {
+        let warm = Template::get(machine, &kernel, staging).and_then(|template| {
             machine.restore(launcher()?, &template.path).inspect_err(|_| template.discard())
         });
         match warm.map_err(BootError::into_parts) {
@@ -162,7 +183,7 @@ fn start_fresh(launcher: Launcher, machine: &Machine, staging: &Staging) -> Boot
 
 impl Tier for Microvm {
     fn jail_template(&self, blueprint: &Blueprint, guards: &Guards) -> Result<JailTemplate> {
-        let Prepared { machine, staging, .. } = prepare(blueprint, guards)?;
+        let Prepared { machine, staging, .. } = prepare(blueprint, guards, false)?;
         let (plan, invocation) = machine.plan_boot(&kernel()?, &staging.path, Memory::Anonymous)?;
         Ok(JailTemplate {
             plan,
@@ -173,24 +194,28 @@ impl Tier for Microvm {
     }
 
     fn boot(self: Box<Self>, blueprint: &Blueprint, guards: &Guards) -> BootResult<Guest> {
-        let Prepared { machine, inside, staging, baseline } = prepare(blueprint, guards)?;
+        let Prepared { machine, inside, staging, mirror } = prepare(blueprint, guards, true)?;
         let (Started { running: Running { jail, console, .. }, link, control }, is_warm) =
             match blueprint.origin.memory() {
                 Some(snapshot) => (machine.restore(self.0, &snapshot.path)?, false),
                 None => start_fresh(self.0, &machine, &staging)?,
             };
         let disk_bytes = machine.work_disk.metadata().step("measure the guest's disk")?.len();
-        let directory = blueprint.layer.as_ref().unwrap_or(&staging.path);
-        let copy_back = Changes::new(directory, baseline)?;
+        let copy_back =
+            blueprint.layer.as_deref().filter(|_| blueprint.view.reviews).map(CopyBack::new).transpose()?;
         // The jail's mounts keep the files for as long as it lives.
         drop(staging);
+        let files = mirror.as_ref().map_or(0, |mirror| mirror.files.try_into().unwrap_or(u32::MAX));
+        let setup = mirror.as_ref().map(|mirror| mirror.setup(blueprint));
+        let (mirror, stream) = mirror.map(|mirror| mirror.start(blueprint, guards)).transpose()?.unzip();
         let link = shim::Link {
             fd: link.as_fd(),
             listens: machine.monitor.vmm == Vmm::Firecracker,
             is_cold: !is_warm && blueprint.origin.memory().is_none(),
-            changes: Some((copy_back.as_fd(), 2 * disk_bytes)),
+            mirror: stream.zip(setup),
+            changes: copy_back.as_ref().map(|copy_back| (copy_back.as_fd(), 2 * disk_bytes)),
         };
-        let (init, shim) = shim::start(blueprint, &jail, inside, &link)?;
+        let (init, shim) = shim::start(blueprint, &jail, inside, link)?;
         let virtualizer =
             Virtualizer { shim, console, name: machine::NAME, own_breach: machine.monitor.own_breach() };
         let engine = machine.saves_in.as_ref().map(|_| machine.monitor.engine()).transpose()?;
@@ -200,8 +225,10 @@ impl Tier for Microvm {
             init,
             jail,
             virtualizer: Some(virtualizer),
-            boot_time: BOOT_TIME,
-            copy_back: Some(Box::new(copy_back)),
+            boot_time: BOOT_TIME + FILE_TIME * files,
+            copy_back,
+            mirror,
+            spill: None,
             snapshotter,
             is_restored: blueprint.origin.memory().is_some(),
             is_warm,

@@ -1,9 +1,9 @@
 //! The two VMMs: what each needs in its jail, and how it is told the same machine.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use cofferdam_blueprint::{Program, Spec, View, host_file};
+use cofferdam_blueprint::{Program, Spec, host_file};
 use cofferdam_jail::{Access, Ending, Entry, Filter, JailPlan, Kind};
 use cofferdam_policy::Vmm;
 use cofferdam_relay::{ON_SERIAL, ON_VSOCK, VSOCK_PORT};
@@ -17,6 +17,7 @@ pub(super) const KERNEL: &str = "/guest/kernel";
 pub(super) const INITRAMFS: &str = "/guest/initramfs";
 pub(super) const IMAGE_DISK: &str = "/guest/image";
 pub(super) const WORK_DISK: &str = "/guest/work";
+pub(super) const MIRROR_DISK: &str = "/guest/shares";
 /// The files of a snapshot that Firecracker restores, and of one that it writes.
 pub(super) const SAVED: [&str; 2] = ["/guest/state", "/guest/memory"];
 pub(super) const SAVING: [&str; 2] = ["/guest/new-state", "/guest/new-memory"];
@@ -81,31 +82,34 @@ pub(super) fn check_kvm() -> Result<()> {
 }
 
 impl Monitor {
-    pub fn choose(spec: &Spec, view: &View, memory_mib: u64) -> Result<Self> {
+    /// The inner error names what is not on `PATH`.
+    pub fn find(
+        spec: &Spec,
+        untrusted: &[PathBuf],
+    ) -> Result<std::result::Result<(Vmm, Program), &'static str>> {
+        let find =
+            |vmm| Some((vmm, Program::find(if vmm == Vmm::Qemu { QEMU } else { "firecracker" }, untrusted)?));
+        Ok(match (spec.policy.vmm, spec.emulate) {
+            (Some(Vmm::Firecracker), true) => {
+                return Err(Failure::new("emulate", "Firecracker needs KVM").remedy("pass `--vmm qemu`"));
+            }
+            (Some(Vmm::Firecracker), false) => find(Vmm::Firecracker).ok_or("firecracker"),
+            (Some(Vmm::Qemu), _) | (None, true) => find(Vmm::Qemu).ok_or(QEMU),
+            (None, false) => {
+                find(Vmm::Firecracker).or_else(|| find(Vmm::Qemu)).ok_or("firecracker or qemu-system-x86_64")
+            }
+        })
+    }
+
+    pub fn choose(spec: &Spec, untrusted: &[PathBuf], memory_mib: u64) -> Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
         let cpus =
             spec.policy.limits.cpus.map_or(cores, |cpus| cpus.thousandths().div_ceil(1000)).min(MAX_CPUS);
         // With several CPUs, emulation can panic a guest while its kernel patches its own code.
         let cpus = if spec.emulate { 1 } else { cpus };
-        let find = |vmm| {
-            let program =
-                Program::find(if vmm == Vmm::Qemu { QEMU } else { "firecracker" }, &view.untrusted)?;
-            Some(Self { vmm, program, emulates: spec.emulate, memory_mib, cpus })
-        };
-        let (found, missing) = match (spec.policy.vmm, spec.emulate) {
-            (Some(Vmm::Firecracker), true) => {
-                return Err(Failure::new("emulate", "Firecracker needs KVM").remedy("pass `--vmm qemu`"));
-            }
-            (Some(Vmm::Firecracker), false) => (find(Vmm::Firecracker), "firecracker"),
-            (Some(Vmm::Qemu), _) | (None, true) => (find(Vmm::Qemu), QEMU),
-            (None, false) => {
-                (find(Vmm::Firecracker).or_else(|| find(Vmm::Qemu)), "firecracker or qemu-system-x86_64")
-            }
-        };
-        found.ok_or_else(|| {
-            Failure::new("find a VMM", format_args!("no {missing} is on PATH"))
-                .remedy("install one, as with `apt install qemu-system-x86`")
-        })
+        let (vmm, program) = Self::find(spec, untrusted)?
+            .map_err(|name| Failure::new("find a VMM", format_args!("PATH has no {name}")))?;
+        Ok(Self { vmm, program, emulates: spec.emulate, memory_mib, cpus })
     }
 
     /// Firecracker catches the signal, and exits with a status that it keeps for that.
@@ -138,9 +142,17 @@ impl Monitor {
 
     /// The jail, less the guest's own files, and the command line. With no `init`, which is the first process and
     /// its arguments, the VMM waits for a saved state.
-    pub fn plan(&self, init: Option<&[String]>, memory: Memory) -> Result<(JailPlan, Invocation)> {
-        let (mut plan, invocation) =
-            if self.vmm == Vmm::Qemu { self.qemu(init, memory) } else { self.firecracker(init) }?;
+    pub fn plan(
+        &self,
+        init: Option<&[String]>,
+        memory: Memory,
+        mirrors: bool,
+    ) -> Result<(JailPlan, Invocation)> {
+        let (mut plan, invocation) = if self.vmm == Vmm::Qemu {
+            self.qemu(init, memory, mirrors)
+        } else {
+            self.firecracker(init, mirrors)
+        }?;
         if !self.emulates {
             plan.entries.push(host_file(KVM, KVM.as_ref(), Access::Device)?);
             plan.host_group =
@@ -160,7 +172,7 @@ impl Monitor {
         format!("{words} rdinit={} -- {}", init[0], init[1..].join(" "))
     }
 
-    fn qemu(&self, init: Option<&[String]>, memory: Memory) -> Result<(JailPlan, Invocation)> {
+    fn qemu(&self, init: Option<&[String]>, memory: Memory, mirrors: bool) -> Result<(JailPlan, Invocation)> {
         let mut plan = crate::program::plan(&self.program, "qemu", Filter::Qemu)?;
         let prefix = self.program.path.ancestors().nth(2).unwrap_or(Path::new("/usr"));
         let mut add = |inside: &str, name: &str, directories: &[&str]| {
@@ -186,7 +198,7 @@ impl Monitor {
             Memory::CopyOnWrite => "file,mem-path=/given,share=off",
             Memory::Shared => "file,mem-path=/given,share=on",
         };
-        let words = format!(
+        let mut words = format!(
             "/bin/qemu -nodefaults -no-user-config -display none -no-reboot -nic none -L /firmware \
              -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
              -M microvm,rtc=on,usb=off,memory-backend=ram {accelerator} -smp {cpus} -m {memory_mib}M \
@@ -198,6 +210,12 @@ impl Monitor {
              -drive if=none,id=work,format=raw,file.locking=off,file.drop-cache=off,werror=report,file={WORK_DISK} -device virtio-blk-device,drive=work \
              -device virtio-rng-device"
         );
+        if mirrors {
+            words += &format!(
+                " -drive if=none,id=shares,format=raw,file.locking=off,file.drop-cache=off,werror=report,file={MIRROR_DISK} \
+                 -device virtio-blk-device,drive=shares"
+            );
+        }
         let start = match init {
             Some(init) => ["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &self.command_line(init, "t")]
                 .map(Into::into)
@@ -215,16 +233,21 @@ impl Monitor {
         ))
     }
 
-    fn firecracker(&self, init: Option<&[String]>) -> Result<(JailPlan, Invocation)> {
+    fn firecracker(&self, init: Option<&[String]>, mirrors: bool) -> Result<(JailPlan, Invocation)> {
         let mut plan = crate::program::plan(&self.program, "firecracker", Filter::Firecracker)?;
         plan.entries.push(Entry::new("/run", Kind::Scratch { mode: 0o700 }));
         let mut arguments = vec!["/bin/firecracker", "--level", "Warning", "--api-sock", API];
         if let Some(init) = init {
             let drive = |id, path, read_only| json!({ "drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only, "cache_type": "Writeback" });
+            let drives = [
+                drive("image", IMAGE_DISK, true),
+                drive("work", WORK_DISK, false),
+                drive("shares", MIRROR_DISK, false),
+            ];
             let configuration = json!({
                 "boot-source": { "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": self.command_line(init, "k") },
                 "machine-config": { "vcpu_count": self.cpus, "mem_size_mib": self.memory_mib },
-                "drives": [drive("image", IMAGE_DISK, true), drive("work", WORK_DISK, false)],
+                "drives": drives[..2 + usize::from(mirrors)],
                 "vsock": { "guest_cid": 3, "uds_path": VSOCK },
                 "entropy": {},
             });

@@ -17,6 +17,7 @@ use cofferdam_wire::init::Event;
 use cofferdam_wire::{Failure, Result, Step};
 
 use super::BOOT_TIME;
+use super::disks::Staging;
 use super::machine::{Machine, PARTS};
 use super::vmm::Memory;
 use crate::error::BootResult;
@@ -24,7 +25,7 @@ use crate::shim;
 
 /// This bounds how long machines share one layout of their kernel's memory.
 const MAX_AGE: Duration = Duration::from_hours(24);
-const MAX_TEMPLATES: usize = 4;
+const MAX_TEMPLATES: usize = 6;
 
 /// It is not removed while this lives.
 pub(super) struct Template {
@@ -34,7 +35,7 @@ pub(super) struct Template {
 
 impl Template {
     /// Builds it if there is none, or only a stale one.
-    pub fn get(machine: &Machine, kernel: &Kernel, staging: &Path) -> BootResult<Self> {
+    pub fn get(machine: &Machine, kernel: &Kernel, staging: &Staging) -> BootResult<Self> {
         let (parent, name) = (state_directory("warm")?, key(machine, kernel)?);
         let path = parent.join(&name);
         if let Some(template) = Self::open(&path) {
@@ -75,9 +76,10 @@ fn sound_since(path: &Path) -> Option<SystemTime> {
     PARTS.iter().all(is_untouched).then_some(manifest.created)
 }
 
-fn key(Machine { monitor, spec, .. }: &Machine, kernel: &Kernel) -> Result<String> {
+fn key(Machine { monitor, spec, mirror_disk, .. }: &Machine, kernel: &Kernel) -> Result<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let mut text = format!("{boot} {} {:?}", monitor.shape(), spec.tenant);
+    let mut text =
+        format!("{boot} {} {:?}", monitor.shape(), (&spec.tenant, spec.policy.nested, mirror_disk.is_some()));
     for path in [&Program::own()?.path, &monitor.program.path, &kernel.image, &kernel.initramfs] {
         let file = path.metadata().step(format_args!("find {}", path.display()))?;
         text +=
@@ -95,10 +97,10 @@ fn prune(parent: &Path) {
     stale.for_each(|(_, (_, path))| remove_unused(path));
 }
 
-fn build(machine: &Machine, kernel: &Kernel, staging: &Path, mut draft: Draft) -> BootResult<Draft> {
-    let blank = staging.join("blank");
-    File::create(&blank).and_then(|disk| disk.set_len(1 << 20)).step("make a blank disk")?;
+fn build(machine: &Machine, kernel: &Kernel, staging: &Staging, mut draft: Draft) -> BootResult<Draft> {
+    let (blank, staging) = (staging.blank_disk()?, &staging.path);
     let machine = Machine {
+        mirror_disk: machine.mirror_disk.as_ref().map(|_| blank.clone()),
         image_disk: blank.clone(),
         work_disk: blank,
         saves_in: Some(staging.into()),
@@ -111,9 +113,14 @@ fn build(machine: &Machine, kernel: &Kernel, staging: &Path, mut draft: Draft) -
         memory.as_ref(),
     )?;
     let mut save = || {
-        let link =
-            shim::Link { fd: started.link.as_fd(), listens: memory.is_none(), is_cold: true, changes: None };
-        let ((channel, _shim), step) = (shim::launch(None, &link)?, "boot the machine");
+        let link = shim::Link {
+            fd: started.link.as_fd(),
+            listens: memory.is_none(),
+            is_cold: true,
+            mirror: None,
+            changes: None,
+        };
+        let ((channel, _shim), step) = (shim::launch(None, link)?, "boot the machine");
         let [spoke, _] = cofferdam_sys::wait::readable(
             [Some(channel.as_fd()), Some(started.running.jail.as_fd())],
             Some(BOOT_TIME),
