@@ -37,6 +37,8 @@ pub struct JailPlan {
     /// An empty directory of the host's for the layer over an image, in place of memory.
     pub spill: Option<OsString>,
     pub gating: Gating,
+    /// It has a gate even if that has nothing to guard.
+    pub needs_gate: bool,
     pub resources: Resources,
     /// The owner hears of refused calls, and answers each.
     pub reports_calls: bool,
@@ -92,6 +94,7 @@ impl JailPlan {
             network: Network::Loopback,
             entries: Vec::new(),
             gating: Gating::default(),
+            needs_gate: false,
             resources: Resources::default(),
             reports_calls: false,
             shows_calls: false,
@@ -144,7 +147,9 @@ impl Kind {
 impl JailPlan {
     /// A self-test's trial that goes without one of these layers has nothing for a gate to stand on.
     pub(crate) fn has_gate(&self) -> bool {
-        (self.gated().next().is_some() || self.gating.is_any()) && self.has("mounts") && self.has("seccomp")
+        (self.needs_gate || self.gated().next().is_some() || self.gating.is_any())
+            && self.has("mounts")
+            && self.has("seccomp")
     }
 
     /// Whether the gate, and not the owner, gets the jail's calls first.

@@ -204,6 +204,12 @@ pub fn unshare_mounts() -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?)
 }
 
+/// Gives the calling thread a working directory and a umask of its own.
+pub fn unshare_directories() -> io::Result<()> {
+    // SAFETY: as in `unshare_cgroup`, CLONE_FILES is not passed.
+    Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?)
+}
+
 /// Signals every other process of the pid namespace. Only its process 1 may call this.
 pub fn signal_all_others(signal: rustix::process::Signal) -> io::Result<()> {
     if !rustix::process::getpid().is_init() {

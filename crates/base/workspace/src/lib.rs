@@ -4,6 +4,7 @@
 
 mod git;
 pub mod git_config;
+pub mod git_credential;
 pub mod names;
 mod resolve;
 mod survey;

@@ -1,4 +1,4 @@
-//! gVisor and microVMs: the jail around the VMM, and a microVM's copy of the workspace.
+//! gVisor and microVMs: the jail around the VMM, and what a microVM cannot change.
 
 use std::fs;
 
@@ -15,9 +15,7 @@ crate::cases![
     root_cannot_set_the_guests_kernel[Microvm, Shell],
     the_machine_has_room_for_the_memory_limit[Microvm],
     the_first_process_refuses_to_run_on_a_host[Container, UserCaller],
-    changes_come_back[Microvm, Shell],
     protected_paths_are_held_back[Microvm],
-    a_host_edit_wins_and_the_guests_is_kept[Microvm, Shell],
     shares_keep_their_shape[Microvm],
     changes_survive_a_timeout[Microvm],
     a_dead_guest_is_a_failure[Guest, Shell],
@@ -33,7 +31,7 @@ fn files_of(pid: u32) -> Vec<String> {
 
 fn the_vmm_and_the_shim_are_jailed(case: &Case) {
     let child = case.start("--env SECRET=hunter2", "echo ready; read line");
-    let [vmm, shim] = jails(child.id())[..] else { panic!("expected two jails") };
+    let [vmm, .., shim] = jails(child.id())[..] else { panic!("expected two jails") };
     for pid in [vmm, shim] {
         // runsc executes itself again in a user namespace of its own, beneath the jail's.
         assert_jailed(case, pid, &[], pid == shim || case.tier.is_microvm());
@@ -103,7 +101,7 @@ fn the_vmms_jail_is_an_empty_room(case: &Case) {
 fn the_guest_has_only_the_listed_devices(case: &Case) {
     let script = "grep -o 'virtio[0-9]*$' /proc/interrupts | wc -l; grep -c vd /proc/partitions; tail -n +3 /proc/net/dev | cut -d: -f1
         grep -E '^(Seccomp|NoNewPrivs|CapEff):' /proc/self/status | cut -f2";
-    case.sh("", script).prints("4\n2\n    lo\n0000000000000000\n1\n2");
+    case.sh("", script).prints("5\n3\n    lo\n0000000000000000\n1\n2");
 }
 
 fn root_cannot_set_the_guests_kernel(case: &Case) {
@@ -126,19 +124,6 @@ fn the_first_process_refuses_to_run_on_a_host(case: &Case) {
         .says("not a machine's first process");
 }
 
-fn changes_come_back(case: &Case) {
-    let content = "mkdir -p a/b gone/deep same; seq 9 > a/b/f; echo 1 > gone/deep/f; echo 2 > edit; echo 3 > same/f; echo 4 > mode";
-    let edits = r#"mv a z; rm -r gone; echo more >> edit; chmod 700 mode; ln -s z link; mkdir -m 711 dark
-        seq 200000 > dark/big; printf '\0\377' > "$(printf 'odd \377')""#;
-    case.host(&format!("{content}; cp -a . ../direct; cd ../direct; {edits}")).succeeds();
-    let untouched = case.host("stat -c %i:%z same/f").out;
-    case.sh("", &format!("{edits}; cp /bin/busybox setuid; chmod 4755 setuid; mkfifo pipe")).succeeds();
-    case.host("stat -c %a setuid; rm setuid").prints("755");
-    let listing = r"find . -printf '%p %y %m %u %l\n' -type f -exec cksum {} \; | sort";
-    assert_eq!(case.host(listing).out, case.host(&format!("cd ../direct; {listing}")).out);
-    assert_eq!(case.host("stat -c %i:%z same/f").out, untouched);
-}
-
 fn protected_paths_are_held_back(case: &Case) {
     case.host("git init -q; git init -q swapped; echo secret > .env").succeeds();
     let listing = "cat .env; ls .git/hooks; find swapped -type l";
@@ -150,15 +135,6 @@ fn protected_paths_are_held_back(case: &Case) {
     assert!(case.has("plain") && case.has("fresh/.git/config"));
     ran.says("held back .env: it is read-only or hidden").says("are held: .git/hooks, swapped/.git;");
     case.host("git remote").prints("origin");
-}
-
-fn a_host_edit_wins_and_the_guests_is_kept(case: &Case) {
-    case.write("both", "old");
-    let child = case.start("", "echo ready; cat; echo guest | tee both > other");
-    case.write("both", "host");
-    let ran = child.finish().exits(122).says("held back both: it changed on the host too");
-    let kept = ran.err.lines().find_map(|line| line.split_once(" are in ")).unwrap().1;
-    case.host(&format!("cat both other {kept}$PWD/both")).prints("hostguest\nguest");
 }
 
 fn shares_keep_their_shape(case: &Case) {
@@ -174,7 +150,7 @@ fn changes_survive_a_timeout(case: &Case) {
 }
 
 fn a_dead_guest_is_a_failure(case: &Case) {
-    for jail in [0, 1] {
+    for jail in 0..2 + usize::from(case.tier.is_microvm()) {
         let child = case.start("", "echo ready; sleep 600");
         kill(jails(child.id())[jail], Signal::KILL);
         child.finish().exits(122);
@@ -183,10 +159,10 @@ fn a_dead_guest_is_a_failure(case: &Case) {
 }
 
 fn a_hung_guest_is_a_failure(case: &Case) {
-    let child = case.start("", "touch made; echo ready; sleep 600");
+    let child = case.start("", "touch made; sync; echo ready; sleep 600");
     kill(jails(child.id())[0], Signal::STOP);
-    child.finish().exits(122).says("the guest has been silent").says("the host's files are as they were");
-    assert!(!case.has("made"));
+    child.finish().exits(122).says("the guest has been silent");
+    assert!(case.has("made"));
 }
 
 fn a_guest_that_panics_shows_its_console(case: &Case) {

@@ -1,23 +1,22 @@
-//! The image store: importing, pulling, and what a hostile or damaged image cannot do.
+//! The image store: importing, and what a hostile or damaged image cannot do.
 
 use std::fs;
 use std::io::Write;
-use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 
 use cofferdam_image::Store;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Case, Finish, Pty, Ran, children, eventually, kill, status_field, unused_address};
+use crate::support::{Case, Finish, Ran, children, eventually, kill, status_field};
 
 crate::cases![
     a_directory_and_its_archives_give_one_image[Container],
     layouts_and_saved_images_give_one_image[Container],
     awkward_entries_give_the_expected_tree[Container],
-    owners_set_id_bits_and_devices_are_dropped[Container],
+    the_host_gets_no_owner_set_id_bit_or_device[Container],
     links_lead_no_layer_out_of_the_tree[Container],
     links_lead_no_import_out_of_a_layout[Container],
     differing_sizes_are_refused[Container],
@@ -27,41 +26,34 @@ crate::cases![
     a_killed_import_is_swept_and_a_live_one_is_not[Container],
     imports_and_removals_may_race[Container],
     a_tree_in_use_survives_removal[Container],
-    pull_chooses_the_platform[Container],
-    pull_takes_an_empty_docker_config_as_none[Container],
-    pull_verifies_every_digest[Container],
-    pull_logs_in_with_a_password[Container],
-    pull_logs_in_with_a_token_that_redirects_do_not_get[Container],
-    pull_verifies_the_certificate[Container],
-    a_terminal_shows_progress[Container],
 ];
 
 /// Python, with the functions of `programs/images.py`.
-fn python(case: &Case, script: &str) -> Command {
+pub fn python(case: &Case, script: &str) -> Command {
     let mut command = case.command(&[], "python3");
     command.args(["-c", &format!("{}\n{script}", include_str!("programs/images.py"))]);
     command
 }
 
 #[track_caller]
-fn make(case: &Case, script: &str) -> String {
+pub fn make(case: &Case, script: &str) -> String {
     python(case, script).finish().succeeds().out
 }
 
-fn command(case: &Case, words: &str) -> Command {
+pub fn command(case: &Case, words: &str) -> Command {
     let mut command = case.command(&[], &case.binary);
     command.arg("image").args(words.split(' '));
     command
 }
 
 #[track_caller]
-fn image(case: &Case, words: &str) -> Ran {
+pub fn image(case: &Case, words: &str) -> Ran {
     command(case, words).finish()
 }
 
 /// Imports or pulls, and returns the report.
 #[track_caller]
-fn add(case: &Case, words: &str) -> Value {
+pub fn add(case: &Case, words: &str) -> Value {
     serde_json::from_str(&image(case, &format!("{words} --json")).succeeds().out).unwrap()
 }
 
@@ -69,23 +61,23 @@ fn store(case: &Case) -> PathBuf {
     case.home.join(".local/state/cofferdam/images")
 }
 
-fn count(case: &Case, directory: &str) -> usize {
+pub fn count(case: &Case, directory: &str) -> usize {
     store(case).join(directory).read_dir().map_or(0, Iterator::count)
 }
 
-fn root(case: &Case, name: &str) -> PathBuf {
+pub fn root(case: &Case, name: &str) -> PathBuf {
     Store::open(&store(case)).unwrap().get(name).unwrap().root
 }
 
 /// Runs a script in an image's tree, on the host.
 #[track_caller]
-fn within(case: &Case, name: &str, script: &str) -> Ran {
+pub fn within(case: &Case, name: &str, script: &str) -> Ran {
     case.host(&format!("cd {}; {script}", root(case, name).display()))
 }
 
 /// The command fails with this message, and leaves the store as it was.
 #[track_caller]
-fn refused(case: &Case, words: &str, message: &str) {
+pub fn refused(case: &Case, words: &str, message: &str) {
     let state = || (image(case, "ls --json").succeeds().out, count(case, "trees"), count(case, "work"));
     let before = state();
     image(case, words).exits(125).says(message);
@@ -95,7 +87,7 @@ fn refused(case: &Case, words: &str, message: &str) {
 fn a_directory_and_its_archives_give_one_image(case: &Case) {
     case.host(
         "mkdir -p tree/etc; echo text > tree/etc/file; ln tree/etc/file tree/hard; ln -s /etc//file tree/soft
-        mkfifo tree/fifo; tar --format=posix -C tree -cf plain .; gzip < plain > gzip; zstd < plain > zstd",
+        mkfifo tree/fifo; tar --owner 0 --group 0 --format=posix -C tree -cf plain .; gzip < plain > gzip; zstd < plain > zstd",
     )
     .succeeds();
     let digests = ["tree", "plain", "gzip", "zstd"]
@@ -146,7 +138,7 @@ fn awkward_entries_give_the_expected_tree(case: &Case) {
     }
 }
 
-fn owners_set_id_bits_and_devices_are_dropped(case: &Case) {
+fn the_host_gets_no_owner_set_id_bit_or_device(case: &Case) {
     make(
         case,
         "write('layer', tar(entry('set-id', mode=0o6751, pax_headers={'SCHILY.xattr.user.a': 'b'}), \
@@ -313,140 +305,4 @@ fn a_tree_in_use_survives_removal(case: &Case) {
     drop(held);
     add(case, "import one new");
     assert!(!file.exists());
-}
-
-/// A process that listens on loopback until this is dropped.
-struct Server(Child);
-
-impl Server {
-    fn start(command: &mut Command, address: Ipv4Addr, port: u16) -> Self {
-        let server = Self(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-        eventually("the server to listen", || TcpStream::connect((address, port)).ok());
-        server
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-/// Debian's registry, on port 5000. `settings` follows the address in the `http` section.
-fn serve(case: &Case, address: Ipv4Addr, settings: &str) -> Server {
-    let storage = format!("storage:\n  filesystem:\n    rootdirectory: {}/data", case.workspace.display());
-    case.write(
-        "registry.yml",
-        &format!("version: 0.1\n{storage}\nhttp:\n  addr: {address}:5000\n{settings}"),
-    );
-    Server::start(case.command(&[], "docker-registry").args(["serve", "registry.yml"]), address, 5000)
-}
-
-/// A registry that holds `app`, for two platforms.
-fn registry(case: &Case, settings: &str) -> (Server, Ipv4Addr) {
-    let address = unused_address();
-    let server = serve(case, address, settings);
-    make(case, &format!("push('http://{address}:5000', two_platforms())"));
-    (server, address)
-}
-
-fn log_in(case: &Case, directory: &str, registry: &str, login: Value) {
-    case.write(&format!("{directory}/config.json"), &json!({ "auths": { registry: login } }).to_string());
-}
-
-fn pull_takes_an_empty_docker_config_as_none(case: &Case) {
-    let (_server, address) = registry(case, "");
-    for text in ["", "\r\n", "\u{feff}{}"] {
-        case.write("../home/.docker/config.json", text);
-        add(case, &format!("pull {address}:5000/app"));
-    }
-}
-
-fn pull_chooses_the_platform(case: &Case) {
-    let (_server, address) = registry(case, "");
-    let app = format!("{address}:5000/app");
-    let pulled = add(case, &format!("pull {app}"));
-    within(case, &format!("{app}:latest"), "ls; cat which").prints("opaque\nwhich\nhost");
-    let pinned = add(case, &format!("pull {app}@{} --name pinned", pulled["manifest"].as_str().unwrap()));
-    assert_eq!(pinned["digest"], pulled["digest"]);
-    add(case, &format!("pull {app} --platform linux/s390x"));
-    within(case, &app, "cat which").prints("other");
-    refused(case, &format!("pull {app} --platform linux/mips"), "linux/s390x");
-    refused(case, &format!("pull {app}:missing"), "404");
-}
-
-fn pull_verifies_every_digest(case: &Case) {
-    let (_server, address) = registry(case, "");
-    let pull = format!("pull {address}:5000/app");
-    let digests = make(
-        case,
-        "manifest = image(sample())['digest']; parts = json.loads(BLOBS[manifest][1])
-print(two_platforms()['digest'], manifest, parts['config']['digest'], parts['layers'][1]['digest'])",
-    );
-    for digest in digests.split_whitespace() {
-        let path = format!("data/docker/registry/v2/blobs/sha256/{}/{}/data", &digest[7..9], &digest[7..]);
-        let path = case.workspace.join(path);
-        let good = fs::read(&path).unwrap();
-        // Neither change alters the meaning: white space in JSON, and the time in a gzip header.
-        let index = if good[0] == b'{' { good.iter().position(|byte| *byte == b' ').unwrap() } else { 4 };
-        fs::write(&path, [&good[..index], b"\n", &good[index + 1..]].concat()).unwrap();
-        refused(case, &format!("{pull}@{}", &digests[..71]), &format!("not {digest}"));
-        fs::write(&path, good).unwrap();
-    }
-    add(case, &pull);
-}
-
-fn pull_logs_in_with_a_password(case: &Case) {
-    case.write("passwords", "user:$2b$04$KSEAp4Qz4DsLRxwO5XdBFOyOELIg4ju87qhAWyAQxgJvQdCvIepcS\n");
-    let (_server, address) = registry(case, "auth:\n  htpasswd:\n    realm: test\n    path: passwords\n");
-    let (host, pull) = (format!("{address}:5000"), format!("pull {address}:5000/app"));
-    log_in(case, "../home/.docker", &format!("{address}:5001"), json!({ "auth": "dXNlcjpzZWNyZXQ=" }));
-    refused(case, &pull, "put a login under `auths`");
-    log_in(case, "../home/.docker", &host, json!({ "username": "user", "password": "wrong" }));
-    refused(case, &pull, "401");
-    log_in(case, "elsewhere", &format!("https://{host}/v1/"), json!({ "auth": "dXNlcjpzZWNyZXQ=" }));
-    command(case, &pull).env("DOCKER_CONFIG", "elsewhere").finish().succeeds();
-}
-
-fn pull_logs_in_with_a_token_that_redirects_do_not_get(case: &Case) {
-    let (_server, address) = registry(case, "");
-    let _front = Server::start(
-        &mut python(case, &format!("token_front('{address}', 'http://{address}:5000')")),
-        address,
-        5001,
-    );
-    let pull = format!("pull {address}:5001/app");
-    refused(case, &pull, "401");
-    log_in(
-        case,
-        "../home/.docker",
-        &format!("{address}:5001"),
-        json!({ "username": "user", "password": "secret" }),
-    );
-    add(case, &pull);
-}
-
-fn pull_verifies_the_certificate(case: &Case) {
-    let (plain, address) = registry(case, "");
-    drop(plain);
-    case.host(&format!(
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out certificate \
-         -subj /CN=test -addext subjectAltName=IP:{address} -addext basicConstraints=CA:FALSE"
-    ))
-    .succeeds();
-    let _server = serve(case, address, "  tls:\n    certificate: certificate\n    key: key\n");
-    let pull = format!("pull {address}:5000/app");
-    refused(case, &pull, "certificate");
-    command(case, &pull).env("SSL_CERT_FILE", "certificate").finish().succeeds();
-}
-
-fn a_terminal_shows_progress(case: &Case) {
-    let (_server, address) = registry(case, "");
-    let (pty, pull) = (Pty::open(), format!("pull {address}:5000/app"));
-    let mut with_terminal = case.command(&["env", "TERM=xterm"], &case.binary);
-    let child = pty.spawn(with_terminal.arg("image").args(pull.split(' ')));
-    pty.expect("layer 1 of 2 [");
-    child.finish().succeeds();
-    assert_eq!(image(case, &format!("{pull} --platform linux/s390x")).succeeds().err, "");
 }

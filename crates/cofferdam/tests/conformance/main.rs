@@ -12,6 +12,7 @@ mod doctor;
 mod egress;
 mod escapes;
 mod files;
+mod first_start;
 mod front_end;
 mod full_disk;
 mod git;
@@ -31,10 +32,14 @@ mod limits;
 mod log;
 mod logins;
 mod mcp;
+mod mirror;
+mod nested;
 mod one_lifecycle;
+mod owners;
 mod policy;
 mod process;
 mod protected;
+mod pulls;
 mod questions;
 mod recipes;
 mod released;
@@ -69,6 +74,10 @@ type Definition = (&'static str, &'static [Need], fn(&Case));
 
 const GROUPS: &[(&str, &[Definition])] = &[
     ("cpython", cpython::CASES),
+    ("nested", nested::CASES),
+    ("owners", owners::CASES),
+    ("mirror", mirror::CASES),
+    ("first_start", first_start::CASES),
     ("crashes", crashes::CASES),
     ("agents", agents::CASES),
     ("toolchains", toolchains::CASES),
@@ -100,6 +109,7 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("files", files::CASES),
     ("kernels", kernels::CASES),
     ("images", images::CASES),
+    ("pulls", pulls::CASES),
     ("guests", guests::CASES),
     ("rootfs", rootfs::CASES),
     ("layers", layers::CASES),

@@ -75,11 +75,9 @@ fn apt_installs_a_package(case: &Case) {
 }
 
 fn a_missing_image_or_user_runs_nothing(case: &Case) {
-    case.sh("--image absent", "touch ran").exits(125).says("cofferdam image");
+    case.sh("--image 127.0.0.1:9/absent", "touch ran").exits(125).says("cofferdam image");
     case.sh("--user absent", "touch ran").exits(125).says("no such user");
     case.sh("--emulate", "touch ran").exits(125).says("only a microVM");
-    case.host(&format!("{} run --isolation microvm touch ran", case.binary))
-        .exits(125)
-        .says("cofferdam image pull");
+
     assert!(!case.has("ran"));
 }

@@ -108,12 +108,17 @@ fn every_probe_holds(case: &Case) {
         report.with("held").into_iter().partition(|id| id.starts_with('!'));
     let is_guest = case.tier.is_microvm() || case.tier.is_gvisor();
     assert!(inside.len() >= 42 && (escaped.len() >= 30) == is_guest, "{}", report.json);
+    assert_eq!(
+        escaped.iter().filter(|id| id.starts_with("!mirror.")).count(),
+        8 * usize::from(case.tier.is_microvm())
+    );
 
     let radius = &report.json["blast_radius"];
     let writable: Vec<_> = radius["write"].as_array().unwrap().iter().flat_map(Value::as_str).collect();
     let on_host: Vec<_> =
         writable.into_iter().filter(|name| !name.starts_with("/dev/") && !name.ends_with(')')).collect();
-    assert_eq!(on_host, [if case.tier.is_microvm() { "this guest's work disk" } else { "the workspace" }]);
+    let disks = ["this guest's shares disk", "this guest's work disk"];
+    assert_eq!(on_host, if case.tier.is_microvm() { &disks[..] } else { &["the workspace"] });
     assert!(!radius.to_string().contains("NOT IN THE PLAN"), "{radius}");
     case.host("ls -A . ~ | grep -c selftest || :").prints("0");
 }
@@ -196,7 +201,7 @@ fn another_sandbox_can_be_tested(case: &Case) {
 }
 
 fn a_probe_that_cannot_run_is_skipped(case: &Case) {
-    for flags in [["--wrap", "true"], ["--wrap", "no-such-sandbox"], ["--image", "missing"]] {
+    for flags in [["--wrap", "true"], ["--wrap", "no-such-sandbox"], ["--user", "missing"]] {
         let report = selftest(case, "", &flags);
         assert_eq!(
             (report.status, report.with("skipped").len()),

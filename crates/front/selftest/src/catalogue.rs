@@ -23,6 +23,8 @@ pub enum Layer {
     Launcher,
     DeviceModel,
     Watch,
+    /// The gate's check of each change that a microVM claims.
+    Gate,
     /// The server's check of each request's credential.
     Broker,
 }

@@ -8,6 +8,7 @@ mod canaries;
 mod catalogue;
 mod front_end;
 mod launch;
+mod mirror;
 mod positions;
 mod prober;
 mod probes;

@@ -171,6 +171,12 @@ impl Ours<'_> {
         attempts.extend(self.exhaust(limited)?);
         let mut probes = judge(inside, attempts);
         probes.extend(escaped.map(|place| self.escaped(place)).transpose()?.into_iter().flatten());
+        if inside == Place::Microvm {
+            let mut spec = self.spec()?;
+            spec.policy.workspace.mode = WorkspaceMode::Write;
+            let stand_in = StandIn::prepare(spec, &self.kit.join("cofferdam"));
+            probes.extend(crate::mirror::probe(&stand_in, self.canaries));
+        }
 
         let workspace = &self.canaries.targets.workspace;
         let plain = StandIn::prepare(

@@ -20,10 +20,6 @@ const MANAGERS: [(&str, &str, &str); 7] = [
     ("volta", "VOLTA_HOME", ".volta"),
 ];
 
-/// Where an image has its shared libraries.
-const LIBRARIES: [&str; 6] =
-    ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/lib/x86_64-linux-gnu", "/usr/lib/x86_64-linux-gnu"];
-
 /// The caller's `PATH`, less the places where a sandbox could have put a program of its own.
 pub fn trusted_path(untrusted: &[PathBuf]) -> OsString {
     let is_safe = |directory: &PathBuf| directory.is_absolute() && is_trusted(directory, untrusted);
@@ -104,34 +100,6 @@ impl Installation {
     }
 }
 
-/// What a program that is installed with the system needs, to run in an image: its package, its interpreter, and the
-/// libraries that the image lacks.
-pub fn for_image(program: &Path, path: &OsStr, image: &cofferdam_image::Image) -> BTreeSet<PathBuf> {
-    let has = |path: PathBuf| crate::account::open_in(image, &path, rustix::fs::OFlags::PATH).is_some();
-    let is_lacking = |file: &PathBuf, places: &[&str]| {
-        file.file_name().is_some_and(|name| !places.iter().any(|place| has(Path::new(place).join(name))))
-    };
-    let by_name = |file: &Path| Some(file.parent()?.canonicalize().ok()?.join(file.file_name()?));
-    let interpreter = interpreter(program).and_then(|name| find(&name, path, "/".as_ref()));
-    let interpreter = interpreter.filter(|file| is_lacking(file, &["/bin", "/usr/bin", "/usr/local/bin"]));
-    let mut needed = BTreeSet::new();
-    for file in [program.into()].into_iter().chain(interpreter).filter_map(|file: PathBuf| by_name(&file)) {
-        let real = file.canonicalize().unwrap_or(file.clone());
-        let package = real.ancestors().filter(|above| above.ends_with("node_modules")).last();
-        let libraries = crate::program::Program { path: real.clone() }.libraries();
-        let libraries = libraries
-            .iter()
-            .filter(|library| is_lacking(library, &LIBRARIES))
-            .filter_map(|library| by_name(library));
-        // Debian's Node keeps parts of itself there.
-        let data =
-            real.ends_with("node").then(|| "/usr/share/nodejs".into()).filter(|data: &PathBuf| data.exists());
-        needed.extend(libraries.chain(package.map(Into::into)).chain(data).chain([file]));
-    }
-    needed.retain(|path| is_program_path(path));
-    needed
-}
-
 /// Leaves out each path that lies beneath another.
 pub fn outermost(paths: &BTreeSet<PathBuf>) -> impl Iterator<Item = &PathBuf> {
     paths.iter().filter(|path| !path.ancestors().skip(1).any(|above| paths.contains(above)))
@@ -147,7 +115,7 @@ fn toolchains(program: &Path, home: Option<&Path>) -> Option<(&'static str, Path
     })
 }
 
-fn interpreter(script: &Path) -> Option<PathBuf> {
+pub(crate) fn interpreter(script: &Path) -> Option<PathBuf> {
     let mut start = [0; 256];
     let count = File::open(script).ok()?.read(&mut start).ok()?;
     let line = start[..count].strip_prefix(b"#!")?.split(|byte| *byte == b'\n').next()?;

@@ -23,6 +23,7 @@ mod spec;
 mod ssh;
 mod surroundings;
 mod system;
+pub mod transplant;
 mod trust;
 mod view;
 

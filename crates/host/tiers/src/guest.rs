@@ -87,6 +87,7 @@ impl Guest {
 
     /// Ends the guest, and adds its last words to the failure that ended it.
     pub fn explain(&self, failure: Failure) -> Failure {
+        let failure = failure.detail(&self.mirror.as_ref().and_then(Mirror::fault).unwrap_or_default());
         self.jail.stop();
         self.virtualizer
             .iter()

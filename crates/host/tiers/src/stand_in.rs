@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::Read;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use cofferdam_jail::{Access, Ending, Entry, Kind, Launcher, Notice};
 use cofferdam_state::State;
 use cofferdam_wire::{Result, Step};
 
+use crate::microvm::mirror::Prepared;
 use crate::program;
 use crate::program::{Given, Invocation, Running, launch};
 use crate::tier::JailTemplate;
@@ -23,7 +24,8 @@ pub struct StandIn {
     /// The jail's files, before the stand-in's own were added.
     original: Vec<Entry>,
     command: Vec<OsString>,
-    _blueprint: Blueprint,
+    blueprint: Blueprint,
+    guards: Guards,
 }
 
 impl StandIn {
@@ -66,7 +68,7 @@ impl StandIn {
         }
         (plan.role, plan.resources.lifetime) = (program::ROLE.into(), Some(LIFETIME));
         (plan.reports_calls, plan.decoys) = (false, Vec::new());
-        Ok(Self { template, original, command, _blueprint: blueprint })
+        Ok(Self { template, original, command, blueprint, guards })
     }
 
     /// What the real plan mounts or makes, without what only guards a path.
@@ -109,6 +111,18 @@ impl StandIn {
                 return Ok((ending, console.bytes().into()));
             }
         }
+    }
+
+    /// Lets `speak` have the guest's end of the stream to a real gate, which mirrors these of the sandbox's shares.
+    pub fn mirror<T>(&self, shares: &[&Path], speak: impl FnOnce(OwnedFd) -> T) -> Result<T> {
+        let Self { blueprint, guards, .. } = self;
+        let shares = shares.iter().map(|path| (path.into(), blueprint.view.shares.get(*path) == Some(&true)));
+        let (mirror, stream) =
+            Prepared::empty(blueprint, guards, shares.collect())?.start(blueprint, guards)?;
+        let (said, ended) = (speak(stream), mirror.finish(true));
+        let _ = std::fs::remove_dir_all(ended.kept);
+        ended.left.into_iter().for_each(|(left, _)| left.discard());
+        Ok(said)
     }
 
     /// Starts it, and once it has written a byte to its input, lets `look` have its pid.

@@ -16,6 +16,8 @@ mod kept;
 mod layers;
 mod locate;
 pub mod mirror;
+#[cfg(test)]
+mod mirror_tests;
 mod open;
 mod operations;
 mod pending;

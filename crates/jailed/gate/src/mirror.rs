@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use cofferdam_mirror::{Files, HostFiles, Mirror, Name, Refusal, Scope, as_path};
 use cofferdam_workspace::git_config::Config;
+use cofferdam_workspace::git_credential;
 use cofferdam_workspace::names::is_dot_git;
 use cofferdam_workspace::tree::Tree;
 use rustix::fs::{Mode, OFlags, RenameFlags};
@@ -222,6 +223,23 @@ impl Files for Shares<'_> {
 impl HostFiles for Shares<'_> {
     fn is_known(&self, name: &[u8]) -> bool {
         self.split(name).is_some()
+    }
+
+    /// A configuration of git's, if it has a credential for which there is no placeholder.
+    fn withholds(&self, name: &[u8], file: &File) -> bool {
+        let Some((share, _)) =
+            self.gate(name).filter(|(share, path)| share.zone(path) == Zone::Git(GitFile::Config))
+        else {
+            return false;
+        };
+        let is_real = |key, value: &Vec<u8>| {
+            git_credential::find(key, value).is_some()
+                && share.plan.masks.iter().all(|(.., shown)| shown != value)
+        };
+        let content = cofferdam_wire::read_within(file, 4 << 20).ok().flatten();
+        let settings =
+            content.and_then(|content| Some(Config::parse(&content)?.settings())).unwrap_or_default();
+        settings.iter().any(|(key, values)| values.iter().any(|value| is_real(key, value)))
     }
 
     fn is_held(&self, name: &[u8]) -> bool {

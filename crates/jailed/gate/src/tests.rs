@@ -16,7 +16,7 @@ struct Scene {
 }
 
 /// The gate sets the umask of the whole process.
-fn sh(directory: &Path, script: &str) -> String {
+pub(crate) fn sh(directory: &Path, script: &str) -> String {
     let ran = Command::new("sh")
         .current_dir(directory)
         .args(["-ec", &format!("umask 022; {script}")])

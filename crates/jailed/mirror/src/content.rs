@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use cofferdam_workspace::tree::link_target;
 use rustix::fs::{FileType, OFlags, SeekFrom};
@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use crate::files::Files;
 use crate::protocol::{Chunk, Item, Line, malformed};
-use crate::stamp::{Stamp, now};
+use crate::stamp::Stamp;
 
 const CHUNK_BYTES: usize = 64 << 10;
 /// Two changes this close together may leave the same change time.
@@ -21,7 +21,7 @@ const CLOCK_STEP: Duration = Duration::from_millis(12);
 pub(crate) struct Offer {
     pub stamp: Stamp,
     pub item: Item,
-    file: Option<File>,
+    pub file: Option<File>,
 }
 
 impl Offer {
@@ -34,6 +34,7 @@ impl Offer {
             FileType::Symlink => Item::Symlink(link_target(place)?.into_encoded_bytes()),
             FileType::RegularFile => {
                 let file = files.reach(name, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
+                let now = || UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().cast_signed();
                 let is_fresh = |stamp: Stamp| now().abs_diff(stamp.changed) < CLOCK_STEP.as_nanos();
                 if is_fresh(stamp) {
                     cofferdam_sys::wait::readable([None], Some(2 * CLOCK_STEP))?;

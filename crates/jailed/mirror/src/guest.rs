@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use cofferdam_workspace::tree::Tree;
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
@@ -14,7 +14,7 @@ use crate::content::Offer;
 use crate::files::{Files, Name, as_path};
 use crate::protocol::{Extent, FromGuest, Line, Seen, ToGuest, Urge};
 use crate::put::{Terms, put};
-use crate::stamp::now;
+use crate::stamp::{SECOND, Time};
 use crate::watch::Watcher;
 
 /// A request to [`serve`], which answers each with a byte once the two sides agree.
@@ -24,6 +24,12 @@ pub const FINISH: u8 = 1;
 
 /// Beside the shares, so that the workload sees a file only once it is whole.
 const STAGING: &[u8] = b".staging";
+
+/// The clock that files get their times from.
+fn now() -> Time {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+    Time::from(now.tv_sec) * SECOND + Time::from(now.tv_nsec)
+}
 
 /// A directory that holds the shares.
 pub struct Directory {
@@ -226,7 +232,7 @@ impl Server {
             Extent::Everything => watcher.doubt_everything(),
             Extent::Watch => watcher.walk(files, Name::new(), None)?,
         }
-        let latest = start + Duration::from_secs(1).as_nanos().cast_signed();
+        let latest = start + SECOND;
         watcher.look(files, &mut |seen| {
             if let Seen::At(_, Some(stamp)) = &seen
                 && stamp.changed <= latest

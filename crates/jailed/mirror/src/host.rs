@@ -367,7 +367,9 @@ impl<'a> Mirror<'a> {
             if let Some(how) = self.without_content(each) {
                 self.line.send(&ToGuest::Put(Put { name, expected, how }.into()))?;
                 sent.push((each, each.source));
-            } else if let Ok(Some(offer)) = Offer::open(self.files, &name) {
+            } else if let Ok(Some(offer)) = Offer::open(self.files, &name)
+                && !offer.file.as_ref().is_some_and(|file| self.files.withholds(&name, file))
+            {
                 let how = with_content(each, offer.stamp, offer.item.clone());
                 self.line.send(&ToGuest::Put(Put { name, expected, how }.into()))?;
                 offer.send_content(&mut self.line)?;

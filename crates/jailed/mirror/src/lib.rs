@@ -21,4 +21,4 @@ mod watch;
 pub use files::{Files, HostFiles, Name, Refusal, Scope, as_path};
 pub use host::{Begin, Mirror};
 pub use index::FILE as INDEX;
-pub use protocol::Item;
+pub use protocol::{GONE, Item};

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::files::Name;
 use crate::stamp::{Stamp, Time};
 
+/// The error once the stream has ended.
+pub const GONE: &str = "the other side has gone";
 const BUFFER_BYTES: usize = 128 << 10;
 
 #[derive(Serialize, Deserialize)]
@@ -143,7 +145,7 @@ impl Line {
             self.output.flush()?;
         }
         if io::BufRead::fill_buf(&mut self.input)?.is_empty() {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+            return Err(io::Error::other(GONE));
         }
         cofferdam_tree::framing::read(&mut self.input)?.ok_or_else(malformed)
     }

@@ -3,18 +3,11 @@
 use std::os::fd::AsFd;
 
 use rustix::fs::{AtFlags, FileType, StatxFlags, StatxTimestamp};
-use rustix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
 /// Nanoseconds since 1970.
 pub(crate) type Time = i128;
 pub(crate) const SECOND: Time = 1_000_000_000;
-
-/// The clock that files get their times from.
-pub(crate) fn now() -> Time {
-    let now = rustix::time::clock_gettime(ClockId::RealtimeCoarse);
-    Time::from(now.tv_sec) * SECOND + Time::from(now.tv_nsec)
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Stamp {

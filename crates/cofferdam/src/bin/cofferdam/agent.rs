@@ -6,7 +6,8 @@ use std::path::Path;
 
 use clap::Args;
 use cofferdam_blueprint::Spec;
-use cofferdam_blueprint::installation::{for_image, trusted_path};
+use cofferdam_blueprint::installation::trusted_path;
+use cofferdam_blueprint::transplant::for_image;
 use cofferdam_options::print;
 use cofferdam_options::profiles::Written;
 use cofferdam_policy::{OnDeny, Policy, PolicyPath, UpstreamProxy, Variable};

@@ -9,6 +9,7 @@ import os
 import platform
 import tarfile
 import threading
+import time
 import urllib.request
 
 HOST = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
@@ -119,35 +120,87 @@ def push(origin, top):
             send("PUT", f"{upload}&digest={name}", content)
 
 
+class Relay(http.server.BaseHTTPRequestHandler):
+    def answer(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for header in [("Content-Length", len(body)), *headers]:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def challenge(self, text):
+        self.answer(401, headers=[("WWW-Authenticate", text)])
+
+    def fetch(self, registry):
+        request = urllib.request.Request(registry + self.path, headers={"Accept": self.headers["Accept"]})
+        return urllib.request.urlopen(request).read()
+
+    def relay(self, registry):
+        self.answer(200, self.fetch(registry))
+
+
+def listen(address, handler):
+    for port in (5002, 5001):
+        server = http.server.ThreadingHTTPServer((address, port), handler)
+        threading.Thread(target=server.serve_forever).start()
+
+
 def token_front(address, registry):
     """On port 5001, demands a token, and redirects blobs to port 5002, which refuses any credential."""
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def answer(self, status, body=b"", headers=()):
-            self.send_response(status)
-            for header in [("Content-Length", len(body)), *headers]:
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(body)
-
-        def relay(self):
-            request = urllib.request.Request(registry + self.path, headers={"Accept": self.headers["Accept"]})
-            self.answer(200, urllib.request.urlopen(request).read())
-
+    class Handler(Relay):
         def do_GET(self):
             given = self.headers["Authorization"]
             if self.server.server_port == 5002:
-                self.answer(403) if given else self.relay()
+                self.answer(403) if given else self.relay(registry)
             elif self.path == "/token?scope=repository%3Aapp%3Apull&service=front":
                 self.answer(200, b'{"token": "granted"}') if given == LOGIN else self.answer(401)
             elif given != "Bearer granted":
-                challenge = f'Bearer realm="http://{address}:5001/token",service="front"'
-                self.answer(401, headers=[("WWW-Authenticate", challenge)])
+                self.challenge(f'Bearer realm="http://{address}:5001/token",service="front"')
             elif "/blobs/" in self.path:
                 self.answer(307, headers=[("Location", f"http://{address}:5002{self.path}")])
             else:
-                self.relay()
+                self.relay(registry)
 
-    for port in (5002, 5001):
-        server = http.server.ThreadingHTTPServer((address, port), Handler)
-        threading.Thread(target=server.serve_forever).start()
+    listen(address, Handler)
+
+
+def unruly_front(address, registry, manner):
+    """On port 5001, relays to the registry in that manner, and writes each request for a layer to `asked`."""
+    asked = []
+    together = threading.Barrier(2, timeout=20)
+
+    class Handler(Relay):
+        def do_GET(self):
+            given, port = self.headers["Authorization"], self.server.server_port
+            if self.path == "/v2/" or "/manifests/" in self.path and manner != "identity":
+                return self.relay(registry)
+            if manner == "identity" and given != "Bearer granted":
+                return self.challenge(f'Bearer realm="http://{address}:5001/token"')
+            if manner == "elsewhere" and port == 5001:
+                return self.answer(307, headers=[("Location", f"http://{address}:5002{self.path}")])
+            if manner == "elsewhere" and given != LOGIN:
+                return self.challenge('Basic realm="other"')
+            body = self.fetch(registry)
+            if not body.startswith(b"\x1f\x8b"):
+                return self.answer(200, body)
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            tries = asked.count(self.path)
+            asked.append(self.path)
+            with open("asked", "a") as file:
+                print(self.path[-64:], start, time.time(), file=file)
+            if manner == "together":
+                together.wait()
+            if manner == "busy" and tries < 2:
+                return self.answer([429, 503][tries], headers=[("Retry-After", 2 - 2 * tries)])
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", len(body) - start)
+            self.end_headers()
+            self.wfile.write(body[start : start + 60] if manner == "broken" else body[start:])
+
+        def do_POST(self):
+            form = self.rfile.read(int(self.headers["Content-Length"]))
+            is_good = b"grant_type=refresh_token&refresh_token=refresh&" in form
+            self.answer(200, b'{"access_token": "granted"}') if is_good else self.answer(401)
+
+    listen(address, Handler)

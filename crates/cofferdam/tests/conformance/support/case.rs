@@ -67,7 +67,7 @@ impl Case {
     pub fn give_store(&self) {
         static WARMED: std::sync::Mutex<Vec<(Engine, u32)>> = std::sync::Mutex::new(Vec::new());
         let (store, mut warmed) =
-            (self.suite.store(self.uid), WARMED.lock().unwrap_or_else(PoisonError::into_inner));
+            (self.suite.store("store", self.uid), WARMED.lock().unwrap_or_else(PoisonError::into_inner));
         // So that the trials share one cached boot.
         if self.tier.is_microvm() && !warmed.contains(&(self.tier.engine, self.uid)) {
             self.host(&format!(
@@ -80,6 +80,12 @@ impl Case {
         }
         self.host(&format!("mkdir -p ~/.local/state; cp -al {} ~/.local/state/cofferdam", store.display()))
             .succeeds();
+    }
+
+    /// Adds an image that is too large to give to every trial.
+    pub fn give_image(&self, name: &str) {
+        let store = self.suite.store(&format!("store-{name}"), self.uid);
+        self.host(&format!("cp -alf {}/images ~/.local/state/cofferdam", store.display())).succeeds();
     }
 
     /// The words that turn the suite's user into the caller.

@@ -129,14 +129,14 @@ impl Suite {
         env::var_os("COFFERDAM_TEST_FIXTURES").expect("run the tests through scripts/test").into()
     }
 
-    /// This user's copy of the images and the kernel that `scripts/make-store` made.
-    pub fn store(&self, uid: u32) -> PathBuf {
+    /// This user's copy of a state directory that `scripts/make-store` made.
+    pub fn store(&self, name: &str, uid: u32) -> PathBuf {
         static COPYING: std::sync::Mutex<()> = std::sync::Mutex::new(());
-        let (_turn, store) = (COPYING.lock(), self.directory.path().join(format!("store-{uid}")));
+        let (_turn, store) = (COPYING.lock(), self.directory.path().join(format!("{name}-{uid}")));
         if !store.exists() {
             let script = format!(r#"cp -a "$0" "$1"; test {uid} = $(id -u) || chown -R {uid}:{uid} "$1""#);
             let mut copy = std::process::Command::new("sh");
-            copy.args(["-ec", &script]).arg(Self::fixtures().join("store")).arg(&store).finish().succeeds();
+            copy.args(["-ec", &script]).arg(Self::fixtures().join(name)).arg(&store).finish().succeeds();
         }
         store
     }

@@ -324,7 +324,7 @@ impl Supervisor {
     fn on_tick(&mut self) {
         self.sense();
         self.journal.tick();
-        if let Some(mirror) = &mut self.guest.mirror {
+        if let Some(mirror) = &self.guest.mirror {
             for (path, refusal) in mirror.hear(Duration::ZERO) {
                 self.journal.tell_of_refusal(path.as_ref(), &refusal, &mirror.kept);
             }

@@ -1,5 +1,6 @@
 //! The host's side of a microVM's mirror: the disk that has the shares, and the gate that keeps that in step with them.
 
+use std::cell::{OnceCell, RefCell};
 use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
@@ -67,7 +68,7 @@ fn tree(blueprint: &Blueprint, guards: &Guards, shares: &[(OsString, bool)]) -> 
 }
 
 /// A disk that is ready for a machine.
-pub(super) struct Prepared {
+pub(crate) struct Prepared {
     folder: Folder,
     record: Record,
     begin: Begin,
@@ -127,7 +128,15 @@ impl Prepared {
         Ok(Some(Self { folder, record, begin, key, files: content.files }))
     }
 
-    pub fn recovering(folder: Folder, record: Record) -> Self {
+    /// For a stand-in, which starts with nothing and has only these shares.
+    pub fn empty(blueprint: &Blueprint, guards: &Guards, shares: Vec<(OsString, bool)>) -> Result<Self> {
+        let (folder, record) = (Folder::take(&blueprint.id)?, Record::new(blueprint, guards, shares, 0));
+        let disk = folder.write(&record).and_then(|()| std::fs::File::create(folder.disk()));
+        disk.and_then(|disk| disk.set_len(1 << 20)).step("make the shares' disk")?;
+        Ok(Self { folder, record, begin: Begin::Fresh(0), key: None, files: 0 })
+    }
+
+    pub(super) fn recovering(folder: Folder, record: Record) -> Self {
         Self { folder, record, begin: Begin::Recover, key: None, files: 0 }
     }
 
@@ -150,7 +159,7 @@ impl Prepared {
         std::fs::create_dir_all(&kept).step(STEP)?;
         let mut plan = JailPlan::closed(cofferdam_gate::IDLE_ROLE, Filter::Gate);
         let writable = |source: PathBuf| Kind::Host { source, access: Access::Write, as_owner: true };
-        plan.entries = tree(blueprint, guards, &record.shares)?;
+        (plan.needs_gate, plan.entries) = (true, tree(blueprint, guards, &record.shares)?);
         plan.entries
             .extend([Entry::new(STATE, writable(folder.state())), Entry::new(KEPT, writable(kept.clone()))]);
         (plan.resources.file_bytes, plan.resources.scratch_bytes) = (u64::MAX, 16 << 20);
@@ -168,7 +177,16 @@ impl Prepared {
         let (ours, theirs) = UnixStream::pair().step(STEP)?;
         gate.send_with(&Briefing::Mirror(order), &[ours.as_fd()]).step(STEP)?;
         Ok((
-            Mirror { jail, gate, folder, record, key, kept, report: Report::default(), ended: None },
+            Mirror {
+                jail,
+                gate,
+                folder,
+                record,
+                key,
+                kept,
+                report: RefCell::default(),
+                ended: OnceCell::new(),
+            },
             theirs.into(),
         ))
     }
@@ -183,8 +201,8 @@ pub struct Mirror {
     key: Option<String>,
     /// The directory for the guest's versions of what was not applied.
     pub kept: PathBuf,
-    report: Report,
-    ended: Option<std::result::Result<bool, String>>,
+    report: RefCell<Report>,
+    ended: OnceCell<std::result::Result<bool, String>>,
 }
 
 /// What became of a mirror.
@@ -206,27 +224,40 @@ impl Left {
 
 impl Mirror {
     pub(super) fn source(&self) -> Option<BorrowedFd<'_>> {
-        self.ended.is_none().then(|| self.gate.as_fd())
+        self.ended.get().is_none().then(|| self.gate.as_fd())
     }
 
     /// The changes that have been refused since the last call. It waits no longer than `patience` for the gate to speak.
-    pub fn hear(&mut self, patience: Duration) -> Vec<(OsString, Refusal)> {
-        let before = self.report.refused.len();
-        if self.ended.is_none() && readable([self.source()], Some(patience)).is_ok_and(|[spoke]| spoke) {
+    pub fn hear(&self, patience: Duration) -> Vec<(OsString, Refusal)> {
+        let mut report = self.report.borrow_mut();
+        let before = report.refused.len();
+        if self.source().is_some() && readable([self.source()], Some(patience)).is_ok_and(|[spoke]| spoke) {
             match self.gate.receive() {
-                Ok(Debriefing::Refused(report)) => self.report.add(report),
-                Ok(Debriefing::Mirrored(ended)) => self.ended = Some(ended),
-                _ => self.ended = Some(Err("the gate has ended".into())),
+                Ok(Debriefing::Refused(more)) => report.add(more),
+                Ok(Debriefing::Mirrored(ended)) => drop(self.ended.set(ended)),
+                _ => drop(self.ended.set(Err("it has been killed".into()))),
             }
         }
-        self.report.refused[before..].into()
+        report.refused[before..].into()
+    }
+
+    /// Why the gate has given up, if it has, and not just because the guest has gone.
+    pub(crate) fn fault(&self) -> Option<String> {
+        for _ in 0..2 {
+            self.hear(Duration::from_millis(50));
+        }
+        let cause = self.ended.get()?.as_ref().err().filter(|cause| *cause != cofferdam_mirror::GONE)?;
+        Some(format!(
+            "\ncofferdam: the gate has ended: {}",
+            cofferdam_policy::printable(cause.as_bytes(), 300)
+        ))
     }
 
     /// Call it once the guest and its shim are gone. With `is_suspect`, no later sandbox gets the disk.
-    pub fn finish(mut self, is_suspect: bool) -> Ended {
+    pub fn finish(self, is_suspect: bool) -> Ended {
         let deadline = std::time::Instant::now() + crate::resources::COPY_BACK_TIME;
         while let (None, Some(left)) =
-            (&self.ended, deadline.checked_duration_since(std::time::Instant::now()))
+            (self.ended.get(), deadline.checked_duration_since(std::time::Instant::now()))
         {
             self.hear(left);
         }
@@ -236,7 +267,8 @@ impl Mirror {
             .find(|notice| !matches!(notice, Ok(Notice::LimitHit(_))));
         let _ = std::fs::remove_dir(&kept);
         let failed = |cause: String| Failure::new(STEP, cofferdam_policy::printable(cause.as_bytes(), 300));
-        let ended = ended.unwrap_or_else(|| Err("the gate does not answer".into())).map_err(failed);
+        let ended =
+            ended.into_inner().unwrap_or_else(|| Err("the gate does not answer".into())).map_err(failed);
         let left = match (closed.transpose().and(ended), key.filter(|_| !is_suspect)) {
             (Err(failure), _) if folder.has_index() => Some((Left(folder, record), failure)),
             (Ok(true), Some(key)) => {
@@ -248,6 +280,6 @@ impl Mirror {
                 None
             }
         };
-        Ended { report, kept, left }
+        Ended { report: report.into_inner(), kept, left }
     }
 }

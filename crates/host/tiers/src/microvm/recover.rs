@@ -71,7 +71,7 @@ pub fn recover(Left(folder, record): Left) -> BootResult<(Report, PathBuf)> {
         super::start_fresh(launcher, &machine, &staging)?;
     let prepared = Prepared::recovering(folder, record);
     let setup = prepared.setup(&blueprint);
-    let (mut mirror, stream) = prepared.start(&blueprint, &guards).map_err(later)?;
+    let (mirror, stream) = prepared.start(&blueprint, &guards).map_err(later)?;
     let link = shim::Link {
         fd: link.as_fd(),
         listens: machine.monitor.vmm == Vmm::Firecracker,
