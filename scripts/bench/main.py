@@ -10,6 +10,7 @@ import chart
 import tunnels
 from gateway import gateway
 from measuring import Row
+from mirror import mirror
 from server import server
 from start import agent, growth, idle, start
 from tiers import guests, long_lived
@@ -24,7 +25,7 @@ def proxy(binary: Path, runs: int) -> Iterator[Row]:
 
 PARTS = {
     part.__name__: part
-    for part in [start, agent, idle, proxy, work, gate, review, guests, growth, long_lived, server, gateway]
+    for part in [start, agent, idle, proxy, work, gate, review, guests, mirror, growth, long_lived, server, gateway]
 }
 
 

@@ -20,6 +20,13 @@ pub fn take_shared(file: BorrowedFd<'_>) -> io::Result<()> {
     control(file, libc::F_SETLEASE, libc::F_RDLCK).map(drop)
 }
 
+/// Whether anything has the file open or mapped for writing. It is false if that cannot be told. The caller must have the
+/// file open only for reading, and may get a SIGIO.
+pub fn has_writer(file: BorrowedFd<'_>) -> bool {
+    let tried = take_shared(file).and_then(|()| control(file, libc::F_SETLEASE, libc::F_UNLCK));
+    tried.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+}
+
 /// Has SIGIO sent whenever the directory gains or loses a name. Unlike inotify, this has no quota and costs nothing to close.
 pub fn watch_names(directory: BorrowedFd<'_>) -> io::Result<()> {
     const CREATE_DELETE_RENAME_ALWAYS: u32 = 0x8000_001c;

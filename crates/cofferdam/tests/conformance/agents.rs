@@ -7,6 +7,7 @@ crate::cases![
     codex_works_and_remembers[HostDirectories],
     gemini_works_and_remembers[HostDirectories],
     opencode_works_and_remembers[HostDirectories],
+    the_hosts_codex_works_in_a_microvm[Microvm],
     claude_is_granted_a_host_in_mid_task[Container],
     each_opens_its_screen_with_no_question_and_no_denial[Container],
     claude_stays_logged_in_without_a_token[Container],
@@ -62,6 +63,10 @@ fn claude_works_and_remembers(case: &Case) {
 
 fn codex_works_and_remembers(case: &Case) {
     works_and_remembers(case, "codex", "OPENAI_API_KEY", ["exec", "exec resume --last"]);
+}
+
+fn the_hosts_codex_works_in_a_microvm(case: &Case) {
+    codex_works_and_remembers(case);
 }
 
 fn gemini_works_and_remembers(case: &Case) {

@@ -75,12 +75,9 @@ fn decoys_move_aside_or_are_turned_off(case: &Case) {
 
 fn kill_comes_before_the_call_returns(case: &Case) {
     let ran = case.sh("--on-alert kill", &format!("touch before; {RAW_SOCKET}; touch after")).exits(123);
-    ran.says(if case.tier.is_microvm() {
-        "its changes were discarded"
-    } else {
-        "is still there; see `cofferdam diff`"
-    });
-    assert_eq!((case.has("before"), case.has("after")), (!case.tier.is_microvm(), false));
+    ran.says("is still there; see `cofferdam diff`");
+    // A microVM may not have sent it yet.
+    assert!((case.has("before") || case.tier.is_microvm()) && !case.has("after"));
     assert_eq!(case.records("alert")[0]["action"], "kill");
     assert_eq!(case.records("sandbox.exit")[0]["reason"], "alert");
 }

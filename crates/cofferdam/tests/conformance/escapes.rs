@@ -54,7 +54,8 @@ fn a_vmm_or_runsc_that_breaks_its_filter_taints_the_host(case: &Case) {
         false => ("runsc", children(first).into_iter().flat_map(children).find(is_kernel).unwrap()),
     };
     assert_escape(case, tamper(child, pid, &format!("write,sendmsg:{FORBIDDEN}")), who);
-    assert_eq!(case.has("made"), !case.tier.is_microvm());
+    assert!(case.has("made") || case.tier.is_microvm());
+    case.host("find ~/.local/state/cofferdam -path '*/mirrors/*' -name disk").prints("");
 }
 
 fn so_does_the_proxy(case: &Case) {

@@ -140,7 +140,7 @@ fn protected_paths_are_held_back(case: &Case) {
 fn shares_keep_their_shape(case: &Case) {
     case.host("mkdir -p a/fixed; echo old | tee a/fixed/file > ../single").succeeds();
     let script = "echo new > ../single; mv a b; touch plain";
-    case.sh("--read a/fixed --write ../single", script).says("held back a/fixed/file");
+    case.sh("--read a/fixed --write ../single", script).says("held back a/fixed");
     case.host("cat a/fixed/file ../single plain").prints("old\nnew");
 }
 

@@ -138,10 +138,12 @@ fn damaged_input_leaves_the_store_as_it_was(case: &Case) {
 
 fn without_a_path_apt_supplies_another_branch(case: &Case) {
     fs::copy(Suite::fixtures().join("kernel.deb"), case.workspace.join("kernel.deb")).unwrap();
-    let run = || case.host("mkdir -p tmp; TMPDIR=$PWD/tmp PATH=$PWD/bin ../cofferdam kernel add");
+    let run =
+        || case.host("mkdir -p tmp; TMPDIR=$PWD/tmp PATH=$PWD/planted:${PWD%/*}/bin ../cofferdam kernel add");
     let stand_in = |name: &str, script: &str| {
-        case.write(&format!("bin/{name}"), &format!("#!/bin/sh\nPATH=/usr/bin:/bin\n{script}\n"));
-        case.host("chmod +x bin/*").succeeds();
+        case.write(&format!("planted/{name}"), "#!/bin/sh\nexit 1\n");
+        case.write(&format!("../bin/{name}"), &format!("#!/bin/sh\nPATH=/usr/bin:/bin\n{script}\n"));
+        case.host("chmod +x ../bin/* planted/*").succeeds();
     };
     run().exits(125).says("has no apt-cache").says("pass a Debian or Ubuntu kernel package");
     stand_in("apt-cache", "");

@@ -15,6 +15,7 @@ crate::cases![
     an_edit_on_both_sides_keeps_both[Microvm, Shell],
     what_was_synced_survives_any_kill[Microvm, Shell],
     what_was_synced_survives_a_panic[Microvm, Shell],
+    what_is_written_through_a_memory_map_arrives[Microvm],
     a_second_start_copies_only_what_has_changed[Microvm, Shell],
     a_command_sees_all_that_came_before_it[Microvm, Shell],
     a_secret_that_is_replaced_stays_on_the_host[Microvm],
@@ -138,6 +139,17 @@ fn what_was_synced_survives_a_panic(case: &Case) {
     case.host("seq 9999 | cmp - made").succeeds();
 }
 
+fn what_is_written_through_a_memory_map_arrives(case: &Case) {
+    case.write("mapped", "....");
+    let script = "import mmap, os, sys
+file = os.open('mapped', os.O_RDWR); view = mmap.mmap(file, 4); view[:2] = b'ab'; os.utime(file)
+print(flush=True); sys.stdin.read(); view[2:] = b'cd'";
+    let child = Case::await_line(&mut case.sandbox("", &["python3", "-c", script]));
+    await_content(case, "mapped", "ab..");
+    child.finish().succeeds();
+    assert_eq!(case.read("mapped"), "abcd");
+}
+
 fn a_second_start_copies_only_what_has_changed(case: &Case) {
     case.host("echo old | tee same edited > removed; sleep 0.1").succeeds();
     // A new copy would have another change time.
@@ -172,9 +184,11 @@ fn a_secret_that_is_replaced_stays_on_the_host(case: &Case) {
 }
 
 fn a_read_only_workspace_follows_the_host(case: &Case) {
-    let script = "echo ready; until grep -s host in; do sleep 0.05; done; ! touch out";
+    case.host("git init -q").succeeds();
+    let script =
+        "echo ready; until grep -s host in; do sleep 0.05; done; ! grep hush .git/config && ! touch out";
     let child = case.start("--workspace-mode read-only", script);
-    case.write("in", "host");
+    case.host("git remote add origin https://u:hush@example.com/r; sleep 0.5; echo host > in").succeeds();
     child.finish().prints("host");
     assert!(!case.has("out"));
 }

@@ -27,6 +27,7 @@ crate::cases![
     what_is_unsafe_is_refused_at_the_start[Container],
     the_unit_restarts_and_keeps_sandboxes[Container, RootCaller, Disposable],
     templates_are_built_in_a_sandbox[Shell, Live, RootCaller],
+    an_image_with_postgres_is_a_template[Linux, Image, RootCaller],
     the_code_interpreter_works[HostKernel, Image, RootCaller],
     an_old_host_is_drained_and_asks_for_a_reboot[Shell, RootCaller],
     a_pod_gives_its_sandboxes_cgroups_and_restarts_the_server[Container, RootCaller, Disposable],
@@ -65,6 +66,11 @@ driven! {
     an_auto_pause_waits_for_a_busy_warden a_lost_database_loses_no_sandbox a_cut_upload_leaves_the_old_file
     running_out_of_memory_is_named a_revoked_key_takes_its_tokens_and_streams_along each_tenant_has_its_own_logs
     code_that_is_cut_short_raises an_old_copy_of_the_database_loses_no_sandbox what_a_drain_cannot_save_is_kept
+}
+
+fn an_image_with_postgres_is_a_template(case: &Case) {
+    case.give_image("servers");
+    drive(case, "an_image_with_postgres_is_a_template");
 }
 
 fn what_is_unsafe_is_refused_at_the_start(case: &Case) {

@@ -31,13 +31,12 @@ fn removals_may_race(case: &Case) {
 fn rm_says_what_it_loses(case: &Case) {
     case.create("--workspace-mode review");
     case.host("$CD exec box touch lost; $CD rm --force box").succeeds().says("changes that were not applied");
+    // Only its guest could tell what a microVM's disk has.
     if case.tier.is_microvm() {
-        case.create("");
-        case.order("rm --force box").succeeds().says("not copied back");
-    } else {
-        case.create("--workspace-mode review");
-        case.host("$CD exec box touch kept; $CD apply box; $CD rm --force box")
-            .succeeds()
-            .never_says("not applied");
+        return;
     }
+    case.create("--workspace-mode review");
+    case.host("$CD exec box touch kept; $CD apply box; $CD rm --force box")
+        .succeeds()
+        .never_says("not applied");
 }

@@ -126,7 +126,13 @@ impl Blueprint {
             )
             .remedy("take them out of the server's policy"));
         }
-        let open = |name: &str| cofferdam_image::Store::open(&state_directory("images")?)?.get(name);
+        let open = |name: &str| {
+            let store = cofferdam_image::Store::open(&state_directory("images")?)?;
+            spec.image_digest
+                .as_ref()
+                .and_then(|digest| store.by_digest(digest))
+                .map_or_else(|| store.get(name), Ok)
+        };
         let image = spec.policy.image.as_deref().map(open).transpose()?;
         // As in Docker, for an image that is to start as it was built to, or that has an engine to run.
         let is_for_root = spec.is_entry_point || spec.policy.nested;

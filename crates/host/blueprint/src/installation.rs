@@ -27,6 +27,16 @@ pub fn trusted_path(untrusted: &[PathBuf]) -> OsString {
     std::env::join_paths(std::env::split_paths(&path).filter(is_safe)).unwrap_or_default()
 }
 
+/// A program of the caller's that no sandbox could have put there, nor any that it finds on its own `PATH`.
+pub fn trusted_command(name: &str, untrusted: &[PathBuf]) -> Option<std::process::Command> {
+    let path = trusted_path(untrusted);
+    let program =
+        find(name.as_ref(), &path, "/".as_ref()).filter(|program| is_trusted(program, untrusted))?;
+    let mut command = std::process::Command::new(program);
+    command.env("PATH", path);
+    Some(command)
+}
+
 fn is_written(path: &Path, untrusted: &[PathBuf]) -> bool {
     untrusted.iter().any(|top| path.starts_with(top)) || cofferdam_state::written::holds(path)
 }

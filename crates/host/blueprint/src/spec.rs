@@ -21,6 +21,9 @@ pub struct Spec {
     /// The command is the image's own.
     #[serde(default)]
     pub is_entry_point: bool,
+    /// The image that an earlier self had, whose name may since have gone to another.
+    #[serde(default)]
+    pub image_digest: Option<String>,
     pub name: Option<String>,
     /// A microVM runs without KVM.
     pub emulate: bool,

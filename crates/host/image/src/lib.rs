@@ -22,9 +22,11 @@ pub struct Options<'a> {
     pub platform: &'a Platform,
     pub limits: Limits,
     pub progress: &'a dyn Progress,
-    /// Where to look for Docker's credential helpers, as in `PATH`.
-    pub helpers: &'a std::ffi::OsStr,
+    pub helpers: Helpers<'a>,
 }
+
+/// Finds one of Docker's credential helpers by its name.
+pub type Helpers<'a> = &'a (dyn Fn(&str) -> Option<std::process::Command> + Sync);
 
 /// Hears how far the reading of an image has come.
 pub trait Progress: Sync {

@@ -30,6 +30,8 @@ const LAYERS: &str = "layers";
 const SPARE_LAYER_TIME: std::time::Duration = std::time::Duration::from_hours(24);
 
 pub struct Store {
+    /// Gives the digests of the trees that stay even with no name, unless it cannot tell.
+    pub in_use: fn() -> Option<Vec<String>>,
     directory: PathBuf,
 }
 
@@ -126,7 +128,7 @@ impl Store {
     /// Opens the store in an existing directory that only the caller can write.
     pub fn open(directory: &Path) -> Result<Self> {
         let step = format!("open the image store {}", shown(directory.as_os_str().as_encoded_bytes()));
-        let store = Self { directory: directory.canonicalize().step(&step)? };
+        let store = Self { in_use: || Some(Vec::new()), directory: directory.canonicalize().step(&step)? };
         let _lock = store.lock()?;
         let marker = store.directory.join("format");
         match fs::read(&marker).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()) {
@@ -161,18 +163,24 @@ impl Store {
                 "get it with `cofferdam image pull {name}` or `cofferdam image import {name} PATH`"
             )));
         }
-        let open = || -> io::Result<Image> {
-            let Label { digest, .. } = read_json(&path)?;
-            let tree = self.tree_path(&digest);
-            let lease = File::open(&tree)?;
-            lease.lock_shared()?;
-            let Facts { config, .. } = read_json(&tree.join(FACTS))?;
-            let (root, derived) = (tree.join("root"), tree.join("derived"));
-            Ok(Image { root, derived, digest: digest.into(), config, _lease: lease })
-        };
-        open()
+        let image = read_json(&path).and_then(|Label { digest, .. }| self.lease(digest));
+        image
             .step(step)
             .map_err(|error| error.remedy("remove it with `cofferdam image rm`, and get it again"))
+    }
+
+    pub fn by_digest(&self, digest: &str) -> Option<Image> {
+        let _lock = self.lock().ok()?;
+        self.lease(digest.parse().ok()?).ok()
+    }
+
+    fn lease(&self, digest: Digest) -> io::Result<Image> {
+        let tree = self.tree_path(&digest);
+        let lease = File::open(&tree)?;
+        lease.lock_shared()?;
+        let Facts { config, .. } = read_json(&tree.join(FACTS))?;
+        let (root, derived) = (tree.join("root"), tree.join("derived"));
+        Ok(Image { root, derived, digest: digest.into(), config, _lease: lease })
     }
 
     pub fn has(&self, name: &str) -> Result<bool> {
@@ -354,7 +362,7 @@ impl Store {
         let mut claimed: Vec<_> =
             entries("work").filter_map(|path| Some(Work { lock: claim(&path)?, path })).collect();
         // If a name cannot be read, any tree could be its.
-        if let Ok(labels) = self.labels() {
+        if let (Ok(labels), Some(in_use)) = (self.labels(), (self.in_use)()) {
             if let Some(_alone) = claim(&self.directory.join(LAYERS)) {
                 let layers = labels.iter().flat_map(|label| &label.origin.layers);
                 let used: HashSet<_> = layers.map(|layer| self.layer_path(layer)).collect();
@@ -365,7 +373,11 @@ impl Store {
                     let _ = fs::remove_file(spare);
                 }
             }
-            let named: Vec<_> = labels.iter().map(|label| self.tree_path(&label.digest)).collect();
+            let digests = labels
+                .into_iter()
+                .map(|label| label.digest)
+                .chain(in_use.iter().flat_map(|text| text.parse()));
+            let named: HashSet<_> = digests.map(|digest| self.tree_path(&digest)).collect();
             claimed.extend(entries("trees").filter(|tree| !named.contains(tree)).filter_map(|tree| {
                 let (lock, path) = (claim(&tree)?, self.unused_path().ok()?);
                 fs::rename(tree, &path).ok().map(|()| Work { path, lock })

@@ -1,7 +1,7 @@
 //! Choosing and downloading a cloud kernel on a host that has apt.
 
+use std::fs;
 use std::process::{Command, Stdio};
-use std::{fs, io};
 
 use cofferdam_wire::{Failure, Result, Step};
 
@@ -10,6 +10,9 @@ use crate::image::is_version;
 
 const IMAGE: &str = "linux-image-";
 const BY_HAND: &str = "pass a Debian or Ubuntu kernel package, or a kernel file with --modules DIR";
+
+/// Finds one of apt's programs by its name.
+pub type Find<'a> = &'a dyn Fn(&str) -> Option<Command>;
 
 /// A kernel that apt can download.
 pub struct Offer {
@@ -20,11 +23,11 @@ pub struct Offer {
 
 impl Offer {
     /// Picks among the maintained kernels: those that the distribution's metapackages depend on.
-    pub fn choose() -> Result<Self> {
+    pub fn choose(find: Find<'_>) -> Result<Self> {
         let host = fs::read_to_string("/proc/sys/kernel/osrelease").step("read the host's kernel version")?;
-        let names = run(Command::new("apt-cache").args(["pkgnames", IMAGE]))?;
+        let names = run(program(find, "apt-cache")?.args(["pkgnames", IMAGE]))?;
         let metapackages: Vec<_> = names.lines().filter(|name| is_metapackage(name)).collect();
-        let packages = if metapackages.is_empty() { Vec::new() } else { dependencies(&metapackages)? };
+        let packages = if metapackages.is_empty() { Vec::new() } else { dependencies(find, &metapackages)? };
         let versions = packages.iter().filter_map(|name| name.strip_prefix(IMAGE));
         Self::best(versions.filter(|version| is_version(version)), &host).ok_or_else(|| {
             Failure::new("find a kernel to download", "apt knows no cloud kernel")
@@ -41,13 +44,13 @@ impl Offer {
 
     /// Downloads to a temporary directory. It installs nothing, and apt checks the archive's signature.
     /// `progress` hears now and then how many bytes have come.
-    pub fn download(&self, progress: impl Fn(u64)) -> Result<Prepared> {
+    pub fn download(&self, find: Find<'_>, progress: impl Fn(u64)) -> Result<Prepared> {
         let image = format!("{IMAGE}{}", self.version);
         // Some distributions keep the modules, or the kernel itself, in a package of their own.
         let parts = ["modules", "binary"].map(|part| format!("linux-{part}-{}", self.version));
-        let parts = dependencies(&[&image])?.into_iter().filter(|name| parts.contains(name));
+        let parts = dependencies(find, &[&image])?.into_iter().filter(|name| parts.contains(name));
         let directory = tempfile::tempdir().step("make a temporary directory")?;
-        let mut command = Command::new("apt-get");
+        let mut command = program(find, "apt-get")?;
         command.args(["-qq", "download", &image]).args(parts).current_dir(directory.path());
         std::thread::scope(|scope| {
             let download = scope.spawn(|| run(&mut command));
@@ -83,23 +86,23 @@ fn numbers(version: &str) -> impl Iterator<Item = u64> {
 }
 
 /// What the versions that apt would install depend on.
-fn dependencies(packages: &[&str]) -> Result<Vec<String>> {
-    let records = run(Command::new("apt-cache").args(["show", "--no-all-versions"]).args(packages))?;
+fn dependencies(find: Find<'_>, packages: &[&str]) -> Result<Vec<String>> {
+    let records = run(program(find, "apt-cache")?.args(["show", "--no-all-versions"]).args(packages))?;
     let lists = records.lines().filter_map(|line| line.strip_prefix("Depends:"));
     let names =
         lists.flat_map(|list| list.split([',', '|'])).filter_map(|item| item.split_whitespace().next());
     Ok(names.map(String::from).collect())
 }
 
+fn program(find: Find<'_>, name: &str) -> Result<Command> {
+    find(name)
+        .ok_or_else(|| Failure::new("download a kernel", format!("this host has no {name}")).remedy(BY_HAND))
+}
+
 fn run(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
-    let output = match command.env("LC_ALL", "C").stdin(Stdio::null()).output() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let cause = format!("this host has no {program}");
-            return Err(Failure::new("download a kernel", cause).remedy(BY_HAND));
-        }
-        output => output.step(format_args!("run {program}"))?,
-    };
+    let output =
+        command.env("LC_ALL", "C").stdin(Stdio::null()).output().step(format_args!("run {program}"))?;
     if !output.status.success() {
         let complaints = String::from_utf8_lossy(&output.stderr);
         let complaint = complaints.lines().find_map(|line| line.strip_prefix("E: "));

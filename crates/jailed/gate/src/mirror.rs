@@ -227,19 +227,19 @@ impl HostFiles for Shares<'_> {
 
     /// A configuration of git's, if it has a credential for which there is no placeholder.
     fn withholds(&self, name: &[u8], file: &File) -> bool {
-        let Some((share, _)) =
-            self.gate(name).filter(|(share, path)| share.zone(path) == Zone::Git(GitFile::Config))
-        else {
+        let (gate, own) = (self.gate(name), as_path(name).file_name().unwrap_or_default());
+        let is_released = gate.is_some_and(|(share, path)| is_among(&share.plan.released, path));
+        if own != "config" && own != "config.worktree" || !self.is_in_git(name) || is_released {
             return false;
-        };
+        }
+        let Ok(Some(content)) = cofferdam_wire::read_within(file, 4 << 20) else { return true };
+        // A branch may have this name too.
+        let Some(config) = Config::parse(&content) else { return content.contains(&b'=') };
+        let masks = gate.map_or(&[][..], |(share, _)| &share.plan.masks);
         let is_real = |key, value: &Vec<u8>| {
-            git_credential::find(key, value).is_some()
-                && share.plan.masks.iter().all(|(.., shown)| shown != value)
+            git_credential::find(key, value).is_some() && masks.iter().all(|(.., shown)| shown != value)
         };
-        let content = cofferdam_wire::read_within(file, 4 << 20).ok().flatten();
-        let settings =
-            content.and_then(|content| Some(Config::parse(&content)?.settings())).unwrap_or_default();
-        settings.iter().any(|(key, values)| values.iter().any(|value| is_real(key, value)))
+        config.settings().iter().any(|(key, values)| values.iter().any(|value| is_real(key, value)))
     }
 
     fn is_held(&self, name: &[u8]) -> bool {

@@ -22,7 +22,7 @@ const MAX_WAITING: usize = 3072;
 pub const DESCRIPTORS: u64 = 4096;
 
 /// The longest that a command waits for the two sides' files to agree. They still come to, afterwards.
-const SETTLING_TIME: Duration = Duration::from_secs(20);
+const SETTLING_TIME: Duration = Duration::from_mins(4);
 
 type Result<T> = std::result::Result<T, ChannelError>;
 type Init = Channel<Request, Event>;

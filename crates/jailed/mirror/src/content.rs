@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -41,6 +42,10 @@ impl Offer {
                 }
                 stamp = Stamp::read(&file, "")?;
                 stamp.is_doubtful = is_fresh(stamp);
+                // A write through a memory map moves the file's times only if that page is clean.
+                if stamp.size > 0 && cofferdam_sys::lease::has_writer(file.as_fd()) {
+                    let _ = rustix::fs::fsync(&file);
+                }
                 let item = Item::File { mode: stamp.mode, modified: stamp.modified, size: stamp.size };
                 return Ok(stamp.kind().is_file().then(|| Self { stamp, item, file: Some(file.into()) }));
             }
@@ -109,13 +114,14 @@ pub(crate) fn receive(
     }
 }
 
-/// Calls `differs` with each part of `new` that `old` lacks, until that returns false.
+/// Calls `differs` with each part of `new` from `offset` on that `old` lacks, until that returns false.
 fn compare(
     old: &File,
     new: &File,
+    mut offset: u64,
     mut differs: impl FnMut(u64, &[u8]) -> io::Result<bool>,
 ) -> io::Result<()> {
-    let (size, mut offset) = (new.metadata()?.len(), 0);
+    let size = new.metadata()?.len();
     let [mut had, mut has] = [(); 2].map(|()| vec![0; chunk_length(0, size)]);
     let next = |offset| [old, new].into_iter().filter_map(|file| next_data(file, offset)).min();
     while let Some(start) = next(offset).filter(|start| *start < size) {
@@ -139,20 +145,20 @@ pub(crate) fn starts_with(whole: &File, start: &File) -> io::Result<bool> {
         is_alike = false;
         Ok(false)
     };
-    compare(whole, start, note).map(|()| is_alike)
+    compare(whole, start, 0, note).map(|()| is_alike)
 }
 
 pub(crate) fn is_equal(one: &File, other: &File) -> io::Result<bool> {
     Ok(one.metadata()?.len() == other.metadata()?.len() && starts_with(one, other)?)
 }
 
-/// Gives `old` the content of `new`, and writes only what differs.
-pub(crate) fn overwrite(old: &File, new: &File) -> io::Result<()> {
+/// Gives `old` the content of `new`, and writes only what differs. The two are known to be alike up to `alike`.
+pub(crate) fn overwrite(old: &File, new: &File, alike: u64) -> io::Result<()> {
     let (before, after) = (old.metadata()?, new.metadata()?);
     // Zeros that are written are no hole.
-    if after.blocks() * 512 < after.len() && after.blocks() < before.blocks() {
+    if alike == 0 && after.blocks() * 512 < after.len() && after.blocks() < before.blocks() {
         old.set_len(0)?;
     }
-    compare(old, new, |offset, part| old.write_all_at(part, offset).map(|()| true))?;
+    compare(old, new, alike, |offset, part| old.write_all_at(part, offset).map(|()| true))?;
     old.set_len(after.len())
 }

@@ -292,7 +292,9 @@ impl<'a> Mirror<'a> {
         })?;
 
         let now = Instant::now();
-        self.resting.retain(|_, (until, _)| *until > now && self.urge == Urge::None);
+        let is_file = |now: &Option<Stamp>| now.is_some_and(|stamp| stamp.kind().is_file());
+        let is_there = |name: &Name| changes.all.get(name).into_iter().flatten().flatten().all(is_file);
+        self.resting.retain(|name, (until, _)| *until > now && self.urge == Urge::None && is_there(name));
         for (name, (_, has_changed)) in &mut self.resting {
             *has_changed = changes.all.remove(name).is_some();
         }
@@ -429,6 +431,11 @@ impl<'a> Mirror<'a> {
         };
         let why = match errno {
             Errno::ROFS | Errno::PERM | Errno::BUSY if !is_link => return Ok(Some(Refusal::Protected)),
+            Errno::NODATA => {
+                return Ok(Some(Refusal::Failed(
+                    "the guest's version is shorter, and may have been cut off".into(),
+                )));
+            }
             Errno::STALE | Errno::NOTEMPTY | Errno::EXIST | Errno::NOENT => Refusal::Conflict,
             Errno::NOTDIR | Errno::ISDIR | Errno::LOOP => Refusal::Conflict,
             _ if is_link => Refusal::Conflict,

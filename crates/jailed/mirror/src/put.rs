@@ -11,6 +11,9 @@ use crate::files::{Files, stamp_of};
 use crate::protocol::{How, Item, Line, Outcome, Put};
 use crate::stamp::{SECOND, Stamp, Time, is_directory, same};
 
+/// Up to this size a file is rewritten in a moment, in which no other change is likely to come.
+const QUICK_BYTES: u64 = 1 << 20;
+
 /// What holds for all the changes of a round.
 pub(crate) struct Terms {
     /// How much more content may come.
@@ -102,16 +105,23 @@ fn place_file(
         && size < old.size
         && content::starts_with(reader.as_ref().map_err(|errno| *errno)?, content)?
     {
-        return Ok(Outcome::Done(now));
+        return Err(Errno::NODATA.into());
     }
     // Only the file itself can keep an owner that a new one would not get. A share that is one file is a mount.
     let owner = |file: &File| rustix::fs::fstat(file).ok().map(|stat| (stat.st_uid, stat.st_gid));
-    let is_anothers = reader.is_ok_and(|reader| owner(&reader) != owner(content));
+    let is_anothers = reader.as_ref().is_ok_and(|reader| owner(reader) != owner(content));
     let is_share = !name.contains(&b'/');
-    if matches!(put.how, How::InPlace(_)) || is_anothers || is_share {
+    let (is_in_place, is_quick) = (matches!(put.how, How::InPlace(_)), size <= QUICK_BYTES);
+    let has_grown = is_in_place
+        && !is_quick
+        && reader.is_ok_and(|reader| content::starts_with(content, &reader).unwrap_or(false));
+    if !is_quick && !is_expected(stamp_of(files, name)?, put) {
+        return Ok(Outcome::Stale);
+    }
+    if is_in_place && (is_quick || has_grown || old.links > 1) || is_anothers || is_share {
         match files.open(name, false) {
             Ok(file) => {
-                content::overwrite(&file, content)?;
+                content::overwrite(&file, content, if has_grown { old.size } else { 0 })?;
                 let written = describe(&file, made.mode, modified)?;
                 drop(file);
                 return confirm(files, name, written);

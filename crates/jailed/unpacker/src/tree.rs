@@ -139,17 +139,13 @@ impl Tree {
     /// `report` gets each file that is not simply root's, with the mode that it has here.
     pub fn finish(self, mut report: impl FnMut(Owner) -> io::Result<()>) -> io::Result<()> {
         // A tree that an ordinary user has packed is all that user's, who stands for root.
-        let top = self
-            .ledger
-            .owners
-            .get(&fstat(&self.root)?.st_ino)
-            .filter(|top| top.uid != 0)
-            .cloned()
-            .unwrap_or_default();
+        let (owners, inode) = (&self.ledger.owners, fstat(&self.root)?.st_ino);
+        let is_one_users = owners.values().all(|owner| owner.uid != 0);
+        let top = owners.get(&inode).filter(|_| is_one_users).cloned().unwrap_or_default();
         walk(self.root.as_fd(), |path, stat, _| {
             let Some(mut owner) = self.ledger.owners.get(&stat.st_ino).cloned() else { return Ok(()) };
-            owner.uid = if owner.uid == top.uid { 0 } else { owner.uid };
-            owner.gid = if owner.gid == top.gid { 0 } else { owner.gid };
+            owner.uid = if owner.uid == top.uid || stat.st_ino == inode { 0 } else { owner.uid };
+            owner.gid = if owner.gid == top.gid || stat.st_ino == inode { 0 } else { owner.gid };
             let is_shared = owner.mode & 0o022 != 0 && !owner.kind().is_symlink();
             if (is_shared || owner != Owner { mode: stat.st_mode, ..Owner::default() }) && path.len() <= 4000
             {

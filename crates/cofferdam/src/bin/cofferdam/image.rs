@@ -68,7 +68,7 @@ pub struct Intake {
 }
 
 pub fn run(command: Command) -> Status {
-    let store = Store::open(&state_directory("images")?)?;
+    let store = store()?;
     match command {
         Command::Import { name, path, intake } => {
             intake.run(|options| store.import(&name, &path, options))?
@@ -89,7 +89,9 @@ impl Intake {
             Limits { bytes: self.max_size.map_or(Limits::DEFAULT.bytes, Size::bytes), files: self.max_files };
         let platform = self.platform.unwrap_or_else(Platform::host);
         let bar = Bar::new();
-        let image = add(Options { platform: &platform, limits, progress: &bar, helpers: &helpers() })?;
+        let untrusted = cofferdam_blueprint::untrusted(&Default::default(), None);
+        let helpers = &|name: &str| cofferdam_blueprint::installation::trusted_command(name, &untrusted);
+        let image = add(Options { platform: &platform, limits, progress: &bar, helpers })?;
         drop(bar);
         print::line(if self.json {
             report(&image).to_string()
@@ -99,12 +101,10 @@ impl Intake {
     }
 }
 
-/// Where Docker's credential helpers may be.
-pub fn helpers() -> std::ffi::OsString {
-    cofferdam_blueprint::installation::trusted_path(&cofferdam_blueprint::untrusted(
-        &Default::default(),
-        None,
-    ))
+pub fn store() -> Result<Store> {
+    let mut store = Store::open(&state_directory("images")?)?;
+    store.in_use = cofferdam_state::registry::images_in_use;
+    Ok(store)
 }
 
 fn report(image: &Summary) -> Value {

@@ -54,29 +54,29 @@ pub fn run(command: Command) -> Status {
 fn add(store: &Store, path: Option<&Path>, modules: Option<&Path>) -> Result<()> {
     let prepared = match path {
         Some(path) => Prepared::from_path(path, modules)?,
-        None => fetch()?,
+        None => fetch(&cofferdam_blueprint::untrusted(&Default::default(), None))?,
     };
     print::line(store.add(&prepared)?.version)
 }
 
 /// From apt, or else from this host's own files.
-pub fn fetch() -> Result<Prepared> {
-    download().or_else(|failure| {
+pub fn fetch(untrusted: &[PathBuf]) -> Result<Prepared> {
+    download(&|name| cofferdam_blueprint::installation::trusted_command(name, untrusted)).or_else(|failure| {
         let prepared = Prepared::installed().map_err(|other| failure.detail(&format!("\ncofferdam: {other}")))?;
         print::note("apt gave no kernel, so this takes one that is installed here; guests will share more of the host's bugs");
         Ok(prepared)
     })
 }
 
-fn download() -> Result<Prepared> {
-    let offer = Offer::choose()?;
+fn download(find: cofferdam_kernel::apt::Find<'_>) -> Result<Prepared> {
+    let offer = Offer::choose(find)?;
     if offer.shares_host_branch {
         print::note("apt offers only the host's kernel branch, so guests will share more of its bugs");
     }
     print::note(format_args!("downloading Linux {}", offer.version));
     let bar = crate::progress::Bar::new();
     cofferdam_image::Progress::begin(&bar, "kernel", None);
-    offer.download(|bytes| bar.set(bytes))
+    offer.download(find, |bytes| bar.set(bytes))
 }
 
 fn list(store: &Store, json: bool) -> Result<()> {

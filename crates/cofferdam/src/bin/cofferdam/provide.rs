@@ -1,6 +1,7 @@
 //! Gets the image and the guest kernel that a sandbox needs, if the stores lack them.
 
 use cofferdam_blueprint::Spec;
+use cofferdam_blueprint::installation::trusted_command;
 use cofferdam_image::{Image, Limits, Options, Platform, Store};
 use cofferdam_options::print;
 use cofferdam_policy::Policy;
@@ -20,32 +21,31 @@ pub fn provide(policy: &mut Policy, emulate: bool) -> Result<()> {
         policy.image.get_or_insert(chosen.unwrap_or(DEFAULT_IMAGE.into()));
     }
     let Some(name) = &policy.image else { return Ok(()) };
-    let images = Store::open(&state_directory("images")?)?;
-    let kernels =
-        tier.needs_kvm.then(|| cofferdam_kernel::Store::open(&state_directory("kernels")?)).transpose()?;
-    let kernels = kernels
-        .map(|store| Ok((store.list()?.is_empty(), store)))
-        .transpose()
-        .map_err(|failure: cofferdam_wire::Failure| failure)?;
-    let (lacks_image, lacks_kernel) = (!images.has(name)?, kernels.filter(|(is_empty, _)| *is_empty));
-    if lacks_image || lacks_kernel.is_some() {
-        cofferdam_tiers::check_tier(&Spec { policy: policy.clone(), emulate, ..Spec::default() })?;
+    let (images, kernels) =
+        (crate::image::store()?, || cofferdam_kernel::Store::open(&state_directory("kernels")?));
+    let (lacks_image, lacks_kernel) = (!images.has(name)?, tier.needs_kvm && kernels()?.list()?.is_empty());
+    if !lacks_image && !lacks_kernel {
+        return Ok(());
     }
-    let kernel = lacks_kernel.map_or(Ok(()), |(_, store)| {
-        let kernel = store.add(&crate::kernel::fetch()?)?;
+    cofferdam_tiers::check_tier(&Spec { policy: policy.clone(), emulate, ..Spec::default() })?;
+    let untrusted = cofferdam_blueprint::untrusted(policy, None);
+    let add_kernel = || {
+        let kernel = kernels()?.add(&crate::kernel::fetch(&untrusted)?)?;
         print::note(format_args!("stored Linux {} as the guest kernel", kernel.version));
         Ok(())
-    });
-    let image = if lacks_image { pull(&images, name) } else { Ok(()) };
+    };
+    let kernel = if lacks_kernel { add_kernel() } else { Ok(()) };
+    let image = if lacks_image { pull(&images, name, &untrusted) } else { Ok(()) };
     match (kernel, image) {
         (Err(one), Err(other)) => Err(cofferdam_wire::Failure::detail(one, &format!("\ncofferdam: {other}"))),
         (kernel, image) => kernel.and(image),
     }
 }
 
-fn pull(store: &Store, name: &str) -> Result<()> {
+fn pull(store: &Store, name: &str, untrusted: &[std::path::PathBuf]) -> Result<()> {
     print::note(format_args!("the image {name} is not in the store; pulling it"));
-    let (bar, platform, helpers) = (Bar::new(), Platform::host(), crate::image::helpers());
+    let (bar, platform, helpers) =
+        (Bar::new(), Platform::host(), |name: &str| trusted_command(name, untrusted));
     let options = Options { platform: &platform, limits: Limits::DEFAULT, progress: &bar, helpers: &helpers };
     let others = format!(
         "\ncofferdam: `cofferdam image ls` lists your images, and `cofferdam image import {name} PATH` adds one"
@@ -58,5 +58,5 @@ fn pull(store: &Store, name: &str) -> Result<()> {
 
 /// The policy's image, once it has been provided.
 pub fn image(policy: &Policy) -> Result<Option<Image>> {
-    policy.image.as_ref().map(|name| Store::open(&state_directory("images")?)?.get(name)).transpose()
+    policy.image.as_ref().map(|name| crate::image::store()?.get(name)).transpose()
 }

@@ -182,6 +182,16 @@ def templates_are_built_in_a_sandbox():
     assert not any(Path.home().glob(".local/state/cofferdam/server/uploads/*"))
 
 
+def an_image_with_postgres_is_a_template():
+    serve()
+    box = Sandbox.create("servers", timeout=300)
+    out(box, "sudo pg_ctlcluster 15 main start")
+    assert out(box, "cd /; su postgres -c 'psql -Atc \"select 6 * 7\"'", user="root") == "42"
+    raises(e2b.CommandExitException, lambda: out(box, "echo >> /etc/passwd"))
+    assert out(box, "touch ~/own; stat -c %U ~/own") == "user"
+    raises(e2b.SandboxException, lambda: Sandbox.create(f"{ADDRESS}:5000/absent"))
+
+
 def the_code_interpreter_works():
     serve(f"--read {sys.prefix} --env PATH={sys.prefix}/bin:/usr/bin:/bin", "[default]\npublic_ports = true")
     box = interpreter.Sandbox.create(envs={"A": "1"})

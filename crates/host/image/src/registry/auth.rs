@@ -1,11 +1,10 @@
 //! Docker's logins, in its file and behind its credential helpers, and a registry's challenges.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::{Mutex, PoisonError};
 
 use base64::Engine;
@@ -14,7 +13,7 @@ use serde::Deserialize;
 
 use super::reference::{DEFAULT_REGISTRY, canonical};
 use crate::manifest::read_document;
-use crate::shown;
+use crate::{Helpers, shown};
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -63,14 +62,13 @@ type Found = std::result::Result<Option<Login>, String>;
 
 pub(super) struct Logins<'a> {
     settings: Settings,
-    /// As `PATH`.
-    helpers: &'a OsStr,
+    helpers: Helpers<'a>,
     /// A helper may ask the user, so each registry is looked up once.
     found: Mutex<HashMap<String, Found>>,
 }
 
 impl<'a> Logins<'a> {
-    pub fn read(helpers: &'a OsStr) -> Result<Self> {
+    pub fn read(helpers: Helpers<'a>) -> Result<Self> {
         Ok(Self { settings: settings()?, helpers, found: Mutex::default() })
     }
 
@@ -108,10 +106,8 @@ impl<'a> Logins<'a> {
     fn ask(&self, helper: &str, registry: &str) -> Found {
         let name = format!("docker-credential-{helper}");
         let failed = |cause: &dyn std::fmt::Display| shown(format!("{name} {cause}"));
-        let places =
-            std::env::split_paths(self.helpers).filter(|place| place.is_absolute() && !helper.contains('/'));
-        let program = places.map(|place| place.join(&name)).find(|path| path.is_file());
-        let mut command = Command::new(program.ok_or_else(|| failed(&"is not on PATH"))?);
+        let found = (self.helpers)(&name).filter(|_| !helper.contains('/'));
+        let mut command = found.ok_or_else(|| failed(&"is not on PATH"))?;
         command
             .arg("get")
             .current_dir("/")

@@ -101,9 +101,12 @@ impl<'a> Registry<'a> {
             challenged.push(origin(&last));
             // With no challenge, a signed address has run out, and the registry gives a new one.
             let challenge = Challenge::parse(header(&answer, "www-authenticate").unwrap_or_default());
+            // A registry must not have another's private manifest read for it. A blob it can name only by its digest.
+            let may_log_in = origin(&last) == self.origin || path.starts_with("blobs/");
+            let login = may_log_in.then(|| self.logins.get(&origin(&last)).ok().flatten()).flatten();
             let value = match challenge.scheme.as_str() {
-                "bearer" => Some(self.token(&challenge, &last)?),
-                "basic" => self.logins.get(&origin(&last)).ok().flatten().and_then(Login::into_basic),
+                "bearer" => Some(self.token(&challenge, &last, login)?),
+                "basic" => login.and_then(Login::into_basic),
                 _ => None,
             };
             self.authorizations
@@ -113,8 +116,8 @@ impl<'a> Registry<'a> {
         }
     }
 
-    /// Asks the token server that `asker` has named, with the login for `asker`.
-    fn token(&self, challenge: &Challenge, asker: &Uri) -> io::Result<String> {
+    /// Asks the token server that `asker` has named.
+    fn token(&self, challenge: &Challenge, asker: &Uri, login: Option<Login>) -> io::Result<String> {
         let realm =
             challenge.parameters.get("realm").ok_or_else(|| invalid("the registry names no token server"))?;
         let own = format!("repository:{}:pull", self.repository);
@@ -122,7 +125,7 @@ impl<'a> Registry<'a> {
             challenge.parameters.get("scope").filter(|_| origin(asker) != self.origin).unwrap_or(&own);
         let mut form = form_urlencoded::Serializer::new(String::new());
         form.append_pair("scope", scope).extend_pairs(challenge.parameters.get_key_value("service"));
-        let (answer, last) = match self.logins.get(&origin(asker)).ok().flatten() {
+        let (answer, last) = match login {
             Some(Login::IdentityToken(token)) => {
                 let more =
                     [("grant_type", "refresh_token"), ("refresh_token", &token), ("client_id", "cofferdam")];

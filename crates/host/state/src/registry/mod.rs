@@ -164,6 +164,12 @@ fn starts_with(path: &Path, prefix: &str) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
 }
 
+/// The digests of the images that sandboxes, stopped ones too, and their snapshots were made with.
+pub fn images_in_use() -> Option<Vec<String>> {
+    let folders = children(&crate::state_path().ok()?.join(PARENT)).map(|path| Folder { path });
+    Some(folders.filter_map(|folder| folder.read().ok()?.image).collect())
+}
+
 /// Clears what dead sandboxes have left, except snapshots and unapplied changes. Returns the folders that remain.
 pub fn sweep(state: &State) -> Vec<Folder> {
     let Some(turn) = state.path.join(PARENT).exists().then(Turn::take).and_then(Result::ok) else {

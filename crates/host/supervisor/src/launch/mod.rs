@@ -70,20 +70,35 @@ impl Launch {
             .into_iter()
             .map(|left| launch.recover(left))
             .collect();
-        launch.recovered.extend(cofferdam_tiers::replay_pending(&launch.blueprint, &launch.guards)?.map(Ok));
-        if launch.guards.needs_layers(&launch.blueprint) {
-            launch.guards.add_layers(&launch.blueprint)?;
-        }
-        let copy = launch.open_log_copy()?;
-        if launch.blueprint.spec.is_long_lived() || launch.blueprint.view.reviews {
-            launch.claim = Some(claiming::claim(&mut launch.blueprint, source)?);
-        }
-        let (guest, ready) = match launch.boot(tier, pipes) {
-            Ok(booted) => booted,
-            Err(error) => return Err(launch.record_failure(error, copy)),
+        let proceed = || {
+            let pending = cofferdam_tiers::replay_pending(&launch.blueprint, &launch.guards)?;
+            launch.recovered.extend(pending.map(Ok));
+            if launch.guards.needs_layers(&launch.blueprint) {
+                launch.guards.add_layers(&launch.blueprint)?;
+            }
+            let copy = launch.open_log_copy()?;
+            if launch.blueprint.spec.is_long_lived() || launch.blueprint.view.reviews {
+                launch.claim = Some(claiming::claim(&mut launch.blueprint, source)?);
+            }
+            match launch.boot(tier, pipes) {
+                Ok((guest, ready)) => launch.supervise(guest, ready, published, feed, copy),
+                Err(error) => Err(launch.record_failure(error, copy)),
+            }
         };
-        let (supervisor, streams) = launch.supervise(guest, ready, published, feed, copy)?;
+        let (supervisor, streams) = { proceed }().map_err(|failure| launch.with_recoveries(failure))?;
         Ok((launch, supervisor, streams))
+    }
+
+    /// No later launch would say where that work is.
+    fn with_recoveries(&self, failure: Failure) -> Failure {
+        self.recovered.iter().fold(failure, |failure, recovered| match recovered {
+            Ok((report, _)) if !report.kept_any => failure,
+            Ok((_, kept)) => failure.detail(&format!(
+                "\ncofferdam: a killed sandbox's files that could not be applied are in {}",
+                cofferdam_state::quoted(kept)
+            )),
+            Err(other) => failure.detail(&format!("\ncofferdam: {other}")),
+        })
     }
 
     /// Works out what the sandbox is to have, and changes nothing but the state directory.
@@ -105,6 +120,7 @@ impl Launch {
             None => random_hex(6)?,
         };
         let marks = source.map(|source| source.record.marks.clone()).unwrap_or_default();
+        let spec = Spec { image_digest: source.and_then(|source| source.record.image.clone()), ..spec };
         let mut blueprint = Blueprint::resolve(id, tier, spec, state, marks)?;
         let feed = if tier.has_landlock { AuditFeed::open() } else { None };
         blueprint.audits_files = feed.is_some();

@@ -234,7 +234,7 @@ fn give_owners(blueprint: &Blueprint, disk: &Path, owners: &[Owner]) -> Result<(
         let parts: Vec<_> = path.as_bytes().split(|byte| *byte == b'"').collect();
         let path = [b"\"/", &parts.join(&b"\"\""[..])[..], b"\""].concat();
         // No line of a script can name such a file, so it stays root's.
-        if path.len() > 7000 || path.iter().any(|byte| b"\r\n".contains(byte)) {
+        if path.len() > 850 || path.iter().any(|byte| b"\r\n".contains(byte)) {
             continue;
         }
         let value: String = capability.iter().map(|byte| format!("\\{byte:03o}")).collect();
@@ -267,6 +267,11 @@ fn plan(blueprint: &Blueprint, name: &str, disk: &Path) -> Result<JailPlan> {
     Ok(plan)
 }
 
+/// The first line is a banner, or has lost its start.
+fn has_only_echoes(output: &[u8]) -> bool {
+    output.split(|byte| *byte == b'\n').skip(1).all(|line| line.is_empty() || line.starts_with(b"debugfs"))
+}
+
 fn run(plan: JailPlan, words: &str, input: Option<BorrowedFd<'_>>, step: &str) -> Result<()> {
     let environment = vec![("EXT2FS_NO_MTAB_OK".into(), "1".into())];
     let invocation = Invocation {
@@ -279,7 +284,10 @@ fn run(plan: JailPlan, words: &str, input: Option<BorrowedFd<'_>>, step: &str) -
     loop {
         cofferdam_sys::wait::readable([Some(jail.as_fd())], None).step(step)?;
         match jail.next_notice()? {
-            Notice::Ended(Ending::Exited(0)) => return Ok(()),
+            // `debugfs` exits with 0 whatever has failed. It repeats each command, and says nothing else but its errors.
+            Notice::Ended(Ending::Exited(0)) if input.is_none() || has_only_echoes(console.bytes()) => {
+                return Ok(());
+            }
             Notice::Ended(ending) => {
                 let program = invocation.arguments[0].to_string_lossy().replace("/bin/", "");
                 return Err(Failure::new(step, format_args!("{program} {ending}")).detail(&console.tail()));

@@ -89,8 +89,10 @@ impl Prepared {
         let Blueprint { account, view, spec, .. } = blueprint;
         let key =
             format!("{shares:?} {:?} {:?} {} {} {room}", view.hidden, view.shares, account.uid, account.gid);
-        let key = cofferdam_state::digest(key.as_bytes(), 16);
-        let folder = Folder::take(&key)?;
+        // Root of a guest can read what was removed from its disk, and make that differ from what it has told the host.
+        let key = Some(cofferdam_state::digest(key.as_bytes(), 16))
+            .filter(|_| !spec.policy.nested && !spec.is_weakened());
+        let folder = Folder::take(key.as_ref().unwrap_or(&blueprint.id))?;
         let earlier = folder.record().filter(|_| folder.has_index());
         let (start, mut content) =
             (SystemTime::now(), Content::since(earlier.as_ref().map(|record| record.used)));
@@ -123,8 +125,7 @@ impl Prepared {
         };
         let record = Record::new(blueprint, guards, shares, capacity);
         folder.write(&record).step(step)?;
-        // Root of a guest can make its disk differ from what it has told the host.
-        let key = Some(key).filter(|_| !spec.policy.nested && !spec.is_weakened());
+
         Ok(Some(Self { folder, record, begin, key, files: content.files }))
     }
 
