@@ -20,7 +20,7 @@ fn claim(Line { kind, mode, path, text }: Line<'_>) -> Claim {
         b'l' => Item::Symlink(text.into()),
         _ => Item::Absent,
     };
-    ([b"0/", path.as_os_str().as_bytes()].concat(), item, text.into())
+    ([b"0/", path.as_bytes()].concat(), item, text.into())
 }
 
 /// Returns all that the host has sent.
@@ -40,13 +40,20 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     site.add_links();
     let (share, own) = (site.inside.join("0"), |name: &str| site.top.join("kept").join(name));
     let [protected, hidden] = [".vscode", "hidden"].map(|name| share.join(name));
-    [&protected, &own("store"), &own("state"), &share.join("directory")].into_iter().try_for_each(fs::create_dir_all).unwrap();
+    [&protected, &own("store"), &own("state"), &share.join("directory")]
+        .into_iter()
+        .try_for_each(fs::create_dir_all)
+        .unwrap();
     for file in [&protected.join("tasks.json"), &share.join("file"), &share.join("directory/file")] {
         fs::write(file, "old").unwrap();
     }
     fs::write(&hidden, "not for the guest").unwrap();
     std::os::unix::fs::symlink("../..", share.join("out")).unwrap();
-    let guarded = || [&protected, &hidden].map(|path| snapshot(path).into_iter().map(|(path, (.., content))| (path, content)).collect::<Vec<_>>());
+    let guarded = || {
+        [&protected, &hidden].map(|path| {
+            snapshot(path).into_iter().map(|(path, (.., content))| (path, content)).collect::<Vec<_>>()
+        })
+    };
     let before = guarded();
     let order = Order {
         tree: site.inside.clone().into(),

@@ -30,7 +30,7 @@ def mirror(binary: Path, runs: int) -> Iterator[Row]:
             """Gives the milliseconds until the command's first line, and its input and output."""
             before, pipe = time.perf_counter(), subprocess.PIPE
             words = [*run, "--workspace", workspace, "sh", "-c", ECHO]
-            with subprocess.Popen(words, env=environment, stdin=pipe, stdout=pipe, bufsize=0) as child:
+            with subprocess.Popen(words, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0) as child:
                 assert child.stdin and child.stdout and child.stdout.readline()
                 yield (time.perf_counter() - before) * 1000, child.stdin, child.stdout
                 child.communicate()

@@ -16,6 +16,8 @@ crate::cases![
     what_was_synced_survives_any_kill[Microvm, Shell],
     what_was_synced_survives_a_panic[Microvm, Shell],
     what_is_written_through_a_memory_map_arrives[Microvm],
+    git_sees_an_edit_of_the_second_in_which_it_committed[Microvm],
+    a_shared_file_that_the_host_has_replaced_is_a_conflict[Microvm, Shell],
     a_second_start_copies_only_what_has_changed[Microvm, Shell],
     a_command_sees_all_that_came_before_it[Microvm, Shell],
     a_secret_that_is_replaced_stays_on_the_host[Microvm],
@@ -74,8 +76,12 @@ fn files_arrive_as_they_are(case: &Case) {
         seq 200000 > dark/big; printf '\0\377' > "$(printf 'odd \377')"; ln dark/big hard; echo end >> hole
         truncate -s 64M sparse; touch -d '2020-01-02 03:04:05' sparse"#;
     case.host(&format!("{content}; cp -a . ../direct; cd ../direct; {edits}")).succeeds();
-    let untouched = case.host("stat -c %i:%z same/f").out;
-    case.sh("", &format!("{edits}; cp /bin/busybox setuid; chmod 4755 setuid; mkfifo pipe")).succeeds();
+    let (untouched, modified) = (case.host("stat -c %i:%z same/f").out, case.host("stat -c %y same/f").out);
+    case.sh(
+        "",
+        &format!("{edits}; cp /bin/busybox setuid; chmod 4755 setuid; mkfifo pipe; stat -c %y same/f"),
+    )
+    .prints(modified.trim_end());
     case.host("stat -c %a setuid; rm setuid").prints("755");
     let listing = r"(find . -printf '%p %y %m %u %l\n' -type f -printf '%p %n %s\n' -size -9M -exec cksum {} \;) | sort
         tail -c 4 hole; date -r sparse";
@@ -148,6 +154,24 @@ print(flush=True); sys.stdin.read(); view[2:] = b'cd'";
     await_content(case, "mapped", "ab..");
     child.finish().succeeds();
     assert_eq!(case.read("mapped"), "abcd");
+}
+
+fn git_sees_an_edit_of_the_second_in_which_it_committed(case: &Case) {
+    case.host("git init -q; echo 0 | tee edited > other; git add .").succeeds();
+    let script = "now=$(date +%s); edit() { echo $1 > edited; touch -d @$now edited; }
+        edit 1; git commit -qam one; edit 2; touch -d @$now .git/index";
+    case.sh("", script).succeeds();
+    case.host("sleep 1; touch other; git status -s").prints(" M edited");
+    case.sh("", "git status -s").prints(" M edited");
+}
+
+fn a_shared_file_that_the_host_has_replaced_is_a_conflict(case: &Case) {
+    case.write("../single", "old");
+    let child = case.start("--write ../single", "echo ready; cat; echo guest > ../single");
+    case.host("echo host > ../draft; mv ../draft ../single").succeeds();
+    let ran = child.finish().exits(122);
+    let kept = ran.err.lines().find_map(|line| line.split_once(" are in ")).unwrap().1;
+    case.host(&format!("cd ..; cat single {kept}$PWD/single")).prints("host\nguest");
 }
 
 fn a_second_start_copies_only_what_has_changed(case: &Case) {

@@ -156,7 +156,9 @@ impl Files for Shares<'_> {
             let directory = self.state.reach("".as_ref(), OFlags::PATH)?;
             return Ok(rustix::fs::openat(directory, STAGING, flags | OFlags::CLOEXEC, Mode::RUSR)?.into());
         } else if self.is_writable_file(name) {
-            return files::open(&self.tree, as_path(name), flags);
+            // Once the host has replaced it, the mount has a file that nobody will see again.
+            let file = files::open(&self.tree, as_path(name), flags)?;
+            return if rustix::fs::fstat(&file)?.st_nlink == 0 { Err(Errno::STALE.into()) } else { Ok(file) };
         }
         let (share, caller, path) = self.writable(name)?;
         Ok(share.open_file(caller, path, !is_new, flags, Mode::RUSR | Mode::WUSR)?.into())
@@ -223,6 +225,10 @@ impl Files for Shares<'_> {
 impl HostFiles for Shares<'_> {
     fn is_known(&self, name: &[u8]) -> bool {
         self.split(name).is_some()
+    }
+
+    fn is_git_index(&self, name: &[u8]) -> bool {
+        name.ends_with(b"/index") && self.is_in_git(name)
     }
 
     /// A configuration of git's, if it has a credential for which there is no placeholder.

@@ -88,6 +88,7 @@ pub trait Files {
 pub trait HostFiles: Files {
     /// Whether the name lies in a share at all.
     fn is_known(&self, name: &[u8]) -> bool;
+    fn is_git_index(&self, name: &[u8]) -> bool;
     /// Whether this version of a file is to stay on the host.
     fn withholds(&self, name: &[u8], file: &File) -> bool;
     /// Whether a change there is only held, and so overwrites nothing of the host's.

@@ -42,7 +42,7 @@ fn answer(line: &mut Line, claims: &[Claim], received: &mut Vec<(Name, Vec<u8>)>
     loop {
         let claim = current.and_then(|number| Some((number, claims.get(number)?)));
         match line.receive()? {
-            ToGuest::Doubt(_) => {}
+            ToGuest::Doubt(_) | ToGuest::Date(..) => {}
             ToGuest::Look(extent) => {
                 if let Some((number, (name, item, _))) = claim.filter(|_| extent == Extent::News) {
                     line.send(&FromGuest::Seen(Seen::At(name.clone(), stamp(number, item))))?;

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use crate::content::Offer;
 use crate::files::{Files, Name, as_path};
 use crate::protocol::{Extent, FromGuest, Line, Seen, ToGuest, Urge};
-use crate::put::{Terms, put};
+use crate::put::{Terms, put, timestamps};
 use crate::stamp::{SECOND, Time};
 use crate::watch::Watcher;
 
@@ -161,6 +161,16 @@ impl Server {
             }
             match self.line.receive()? {
                 ToGuest::Doubt(name) => self.watcher.doubt(name),
+                ToGuest::Date(name, modified) => {
+                    if let Ok((parent, own)) = self.files.parent(&name) {
+                        let _ = rustix::fs::utimensat(
+                            parent,
+                            own,
+                            &timestamps(modified),
+                            AtFlags::SYMLINK_NOFOLLOW,
+                        );
+                    }
+                }
                 ToGuest::Look(extent) => self.look(extent)?,
                 ToGuest::Get(name) => {
                     let offer = Offer::open(&self.files, &name).ok().flatten();

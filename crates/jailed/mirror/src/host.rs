@@ -135,6 +135,14 @@ impl<'a> Mirror<'a> {
 
     /// Fills the index from a new copy. What the host has changed since that was begun is sent again.
     fn adopt(&mut self, since: Time) -> io::Result<()> {
+        let Self { watcher, files, line, .. } = self;
+        let mut date = |seen| match seen {
+            Seen::At(name, Some(host)) if host.kind().is_file() && host.modified % SECOND != 0 => {
+                line.send(&ToGuest::Date(name, host.modified))
+            }
+            _ => Ok(()),
+        };
+        watcher.walk(*files, Name::new(), Some(&mut date))?;
         self.look(Extent::Everything, |mirror, seen| {
             let Seen::At(name, Some(guest)) = seen else { return Ok(()) };
             // Some filesystems keep only whole seconds.
@@ -372,7 +380,15 @@ impl<'a> Mirror<'a> {
             } else if let Ok(Some(offer)) = Offer::open(self.files, &name)
                 && !offer.file.as_ref().is_some_and(|file| self.files.withholds(&name, file))
             {
-                let how = with_content(each, offer.stamp, offer.item.clone());
+                let mut item = offer.item.clone();
+                // Git reads a file again if that is no older than the index. The host's git cannot tell which of the
+                // guest's entries still need that, so the guest's index keeps its time.
+                if let (Item::File { modified, .. }, Some(old)) = (&mut item, expected)
+                    && self.files.is_git_index(&name)
+                {
+                    *modified = old.modified.min(*modified);
+                }
+                let how = with_content(each, offer.stamp, item);
                 self.line.send(&ToGuest::Put(Put { name, expected, how }.into()))?;
                 offer.send_content(&mut self.line)?;
                 self.rest_after(&each.name, start);

@@ -18,6 +18,8 @@ const BUFFER_BYTES: usize = 128 << 10;
 pub(crate) enum ToGuest {
     /// The next look is to cover this name too.
     Doubt(Name),
+    /// A new disk has only whole seconds. This is a file's exact modification time.
+    Date(Name, Time),
     /// Answered by each `Seen`, and then `Looked`.
     Look(Extent),
     /// Answered by `Offer`, and a file's content.

@@ -134,13 +134,16 @@ fn place_file(
     arrive(files, staged, name)
 }
 
-/// Only a file's owner may set its mode and time.
-fn describe(file: &File, mode: u32, modified: Time) -> io::Result<Stamp> {
+pub(crate) fn timestamps(modified: Time) -> Timestamps {
     let tv_sec = modified.div_euclid(SECOND).try_into().unwrap_or(0);
     let time = Timespec { tv_sec, tv_nsec: modified.rem_euclid(SECOND).try_into().unwrap_or(0) };
-    let described = rustix::fs::fchmod(file, Mode::from_raw_mode(mode & 0o777)).and_then(|()| {
-        rustix::fs::futimens(file, &Timestamps { last_access: time, last_modification: time })
-    });
+    Timestamps { last_access: time, last_modification: time }
+}
+
+/// Only a file's owner may set its mode and time.
+fn describe(file: &File, mode: u32, modified: Time) -> io::Result<Stamp> {
+    let described = rustix::fs::fchmod(file, Mode::from_raw_mode(mode & 0o777))
+        .and_then(|()| rustix::fs::futimens(file, &timestamps(modified)));
     match described {
         Ok(()) | Err(Errno::PERM) => Ok(Stamp::read(file, "")?),
         Err(errno) => Err(errno.into()),

@@ -257,7 +257,7 @@ impl Journal {
         if report.has_failures {
             self.fail(Failure::new(
                 "copy every change back",
-                format_args!("{} were held back", report.refused_count),
+                format_args!("{} did not reach the host", report.refused_count),
             ));
         }
     }

@@ -338,6 +338,7 @@ fn refuse_nesting() -> Result<()> {
 pub(crate) fn coverage(guest: &Guest, blueprint: &Blueprint) -> Coverage {
     let (layers, is_guest) = (guest.jail.layers(), guest.virtualizer.is_some());
     Coverage {
+        is_nested: blueprint.spec.policy.nested,
         syscalls: is_guest
             && blueprint.debugging() != Debugging::ExceptCalls
             && !blueprint.spec.policy.nested

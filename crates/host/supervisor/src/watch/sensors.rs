@@ -29,6 +29,8 @@ pub(crate) struct Coverage {
     pub pids: bool,
     #[serde(skip)]
     pub debugging: Debugging,
+    #[serde(skip)]
+    pub is_nested: bool,
 }
 
 impl Coverage {
@@ -41,6 +43,9 @@ impl Coverage {
             Trigger::File => (!self.file_denials).then_some(
                 "file denials cannot be seen without root, Linux 6.15 and the kernel's audit feed",
             ),
+            on if on.is_about_calls() && self.is_nested => {
+                Some("system calls are not filtered with --nested")
+            }
             on if on.is_about_calls() && self.debugging == Debugging::ExceptCalls => {
                 Some("refused system calls cannot be seen on gVisor with --debugger")
             }
