@@ -36,6 +36,8 @@ fn guest(mut stream: UnixStream, input: &[u8]) -> Vec<u8> {
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    // As in a real gate, a stream that has closed is only an error.
+    cofferdam_sys::signal::block(&[cofferdam_sys::signal::Signal::PIPE]).unwrap();
     let site = Site::fresh();
     site.add_links();
     let (share, own) = (site.inside.join("0"), |name: &str| site.top.join("kept").join(name));

@@ -17,11 +17,14 @@ pub fn take(file: BorrowedFd<'_>) -> io::Result<()> {
 
 /// The caller must own the file and have it open only for reading. It fails if anything has it open for writing.
 pub fn take_shared(file: BorrowedFd<'_>) -> io::Result<()> {
+    const F_SETSIG: libc::c_int = 10;
+    // A writer that comes then causes a signal that does nothing.
+    control(file, F_SETSIG, libc::SIGURG)?;
     control(file, libc::F_SETLEASE, libc::F_RDLCK).map(drop)
 }
 
 /// Whether anything has the file open or mapped for writing. It is false if that cannot be told. The caller must have the
-/// file open only for reading, and may get a SIGIO.
+/// file open only for reading.
 pub fn has_writer(file: BorrowedFd<'_>) -> bool {
     let tried = take_shared(file).and_then(|()| control(file, libc::F_SETLEASE, libc::F_UNLCK));
     tried.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
