@@ -47,11 +47,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let stamp = |(path, _): (std::path::PathBuf, _)| {
         (path.clone().into(), Stamp::of(&rustix::fs::lstat(path).unwrap()))
     };
-    let order = Order {
-        stamps: walk(share).into_iter().map(stamp).collect(),
-        kept: kept.clone().into(),
-        ..Order::default()
-    };
+    let order = Order { stamps: walk(share).into_iter().map(stamp).collect(), kept: kept.clone().into() };
     fs::write(&edited, "the host's edit").unwrap();
 
     let stream = script(input).map_or_else(|| input.into(), |lines| encode(share, lines));
