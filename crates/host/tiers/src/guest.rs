@@ -8,9 +8,9 @@ use cofferdam_wire::init::{Event, Request};
 use cofferdam_wire::{Channel, Failure};
 
 use crate::console::Console;
+use crate::copies::copy_back::CopyBack;
+use crate::copies::mirror::Mirror;
 use crate::error::{BootResult, Escape, is_breach};
-use crate::microvm::copy_back::CopyBack;
-use crate::microvm::mirror::Mirror;
 use crate::resources::{COPY_BACK_TIME, OVERTIME};
 use crate::staging::Staging;
 

@@ -4,6 +4,7 @@
 
 mod console;
 mod container;
+mod copies;
 mod error;
 mod guest;
 mod gvisor;
@@ -18,11 +19,11 @@ mod staging;
 mod stand_in;
 mod tier;
 
+pub use copies::mirror::{Ended, Left, Mirror};
+pub use copies::mirrors::prune as prune_mirrors;
 pub use error::{BootError, BootResult, Escape};
 pub use guest::Guest;
 pub use list::{capabilities, check_tier, choose};
-pub use microvm::mirror::{Ended, Left, Mirror};
-pub use microvm::mirrors::prune as prune_mirrors;
 pub use microvm::recover::{left_for, recover};
 pub use replay::replay_pending;
 pub use resources::COPY_BACK_TIME;

@@ -12,7 +12,7 @@ use cofferdam_jail::{Access, Ending, Entry, Kind, Launcher, Notice};
 use cofferdam_state::State;
 use cofferdam_wire::{Result, Step};
 
-use crate::microvm::mirror::Prepared;
+use crate::copies::mirror::Prepared;
 use crate::program;
 use crate::program::{Given, Invocation, Running, launch};
 use crate::tier::JailTemplate;

@@ -1,11 +1,7 @@
 //! The microVM tier: a VMM alone in a jail, whose guest has disks, one channel, entropy and a console.
 
 mod control;
-pub(crate) mod copy_back;
-mod disks;
 mod machine;
-pub(crate) mod mirror;
-pub(crate) mod mirrors;
 mod needs;
 pub(crate) mod recover;
 mod vmm;
@@ -23,17 +19,18 @@ use cofferdam_state::snapshot::{FILES, sparse};
 use cofferdam_state::state_directory;
 use cofferdam_wire::{Failure, Result, Step};
 
-use self::copy_back::CopyBack;
-use self::disks::Staging;
 use self::machine::{Live, Machine, Started};
 use self::needs::check_host;
 use self::vmm::{Memory, Monitor};
 use self::warm::Template;
+use crate::copies::copy_back::CopyBack;
+use crate::copies::{disks, mirror};
 use crate::error::{BootError, BootResult};
 use crate::guest::{Guest, Snapshotter, Virtualizer};
 use crate::program::Running;
 use crate::resources::{Amounts, COPY_BACK_TIME};
 use crate::shim;
+use crate::staging::Staging;
 use crate::tier::{JailTemplate, Tier};
 
 /// For the VMM, its translated code, and the host's cache of the disks.

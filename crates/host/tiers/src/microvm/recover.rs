@@ -12,14 +12,14 @@ use cofferdam_state::{State, quoted};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::{Failure, Step};
 
-use super::disks::Staging;
 use super::machine::{Machine, Started};
-use super::mirror::{Ended, Left, Prepared};
-use super::mirrors::Folder;
 use super::vmm::Monitor;
+use crate::copies::mirror::{Ended, Left, Prepared};
+use crate::copies::mirrors::Folder;
 use crate::error::{BootError, BootResult};
 use crate::resources::Amounts;
 use crate::shim;
+use crate::staging::Staging;
 
 const STEP: &str = "recover a killed microVM's last changes";
 const TIME: Duration = Duration::from_mins(30);

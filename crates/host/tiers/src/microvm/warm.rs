@@ -17,11 +17,11 @@ use cofferdam_wire::init::Event;
 use cofferdam_wire::{Failure, Result, Step};
 
 use super::BOOT_TIME;
-use super::disks::Staging;
 use super::machine::{Machine, PARTS};
 use super::vmm::Memory;
 use crate::error::BootResult;
 use crate::shim;
+use crate::staging::Staging;
 
 /// This bounds how long machines share one layout of their kernel's memory.
 const MAX_AGE: Duration = Duration::from_hours(24);

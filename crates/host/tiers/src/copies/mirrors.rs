@@ -26,7 +26,7 @@ const WAITING_TIME: Duration = Duration::from_hours(90 * 24);
 
 /// What it takes to bring a disk's changes to the host without its sandbox. It has no value of the caller's.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Record {
+pub(crate) struct Record {
     version: u32,
     pub id: String,
     /// By number: the path, and whether it is writable.
@@ -100,7 +100,7 @@ impl Record {
 }
 
 /// It is locked while this lives. Dropping it leaves it for a recovery.
-pub(super) struct Folder {
+pub(crate) struct Folder {
     pub path: PathBuf,
     _lock: File,
 }

@@ -34,12 +34,12 @@ const MAX_CHANGED_BYTES: u64 = 256 << 20;
 const MAX_WASTED_BYTES: u64 = 2 << 30;
 
 /// Whether a sandbox's shares are mirrored. A snapshot must hold all of a machine, so one that can have snapshots keeps a plain copy.
-pub(super) fn is_wanted(Blueprint { view, spec, .. }: &Blueprint) -> bool {
+pub(crate) fn is_wanted(Blueprint { view, spec, .. }: &Blueprint) -> bool {
     view.has_writable_share() || !spec.is_long_lived() && !view.reviews
 }
 
 /// The paths to mirror, and whether each is writable.
-pub(super) fn shares(blueprint @ Blueprint { view, home, .. }: &Blueprint) -> Vec<(OsString, bool)> {
+pub(crate) fn shares(blueprint @ Blueprint { view, home, .. }: &Blueprint) -> Vec<(OsString, bool)> {
     let shown = view.shares.iter().filter(|(path, _)| is_wanted(blueprint) && !view.is_reviewed(path));
     let shown = shown.map(|(path, is_writable)| (path.into(), *is_writable));
     shown.chain(home.iter().map(|home| (home.files().into(), true))).collect()
@@ -137,7 +137,7 @@ impl Prepared {
         Ok(Self { folder, record, begin: Begin::Fresh(0), key: None, files: 0 })
     }
 
-    pub(super) fn recovering(folder: Folder, record: Record) -> Self {
+    pub(crate) fn recovering(folder: Folder, record: Record) -> Self {
         Self { folder, record, begin: Begin::Recover, key: None, files: 0 }
     }
 
@@ -215,7 +215,7 @@ pub struct Ended {
 }
 
 /// The disk of a guest that ended before the host had all of its changes.
-pub struct Left(pub(super) Folder, pub(super) Record);
+pub struct Left(pub(crate) Folder, pub(crate) Record);
 
 impl Left {
     pub fn discard(self) {
@@ -224,7 +224,7 @@ impl Left {
 }
 
 impl Mirror {
-    pub(super) fn source(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn source(&self) -> Option<BorrowedFd<'_>> {
         self.ended.get().is_none().then(|| self.gate.as_fd())
     }
 

@@ -18,7 +18,6 @@ use cofferdam_workspace::tree::{Time, Tree, changed_at};
 use rustix::fs::{FileType, Stat};
 
 use crate::program::{Given, Invocation, Running, launch};
-pub(super) use crate::staging::Staging;
 
 /// For the filesystem's own structures.
 const SLACK_BYTES: u64 = 2 << 20;
@@ -32,7 +31,7 @@ const COPY_TRIES: usize = 3;
 
 /// What a disk is to hold.
 #[derive(Default)]
-pub(super) struct Content {
+pub(crate) struct Content {
     /// The room that a copy needs.
     pub bytes: u64,
     pub files: u64,
@@ -106,7 +105,7 @@ impl Content {
 }
 
 /// A share at `place`, with what is held for it, and without what is hidden or is another share.
-pub(super) fn share_entries(
+pub(crate) fn share_entries(
     Blueprint { view, masks, .. }: &Blueprint,
     guards: &Guards,
     (path, access): (&Path, Access),
@@ -126,7 +125,7 @@ pub(super) fn share_entries(
 }
 
 /// The image, with its own owners or else with the sandbox's user as the owner of all. It is made once for each.
-pub(super) fn image_disk(blueprint: &Blueprint) -> Result<PathBuf> {
+pub(crate) fn image_disk(blueprint: &Blueprint) -> Result<PathBuf> {
     let (step, account) = ("make the image's disk", &blueprint.account);
     let image = blueprint.image.as_ref().ok_or("there is no image").step(step)?;
     let (name, owner) = match blueprint.owners.is_sole() {
@@ -155,7 +154,7 @@ pub(super) fn image_disk(blueprint: &Blueprint) -> Result<PathBuf> {
 }
 
 /// The shares that are not mirrored, and `room` for all else that the guest writes.
-pub(super) fn work_disk(
+pub(crate) fn work_disk(
     blueprint: &Blueprint,
     guards: &Guards,
     (inside, mirrored): (&[Entry], &[(std::ffi::OsString, bool)]),
@@ -177,7 +176,7 @@ pub(super) fn work_disk(
     format(blueprint, &tree, disk, &Layout { label: WORK_LABEL, owner, content: &content, room, journal_mib })
 }
 
-pub(super) fn mirror_disk(
+pub(crate) fn mirror_disk(
     blueprint: &Blueprint,
     tree: &[Entry],
     disk: &Path,

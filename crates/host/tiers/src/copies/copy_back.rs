@@ -17,7 +17,7 @@ pub struct CopyBack {
 }
 
 impl CopyBack {
-    pub(super) fn new(layer: &Path) -> Result<Self> {
+    pub(crate) fn new(layer: &Path) -> Result<Self> {
         let stream =
             File::options().read(true).write(true).create(true).truncate(true).open(layer.join(ARRIVING));
         Ok(Self { stream: stream.step("make a file for the guest's changes")?, layer: layer.into() })
