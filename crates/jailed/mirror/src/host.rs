@@ -377,9 +377,10 @@ impl<'a> Mirror<'a> {
             if let Some(how) = self.without_content(each) {
                 self.line.send(&ToGuest::Put(Put { name, expected, how }.into()))?;
                 sent.push((each, each.source));
-            } else if let Ok(Some(offer)) = Offer::open(self.files, &name)
-                && !offer.file.as_ref().is_some_and(|file| self.files.withholds(&name, file))
-            {
+            } else if let Ok(Some(offer)) = Offer::open(self.files, &name) {
+                if offer.file.as_ref().is_some_and(|file| self.files.withholds(&name, file)) {
+                    continue;
+                }
                 let mut item = offer.item.clone();
                 // Git reads a file again if that is no older than the index. The host's git cannot tell which of the
                 // guest's entries still need that, so the guest's index keeps its time.
@@ -393,6 +394,9 @@ impl<'a> Mirror<'a> {
                 offer.send_content(&mut self.line)?;
                 self.rest_after(&each.name, start);
                 sent.push((each, Some(offer.stamp)));
+            } else if !self.try_again(&name) {
+                // Until then it is looked at again, since the guest may have had a change of its own there.
+                self.doubts.remove(&name);
             }
         }
         for (each, source) in sent {
