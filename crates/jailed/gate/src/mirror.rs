@@ -5,7 +5,6 @@ use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -24,7 +23,7 @@ use crate::calls::{Change, New};
 use crate::files::{self, above, kind_of};
 use crate::kept::Kept;
 use crate::replay::MAX_LISTED;
-use crate::share::{GitFile, Share};
+use crate::share::Share;
 use crate::zone::{Zone, is_among};
 
 /// A share that is one file has no directory to stage it in, so this is in that of the index.
@@ -261,11 +260,11 @@ impl HostFiles for Shares<'_> {
     }
 
     fn gist(&self, name: &[u8]) -> Option<u64> {
-        let own = as_path(name).file_name()?.as_bytes();
-        let (share, path) =
-            (matches!(own, b"index" | b"config") && self.is_in_git(name)).then(|| self.gate(name))??;
+        // Its directory may become a repository later, and the gate then rewrites it.
+        let is_config = name.ends_with(b"/config");
+        let (share, path) = (is_config || self.is_git_index(name)).then(|| self.gate(name))??;
         let mut hasher = DefaultHasher::new();
-        if share.zone(path) == Zone::Git(GitFile::Config) {
+        if is_config {
             let content =
                 cofferdam_wire::read_within(File::from(self.reach(name, OFlags::NONBLOCK).ok()?), 4 << 20);
             let settings = Config::parse(&content.ok()??)?.settings();

@@ -95,6 +95,7 @@ impl Plan {
                 [on_host.unwrap_or(agreed.stamps[0]), on_guest.unwrap_or(agreed.stamps[1])];
             let scope = files.scope(&name);
             let is_local = scope == Scope::Local || guest.is_some_and(Stamp::is_special);
+            let is_gits = || files.is_git_index(&name) || files.is_rewritten(&name);
             let from = match (on_host, on_guest) {
                 (None, None) => continue,
                 (_, Some(_)) if scope == Scope::Hidden => {
@@ -110,7 +111,7 @@ impl Plan {
                 // An edit outranks a removal.
                 _ if guest.is_none() || is_local || is_directory(host) && is_directory(guest) => Side::Host,
                 _ if host.is_none() || files.is_held(&name) => Side::Guest,
-                _ if agreed.gist.is_some() && agreed.gist == files.gist(&name) => Side::Guest,
+                _ if is_gits() && agreed.gist.is_some() && agreed.gist == files.gist(&name) => Side::Guest,
                 _ => {
                     plan.refused.push(Refused { name, stamps, why: Refusal::Conflict });
                     continue;
