@@ -310,7 +310,10 @@ impl Supervisor {
 
     fn check_disks(&mut self) {
         let limit = self.journal.disk_limit();
-        let deleted = || self.guest.jail.measure().map_or(0, |usage| usage.deleted_bytes);
+        // What a VMM has open with no name is its own disk, which has a fixed size.
+        let is_vmm = self.guest.mirror.is_some() || self.guest.copy_back.is_some();
+        let deleted =
+            || if is_vmm { 0 } else { self.guest.jail.measure().map_or(0, |usage| usage.deleted_bytes) };
         if self.disks.iter_mut().any(|disk| disk.exceeds(limit, deleted)) {
             self.disks.clear();
             self.journal.hit(Hit::SharedDisk);
