@@ -2,8 +2,11 @@
 //!
 //! `docs/audit-log.md` says what each means. Logs are stored, so a kind or a field is only ever added.
 
+mod access;
+
 use std::net::IpAddr;
 
+pub use access::{Access, Activity};
 use cofferdam_policy::{Action, Entry, Policy, Rule, Severity};
 use cofferdam_wire::init::Class;
 use serde::Serialize;
@@ -11,6 +14,9 @@ use serde_json::{Map, Value, json};
 
 /// The fields that the log adds to an event's own, less the chain's hash.
 const COMMON_FIELDS: [&str; 6] = ["version", "seq", "time", "sandbox", "kind", "count"];
+
+/// The kinds that record something which a workload tried, and was refused.
+pub const DENIALS: [&str; 4] = ["egress.deny", "syscall.deny", "file.deny", "decoy.touch"];
 
 /// Each row is a variant, its kind, the fields that a tenant may read, and after `+` those that it may not.
 macro_rules! events {
@@ -36,7 +42,7 @@ macro_rules! events {
 events! {
     SandboxStart "sandbox.start" {
         name: Option<String>, command: Vec<String>, workspace: Option<String>, image: Option<String>,
-        emulated: Option<bool>, snapshot: Option<String>, warm: Option<bool>
+        emulated: Option<bool>, snapshot: Option<String>, warm: Option<bool>, tenant: Option<String>
     } + { policy: Box<Policy>, layers: Value, sees: Value, webhook: Option<String> }
     SandboxFreeze "sandbox.freeze" {}
     SandboxPause "sandbox.pause" {}
@@ -50,6 +56,21 @@ events! {
     ExecStart "exec.start" { job: String, command: Vec<String>, detached: Option<bool> }
     ExecExit "exec.exit" { job: String, status: u8 }
     FileCopy "file.copy" { direction: &'static str, path: String }
+
+    ApiCommand "api.command" {
+        key: Option<String>, request: String, user: Option<String>, command: Vec<String>, bytes: usize,
+        directory: Option<String>, variables: Vec<String>
+    }
+    ApiCode "api.code" {
+        key: Option<String>, request: String, language: Option<String>, context: Option<String>, code: String,
+        bytes: usize, variables: Vec<String>
+    }
+    ApiFile "api.file" {
+        key: Option<String>, request: String, call: String, user: Option<String>, path: String,
+        destination: Option<String>
+    }
+    ApiCall "api.call" { key: Option<String>, call: String }
+    ApiPort "api.port" { key: Option<String>, port: u16 }
 
     EgressLookup "egress.lookup" { host: String }
     EgressAllow "egress.allow" { host: String, port: u16, reason: &'static str, rule: String }
@@ -93,8 +114,8 @@ impl Event {
     }
 
     /// Whether identical ones may be summed in a flood.
-    pub fn is_denial(&self) -> bool {
-        ["egress.deny", "syscall.deny", "file.deny", "decoy.touch"].contains(&self.kind())
+    pub fn may_be_summed(&self) -> bool {
+        DENIALS.contains(&self.kind()) || matches!(self, Self::ApiCall { .. } | Self::ApiPort { .. })
     }
 }
 

@@ -21,6 +21,8 @@ pub enum ErrorKind {
     Paused,
     /// A disk, or a quota on one, is full.
     StorageFull,
+    /// A snapshot's files can be restored, but its memory is corrupt or cannot run here.
+    MemoryUnusable,
 }
 
 /// The step that failed, why, and what to do about it.

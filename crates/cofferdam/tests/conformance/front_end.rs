@@ -123,13 +123,14 @@ fn the_broker_checks_every_credential_itself(case: &Case) {
         }
     };
     let dial = |token: Option<&str>| {
-        ask(Request::Dial(Ticket::Port {
+        let ticket = Ticket::Port {
             sandbox: id.into(),
             port: SERVICE_PORT,
             access_token: token.map(Into::into),
             traffic_token: None,
             is_about_contexts: false,
-        }))
+        };
+        ask(Request::Dial(ticket, Default::default()))
     };
     let end = |key: &str| {
         let caller = Caller { key: hash(key), ..Caller::default() };
@@ -140,6 +141,8 @@ fn the_broker_checks_every_credential_itself(case: &Case) {
     }
     assert_eq!([end(""), end("acme"), end(other.trim())], [401, 401, 404]);
     assert_eq!(dial(made["envdAccessToken"].as_str()), (200, 1));
+    // It said nothing of what it would do there.
+    assert!(case.order(&format!("log show {id}")).succeeds().out.contains("api.port"));
     assert_eq!(end(&server.key), 204);
 }
 

@@ -7,9 +7,10 @@ use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{getegid, geteuid};
+use rustix::process::{Gid, Uid, getegid, geteuid};
+use rustix::thread;
 
-use crate::error::{Code, Result};
+use crate::error::{Code, Context, Result};
 
 const LARGEST_TABLE: u64 = 4 << 20;
 
@@ -49,7 +50,7 @@ impl Table {
         let (name, uid, mut fields) = self.rows().find(|row| row.0 == wanted)?;
         let (gid, home) = (id(fields.next()?)?, Path::new("/").join(fields.nth(1)?));
         let shell = fields.next().filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh").into();
-        Some(Account { name: name.into(), uid, gid, home, shell })
+        Some(Account { name: name.into(), uid, gid, home, shell, is_named: false })
     }
 }
 
@@ -58,19 +59,22 @@ fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
 
+#[derive(Clone)]
 pub(crate) struct Account {
     pub name: String,
     pub uid: u32,
     pub gid: u32,
     pub home: PathBuf,
     pub shell: String,
+    /// The request asked for this user, and did not leave that to the default.
+    pub is_named: bool,
 }
 
 impl Account {
     /// The account called `name`, if the service can act as it. Without root, `default` names the service's own.
     pub fn find(name: &str, default: &str) -> Result<Self> {
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-        let own = |home| Self { name: name.into(), uid, gid, home, shell: "/bin/sh".into() };
+        let own = |home| Self { name: name.into(), uid, gid, home, shell: "/bin/sh".into(), is_named: false };
         match Table::users().account(name) {
             Some(account) if uid == 0 => Ok(account),
             None if uid == 0 && name == "root" => Ok(own("/root".into())),
@@ -95,6 +99,37 @@ impl Account {
             (gid != self.gid && fields.next()?.split(',').any(|member| member == self.name)).then_some(gid)
         });
         std::iter::once(self.gid).chain(joined).collect()
+    }
+
+    /// Does `work` on files. A user who was named has only their own rights. Otherwise they are the service's, as in E2B,
+    /// whose programs write anywhere without naming one.
+    pub fn with_rights<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        if !self.is_named || self.uid == 0 || !geteuid().is_root() {
+            return work();
+        }
+        let (runtime, step) = (tokio::runtime::Handle::current(), format!("act as {}", self.name));
+        // Linux keeps ids for each thread, and this one ends with the work.
+        let act = || {
+            let _entered = runtime.enter();
+            self.become_on_this_thread().cannot(&step).and_then(|()| work())
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, act).cannot(&step)?;
+            thread.join().map_err(|_| Code::Internal.because("the call panicked"))?
+        })
+    }
+
+    fn become_on_this_thread(&self) -> io::Result<()> {
+        let groups: Vec<_> = self.groups().into_iter().map(Gid::from_raw).collect();
+        // A user namespace may refuse these, as it does for a command.
+        let _ = thread::set_thread_groups(&groups).or_else(|_| thread::set_thread_groups(&[]));
+        thread::set_thread_res_gid(None, Gid::from_raw(self.gid), None)?;
+        thread::set_thread_res_uid(None, Uid::from_raw(self.uid), None)?;
+        let none = thread::CapabilitySet::empty();
+        Ok(thread::set_capabilities(
+            None,
+            thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
+        )?)
     }
 
     /// Makes `path` absolute, from the home directory, and removes `.` and `..`.

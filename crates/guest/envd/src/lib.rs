@@ -8,6 +8,7 @@ mod body;
 mod children;
 mod connect;
 mod error;
+pub mod fields;
 mod files;
 pub mod login;
 mod options;

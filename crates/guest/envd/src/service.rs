@@ -9,10 +9,10 @@ use hyper::HeaderMap;
 use serde::Deserialize;
 
 use crate::accounts::Account;
-use crate::body::{Request, Response, header};
+use crate::body::{Request, Response};
 use crate::error::{Code, Result};
 use crate::options::Options;
-use crate::{body, connect, lock};
+use crate::{body, fields, lock};
 
 /// How long to wait when a connection cannot be accepted, as when descriptors run out.
 pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -44,17 +44,13 @@ impl Service {
 
     pub fn account(&self, name: Option<&str>) -> Result<Account> {
         let default = lock(&self.defaults).user.clone();
-        Account::find(
-            name.filter(|name| !name.is_empty()).or(default.as_deref()).unwrap_or(USUAL_USER),
-            USUAL_USER,
-        )
+        let account = Account::find(name.or(default.as_deref()).unwrap_or(USUAL_USER), USUAL_USER)?;
+        Ok(Account { is_named: name.is_some(), ..account })
     }
 
     /// The account that a Connect request names.
     pub fn caller(&self, headers: &HeaderMap) -> Result<Account> {
-        let basic = header(headers, "authorization").and_then(|value| value.strip_prefix("Basic "));
-        let credentials = basic.map(connect::decode).transpose()?.unwrap_or_default();
-        self.account(String::from_utf8_lossy(&credentials).split(':').next())
+        self.account(fields::user(headers).as_deref())
     }
 
     /// An empty path is the default directory.

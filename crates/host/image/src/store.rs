@@ -183,6 +183,26 @@ impl Store {
         Ok(Image { root, derived, digest: digest.into(), config, _lease: lease })
     }
 
+    /// For a backup. Makes `into` a store that has this one's names, and lacks only its trees. Returns those, which
+    /// belong in the copy's `trees`, each under the name of its root's parent.
+    pub fn copy_names(&self, into: &Path) -> Result<Vec<Image>> {
+        let _lock = self.lock()?;
+        let copy = || {
+            for name in ["names", "trees", "work"] {
+                make_directory(&into.join(name))?;
+            }
+            fs::copy(self.directory.join("format"), into.join("format"))?;
+            for label in fs::read_dir(self.directory.join("names"))? {
+                let label = label?;
+                fs::copy(label.path(), into.join("names").join(label.file_name()))?;
+            }
+            let trees = fs::read_dir(self.directory.join("trees"))?.flatten();
+            let digests = trees.flat_map(|tree| format!("sha256:{}", tree.file_name().display()).parse());
+            digests.map(|digest| self.lease(digest)).collect::<io::Result<_>>()
+        };
+        copy().step("copy the image store")
+    }
+
     pub fn has(&self, name: &str) -> Result<bool> {
         Ok(self.label_path(&Name::new(name)?).exists())
     }

@@ -11,7 +11,7 @@ mod warden;
 mod watch;
 
 use cofferdam_jail::{KEEPER_ARGUMENT, Role};
-pub use handle::{Answer, Exec, Finished, Handle, Output};
+pub use handle::{Answer, Exec, Finished, Handle, Output, can_share_memory};
 pub use journal::{Outcome, status};
 pub use launch::{Observer, Oversight};
 pub use warden::Sandbox;

@@ -5,6 +5,8 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use cofferdam_events::Access;
+use cofferdam_state::registry::End;
 use cofferdam_state::snapshot::Depth;
 use cofferdam_wire::init::{Ending, Pipe, Streams, WindowSize};
 use cofferdam_wire::job::Transfer;
@@ -94,6 +96,13 @@ pub(crate) enum ControlRequest {
     Watch,
     /// To the question with this id.
     Answer(u64, Answer),
+    /// Write a tenant's request to the log.
+    Record(Access),
+    /// A served sandbox's own end, which holds even while no server runs.
+    SetEnd(End),
+    /// Save a served sandbox for a pause. Answered by `Over`, or by `Done` if it is held still instead, because its
+    /// memory was asked for and could not be saved.
+    Suspend(Depth),
 }
 
 /// Whether a sandbox may connect to a host.
@@ -130,7 +139,10 @@ impl ControlRequest {
             | Self::MendRecord
             | Self::ExecWithPipes(..)
             | Self::Watch
-            | Self::Answer(..) => 2,
+            | Self::Answer(..)
+            | Self::Record(_)
+            | Self::SetEnd(_)
+            | Self::Suspend(_) => 2,
             Self::UnlessFrozen(request) => request.since(),
             _ => 1,
         }

@@ -25,6 +25,7 @@ pub use error::{BootError, BootResult, Escape};
 pub use guest::Guest;
 pub use list::{capabilities, check_tier, choose};
 pub use microvm::recover::{left_for, recover};
+pub use microvm::warm::{CachedBoot, cached_boots, remove_cached_boots};
 pub use replay::replay_pending;
 pub use resources::COPY_BACK_TIME;
 pub use stand_in::StandIn;

@@ -10,6 +10,13 @@ pub struct Key {
     pub created: String,
 }
 
+#[derive(Clone, PartialEq, Eq)]
+pub struct KeyOwner {
+    pub tenant: String,
+    /// The key's own id.
+    pub id: String,
+}
+
 /// Where the hashes of keys are kept.
 pub trait Keys {
     /// Returns the key, which is not kept.

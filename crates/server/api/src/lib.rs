@@ -3,9 +3,10 @@
 //! [`protocol`] is all that the jailed front end can ask of the broker, which is root.
 
 mod keys;
+pub mod log;
+pub mod metrics;
 mod network;
 pub mod operation;
-mod operator;
 pub mod page;
 pub mod protocol;
 pub mod reply;
@@ -17,13 +18,13 @@ mod usage;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
-pub use keys::{Key, Keys, hash, new_key, no_such_key};
+pub use keys::{Key, KeyOwner, Keys, hash, new_key, no_such_key};
+pub use log::RepeatedError;
 pub use network::NetworkRequest;
 pub use operation::{Forks, Sizing};
-pub use operator::{RepeatedError, tell};
 pub use reply::{Refusal, Reply};
 pub use signed::Signed;
-pub use templates::{BASE, OTHER_NAMES_OF_BASE, USUAL_MEMORY_BYTES, no_template};
+pub use templates::{BASE, INTERPRETER_TEMPLATE, OTHER_NAMES_OF_BASE, USUAL_MEMORY_BYTES, no_template};
 pub use tenancy::{Tenancy, Tenant, Terms};
 pub use usage::{TALLY, Tally, Usage};
 

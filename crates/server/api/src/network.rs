@@ -19,6 +19,8 @@ pub struct NetworkRequest {
     pub allow_public_traffic: Option<bool>,
     #[serde(rename = "allow_internet_access")]
     pub allow_internet_access: Option<bool>,
+    /// The `Host` that a port inside sees, where `${PORT}` stands for its number.
+    pub mask_request_host: Option<String>,
 }
 
 /// The hosts in a list, and whether it has all of them.
@@ -60,7 +62,19 @@ impl NetworkRequest {
         settings
     }
 
+    pub fn masked_host(&self, port: u16) -> Option<String> {
+        let mask = self.mask_request_host.as_ref().filter(|mask| !mask.is_empty())?;
+        Some(mask.replace("${PORT}", &port.to_string()))
+    }
+
     pub fn narrow(&self, ceiling: &Network) -> Answer<Network> {
+        let is_host = |host: String| {
+            host.len() <= 261
+                && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-:[]".contains(&byte))
+        };
+        if !self.masked_host(u16::MAX).is_none_or(is_host) {
+            return Err(Refusal::bad("maskRequestHost is a host's name, perhaps with a port or ${PORT}"));
+        }
         let ((wanted, wants_all), (denied, denies_all)) =
             (read(self.allow_out.as_ref())?, read(self.deny_out.as_ref())?);
         let mut network = ceiling.clone();

@@ -23,6 +23,11 @@ pub enum Operation {
     },
     DeleteTemplate(String),
     FindAlias(String),
+    ListTemplates(Paging),
+    /// By its name or its id.
+    ShowTemplate(String, TemplateView),
+    AssignTags(AssignTags),
+    RemoveTags(RemoveTags),
     RequestBuild(NewBuild, Sizing),
     OfferUpload {
         build: String,
@@ -34,6 +39,76 @@ pub enum Operation {
         build: String,
         from_line: usize,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum TemplateView {
+    Summary,
+    Tags,
+    Builds { statuses: Option<Vec<String>>, tags: Option<Vec<String>>, paging: Paging },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AssignTags {
+    /// The build, as `NAME:TAG` or `NAME`.
+    pub target: String,
+    pub tags: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RemoveTags {
+    pub name: String,
+    pub tags: Vec<String>,
+}
+
+impl Operation {
+    /// What the logs call it, unless it changes nothing.
+    pub fn change(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Create(..) => "create",
+            Self::OnSandbox(_, operation) => match operation {
+                OnSandbox::Kill => "kill",
+                OnSandbox::SetTimeout(_) => "set-timeout",
+                OnSandbox::SetRetention(_) => "set-retention",
+                OnSandbox::Pause { .. } => "pause",
+                OnSandbox::Connect { .. } => "connect",
+                OnSandbox::Fork(_) => "fork",
+                OnSandbox::Snapshot { .. } => "snapshot",
+                OnSandbox::SetNetwork(_) => "set-network",
+                OnSandbox::Grant { .. } => "grant",
+                OnSandbox::Revoke(_) => "revoke",
+                OnSandbox::Describe
+                | OnSandbox::Metrics { .. }
+                | OnSandbox::Log { .. }
+                | OnSandbox::Grants => {
+                    return None;
+                }
+            },
+            Self::DeleteTemplate(_) => "delete-template",
+            Self::AssignTags(_) => "assign-tags",
+            Self::RemoveTags(_) => "remove-tags",
+            Self::RequestBuild(..) => "request-build",
+            Self::StartBuild(..) => "build",
+            Self::List(..)
+            | Self::ListSnapshots { .. }
+            | Self::FindAlias(_)
+            | Self::ListTemplates(_)
+            | Self::ShowTemplate(..)
+            | Self::OfferUpload { .. }
+            | Self::BuildStatus { .. } => return None,
+        })
+    }
+
+    /// The sandbox, snapshot or template that it names.
+    pub fn subject(&self) -> Option<&str> {
+        match self {
+            Self::OnSandbox(id, _) | Self::DeleteTemplate(id) | Self::StartBuild(id, _) => Some(id),
+            Self::AssignTags(AssignTags { target: name, .. })
+            | Self::RemoveTags(RemoveTags { name, .. })
+            | Self::RequestBuild(NewBuild { name, .. }, _) => Some(name),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -122,6 +197,8 @@ pub struct Recipe {
     pub steps: Vec<Instruction>,
     pub start_cmd: Option<String>,
     pub ready_cmd: Option<String>,
+    /// No step comes from the cache.
+    pub force: Option<bool>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -132,4 +209,6 @@ pub struct Instruction {
     #[serde(default)]
     pub args: Vec<String>,
     pub files_hash: Option<String>,
+    /// Neither this step nor a later one comes from the cache.
+    pub force: Option<bool>,
 }

@@ -44,6 +44,8 @@ impl Paging {
             |one: &u128, other: &u128| if self.is_ascending { one.cmp(other) } else { other.cmp(one) };
         items.retain(|(key, _)| self.start.is_none_or(|start| order(&start, key).is_le()));
         items.sort_by(|(one, _), (other, _)| order(one, other));
+        // Two nodes have an item for a moment while it moves between them.
+        items.dedup_by(|one, other| one.0 == other.0 && one.1 == other.1);
         items.truncate(usize::from(self.limit) + 1);
     }
 

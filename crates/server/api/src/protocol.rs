@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use cofferdam_events::Activity;
 use cofferdam_policy::Isolation;
 use cofferdam_wire::Message;
 use serde::{Deserialize, Serialize};
@@ -14,8 +15,8 @@ use crate::reply::{Refusal, Reply};
 use crate::signed::Signed;
 use crate::usage::Usage;
 
-/// The broker's first message.
-#[derive(Serialize, Deserialize)]
+/// The broker's first message. It sends another to have the certificates replaced.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Configuration {
     pub tls: Option<Certificates>,
     /// Ports inside are at `PORT-ID.domain`.
@@ -24,7 +25,7 @@ pub struct Configuration {
     pub threads: usize,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Certificates {
     pub chain: Pem,
     pub key: Pem,
@@ -33,7 +34,7 @@ pub struct Certificates {
 }
 
 /// A file's name, for messages, and its text.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Pem {
     pub name: String,
     pub text: String,
@@ -46,12 +47,48 @@ pub enum Session {
     Failed(String),
     /// It comes with a channel for one [`Request`].
     Open,
+    /// For the operator's log, which the front end cannot write.
+    Refused(RefusedRequest),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RefusedRequest {
+    pub request: String,
+    pub client: std::net::IpAddr,
+    pub method: String,
+    /// Without its query, or any token.
+    pub path: String,
+    pub status: u16,
+    pub tenant: Option<String>,
+    pub message: String,
+    /// How many of this tenant's, or of strangers', were left out since the last.
+    pub skipped: u64,
+}
+
+impl RefusedRequest {
+    pub fn log(self) {
+        let Self { request, client, method, path, status, tenant, message, skipped } = self;
+        let fields = serde_json::json!({
+            "request": request, "client": client, "method": method, "path": path, "status": status, "tenant": tenant,
+            "skipped": (skipped > 0).then_some(skipped),
+        });
+        crate::log::warn("request.refused", message, fields);
+    }
+}
+
+/// What a request for a sandbox does there, for that sandbox's log.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Visit {
+    pub request: String,
+    pub activities: Vec<Activity>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Answered by `Status`. It needs no credential.
     Status,
+    /// Answered by `Metrics`. It needs no credential.
+    Metrics,
     /// Whose is the key with this hash? Answered by `Tenant`.
     Identify(String),
     /// Answered by `Reply`.
@@ -60,7 +97,9 @@ pub enum Request {
     Admit(Ticket),
     /// Answered by `Connected`. `Paused` may come before or after that, and `Revoked` after. The connection lasts only
     /// as long as the channel.
-    Dial(Ticket),
+    Dial(Ticket, Visit),
+    /// For what turns up in the body of a request that has been dialled for. Answered by `Recorded`.
+    Record(Ticket, Visit),
     /// Why has a stream of this ticket's broken off? Answered by `Ended`.
     Explain(Ticket),
     /// Answered by `Signature`.
@@ -76,22 +115,31 @@ pub enum Response {
     Tenant {
         name: String,
         requests_per_minute: u32,
+        /// The `Host` that the ticket's port is to see.
+        host: Option<String>,
     },
+    Metrics(String),
+    Recorded,
     Reply(Reply),
     /// It comes with a connection to the port.
     Connected,
     Paused,
     Revoked,
-    Ended {
-        is_out_of_memory: bool,
-    },
+    Ended(Cause),
     Signature([u8; 32]),
+}
+
+/// Why a stream has broken off.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Cause {
+    Ended,
+    OutOfMemory,
+    Paused,
+    Revoked,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Status {
-    pub running: usize,
-    pub paused: usize,
     pub is_tainted: bool,
     pub is_draining: bool,
 }
@@ -107,6 +155,12 @@ pub struct Caller {
     pub elsewhere: Usage,
     /// From a gateway, the only tier on which it may start a sandbox.
     pub isolation: Option<Isolation>,
+    /// The request's id.
+    #[serde(default)]
+    pub request: String,
+    /// Its header `Idempotency-Key`.
+    #[serde(default)]
+    pub idempotency_key: Option<String>,
 }
 
 /// A claim of the right to reach a port in a sandbox. Which requests then go there is up to the front end.
@@ -129,7 +183,7 @@ impl Message for Configuration {
 }
 
 impl Message for Session {
-    const MAX_BYTES: usize = 4 << 10;
+    const MAX_BYTES: usize = 16 << 10;
 }
 
 impl Message for Request {

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 pub type Answer<T = Reply> = Result<T, Refusal>;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Reply {
     pub status: u16,
     pub headers: Vec<(String, String)>,
@@ -55,13 +55,24 @@ impl Refusal {
     pub fn into_reply(self) -> Reply {
         let mut reply = json(self.0, &serde_json::json!({ "code": self.0, "message": self.1 }));
         // The SDKs would otherwise try a 429 or a 502 again for a while.
-        reply.headers.push(("should-retry".into(), "false".into()));
+        if self != Self::moving() {
+            reply.headers.push(("should-retry".into(), "false".into()));
+        }
         reply
     }
 
     pub fn paused() -> Self {
         // The SDKs look for the first words.
         Self(502, "the sandbox was not found running, but paused; connect to it first".into())
+    }
+
+    pub fn no_traffic_token() -> Self {
+        Self(403, "this port needs the sandbox's token, in the header E2B-Traffic-Access-Token".into())
+    }
+
+    /// In a fleet, for a paused sandbox, a snapshot or a template.
+    pub fn moving() -> Self {
+        Self(503, "that is being moved to another node; try again in a moment".into())
     }
 
     pub fn bad_signature() -> Self {
@@ -72,9 +83,9 @@ impl Refusal {
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
         // The cause may name the host's paths and settings, so only the operator gets it.
-        let mark = cofferdam_wire::random_hex(4).unwrap_or_default();
-        crate::operator::tell(format_args!("failure {mark}: {failure}"));
+        crate::log::error(&failure);
         let step = failure.failed_step().split(['/', '`', '\'']).next().unwrap_or_default().trim();
-        Self(500, format!("the server could not {step}; its operator's log has the cause, as failure {mark}"))
+        let mark = crate::log::request().map(|id| format!(", under the request {id}")).unwrap_or_default();
+        Self(500, format!("the server could not {step}; its operator's log has the cause{mark}"))
     }
 }

@@ -3,8 +3,9 @@
 use crate::reply::Refusal;
 
 pub const BASE: &str = "base";
+pub const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
 /// What the SDKs ask for unless they are told otherwise.
-pub const OTHER_NAMES_OF_BASE: [&str; 2] = ["code-interpreter-v1", "e2bdev/base"];
+pub const OTHER_NAMES_OF_BASE: [&str; 2] = [INTERPRETER_TEMPLATE, "e2bdev/base"];
 pub const USUAL_MEMORY_BYTES: u64 = 512 << 20;
 
 pub fn no_template(name: &str) -> Refusal {

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cofferdam_api::protocol::Ticket;
+use cofferdam_api::protocol::{Ticket, Visit};
 use cofferdam_api::reply::{Answer, Refusal};
-use cofferdam_api::{INTERPRETER_PORT, SERVICE_PORT, Signed};
+use cofferdam_api::{INTERPRETER_PORT, KeyOwner, SERVICE_PORT, Signed};
 use cofferdam_blueprint::served;
+use cofferdam_events::{Access, Activity};
 use cofferdam_manager::{Sandbox, Server, Tokens, is_same};
+use cofferdam_wire::ErrorKind;
 
 /// How long a node waits to hear of a key that a gateway already knows.
 const KEY_DELAY: Duration = Duration::from_secs(2);
@@ -22,12 +24,32 @@ pub(crate) struct Right {
     pub keys: Option<Vec<String>>,
 }
 
-/// The tenant of the key with this hash.
-pub(crate) fn identify(server: &Server, key: &str) -> Answer<String> {
+impl Right {
+    /// Writes the visit to the sandbox's log, under the key that this right rests on. Whatever the front end says of it,
+    /// it leaves a record.
+    pub fn record(&self, server: &Server, Visit { request, mut activities }: Visit) -> Answer<()> {
+        if activities.is_empty() || ![SERVICE_PORT, INTERPRETER_PORT].contains(&self.port) {
+            activities = vec![Activity::Port(self.port)];
+        }
+        let key = self.keys.as_ref().map(|keys| server.key_ids(keys));
+        let request = cofferdam_policy::printable(request.as_bytes(), 32);
+        activities.into_iter().try_for_each(|activity| {
+            self.sandbox.record(Access { key: key.clone(), request: request.clone(), activity }).map_err(
+                |failure| match self.sandbox.handle.is_alive() {
+                    Ok(true) if failure.kind() != ErrorKind::Stopped => failure.into(),
+                    _ => Refusal::gone(),
+                },
+            )
+        })
+    }
+}
+
+/// Whose the key with this hash is.
+pub(crate) fn identify(server: &Server, key: &str) -> Answer<KeyOwner> {
     let deadline = Instant::now() + KEY_DELAY;
     loop {
-        match server.tenant_of(key)? {
-            Some(tenant) => return Ok(tenant),
+        match server.owner_of(key)? {
+            Some(owner) => return Ok(owner),
             None if server.member.is_none() => return Err(Refusal::unknown_key("")),
             None if Instant::now() > deadline => {
                 return Err(Refusal(503, "the node has not heard of this key yet; try again".into()));
@@ -70,7 +92,7 @@ pub(crate) fn admit_ticket(server: &Server, ticket: &Ticket) -> Answer<Right> {
     };
     let keys = sandbox
         .look(|facts| facts.tokens.iter().find(is_shown).map(|tokens| tokens.keys.clone()))
-        .ok_or_else(Refusal::gone)?;
+        .ok_or_else(if runs_code { Refusal::gone } else { Refusal::no_traffic_token })?;
     if !server.has_keys(&tenant, &keys) {
         return Err(Refusal(401, "the key that was given this token has been revoked".into()));
     }

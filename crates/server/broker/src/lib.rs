@@ -11,7 +11,8 @@ mod streams;
 
 use std::sync::Arc;
 
-use cofferdam_api::{lock, tell};
+use cofferdam_api::{lock, log};
+use cofferdam_frontend::listen;
 use cofferdam_manager::{Server, Settings, node};
 use cofferdam_wire::{Failure, Result, Step};
 
@@ -28,24 +29,26 @@ pub fn serve(settings: Settings) -> Result<()> {
     if !settings.allows_unpatched_host && settings.fleet.is_none() {
         let state = cofferdam_state::state_path()?;
         if let Some(warning) = cofferdam_advisory::refuse_vulnerable(&settings.upkeep.root, &state)? {
-            tell(warning);
+            log::warn("host", warning, serde_json::json!({}));
         }
     }
     let broker = Broker::open(settings)?;
     let server: &Arc<Server> = &broker.server;
     cofferdam_frontend::block_on(async {
+        let reload = listen::reload_signal()?;
         // Adoption needs the tenants' terms, and gateways must not come before it.
         let joined = node::join(server).await?;
         tokio::task::block_in_place(|| server.adopt().and_then(|()| server.keep_up()))?;
         let socket = server.settings.door.bind()?;
         let address = socket.local_addr().step("listen")?;
-        let (stop, first) =
-            (cofferdam_frontend::listen::stop_signal()?, front::Front::start(&broker, &socket)?);
+        let (stop, configuration) = (listen::stop_signal()?, front::configure(server)?);
+        let has_tls = configuration.tls.is_some();
+        let first = front::Front::start(&broker, &socket, configuration)?;
         if let Some(joined) = joined {
             joined.report(address.port())?;
         }
-        server.settings.door.announce(address);
-        first.keep_up(&broker, socket, stop).await
+        listen::announce(address, has_tls);
+        first.keep_up(&broker, socket, reload, stop).await
     })?;
     lock(&server.store).checkpoint()
 }

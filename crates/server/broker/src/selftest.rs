@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
 use cofferdam_api::operation::{OnSandbox, Operation, Sizing};
-use cofferdam_api::protocol::{Caller, Configuration, Request, Response, Session, Ticket};
+use cofferdam_api::protocol::{Caller, Configuration, Request, Response, Session, Ticket, Visit};
 use cofferdam_api::reply::Refusal;
-use cofferdam_api::{Keys, SERVICE_PORT, Usage, hash};
+use cofferdam_api::{Keys, SERVICE_PORT, hash};
 use cofferdam_frontend::listen::PATIENCE;
 use cofferdam_jail::{Ending, Launcher};
 use cofferdam_manager::{Account, Settings, Store};
@@ -99,12 +99,7 @@ pub fn run(settings: Settings) -> Result<Vec<(&'static str, Outcome)>> {
     let (broker, store) = (Broker::open(settings)?, Store::open()?);
     let server = &broker.server;
     let keys = [hash(store.create_key("canary")?), hash(store.create_key("other")?)];
-    let account = Account {
-        tenant: "canary".into(),
-        key: keys[0].clone(),
-        elsewhere: Usage::default(),
-        isolation: None,
-    };
+    let account = Account { key: keys[0].clone(), ..Account::of("canary") };
     let made = server
         .create(&account, serde_json::from_value(json!({})).step(STEP)?, Sizing::default())
         .map_err(|Refusal(_, cause)| Failure::new("start a sandbox to probe", cause))?;
@@ -126,13 +121,14 @@ fn probe_all(
         Probe::Ask(Request::Control(caller, Operation::OnSandbox(id.into(), OnSandbox::Describe).into()))
     };
     let dial = |token: &str| {
-        Probe::Ask(Request::Dial(Ticket::Port {
+        let ticket = Ticket::Port {
             sandbox: id.into(),
             port: SERVICE_PORT,
             access_token: made[token].as_str().map(Into::into),
             traffic_token: None,
             is_about_contexts: false,
-        }))
+        };
+        Probe::Ask(Request::Dial(ticket, Visit::default()))
     };
     // Each has a control, which must get through from outside the jail: itself, unless another is given.
     let probes = [

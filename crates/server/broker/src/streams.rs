@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cofferdam_api::protocol::{Request, Response};
+use cofferdam_api::protocol::{Request, Response, Visit};
 use cofferdam_api::reply::{Answer, Refusal};
 use cofferdam_api::{INTERPRETER_PORT, lock};
 use cofferdam_manager::{Server, State};
@@ -42,10 +42,10 @@ impl Streams {
         }
     }
 
-    pub fn dial(&self, server: &Server, right: Answer<Right>, session: &Session) {
+    pub fn dial(&self, server: &Server, right: Answer<Right>, visit: Visit, session: &Session) {
         let number = right.and_then(|right| Ok((self.register(server, &right, session)?, right)));
         let (number, socket) = match number {
-            Ok((number, right)) => (number, Self::connect_to(server, &right)),
+            Ok((number, right)) => (number, Self::connect_to(server, &right, visit)),
             Err(refusal) => return drop(session.send(&Response::Refused(refusal))),
         };
         let mut streams = lock(&self.0);
@@ -63,7 +63,7 @@ impl Streams {
 
     /// Until a stream is registered a pause is no refusal, since the request may wake its sandbox.
     fn register(&self, server: &Server, right: &Right, session: &Session) -> Answer<u64> {
-        if right.sandbox.look(|facts| facts.state == State::Paused && facts.resumes_on_traffic) {
+        if right.sandbox.look(|facts| facts.wakes_for_traffic()) {
             server.wake_for_traffic(&right.sandbox)?;
         }
         if lock(&self.0).1.len() >= MAX_STREAMS {
@@ -84,10 +84,12 @@ impl Streams {
         Ok(*last)
     }
 
-    fn connect_to(server: &Server, Right { sandbox, port, .. }: &Right) -> Answer<OwnedFd> {
+    fn connect_to(server: &Server, right: &Right, visit: Visit) -> Answer<OwnedFd> {
+        let Right { sandbox, port, .. } = right;
         if sandbox.look(|facts| facts.state != State::Running) {
             return Err(Refusal::paused());
         }
+        right.record(server, visit)?;
         let dial = || sandbox.handle.dial(*port).map_err(|_| Refusal::gone());
         let mut socket = dial()?;
         if socket.is_none() && *port == INTERPRETER_PORT {

@@ -28,6 +28,7 @@ pub enum Kind {
     Budget,
     Tenant,
     Key,
+    SavedCopy,
 }
 
 impl Kind {
@@ -38,6 +39,7 @@ impl Kind {
             Self::Pod => ("", "Pod", "pods"),
             Self::Budget => ("policy", "PodDisruptionBudget", "poddisruptionbudgets"),
             Self::Tenant => ("cofferdam.internal", "Tenant", "tenants"),
+            Self::SavedCopy => ("cofferdam.internal", "SavedCopy", "savedcopies"),
             Self::Key => ("cofferdam.internal", "ApiKey", "apikeys"),
         };
         ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", kind), plural)
@@ -77,7 +79,7 @@ fn explain(step: impl std::fmt::Display, error: &(dyn Error + 'static)) -> Failu
     };
     match code {
         401 | 403 => Failure::new(step, message).remedy("check the namespace, and this account's roles"),
-        404 => Failure::new(step, message).remedy("check that the chart is installed"),
+        404 => Failure::new(step, message).remedy("check that the chart is installed, with all its crds"),
         _ => Failure::new(step, message),
     }
 }

@@ -1,14 +1,16 @@
 //! Keys as ApiKey objects, which hold only their hashes.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 
-use cofferdam_api::{Key, Keys, hash, new_key, no_such_key};
+use cofferdam_api::{Key, KeyOwner, Keys, hash, new_key, no_such_key};
 use cofferdam_wire::{Failure, Result, random_hex};
 use kube::ResourceExt;
-use kube::api::DynamicObject;
+use kube::api::{DynamicObject, Patch};
 use serde_json::json;
 
 use super::cluster::{Cluster, Kind, ask};
+use super::objects::{IDENTITY, Identity};
 
 fn field<'a>(key: &'a DynamicObject, name: &str) -> &'a str {
     key.data["spec"][name].as_str().unwrap_or_default()
@@ -31,9 +33,9 @@ impl Keyring {
         }
     }
 
-    pub fn tenant_of(&self, wanted: &str) -> Option<&String> {
-        let next = self.tenants.range((wanted.into(), String::new())..).next();
-        next.filter(|((hash, _), _)| hash == wanted).map(|(_, tenant)| tenant)
+    pub fn owner_of(&self, wanted: &str) -> Option<KeyOwner> {
+        let ((hash, id), tenant) = self.tenants.range((wanted.into(), String::new())..).next()?;
+        (hash == wanted).then(|| KeyOwner { tenant: tenant.clone(), id: id.clone() })
     }
 
     pub fn hashes_of(&self, tenant: &str) -> Vec<String> {
@@ -68,12 +70,24 @@ impl Keys for ClusterKeys {
                 None => {
                     let fields = json!({ "metadata": { "name": tenant }, "spec": {} });
                     let made = ask("make the tenant", cluster.create(Kind::Tenant, fields)).await?;
-                    cofferdam_api::tell(format_args!(
+                    let note = format!(
                         "made the Tenant {tenant} in the namespace {namespace}, with the default terms"
-                    ));
+                    );
+                    let _ = writeln!(std::io::stderr(), "cofferdam: {note}");
                     made
                 }
             };
+            let identity = Identity::of(&owner);
+            if identity.is_removed {
+                return Err(Failure::new("make a key", format_args!("the tenant {tenant} is being removed"))
+                    .remedy(format!(
+                        "run `cofferdam tenant rm {tenant} --kubernetes`, which waits for that"
+                    )));
+            } else if !owner.annotations().contains_key(IDENTITY) {
+                let mark = Patch::Merge(json!({ "metadata": { "annotations": { IDENTITY: identity.id } } }));
+                ask("mark the tenant", cluster.api(Kind::Tenant).patch(tenant, &Default::default(), &mark))
+                    .await?;
+            }
             let owner = Kind::Tenant.object(json!({ "name": tenant, "uid": owner.uid() }));
             let fields = json!({
                 "metadata": { "name": random_hex(4)?, "ownerReferences": [owner] },

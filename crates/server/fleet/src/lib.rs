@@ -2,12 +2,16 @@
 
 pub mod cluster;
 mod controller;
+pub mod copies;
 mod gateway;
 pub mod keys;
 pub mod objects;
 mod protocol;
+mod removal;
 mod view;
 
 pub use controller::{Action, ControllerSettings, Rules, controller};
 pub use gateway::{GatewaySettings, gateway};
 pub use keys::ClusterKeys;
+pub use protocol::{NODE_NAME, fingerprint};
+pub use removal::remove_tenant;

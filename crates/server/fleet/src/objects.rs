@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use cofferdam_advisory::Standing;
-use cofferdam_api::{Tenant, Terms, Usage, hash};
+use cofferdam_api::{Tenant, Terms, Usage, hash, log};
 use cofferdam_policy::Isolation;
 use cofferdam_wire::Step;
 use kube::ResourceExt;
@@ -21,6 +21,9 @@ pub const TAINTED: &str = "tainted";
 /// Annotations, of a Node and of a Lease.
 pub const ORDER: &str = "cofferdam.internal/order";
 pub const REPORT: &str = "cofferdam.internal/report";
+/// Annotations of a Tenant. The first takes the place of its uid, which a restored cluster changes.
+pub const IDENTITY: &str = "cofferdam.internal/identity";
+pub const REMOVED: &str = "cofferdam.internal/removed";
 /// Before a node's name, it names its Lease.
 pub const LEASE: &str = "node-";
 pub const VERSION: u32 = 1;
@@ -53,6 +56,17 @@ pub struct Report {
     pub tainted: bool,
     pub accepting: bool,
     pub drained: bool,
+    /// The fingerprint of the certificate that it has made for itself. With none, it has one from the nodes' authority.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub certificate: Option<String>,
+    #[serde(default)]
+    pub has_store: bool,
+    /// By digest.
+    #[serde(default)]
+    pub images: BTreeSet<String>,
+    /// The Tenants that are marked as removed, and of which it has nothing left.
+    #[serde(default)]
+    pub purged: BTreeSet<String>,
 }
 
 impl Report {
@@ -132,10 +146,26 @@ pub fn lease_time(lease: &DynamicObject) -> Duration {
     Duration::from_secs(lease.data["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(0).min(300))
 }
 
+/// What tells a Tenant from an earlier one of the same name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub id: String,
+    /// `cofferdam tenant rm` has marked it.
+    pub is_removed: bool,
+}
+
+impl Identity {
+    pub fn of(tenant: &DynamicObject) -> Self {
+        let id = tenant.annotations().get(IDENTITY).cloned().or_else(|| tenant.uid());
+        Self { id: id.unwrap_or_default(), is_removed: tenant.annotations().contains_key(REMOVED) }
+    }
+}
+
 /// One whose terms cannot be read counts as one that does not exist.
 pub fn tenant(name: &str, object: Option<&DynamicObject>) -> Option<Tenant> {
-    let Some(object) = object else {
-        cofferdam_api::tell(format_args!("the Tenant {name} has been deleted, and is shut out"));
+    let Some(object) = object.filter(|object| !Identity::of(object).is_removed) else {
+        let message = format_args!("the Tenant {name} has been deleted, and is shut out");
+        log::info("tenant.shut-out", message, serde_json::json!({ "tenant": name }));
         return None;
     };
     let mut spec = object.data["spec"].as_object().cloned().unwrap_or_default();
@@ -147,5 +177,5 @@ pub fn tenant(name: &str, object: Option<&DynamicObject>) -> Option<Tenant> {
         Ok(terms.or(Terms::default()))
     };
     let told = read().step(format_args!("read the Tenant {name}"));
-    told.map_err(|failure| cofferdam_api::tell(failure.remedy("it is shut out until that is mended"))).ok()
+    told.map_err(|failure| log::error(failure.remedy("it is shut out until that is mended"))).ok()
 }

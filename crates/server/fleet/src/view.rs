@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use cofferdam_api::{Tally, Usage, lock};
+use cofferdam_api::{BASE, OTHER_NAMES_OF_BASE, Tally, Usage, lock};
 use cofferdam_wire::Result;
 use kube::api::DynamicObject;
 use kube::runtime::watcher::Config;
@@ -93,6 +93,12 @@ impl Node<'_> {
         self.is_tainted() || self.is_silent && self.entry.failed.is_some()
     }
 
+    pub fn has_template(&self, template: &str) -> bool {
+        let has = |name: &str| self.report.templates.contains(name);
+        has(template.strip_suffix(":latest").unwrap_or(template))
+            || OTHER_NAMES_OF_BASE.contains(&template) && has(BASE)
+    }
+
     pub fn is_serving(&self) -> bool {
         self.report.accepting && !self.machine.is_closed() && !self.is_silent && !self.is_tainted()
     }
@@ -127,7 +133,7 @@ impl View {
             .entry(tag.clone())
             .or_insert_with(|| Entry { name: name.into(), ..Entry::default() });
         if entry.name != name {
-            return cofferdam_api::tell(format_args!(
+            return cofferdam_api::log::error(format_args!(
                 "the nodes {name} and {} have one tag; rename one",
                 entry.name
             ));
@@ -199,7 +205,7 @@ pub(super) mod tests {
         let room = json!({ "sandboxes": 10, "memory": 1u64 << 40, "disk": 1u64 << 40 });
         let mut report = json!({
             "version": 1, "sequence": 1, "port": 1, "isolation": "container", "templates": ["base"], "capacity": room,
-            "largest": room, "usage": {}, "tainted": false, "accepting": true, "drained": false,
+            "largest": room, "usage": {}, "tainted": false, "accepting": true, "drained": false, "hasStore": true, "images": [],
             "host": { "verdict": "fixed", "awaitsReboot": false, "bootID": "first", "bootTime": 0 },
         });
         for (name, value) in more.as_object().unwrap() {

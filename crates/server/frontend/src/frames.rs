@@ -4,25 +4,19 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use cofferdam_api::protocol::Cause;
 use hyper::body::{Body, Frame, Incoming};
 
-pub enum Cause {
-    Ended,
-    OutOfMemory,
-    Revoked,
-}
-
-impl Cause {
-    fn last_frame(&self) -> Bytes {
-        let (code, message) = match self {
-            Self::Ended => ("unavailable", "the sandbox was killed or reached its end of life"),
-            Self::OutOfMemory => ("unavailable", "the sandbox was killed, since it ran out of memory"),
-            Self::Revoked => ("unauthenticated", "the key has been revoked"),
-        };
-        let text = serde_json::json!({ "error": { "code": code, "message": message } }).to_string();
-        let length = u32::try_from(text.len()).unwrap_or_default().to_be_bytes();
-        [&[2][..], &length, text.as_bytes()].concat().into()
-    }
+fn last_frame(cause: Cause) -> Bytes {
+    let (code, message) = match cause {
+        Cause::Ended => ("unavailable", "the sandbox was killed or reached its end of life"),
+        Cause::OutOfMemory => ("unavailable", "the sandbox was killed, since it ran out of memory"),
+        Cause::Paused => ("unavailable", "the sandbox was paused; connect to it, and then to the command"),
+        Cause::Revoked => ("unauthenticated", "the key has been revoked"),
+    };
+    let text = serde_json::json!({ "error": { "code": code, "message": message } }).to_string();
+    let length = u32::try_from(text.len()).unwrap_or_default().to_be_bytes();
+    [&[2][..], &length, text.as_bytes()].concat().into()
 }
 
 /// Where the stream is in its frames. Only their lengths are read.
@@ -85,7 +79,7 @@ impl Body for Frames {
             self.body = None;
         }
         let Some(cause) = &mut self.cause else { return Poll::Ready(None) };
-        let last = ready!(cause.as_mut().poll(context)).last_frame();
+        let last = last_frame(ready!(cause.as_mut().poll(context)));
         self.cause = None;
         Poll::Ready(Some(Ok(Frame::data(last))))
     }

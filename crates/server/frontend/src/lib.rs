@@ -1,11 +1,13 @@
 //! The server's front end. It ends TLS, parses HTTP and JSON, and passes streams on, all in a jail with no file,
 //! no network of its own and no privilege. For anything else it must ask the broker. A fleet's gateway uses the same parts.
 
+mod activity;
 mod broker;
+mod client;
 pub mod frames;
 pub mod gateways;
 pub mod listen;
-pub mod metrics;
+pub mod observe;
 mod operations;
 pub mod pace;
 mod relay;

@@ -1,25 +1,28 @@
-//! Connections: their number, their TLS, their idle time, and their end at shutdown.
+//! Connections: their number, their TLS, and their end at shutdown.
 
 use std::io;
-use std::net::SocketAddr;
-use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
+use cofferdam_api::protocol::RefusedRequest;
+use cofferdam_api::{lock, log};
+use cofferdam_policy::printable;
 use cofferdam_wire::{Failure, Result, Step};
 use hyper::Request;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::time::{Instant, Sleep, timeout};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use crate::metrics::Replies;
-use crate::reply::Answer;
+use crate::client::Client;
+use crate::observe::{Observer, REQUEST_ID, Trace};
+use crate::reply::{self, Answer, Reply};
 use crate::strangers::Strangers;
 use crate::tls::Tls;
 
@@ -47,10 +50,21 @@ pub enum Peer {
 }
 
 pub trait Service: Send + Sync + 'static {
-    fn answer(self: Arc<Self>, request: Request<Incoming>, peer: Peer)
-    -> impl Future<Output = Answer> + Send;
+    fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        peer: Peer,
+        trace: Arc<Trace>,
+    ) -> impl Future<Output = Answer> + Send;
 
-    fn replies(&self) -> &Replies;
+    fn observer(&self) -> &Observer;
+
+    fn log(&self, refused: RefusedRequest);
+}
+
+/// From now on SIGHUP ends nothing, and comes here.
+pub fn reload_signal() -> Result<Signal> {
+    signal(SignalKind::hangup()).step("watch signals")
 }
 
 /// Ends at SIGTERM or SIGINT.
@@ -96,13 +110,11 @@ impl ListenSettings {
             }
         }
     }
+}
 
-    pub fn announce(&self, address: SocketAddr) {
-        cofferdam_api::tell(format!(
-            "listening on http{}://{address}",
-            if self.tls.is_some() { "s" } else { "" }
-        ));
-    }
+pub fn announce(address: SocketAddr, has_tls: bool) {
+    let url = format!("http{}://{address}", if has_tls { "s" } else { "" });
+    log::info("listen", format_args!("listening on {url}"), serde_json::json!({ "url": url }));
 }
 
 /// The server's URL, as the caller knows it.
@@ -114,12 +126,15 @@ pub fn origin(headers: &hyper::HeaderMap, has_tls: bool) -> String {
 
 pub struct Listener {
     socket: TcpListener,
-    tls: Option<TlsAcceptor>,
+    tls: Acceptor,
     idle_time: Duration,
 }
 
+/// The TLS of the connections that come next. Those that are open keep theirs.
+pub type Acceptor = Arc<Mutex<Option<TlsAcceptor>>>;
+
 impl Listener {
-    pub fn new(socket: std::net::TcpListener, tls: Option<TlsAcceptor>, idle_time: Duration) -> Result<Self> {
+    pub fn new(socket: std::net::TcpListener, tls: Acceptor, idle_time: Duration) -> Result<Self> {
         let socket =
             socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket)).step("listen")?;
         Ok(Self { socket, tls, idle_time })
@@ -146,8 +161,12 @@ impl Listener {
                 tokio::time::sleep(Duration::from_millis(10)).await;
                 continue;
             };
-            let (socket, service, tls, is_closing) =
-                (Client::new(socket, slot, idle_time), Arc::clone(&service), tls.clone(), is_closing.clone());
+            let (socket, service, tls, is_closing) = (
+                Client::new(socket, slot, idle_time),
+                Arc::clone(&service),
+                lock(&tls).clone(),
+                is_closing.clone(),
+            );
             let from = (address.ip(), Arc::clone(&strangers));
             tokio::spawn(async move {
                 let Some(tls) = tls else {
@@ -168,25 +187,13 @@ impl Listener {
 async fn attend(
     socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: Peer,
-    (address, strangers): (std::net::IpAddr, Arc<Strangers>),
+    (address, strangers): (IpAddr, Arc<Strangers>),
     service: Arc<impl Service>,
     mut is_closing: watch::Receiver<()>,
 ) {
     let service = hyper::service::service_fn(|request| {
         let (service, strangers) = (Arc::clone(&service), Arc::clone(&strangers));
-        async move {
-            let is_signed = matches!(crate::traffic::signed(&request), Ok(Some(_)));
-            let answer = Arc::clone(&service).answer(request, peer);
-            // A gateway has limited its own clients.
-            let answer = if peer == Peer::Gateway {
-                answer.await
-            } else {
-                strangers.limit(address, is_signed, answer).await
-            };
-            let reply = answer.unwrap_or_else(crate::reply::refuse);
-            service.replies().count(reply.status());
-            io::Result::Ok(reply)
-        }
+        async move { io::Result::Ok(respond(request, peer, (address, &strangers), service).await) }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
@@ -198,55 +205,39 @@ async fn attend(
     let _ = connection.await;
 }
 
-/// It fails once nothing has moved either way for a while. It keeps its slot even when it has been upgraded.
-struct Client {
-    socket: TcpStream,
-    idle_time: Duration,
-    idle: Pin<Box<Sleep>>,
-    _slot: OwnedSemaphorePermit,
-}
-
-impl Client {
-    fn new(socket: TcpStream, slot: OwnedSemaphorePermit, idle_time: Duration) -> Self {
-        let _ = socket.set_nodelay(true);
-        Self { socket, idle_time, idle: Box::pin(tokio::time::sleep(idle_time)), _slot: slot }
+async fn respond(
+    request: Request<Incoming>,
+    peer: Peer,
+    (client, strangers): (IpAddr, &Strangers),
+    service: Arc<impl Service>,
+) -> Reply {
+    let trace = Trace::new(reply::header(request.headers(), REQUEST_ID).filter(|_| peer == Peer::Gateway));
+    let (began, method, uri) = (Instant::now(), request.method().clone(), request.uri().clone());
+    let is_signed = matches!(crate::traffic::signed(&request), Ok(Some(_)));
+    let answer = Arc::clone(&service).answer(request, peer, Arc::clone(&trace));
+    // A gateway has limited its own clients.
+    let answer =
+        if peer == Peer::Gateway { answer.await } else { strangers.limit(client, is_signed, answer).await };
+    let mut reply = answer.unwrap_or_else(|refusal| {
+        let _ = trace.refusal.set(refusal.1.clone());
+        reply::refuse(refusal)
+    });
+    let (status, tenant) = (reply.status().as_u16(), trace.tenant.get());
+    service.observer().count(&trace, status, began.elapsed());
+    if let Some(message) = trace.refusal.get()
+        && let Some(skipped) = service.observer().admit_to_log(tenant)
+    {
+        service.log(RefusedRequest {
+            request: printable(trace.id.as_bytes(), 32),
+            client,
+            method: printable(method.as_str().as_bytes(), 20),
+            path: printable(crate::route::without_token(uri.path()).as_bytes(), 200),
+            status,
+            tenant: tenant.map(|tenant| printable(tenant.as_bytes(), 253)),
+            message: printable(message.as_bytes(), 400),
+            skipped,
+        });
     }
-
-    fn watch<T>(&mut self, context: &mut Context<'_>, result: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
-        if result.is_ready() {
-            self.idle.as_mut().reset(Instant::now() + self.idle_time);
-            return result;
-        }
-        self.idle.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
-    }
-}
-
-impl AsyncRead for Client {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let result = Pin::new(&mut self.socket).poll_read(context, buffer);
-        self.watch(context, result)
-    }
-}
-
-impl AsyncWrite for Client {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let result = Pin::new(&mut self.socket).poll_write(context, bytes);
-        self.watch(context, result)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(context)
-    }
+    reply::put(reply.headers_mut(), REQUEST_ID, &trace.id);
+    reply
 }

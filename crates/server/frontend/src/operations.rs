@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::SystemTime;
 
 use cofferdam_api::NetworkRequest;
-use cofferdam_api::operation::{Filter, OnSandbox, Operation, Recipe};
+use cofferdam_api::operation::{Filter, OnSandbox, Operation, Recipe, TemplateView};
 use cofferdam_api::page::Paging;
 use hyper::http::request::Parts;
 use serde::Deserialize;
@@ -53,6 +53,10 @@ impl Input<'_> {
             .transpose()
     }
 
+    fn list(&self, name: &str) -> Option<Vec<String>> {
+        self.text(name).map(|items| items.split(',').map(Into::into).collect())
+    }
+
     fn keeps_memory(&self) -> Answer<bool> {
         Ok(self.json::<Fields>()?.memory != Some(false))
     }
@@ -75,8 +79,20 @@ pub(crate) fn parse(head: &Parts, body: &[u8]) -> Answer<Operation> {
             paging: Paging::of(&input.query)?,
         },
         (false, "POST", ["templates"]) => Operation::RequestBuild(input.json()?, input.json()?),
-        (false, "DELETE", ["templates", id]) if *id != "tags" => Operation::DeleteTemplate((*id).into()),
+        (false, "GET", ["templates"]) => Operation::ListTemplates(Paging::of(&input.query)?),
+        (false, "POST", ["templates", "tags"]) => Operation::AssignTags(input.json()?),
+        (false, "DELETE", ["templates", "tags"]) => Operation::RemoveTags(input.json()?),
+        (false, "DELETE", ["templates", id]) => Operation::DeleteTemplate((*id).into()),
         (false, "GET", ["templates", "aliases", name]) => Operation::FindAlias((*name).into()),
+        (false, "GET", ["templates", id]) => Operation::ShowTemplate((*id).into(), TemplateView::Summary),
+        (false, "GET", ["templates", id, "tags"]) => {
+            Operation::ShowTemplate((*id).into(), TemplateView::Tags)
+        }
+        (false, "GET", ["templates", id, "builds"]) => {
+            let (statuses, tags, paging) =
+                (input.list("statuses"), input.list("tags"), Paging::of(&input.query)?);
+            Operation::ShowTemplate((*id).into(), TemplateView::Builds { statuses, tags, paging })
+        }
         (false, "GET", ["templates", id, "files", hash]) => {
             Operation::OfferUpload { build: (*id).into(), hash: (*hash).into() }
         }
@@ -150,7 +166,7 @@ fn filter(input: &Input<'_>) -> Answer<Filter> {
     let metadata = form(&input.text("metadata").unwrap_or_default());
     Ok(Filter {
         metadata: metadata.iter().map(|(name, value)| (decode(name), decode(value))).collect(),
-        states: input.text("state").map(|states| states.split(',').map(Into::into).collect()),
+        states: input.list("state"),
         template: input.text("template"),
         started_after: input.text("startedAfter").as_deref().map(parse_date).transpose()?,
     })

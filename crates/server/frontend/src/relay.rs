@@ -1,4 +1,4 @@
-//! Passes a request on to a port inside a sandbox. Its body streams through, both ways, unread.
+//! Passes a request on to a port inside a sandbox, once the broker has recorded it. The answer streams back unread.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use cofferdam_api::SERVICE_PORT;
-use cofferdam_api::protocol::{Request as Ask, Response, Ticket};
+use cofferdam_api::protocol::{Cause, Request as Ask, Response, Ticket, Visit};
 use hyper::Request;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
@@ -16,9 +16,9 @@ use tokio::net::UnixStream;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::broker::{Broker, Call, out_of_turn};
-use crate::frames::Cause;
+use crate::observe::Trace;
 use crate::pace::{Lane, RateLimiter};
-use crate::reply::{Answer, Refusal};
+use crate::reply::{self, Answer, Refusal};
 use crate::traffic::{self, ACCESS, TRAFFIC};
 
 pub(crate) async fn pass(
@@ -26,13 +26,26 @@ pub(crate) async fn pass(
     pace: &RateLimiter,
     ticket: Ticket,
     mut request: Request<Incoming>,
+    trace: &Trace,
 ) -> Answer {
     let port = if let Ticket::Port { port, .. } = ticket { port } else { SERVICE_PORT };
-    let Response::Tenant { name, .. } = broker.ask(&Ask::Admit(ticket.clone())).await? else {
+    let Response::Tenant { name, host, .. } = broker.ask(&Ask::Admit(ticket.clone())).await? else {
         return Err(out_of_turn());
     };
-    let lane = pace.enter(Lane::Traffic, &name).await?;
-    let call = Arc::new(broker.send(&Ask::Dial(ticket.clone()), &[])?);
+    let lane = pace.enter(Lane::Traffic, trace.tenant.get_or_init(|| name)).await?;
+    let outer = hyper::upgrade::on(&mut request);
+    let (mut head, body) = request.into_parts();
+    let record = {
+        let (broker, ticket, id) = (Arc::clone(&broker), ticket.clone(), trace.id.clone());
+        move |activities| {
+            let (broker, ask) =
+                (Arc::clone(&broker), Ask::Record(ticket.clone(), Visit { request: id.clone(), activities }));
+            async move { broker.ask(&ask).await.map(drop) }
+        }
+    };
+    let (activity, body) = crate::activity::read(port, &head, body, record).await?;
+    let visit = Visit { request: trace.id.clone(), activities: vec![activity] };
+    let call = Arc::new(broker.send(&Ask::Dial(ticket.clone(), visit), &[])?);
     let socket = connection(Arc::clone(&call), lane).await?;
 
     let broken = |error: &dyn std::fmt::Display| {
@@ -44,12 +57,19 @@ pub(crate) async fn pass(
     tokio::spawn(connection.with_upgrades());
     // The sandbox is hostile, and gets no credential.
     for name in ["x-api-key", ACCESS, TRAFFIC] {
-        request.headers_mut().remove(name);
+        head.headers.remove(name);
     }
-    let outer = hyper::upgrade::on(&mut request);
+    if let Some(host) = host {
+        if let Some(asked) = head.headers.remove(hyper::header::HOST) {
+            head.headers.insert("x-forwarded-host", asked);
+        }
+        reply::put(&mut head.headers, "host", host);
+    }
     let response = tokio::select! {
         biased;
-        response = sender.send_request(request) => response.map_err(|error| broken(&error))?,
+        response = sender.send_request(Request::from_parts(head, body)) => response.map_err(|error| {
+            if call.pending().any(|notice| matches!(notice, Response::Paused)) { Refusal::paused() } else { broken(&error) }
+        })?,
         // Nothing inside would answer until the sandbox is resumed.
         Ok((Response::Paused, _)) = call.next() => return Err(Refusal::paused()),
     };
@@ -80,7 +100,7 @@ async fn find_cause(broker: Arc<Broker>, call: Arc<Call>, ticket: Ticket) -> Cau
         return Cause::Revoked;
     }
     match broker.ask(&Ask::Explain(ticket)).await {
-        Ok(Response::Ended { is_out_of_memory: true }) => Cause::OutOfMemory,
+        Ok(Response::Ended(cause)) => cause,
         _ => Cause::Ended,
     }
 }

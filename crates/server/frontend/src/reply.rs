@@ -25,9 +25,23 @@ pub fn whole(body: impl Into<Bytes>) -> Body {
 
 /// The body of a request to the control plane.
 pub async fn read(body: Incoming) -> Answer<Bytes> {
-    let body = tokio::time::timeout(BODY_TIME, Limited::new(body, MAX_BODY_BYTES).collect()).await;
+    read_up_to(body, MAX_BODY_BYTES).await
+}
+
+pub(crate) async fn read_up_to(body: Incoming, max_bytes: usize) -> Answer<Bytes> {
+    let body = tokio::time::timeout(BODY_TIME, Limited::new(body, max_bytes).collect()).await;
     let body = body.ok().and_then(Result::ok).map(http_body_util::Collected::to_bytes);
-    body.ok_or_else(|| Refusal(413, "the body is over 1 MiB, or did not arrive whole in 30 s".into()))
+    body.ok_or_else(|| {
+        Refusal(413, format!("the body is over {} MiB, or did not arrive whole in 30 s", max_bytes >> 20))
+    })
+}
+
+pub fn idempotency_key(headers: &hyper::HeaderMap) -> Answer<Option<String>> {
+    match headers.get("idempotency-key").map(HeaderValue::to_str) {
+        None => Ok(None),
+        Some(Ok(key)) if (1..=255).contains(&key.len()) => Ok(Some(key.into())),
+        Some(_) => Err(Refusal::bad("Idempotency-Key has from 1 to 255 characters of ASCII")),
+    }
 }
 
 /// Sets a header, if `value` can be one.

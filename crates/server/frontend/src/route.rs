@@ -6,9 +6,16 @@ pub const OPENAPI: &str = "/cofferdam/v1/openapi.json";
 /// What is served there.
 pub const DESCRIPTION: &str = include_str!("../openapi.json");
 
+const UPLOADS: &str = "/cofferdam/v1/uploads/";
+
 /// The build's id, and the token.
 pub fn upload_of(path: &str) -> Option<(&str, &str)> {
-    path.strip_prefix("/cofferdam/v1/uploads/")?.split_once('/')
+    path.strip_prefix(UPLOADS)?.split_once('/')
+}
+
+/// The path as a log may have it.
+pub(crate) fn without_token(path: &str) -> &str {
+    if path.starts_with(UPLOADS) { UPLOADS } else { path }
 }
 
 pub fn parts(path: &str) -> Vec<String> {

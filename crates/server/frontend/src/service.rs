@@ -3,19 +3,24 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use cofferdam_api::hash;
-use cofferdam_api::protocol::{Caller, Configuration, Request as Ask, Response, Session, Status};
+use cofferdam_api::metrics::Page;
+use cofferdam_api::operation::Operation;
+use cofferdam_api::protocol::{
+    Caller, Configuration, RefusedRequest, Request as Ask, Response, Session, Status,
+};
+use cofferdam_api::{hash, lock};
 use cofferdam_wire::{Channel, Result, Step};
 use http_body_util::BodyExt;
 use hyper::Request;
 use hyper::body::{Body, Incoming};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
+use tokio::io::unix::AsyncFd;
 
 use crate::broker::{Broker, out_of_turn, watch};
 use crate::gateways::{SIGNER, Vouched};
-use crate::listen::{Listener, Peer, Service, origin};
-use crate::metrics::{Page, Replies};
+use crate::listen::{Acceptor, Listener, Peer, Service, origin};
+use crate::observe::{Observer, Route, Trace};
 use crate::pace::{Lane, RateLimiter};
 use crate::reply::{self, Answer, Refusal};
 use crate::{operations, relay, route, tls, traffic};
@@ -28,7 +33,7 @@ struct Frontend {
     has_tls: bool,
     is_node: bool,
     pace: RateLimiter,
-    replies: Replies,
+    observer: Observer,
 }
 
 /// The role's entry point. Its descriptors are the channel to the broker, and the socket to accept on.
@@ -52,7 +57,8 @@ fn run(broker: &Arc<Broker>, socket: OwnedFd) -> Result<()> {
         .build()
         .step(step)?;
     let _entered = runtime.enter();
-    let listener = Listener::new(socket.into(), acceptor, idle_time)?;
+    let acceptor = Arc::new(Mutex::new(acceptor));
+    let listener = Listener::new(socket.into(), Arc::clone(&acceptor), idle_time)?;
     let lifeline = watch(lifeline).step(step)?;
     channel.send(&Session::Ready).step(step)?;
     drop(channel);
@@ -62,31 +68,47 @@ fn run(broker: &Arc<Broker>, socket: OwnedFd) -> Result<()> {
         has_tls: tls.is_some(),
         is_node: tls.is_some_and(|tls| tls.gateways.is_some()),
         pace: RateLimiter::default(),
-        replies: Replies::default(),
+        observer: Observer::default(),
     };
-    runtime.block_on(listener.run(Arc::new(frontend), async { drop(lifeline.readable().await) }));
+    runtime.block_on(listener.run(Arc::new(frontend), follow_broker(broker, &lifeline, &acceptor)));
     Ok(())
 }
 
+/// Takes new certificates until the broker shuts the channel down. It has checked that they can be used.
+async fn follow_broker(broker: &Broker, channel: &AsyncFd<OwnedFd>, acceptor: &Acceptor) {
+    let has_message = || {
+        cofferdam_sys::wait::readable([Some(channel.as_fd())], Some(std::time::Duration::ZERO))
+            .is_ok_and(|[has]| has)
+    };
+    while channel.readable().await.map(|mut ready| ready.clear_ready()).is_ok() {
+        while has_message() {
+            let Ok(Configuration { tls, .. }) = lock(&broker.0).receive() else { return };
+            let Ok(fresh) = tls.as_ref().map(tls::acceptor).transpose() else { return };
+            *lock(acceptor) = fresh;
+        }
+    }
+}
+
 impl Service for Frontend {
-    async fn answer(self: Arc<Self>, request: Request<Incoming>, peer: Peer) -> Answer {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>, peer: Peer, trace: Arc<Trace>) -> Answer {
         if peer == Peer::Gateway
             && let Some(vouched) = Vouched::read(request.headers())?
         {
-            return self.serve_gateway(vouched, request).await;
+            return self.serve_gateway(vouched, request, &trace).await;
         }
         // A node serves the rest only through a gateway.
         let is_open = !self.is_node || peer == Peer::Gateway;
         if is_open && let Some(ticket) = traffic::ticket(self.domain.as_deref(), &request)? {
-            return relay::pass(Arc::clone(&self.broker), &self.pace, ticket, request).await;
+            let _ = trace.route.set(Route::Traffic);
+            return relay::pass(Arc::clone(&self.broker), &self.pace, ticket, request, &trace).await;
         }
         match (request.method().as_str(), request.uri().path()) {
             ("GET", "/health") => return Ok(health(self.status().await?)),
-            ("GET", "/metrics") => return Ok(self.prometheus(self.status().await?)),
+            ("GET", "/metrics") => return self.metrics().await,
             ("GET", route::OPENAPI) => return Ok(reply::text(200, "application/json", route::DESCRIPTION)),
             ("PUT", path) if is_open && let Some((build, token)) = route::upload_of(path) => {
                 let (build, token) = (build.into(), token.into());
-                return self.upload(build, token, request.into_body()).await;
+                return self.upload(build, token, request.into_body(), &trace).await;
             }
             _ if self.is_node => {
                 return Err(Refusal(401, "this is a node of a fleet; call its gateway".into()));
@@ -94,18 +116,28 @@ impl Service for Frontend {
             _ => {}
         }
         let key = hash(request.headers().get("x-api-key").map_or(&[][..], |key| key.as_bytes()));
-        let Response::Tenant { name, requests_per_minute } =
+        let Response::Tenant { name, requests_per_minute, .. } =
             self.broker.ask(&Ask::Identify(key.clone())).await?
         else {
             return Err(out_of_turn());
         };
-        self.pace.count_request(&name, requests_per_minute)?;
-        let caller = Caller { key, origin: origin(request.headers(), self.has_tls), ..Caller::default() };
-        self.control(Vouched { tenant: name, caller }, request).await
+        self.pace.count_request(trace.tenant.get_or_init(|| name.clone()), requests_per_minute)?;
+        let caller = Caller {
+            key,
+            origin: origin(request.headers(), self.has_tls),
+            request: trace.id.clone(),
+            idempotency_key: reply::idempotency_key(request.headers())?,
+            ..Caller::default()
+        };
+        self.control(Vouched { tenant: name, caller }, request, &trace).await
     }
 
-    fn replies(&self) -> &Replies {
-        &self.replies
+    fn observer(&self) -> &Observer {
+        &self.observer
+    }
+
+    fn log(&self, refused: RefusedRequest) {
+        let _ = lock(&self.broker.0).send(&Session::Refused(refused));
     }
 }
 
@@ -118,8 +150,10 @@ fn health(status: Status) -> reply::Reply {
     reply::json(code, &json!({ "status": word }))
 }
 
-fn rendered(response: Response) -> Answer {
-    if let Response::Reply(reply) = response { Ok(reply::render(reply)) } else { Err(out_of_turn()) }
+fn rendered(response: Response, trace: &Trace) -> Answer {
+    let Response::Reply(reply) = response else { return Err(out_of_turn()) };
+    trace.note(reply.status, reply.body.as_bytes());
+    Ok(reply::render(reply))
 }
 
 impl Frontend {
@@ -131,17 +165,17 @@ impl Frontend {
         }
     }
 
-    fn prometheus(&self, status: Status) -> reply::Reply {
-        Page::default()
-            .each(("gauge", "sandboxes", "state"), [("running", status.running), ("paused", status.paused)])
-            .one("gauge", "host_tainted", u8::from(status.is_tainted))
-            .one("gauge", "host_draining", u8::from(status.is_draining))
-            .finish(&self.replies)
+    async fn metrics(&self) -> Answer {
+        let Response::Metrics(page) = self.broker.ask(&Ask::Metrics).await? else {
+            return Err(out_of_turn());
+        };
+        Ok(self.observer.finish(Page(page)))
     }
 
-    async fn serve_gateway(&self, vouched: Vouched, request: Request<Incoming>) -> Answer {
+    async fn serve_gateway(&self, vouched: Vouched, request: Request<Incoming>, trace: &Trace) -> Answer {
         if request.uri().path() != SIGNER {
-            return self.control(vouched, request).await;
+            let _ = trace.tenant.set(vouched.tenant.clone());
+            return self.control(vouched, request, trace).await;
         }
         let signed =
             serde_json::from_slice(&reply::read(request.into_body()).await?).map_err(Refusal::bad)?;
@@ -151,15 +185,26 @@ impl Frontend {
         }
     }
 
-    async fn control(&self, Vouched { tenant, caller }: Vouched, request: Request<Incoming>) -> Answer {
+    async fn control(
+        &self,
+        Vouched { tenant, caller }: Vouched,
+        request: Request<Incoming>,
+        trace: &Trace,
+    ) -> Answer {
         let (head, body) = request.into_parts();
         let operation = operations::parse(&head, &reply::read(body).await?)?;
+        if matches!(operation, Operation::Create(..)) {
+            let _ = trace.route.set(Route::Create);
+        }
         let (broker, request) = (Arc::clone(&self.broker), Ask::Control(caller, operation.into()));
-        rendered(self.pace.run(Lane::Control, &tenant, async move { broker.ask(&request).await }).await?)
+        rendered(
+            self.pace.run(Lane::Control, &tenant, async move { broker.ask(&request).await }).await?,
+            trace,
+        )
     }
 
     /// The token in the URL is the only credential that the SDKs send.
-    async fn upload(&self, build: String, token: String, mut body: Incoming) -> Answer {
+    async fn upload(&self, build: String, token: String, mut body: Incoming, trace: &Trace) -> Answer {
         let broken = |error| Refusal::bad(format!("the upload broke off: {error}"));
         let (mut ours, theirs) = tokio::net::UnixStream::pair().map_err(broken)?;
         let theirs = theirs
@@ -175,6 +220,6 @@ impl Frontend {
             }
         }
         drop(ours);
-        rendered(call.next().await?.0)
+        rendered(call.next().await?.0, trace)
     }
 }

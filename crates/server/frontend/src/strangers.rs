@@ -65,7 +65,11 @@ impl Strangers {
             tokio::time::sleep(SIGNED_INTERVAL).await;
         }
         let refusal = match answer.await {
-            Err(refusal) if refusal.0 == 401 || refusal == Refusal::gone() => refusal,
+            Err(refusal)
+                if refusal.0 == 401 || [Refusal::gone(), Refusal::no_traffic_token()].contains(&refusal) =>
+            {
+                refusal
+            }
             answer => return answer,
         };
         self.count(address);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cofferdam_api::protocol::{Certificates, Pem};
 use cofferdam_https::provider;
 use cofferdam_wire::{Result, Step};
+use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -17,13 +18,13 @@ pub struct Tls {
     pub key: PathBuf,
 }
 
-fn read(path: &Path) -> Result<Pem> {
+pub fn read(path: &Path) -> Result<Pem> {
     let name = path.display().to_string();
     let bytes = std::fs::read(path).step(format_args!("read {name}"))?;
     Ok(Pem { text: cofferdam_policy::decode(&bytes).into(), name })
 }
 
-fn chain(Pem { name, text }: &Pem) -> Result<Vec<CertificateDer<'static>>> {
+pub fn chain(Pem { name, text }: &Pem) -> Result<Vec<CertificateDer<'static>>> {
     let step = format_args!("read {name}");
     let all = CertificateDer::pem_slice_iter(text.as_bytes())
         .collect::<std::result::Result<Vec<_>, _>>()
@@ -35,7 +36,7 @@ fn key(Pem { name, text }: &Pem) -> Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_slice(text.as_bytes()).step(format_args!("read a private key in PEM from {name}"))
 }
 
-fn authority(pem: &Pem) -> Result<RootCertStore> {
+pub fn authority(pem: &Pem) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     for root in chain(pem)? {
         roots.add(root).step(format_args!("trust {}", pem.name))?;
@@ -74,13 +75,13 @@ impl Tls {
         })
     }
 
-    /// It trusts only the authority in `servers`.
-    pub fn client(&self, servers: &Path) -> Result<ClientConfig> {
+    pub fn client(&self, servers: Arc<dyn ServerCertVerifier>) -> Result<ClientConfig> {
         let own = self.read(None)?;
         ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .step(step(&own))?
-            .with_root_certificates(authority(&read(servers)?)?)
+            .dangerous()
+            .with_custom_certificate_verifier(servers)
             .with_client_auth_cert(chain(&own.chain)?, key(&own.key)?)
             .step(step(&own))
     }

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
-use cofferdam_api::protocol::Ticket;
+use cofferdam_api::protocol::{Cause, Ticket};
 use cofferdam_api::{SERVICE_PORT, Signed};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -11,7 +11,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use sha2::{Digest, Sha256};
 
-use crate::frames::{Cause, Frames};
+use crate::frames::Frames;
 use crate::reply::{Answer, Refusal, Reply, form, header};
 
 pub(crate) const ACCESS: &str = "x-access-token";

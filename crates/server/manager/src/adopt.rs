@@ -1,15 +1,19 @@
 //! Takes over what the last server left, however it ended.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 
-use cofferdam_api::{lock, tell};
+use cofferdam_api::{lock, log};
 use cofferdam_state::state_directory;
 use cofferdam_supervisor::Handle;
 use cofferdam_wire::{Failure, Result};
+use serde_json::json;
 
-use crate::records::{Facts, STORED, State};
-use crate::state::{Sandbox, Server};
+use crate::counters::EndCause;
+use crate::records::{Facts, State};
+use crate::state::{BRIEF, Sandbox, Server, end_of};
 use crate::store::Table;
+use crate::trail::Trail;
 
 impl Server {
     /// What has no row is kept, since the database may be a new one or an old copy.
@@ -20,6 +24,10 @@ impl Server {
         let mut rows: BTreeMap<_, _> = rows.into_iter().map(|facts| (facts.id.clone(), facts)).collect();
         for handle in Handle::list()?.0.into_iter().filter(|handle| handle.tenant().is_some()) {
             let facts = rows.remove(handle.id());
+            if facts.is_none() && handle.is_unclaimed() {
+                handle.remove(true)?;
+                continue;
+            }
             strays.extend(self.unlisted(&handle, facts.is_some()));
             if let Some(facts) = facts {
                 let sandbox = self.insert(handle, facts);
@@ -27,34 +35,44 @@ impl Server {
             }
         }
         if !strays.is_empty() {
-            strays.into_iter().for_each(tell);
-            tell(format_args!(
-                "those have no row in {}, so they are kept but no tenant can reach them; stop the server and restore \
-                 the database that has them, or remove them with `cofferdam rm` and `cofferdam snapshot rm`",
-                lock(&self.store).path().display()
-            ));
-        }
-        for id in rows.keys() {
-            let has_ended = matches!(Handle::find(id).and_then(|handle| handle.is_alive()), Ok(false));
-            // It would run on, outside every quota.
-            if !has_ended && state_directory("sandboxes")?.join(id).exists() {
-                return Err(Failure::new(
-                    format_args!("adopt the sandbox {id}"),
-                    "its record cannot be read",
-                )
-                .remedy(format!("see `cofferdam ls`, or remove it with `cofferdam rm --force {id}`")));
+            let database = lock(&self.store).path().display().to_string();
+            for stray in strays {
+                let message = format_args!(
+                    "{stray}. It has no row in {database}, so it is kept but no tenant can reach it; stop the server and \
+                     restore the database that has it, or remove it with `cofferdam rm` or `cofferdam snapshot rm`"
+                );
+                log::warn("stray", message, json!({}));
             }
-            lock(&self.store).delete(Table::Sandboxes, id)?;
         }
-        Ok(())
+        rows.values().try_for_each(|facts| self.drop_row(facts))
+    }
+
+    /// For a sandbox that has no folder any more.
+    fn drop_row(&self, facts: &Facts) -> Result<()> {
+        let (id, found) = (&facts.id, Handle::find(&facts.id));
+        let has_ended = matches!(found.as_ref().map(Handle::is_alive), Ok(Ok(false)));
+        // It would run on, outside every quota.
+        if !has_ended && state_directory("sandboxes")?.join(id).exists() {
+            return Err(Failure::new(format_args!("adopt the sandbox {id}"), "its record cannot be read")
+                .remedy(format!("see `cofferdam ls`, or remove it with `cofferdam rm --force {id}`")));
+        }
+        let cause = match found.ok().and_then(|handle| handle.folder().read().ok()?.ended) {
+            None if facts.ends <= std::time::SystemTime::now() && facts.state == State::Running => {
+                EndCause::Timeout
+            }
+            reason => EndCause::of_reason(reason.as_deref()),
+        };
+        self.counters.ends.add(cause.name(), 1);
+        let fields = json!({ "sandbox": id, "tenant": facts.build.tenant, "cause": cause.name() });
+        log::info("sandbox.end", "the sandbox ended while no server ran", fields);
+        lock(&self.store).delete(Table::Sandboxes, id)
     }
 
     /// A line for the sandbox and for each of its snapshots that the database lacks.
     fn unlisted(&self, handle: &Handle, has_row: bool) -> Vec<String> {
         let (id, tenant) = (handle.id(), handle.tenant().unwrap_or_default());
         let mut names: Vec<_> = handle.snapshots().into_iter().map(|listed| listed.name).collect();
-        let is_stray =
-            !has_row && (handle.is_alive().unwrap_or(true) || names.iter().any(|name| name == STORED));
+        let is_stray = !has_row && (handle.is_alive().unwrap_or(true) || handle.paused_snapshot().is_some());
         names.retain(|name| {
             crate::records::is_tenants(name) && lock(&self.snapshots).iter().all(|known| known.id != *name)
         });
@@ -66,22 +84,28 @@ impl Server {
     /// The last server may have died between the warden and the database, or the database may be an old copy.
     /// Nothing is resumed here.
     fn settle(&self, sandbox: &Sandbox) -> Result<()> {
-        let handle = &sandbox.handle;
-        let is_stored = handle.snapshots().iter().any(|listed| listed.name == STORED);
-        match (sandbox.look(|facts| facts.state), handle.inspect()?["state"].as_str()) {
-            (State::Running | State::Paused, Some("stopped")) if is_stored => {
-                return self.change(sandbox, |facts| facts.state = State::Stored);
+        let (handle, is_saved) = (&sandbox.handle, sandbox.handle.paused_snapshot().is_some());
+        let hold = || handle.set_paused(true).unwrap_or_else(log::error);
+        let state = match (sandbox.look(|facts| facts.state), handle.inspect()?["state"].as_str()) {
+            (State::Stored, Some("stopped")) if !is_saved => return self.forget(sandbox, EndCause::Lost),
+            (_, Some("stopped")) => return Ok(_ = self.is_there(sandbox)),
+            (State::Stored, _) if is_saved => return handle.kill(),
+            (State::Stored, _) | (State::Paused, Some("running")) => {
+                hold();
+                State::Paused
             }
-            (_, Some("stopped")) => return Ok(()),
-            (State::Stored, _) if is_stored => return handle.kill(),
-            (State::Stored, _) => {
-                handle.set_paused(true).unwrap_or_else(tell);
-                self.change(sandbox, |facts| facts.state = State::Paused)?;
-            }
-            (State::Paused, Some("running")) => handle.set_paused(true).unwrap_or_else(tell),
-            (State::Running, Some("paused")) => self.change(sandbox, |facts| facts.state = State::Paused)?,
-            _ => {}
+            (State::Running, Some("paused")) => State::Paused,
+            (State::Running, Some("running")) => handle.remove_paused_snapshots().map(|()| State::Running)?,
+            (state, _) => state,
+        };
+        if sandbox.look(|facts| facts.state != state) {
+            self.change(sandbox, |facts| facts.state = state).unwrap_or_else(log::error);
         }
+        sandbox.is_unsaved.store(state == State::Paused && !is_saved, Ordering::Relaxed);
+        // One that is ending refuses, and one that is busy hears it later.
+        let _ = handle.set_end(sandbox.look(end_of), BRIEF);
+        let log = handle.open_log().and_then(|mut log| log.skip_to_end().is_ok().then_some(log));
+        *lock(&sandbox.trail) = log.map(Trail::new);
         self.enforce_ceiling_or_end(sandbox);
         Ok(())
     }

@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use cofferdam_api::operation::{Forks, MAX_FORKS, NewSandbox};
 use cofferdam_api::reply::{Answer, Refusal};
-use cofferdam_api::{BASE, NetworkRequest, Sizing, reply};
+use cofferdam_api::{BASE, INTERPRETER_TEMPLATE, NetworkRequest, Sizing, log, reply};
 use cofferdam_blueprint::Spec;
-use cofferdam_policy::Policy;
+use cofferdam_policy::{Network, Policy};
 use cofferdam_state::Depth;
 use cofferdam_supervisor::Handle;
 use cofferdam_wire::Step;
@@ -15,10 +15,11 @@ use serde_json::{Value, json};
 
 use crate::ceiling::check_same;
 use crate::expiry::check_retention;
-use crate::lifecycle::check_not_frozen;
+use crate::lifecycle::{check_not_frozen, record_call};
 use crate::quota::{Account, Reservation};
 use crate::records::{Build, Facts, Snapshot, State, Tokens};
 use crate::state::{Sandbox, Server};
+
 const MAX_TEXT_BYTES: usize = 64 << 10;
 
 /// Of metadata or of variables.
@@ -40,13 +41,14 @@ impl Server {
         let Some(snapshot) = self.find_snapshot(tenant, template) else {
             return Ok((None, self.new_build(tenant, template, sizing)?));
         };
+        self.check_trusted(&snapshot.id)?;
         let build = snapshot.build.clone();
         check_same(sizing, &build).map(|()| (Some(snapshot), build))
     }
 
-    /// Hold a promise for it.
-    pub fn launch(&self, tenant: &str, snapshot: Option<&Snapshot>, policy: Policy) -> Answer<Handle> {
-        let Some(snapshot) = snapshot else {
+    /// Hold a promise for it. A snapshot is given by its sandbox's id, and its name there.
+    pub fn launch(&self, tenant: &str, snapshot: Option<(&str, &str)>, policy: Policy) -> Answer<Handle> {
+        let Some((sandbox, name)) = snapshot else {
             let spec = Spec {
                 policy,
                 emulate: self.settings.emulate,
@@ -56,14 +58,14 @@ impl Server {
             };
             return Ok(Handle::create(&spec)?.0);
         };
-        let parent = Handle::find(&snapshot.sandbox)?;
+        let parent = Handle::find(sandbox)?;
         if parent.isolation() != policy.isolation {
             return Err(Refusal(
                 409,
                 format!("that template was made on the tier {}; make it again", parent.isolation()),
             ));
         }
-        let mut forks = parent.fork(Some(&snapshot.id), Depth::Whole, vec![None], Some(&policy))?;
+        let mut forks = parent.fork(Some(name), Depth::Whole, vec![None], Some(&policy))?;
         Ok(forks.pop().ok_or("none started").step("fork")?)
     }
 
@@ -79,17 +81,23 @@ impl Server {
         build.variables.extend(new.env_vars.clone().unwrap_or_default());
         check_text(&build.variables)?;
 
-        let promise = self.promise(account, build.usage())?;
-        let handle = self.launch(&account.tenant, snapshot.as_ref(), policy)?;
+        let promise = self.promise(account, build.usage()).map_err(|refusal| match &snapshot {
+            Some(snapshot) => self.unless_moving(&snapshot.id, refusal),
+            None => refusal,
+        })?;
+        let (lists, place) = (policy.network.clone(), snapshot.as_ref().map(Snapshot::place));
+        let handle = self.launch(&account.tenant, place, policy)?;
         let rests_as = if new.auto_pause_memory == Some(false) { State::Stored } else { State::Paused };
         let facts = Facts {
             metadata: new.metadata.unwrap_or_default(),
             rests_as: new.auto_pause.unwrap_or(false).then_some(rests_as),
             resumes_on_traffic: new.auto_resume.is_some_and(|resume| resume.enabled == Some(true)),
             retention_seconds,
-            ..describe(&handle, build, template, network, new.timeout.unwrap_or(300))
+            ..describe(&handle, build, template, network)
         };
-        Ok(reply::json(201, &self.admit(account, handle, facts, promise)?))
+        let arrival =
+            Arrival { call: "create", seconds: new.timeout.unwrap_or(300), lists: &lists, _room: promise };
+        Ok(reply::json(201, &self.admit(account, handle, facts, arrival)?))
     }
 
     pub fn fork(&self, account: &Account, parent: &Sandbox, &Forks { count, timeout }: &Forks) -> Answer {
@@ -104,14 +112,14 @@ impl Server {
         let promises =
             (0..count).map(|_| self.promise(account, facts.build.usage())).collect::<Answer<Vec<_>>>()?;
         let admit = |(handle, promise): (Handle, _)| {
-            let own = describe(
-                &handle,
-                facts.build.clone(),
-                facts.template.clone(),
-                facts.network.clone(),
-                timeout.unwrap_or(15),
-            );
-            self.admit(account, handle, Facts { metadata: facts.metadata.clone(), ..own }, promise)
+            let own = describe(&handle, facts.build.clone(), facts.template.clone(), facts.network.clone());
+            let arrival = Arrival {
+                call: "fork",
+                seconds: timeout.unwrap_or(15),
+                lists: &policy.network,
+                _room: promise,
+            };
+            self.admit(account, handle, Facts { metadata: facts.metadata.clone(), ..own }, arrival)
         };
         let forks = parent
             .handle
@@ -128,22 +136,37 @@ impl Server {
         Ok(reply::json(201, &told.collect()))
     }
 
-    fn admit(
-        &self,
-        account: &Account,
-        handle: Handle,
-        facts: Facts,
-        _room: Reservation<'_>,
-    ) -> Answer<Value> {
+    fn admit(&self, account: &Account, handle: Handle, facts: Facts, arrival: Arrival<'_>) -> Answer<Value> {
+        record_call(&handle, account, arrival.call);
         let started = self.start_service(&handle, &facts.build).and_then(|()| Ok(Tokens::new(&account.key)?));
         let tokens = started.inspect_err(|_| drop(handle.remove(true)))?;
+        // E2B has it listening from the start. If the template cannot run it, the first cell says why.
+        if facts.template == INTERPRETER_TEMPLATE {
+            let _ = self.start_interpreter(&handle, &facts.build);
+        }
+        // Its time starts once its tenant can use it.
+        let started = SystemTime::now();
+        let ends = facts.expires.min(started + Duration::from_secs(arrival.seconds.into()));
         let told = self.brief(&facts, &tokens);
-        Ok(self.add(handle, Facts { tokens: vec![tokens], ..facts }).map(|_| told)?)
+        let fields = json!({ "key": account.key_id, "template": facts.template });
+        let sandbox = self.add(handle, Facts { tokens: vec![tokens], started, ends, ..facts })?;
+        log::info("sandbox.start", "the sandbox has started", sandbox.about(fields));
+        self.catch_up_with_terms(&sandbox, arrival.lists);
+        Ok(told)
     }
 }
 
-fn describe(handle: &Handle, build: Build, template: String, network: NetworkRequest, seconds: u32) -> Facts {
-    let started = SystemTime::now();
+/// How a sandbox has come to be.
+struct Arrival<'a> {
+    call: &'static str,
+    /// Until its end.
+    seconds: u32,
+    /// The network that it was launched with.
+    lists: &'a Network,
+    _room: Reservation<'a>,
+}
+
+fn describe(handle: &Handle, build: Build, template: String, network: NetworkRequest) -> Facts {
     Facts {
         id: handle.id().into(),
         build,
@@ -151,13 +174,15 @@ fn describe(handle: &Handle, build: Build, template: String, network: NetworkReq
         metadata: BTreeMap::new(),
         network,
         tokens: Vec::new(),
-        started,
-        ends: handle.expires().min(started + Duration::from_secs(seconds.into())),
+        started: SystemTime::now(),
+        ends: handle.expires(),
         expires: handle.expires(),
         state: State::Running,
         rests_as: None,
         resumes_on_traffic: false,
         retention_seconds: None,
         retained_since: None,
+        is_displaced: false,
+        public_id: None,
     }
 }

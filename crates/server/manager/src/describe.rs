@@ -12,7 +12,7 @@ use crate::records::{Facts, State, Tokens};
 use crate::state::{Sandbox, Server};
 
 /// The SDKs choose features by this.
-const ENVD_VERSION: &str = "0.6.4";
+pub(crate) const ENVD_VERSION: &str = "0.6.4";
 
 fn state(facts: &Facts) -> &'static str {
     if facts.state == State::Running { "running" } else { "paused" }
@@ -21,7 +21,7 @@ fn state(facts: &Facts) -> &'static str {
 impl Server {
     pub fn brief(&self, facts: &Facts, tokens: &Tokens) -> Value {
         json!({
-            "sandboxID": self.public_id(&facts.id),
+            "sandboxID": self.public_id(facts),
             "templateID": facts.template,
             "clientID": "cofferdam",
             "envdVersion": ENVD_VERSION,
@@ -33,7 +33,7 @@ impl Server {
 
     pub fn detail(&self, facts: &Facts) -> Value {
         json!({
-            "sandboxID": self.public_id(&facts.id),
+            "sandboxID": self.public_id(facts),
             "templateID": facts.template,
             "clientID": "cofferdam",
             "envdVersion": ENVD_VERSION,

@@ -5,40 +5,58 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use cofferdam_api::reply::{Answer, Refusal};
-use cofferdam_api::{lock, reply, tell};
+use cofferdam_api::{lock, log, reply};
+use cofferdam_state::Depth;
+use serde_json::json;
 
+use crate::counters::EndCause;
 use crate::ledger::Drain;
 use crate::lifecycle::{MAX_TURN, USUAL_SECONDS};
+use crate::pause::Pause;
 use crate::quota::Account;
 use crate::records::{Facts, State};
 use crate::state::{Sandbox, Server};
 
 /// Between tries at saving a sandbox's files.
 const RETRY_TIME: Duration = Duration::from_secs(30);
+/// How many sandboxes a drain saves at once. Many more would starve each other of the disk, until a guest timed out.
+const MAX_SAVES: usize = 4;
 
-impl Facts {
-    /// When it is deleted, if it stays paused.
-    pub fn kept_until(&self) -> SystemTime {
-        let retained = self.retained_since.zip(self.retention_seconds);
-        retained.map_or(self.expires, |(since, seconds)| {
-            self.expires.min(since + Duration::from_secs(seconds.into()))
-        })
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Due {
+    Pause(Pause),
+    End(EndCause),
+}
 
-    fn is_due(&self) -> bool {
-        SystemTime::now() >= if self.state == State::Running { self.ends } else { self.kept_until() }
-    }
+/// What the host asks of its sandboxes.
+#[derive(Clone, Copy)]
+struct Demand {
+    /// A drain whose deadline has passed.
+    overdue: Option<Drain>,
+    /// A sandbox that is held still is to give up its processes.
+    frees_paused: bool,
+}
 
-    /// The state in which it is kept past its end, if any.
-    fn kept_as(&self, drain: Option<Drain>) -> Option<State> {
-        let is_over =
-            SystemTime::now() >= if self.state == State::Running { self.expires } else { self.kept_until() };
-        match drain {
-            _ if is_over => None,
-            Some(drain) => drain.keeps_files_of(self).then_some(State::Stored),
-            None => self.rests_as,
+fn due(facts: &Facts, Demand { overdue, frees_paused }: Demand, is_unsaved: bool) -> Option<Due> {
+    let (now, is_running) = (SystemTime::now(), facts.state == State::Running);
+    let depth =
+        if is_running && facts.rests_as == Some(State::Stored) { Depth::FilesOnly } else { Depth::Whole };
+    let pause = Pause { depth, must_stop: frees_paused, is_displacing: false };
+    Some(match overdue {
+        Some(Drain::AtOnce) => Due::End(EndCause::Tainted),
+        _ if now >= facts.expires => Due::End(EndCause::Timeout),
+        _ if !is_running && now >= facts.kept_until() => {
+            Due::End(if facts.is_displaced { EndCause::Timeout } else { EndCause::Retention })
         }
-    }
+        _ if facts.state == State::Paused && (frees_paused || is_unsaved) => Due::Pause(pause),
+        _ if !is_running => return None,
+        _ if now >= facts.ends && facts.rests_as.is_some() => Due::Pause(pause),
+        _ if now >= facts.ends => Due::End(EndCause::Timeout),
+        None => return None,
+        Some(Drain::Saving(_)) => Due::Pause(Pause { depth: Depth::Whole, is_displacing: true, ..pause }),
+        Some(_) if facts.rests_as.is_some() => Due::Pause(pause),
+        Some(_) => Due::End(EndCause::Drain),
+    })
 }
 
 pub(crate) fn check_retention(seconds: Option<u32>) -> Answer<Option<u32>> {
@@ -51,85 +69,122 @@ impl Server {
     /// For a sandbox that is paused, the time starts again.
     pub fn set_retention(&self, sandbox: &Sandbox, seconds: Option<u32>) -> Answer {
         let (seconds, _turn) = (check_retention(seconds)?, self.take_turn(sandbox)?);
+        self.withdraw_sandbox(sandbox)?;
         self.change(sandbox, |facts| {
             (facts.retention_seconds, facts.retained_since) = (seconds, Some(SystemTime::now()))
         })?;
         Ok(reply::done())
     }
 
-    /// Ends each sandbox whose time is up, on a thread of its own, since it may have to wait.
+    fn demand(&self) -> Demand {
+        let overdue = self.overdue_drain();
+        // With an object store another node takes the files over, and this one must not resume them.
+        let hands_over = self.publisher().is_some() && lock(&self.ledger).drain().is_some();
+        Demand { overdue, frees_paused: overdue.is_some() || hands_over }
+    }
+
+    fn due(sandbox: &Sandbox, demand: Demand) -> Option<Due> {
+        sandbox.look(|facts| due(facts, demand, sandbox.is_unsaved.load(Ordering::Relaxed)))
+    }
+
+    /// Ends or pauses each sandbox that is due, on a thread of its own, since it may have to wait.
     pub fn end_those_due(self: &Arc<Self>) {
-        let drain = self.overdue_drain();
-        let is_due = |sandbox: &Sandbox| {
-            let has_just_failed = lock(&sandbox.last_failure).is_some_and(|time| time.elapsed() < RETRY_TIME);
-            sandbox.look(|facts| {
-                (facts.is_due() || drain.is_some_and(|drain| drain.ends(facts)))
-                    && !(has_just_failed && facts.kept_as(drain).is_some() && facts.state != State::Running)
-            })
-        };
+        let demand = self.demand();
         for sandbox in self.all() {
-            if !is_due(&sandbox) || sandbox.is_ending.swap(true, Ordering::Relaxed) {
+            let is_for_drain = match Self::due(&sandbox, demand) {
+                None => continue,
+                Some(Due::End(_)) => false,
+                Some(Due::Pause(_))
+                    if lock(&sandbox.last_failure).is_some_and(|time| time.elapsed() < RETRY_TIME) =>
+                {
+                    continue;
+                }
+                Some(Due::Pause(_)) => {
+                    sandbox.look(|facts| facts.state != State::Running || SystemTime::now() < facts.ends)
+                }
+            };
+            if is_for_drain && self.saves.load(Ordering::Relaxed) >= MAX_SAVES
+                || sandbox.is_ending.swap(true, Ordering::Relaxed)
+            {
                 continue;
             }
+            self.saves.fetch_add(is_for_drain.into(), Ordering::Relaxed);
+            let finish = move |server: &Self, sandbox: &Sandbox| {
+                server.saves.fetch_sub(is_for_drain.into(), Ordering::Relaxed);
+                sandbox.is_ending.store(false, Ordering::Relaxed);
+            };
             let (server, own) = (Arc::clone(self), Arc::clone(&sandbox));
             let end = move || {
-                server.end_if_due(&own, drain);
-                own.is_ending.store(false, Ordering::Relaxed);
+                server.end_if_due(&own);
+                finish(&server, &own);
             };
             if std::thread::Builder::new().spawn(end).is_err() {
-                sandbox.is_ending.store(false, Ordering::Relaxed);
+                finish(self, &sandbox);
             }
         }
     }
 
-    fn end_if_due(&self, sandbox: &Sandbox, drain: Option<Drain>) {
-        let turn = match drain {
-            Some(Drain::AtOnce) => self.seize_turn(sandbox, Duration::ZERO).ok(),
-            _ if sandbox.facts().kept_as(drain).is_some() => {
-                self.wait_for_turn(sandbox, MAX_TURN, true).ok().flatten()
-            }
-            _ => self.seize_turn(sandbox, MAX_TURN).ok(),
+    fn end_if_due(&self, sandbox: &Sandbox) {
+        let turn = match Self::due(sandbox, self.demand()) {
+            None => None,
+            Some(Due::End(EndCause::Tainted)) => self.seize_turn(sandbox, Duration::ZERO).ok(),
+            Some(Due::End(_)) => self.seize_turn(sandbox, MAX_TURN).ok(),
+            Some(Due::Pause(_)) => self.wait_for_turn(sandbox, MAX_TURN, true).ok().flatten(),
         };
-        let facts = sandbox.facts();
-        if turn.is_none() || !facts.is_due() && !drain.is_some_and(|drain| drain.ends(&facts)) {
+        if turn.is_none() || !self.note_any_stop(sandbox) {
             return;
         }
+        let (demand, facts) = (self.demand(), sandbox.facts());
+        let Some(due) = Self::due(sandbox, demand) else { return };
         let live = sandbox.handle.inspect().map(|mut live| live["state"].take());
         let is = |wanted: &str| live.as_ref().is_ok_and(|state| state == wanted);
-        // The operator has resumed it, so it is not a paused one to delete.
-        if facts.state == State::Paused
-            && is("running")
-            && drain.is_none()
-            && SystemTime::now() < facts.expires
-        {
-            let _ = self.wake(sandbox, &Account::of(&facts.build.tenant), USUAL_SECONDS);
-            return;
-        }
-        // What an alert has frozen, or has ended, is not put away to be resumed.
-        match facts.kept_as(drain).filter(|_| !is("frozen") && !is("stopped")) {
-            Some(state) => {
-                self.rest(sandbox, state).unwrap_or_else(|Refusal(_, cause)| self.hold(sandbox, &cause))
+        let cause = match due {
+            // The operator has resumed it, so it is not a paused one to delete.
+            Due::End(EndCause::Retention)
+                if facts.state == State::Paused && is("running") && demand.overdue.is_none() =>
+            {
+                let _ = self.wake(sandbox, &Account::of(&facts.build.tenant), USUAL_SECONDS, Depth::Whole);
+                return;
             }
-            None => {
-                if facts.state == State::Running && drain != Some(Drain::AtOnce) {
-                    let _ = sandbox.handle.time_out();
-                }
-                self.forget(sandbox).unwrap_or_else(tell);
+            // What an alert has frozen is not put away to be resumed.
+            Due::Pause(_) if is("frozen") => EndCause::Alert,
+            Due::Pause(pause) => {
+                return self
+                    .rest(sandbox, pause)
+                    .unwrap_or_else(|Refusal(_, cause)| self.hold(sandbox, pause, &cause));
             }
+            Due::End(cause) => cause,
+        };
+        if facts.state == State::Running && cause != EndCause::Tainted {
+            let _ = sandbox.handle.time_out();
         }
+        self.forget(sandbox, cause).unwrap_or_else(log::error);
     }
 
-    /// Keeps a sandbox that could not be put away, and holds it still.
-    fn hold(&self, sandbox: &Sandbox, cause: &str) {
-        let id = sandbox.handle.id();
-        if lock(&sandbox.last_failure).replace(Instant::now()).is_none() {
-            tell(format_args!(
-                "the sandbox {id} is kept, though its time is up: {cause}. `cofferdam rm {id}` gives it up"
-            ));
+    /// Keeps a sandbox that could not be saved, and holds it still.
+    fn hold(&self, sandbox: &Sandbox, pause: Pause, cause: &str) {
+        if !self.note_any_stop(sandbox) || sandbox.look(|facts| facts.state == State::Stored) {
+            return;
         }
-        let held = sandbox.handle.set_paused(true);
-        if held.and_then(|()| self.change(sandbox, |facts| facts.state = State::Paused)).is_err() {
-            std::thread::sleep(Duration::from_secs(1));
+        if lock(&sandbox.last_failure).replace(Instant::now()).is_none() {
+            let id = sandbox.handle.id();
+            let message = format_args!(
+                "the sandbox {id} is kept, though it is not saved: {cause}. `cofferdam rm {id}` gives it up"
+            );
+            log::warn("sandbox.unsaved", message, sandbox.about(json!({})));
+        }
+        let held = sandbox.handle.set_paused(true).and_then(|()| {
+            self.change(sandbox, |facts| {
+                (facts.state, facts.is_displaced) = (State::Paused, facts.is_displaced || pause.is_displacing)
+            })
+        });
+        match held {
+            Ok(()) => sandbox.is_unsaved.store(true, Ordering::Relaxed),
+            // It still runs, so the next try must not wait.
+            Err(_) => {
+                *lock(&sandbox.last_failure) = Instant::now().checked_sub(RETRY_TIME);
+                std::thread::sleep(Duration::from_secs(1));
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ import json
 import os
 import queue
 import select
+import subprocess
 import threading
 import time
 import uuid
@@ -35,10 +36,13 @@ FORMATS = {
     "application/json": "json",
     "application/javascript": "javascript",
     "e2b/data": "data",
+    "e2b/chart": "chart",
 }
-# Lists and dictionaries also come as `json`, and data frames as `data`.
+# A listing of the contexts always has these, where the template has their kernels.
+ALWAYS_LISTED = ("python", "javascript")
+# Lists and dictionaries also come as `json`, data frames as `data`, and figures as `chart`. A saved image is shown.
 PYTHON_SETUP = """
-import json
+import functools, importlib.util, json
 from IPython.core.formatters import BaseFormatter
 
 def plain(value):
@@ -54,7 +58,32 @@ def columns(frame):
 class Data(BaseFormatter):
     format_type, print_method, _return_type = "e2b/data", "_repr_e2b_data_", dict
 
+def chart(figure):
+    try:
+        from e2b_charts import chart_figure_to_dict
+        return json.loads(json.dumps(chart_figure_to_dict(figure), default=str))
+    except Exception:
+        return None
+
+class Chart(BaseFormatter):
+    format_type, print_method, _return_type = "e2b/chart", "_repr_e2b_chart_", dict
+
+if importlib.util.find_spec("PIL"):
+    from IPython.display import display as show
+    from PIL import Image, ImageShow
+
+    @functools.wraps(Image.Image.save)
+    def save(image, fp, *arguments, **options):
+        save.__wrapped__(image, fp, *arguments, **options)
+        if isinstance(fp, str):
+            show(image)
+
+    Image.Image.save = save
+    ImageShow.register(ImageShow.IPythonViewer, 0)
+
 display = get_ipython().display_formatter
+display.formatters["e2b/chart"] = Chart(parent=display)
+display.formatters["e2b/chart"].for_type_by_name("matplotlib.figure", "Figure", chart)
 data = display.formatters["e2b/data"] = Data(parent=display)
 for module in "pandas", "pandas.core.frame":
     data.for_type_by_name(module, "DataFrame", columns)
@@ -62,14 +91,74 @@ for kind in list, dict:
     display.formatters["application/json"].for_type(kind, plain)
 get_ipython().run_line_magic("colors", "nocolor")
 """
+# Deno has `require` only on request.
+JAVASCRIPT_SETUP = (
+    'globalThis.require ??= (await import("node:module")).createRequire(process.cwd() + "/"); undefined'
+)
 
 
 class Refusal(Exception):
     """Its arguments are a status and a message."""
 
 
+def in_python(code: str) -> str:
+    """The same code, which then leaves no name behind."""
+    return f"exec({code!r}, {{'get_ipython': get_ipython}})"
+
+
+SETUP = {"python": in_python(PYTHON_SETUP), "javascript": JAVASCRIPT_SETUP, "typescript": JAVASCRIPT_SETUP}
+
+
+def overriding(language: str, variables: dict[str, str]) -> tuple[str, str]:
+    """Code that sets the variables in a kernel, and code that puts back what they were."""
+    if any(not name or "=" in name or "\0" in name + value for name, value in variables.items()):
+        raise Refusal(400, "a variable needs a name without `=`, and can hold no zero byte")
+    if language == "python":
+        saving = f"get_ipython().e2b_saved = {{name: os.getenv(name) for name in {list(variables)}}}"
+        return in_python(f"import os; {saving}; os.environ.update({variables!r})"), in_python(
+            "import os\nfor name, value in get_ipython().e2b_saved.items():\n"
+            " os.environ.pop(name, None) if value is None else os.environ.update({name: value})"
+        )
+    if language in ("javascript", "typescript"):
+        return (
+            f"globalThis.e2bSaved = {json.dumps(list(variables.items()))}.map(([name, value]) =>"
+            " { const old = process.env[name]; process.env[name] = value; return [name, old] }); undefined",
+            "for (const [name, old] of globalThis.e2bSaved)"
+            " if (old === undefined) delete process.env[name]; else process.env[name] = old; undefined",
+        )
+    if language == "r":
+
+        def text(value: str) -> str:
+            return f"intToUtf8(c({', '.join(str(ord(letter)) for letter in value) or 'integer()'}))"
+
+        names, values = (f"c({', '.join(map(text, texts))})" for texts in (variables, variables.values()))
+        return (
+            f"invisible({{ options(e2b.saved = Sys.getenv({names}, unset = NA, names = TRUE));"
+            f" do.call(Sys.setenv, as.list(setNames({values}, {names}))) }})",
+            "invisible(local({ old <- getOption('e2b.saved'); Sys.unsetenv(names(old)[is.na(old)]);"
+            " if (!all(is.na(old))) do.call(Sys.setenv, as.list(old[!is.na(old)])) }))",
+        )
+    if language == "bash" and all(name.isidentifier() and name.isascii() for name in variables):
+        # The kernel types into a terminal, where a control character would be a key, and a long line would be cut.
+        def word(value: str) -> str:
+            escaped = [f"\\x{byte:02x}" for byte in value.encode(errors="surrogateescape")]
+            return "\\\n".join(f"$'{''.join(escaped[at : at + 200])}'" for at in range(0, len(escaped), 200))
+
+        setting = "\n".join(f"export {name}={word(value)}" for name, value in variables.items())
+        names = " ".join(variables)
+        return (
+            f"e2b_saved=$(declare -p {names} 2>/dev/null)\n{setting}",
+            f'unset {names}; eval "$e2b_saved"; unset e2b_saved',
+        )
+    raise Refusal(400, f"{language} code cannot take these variables for one call; give them to the sandbox")
+
+
+def installed_kernels() -> dict[str, str]:
+    return {spec["spec"]["language"].lower(): name for name, spec in KernelSpecManager().get_all_specs().items()}
+
+
 def kernel_for(language: str) -> str:
-    kernels = {spec["spec"]["language"].lower(): name for name, spec in KernelSpecManager().get_all_specs().items()}
+    kernels = installed_kernels()
     if language not in kernels:
         raise Refusal(400, f"the template has no Jupyter kernel for {language}, only for {', '.join(kernels)}")
     return str(kernels[language])
@@ -95,25 +184,45 @@ def translate(kind: str, content: Json) -> Json | None:
     return {"type": "result", "is_main_result": kind == "execute_result", "extra": extra or None, **known}
 
 
+class RootKernelManager(KernelManager):
+    """For a directory that only root can enter."""
+
+    directory = "/"
+
+    def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
+        entering = ["sudo", "-E", "sh", "-c", 'cd "$0" && exec "$@"', self.directory]
+        return entering + super().format_kernel_cmd(extra_arguments)
+
+
+def needs_root(cwd: str) -> bool:
+    if os.path.isdir(cwd) and os.access(cwd, os.X_OK):
+        return False
+    with contextlib.suppress(OSError):
+        if subprocess.run(["sudo", "test", "-d", cwd], check=False).returncode == 0:
+            return True
+    raise Refusal(400, f"{cwd} is not a directory that the sandbox's user can enter")
+
+
 class Context:
     """One kernel. It runs one piece of code at a time."""
 
     def __init__(self, language: str, cwd: str) -> None:
-        if not os.path.isdir(cwd):
-            raise Refusal(400, f"{cwd} is not a directory")
+        self.needs_root = needs_root(cwd)
         self.facts = {"id": str(uuid.uuid4()), "language": language, "cwd": cwd}
         self.kernel, self.turn = kernel_for(language), threading.Lock()
         self.start()
 
     def start(self) -> None:
-        self.manager = KernelManager(kernel_name=self.kernel)
+        self.manager, cwd = KernelManager(kernel_name=self.kernel), self.facts["cwd"]
+        if self.needs_root:
+            self.manager = RootKernelManager(kernel_name=self.kernel)
+            self.manager.directory, cwd = cwd, "/"
         # Or the kernel would end with the thread of the request that started it.
-        self.manager.start_kernel(cwd=self.facts["cwd"], independent=True)
+        self.manager.start_kernel(cwd=cwd, independent=True)
         self.client = self.manager.client()
         self.client.start_channels(hb=False, stdin=False, control=False)
         self.client.wait_for_ready(timeout=300)
-        if self.facts["language"] == "python":
-            self.quietly(PYTHON_SETUP)
+        self.quietly(SETUP.get(self.facts["language"], ""))
 
     def stop(self) -> None:
         self.client.stop_channels()
@@ -135,23 +244,19 @@ class Context:
             self.turn.release()
 
     def quietly(self, code: str) -> None:
-        self.client.execute(f"exec({code!r}, {{'get_ipython': get_ipython}})", silent=True, stop_on_error=False)
+        if code:
+            self.client.execute(code, silent=True, store_history=False, stop_on_error=False)
 
-    def execute(self, code: str, variables: Json, emit: Callable[[Json], None], is_wanted: Callable[[], bool]) -> None:
-        if variables:
-            self.quietly(
-                f"import os; get_ipython().e2b_saved = {{name: os.getenv(name) for name in {list(variables)}}}"
-            )
-            self.quietly(f"import os; os.environ.update({variables!r})")
+    def execute(
+        self, code: str, around: tuple[str, str], emit: Callable[[Json], None], is_wanted: Callable[[], bool]
+    ) -> None:
+        self.quietly(around[0])
         if not self.follow(self.client.execute(code, allow_stdin=False, stop_on_error=False), emit, is_wanted):
             cause = "the kernel ended, perhaps for lack of memory, and the context has lost its state"
             emit({"type": "error", "name": "KernelDied", "value": cause, "traceback": ""})
             self.restart()
-        elif variables:
-            self.quietly(
-                "import os\nfor name, value in get_ipython().e2b_saved.items():\n"
-                " os.environ.pop(name, None) if value is None else os.environ.update({name: value})"
-            )
+        else:
+            self.quietly(around[1])
         with contextlib.suppress(queue.Empty):
             while True:
                 self.client.get_shell_msg(timeout=0)
@@ -227,7 +332,7 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(refusal.args[0], {"code": refusal.args[0], "message": refusal.args[1]})
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             self.answer(400, {"code": 400, "message": f"the request is not valid: {error!r}"})
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             self.answer(500, {"code": 500, "message": f"the kernel did not start: {error}"})
 
     do_GET = do_POST = do_DELETE = serve
@@ -240,8 +345,9 @@ class Handler(BaseHTTPRequestHandler):
         elif route == ("POST", "contexts", False, ""):
             self.answer(200, create(body.get("language"), body.get("cwd")).facts)
         elif route == ("GET", "contexts", False, ""):
-            default(None)
-            self.answer(200, [context.facts for context in list(contexts.values())])
+            first = [default(language) for language in ALWAYS_LISTED if language in installed_kernels()]
+            rest_in_order = [context for context in list(contexts.values()) if context not in first]
+            self.answer(200, [context.facts for context in first + rest_in_order])
         elif route == ("POST", "contexts", True, "restart"):
             with (context := find(name)).seized():
                 context.restart()
@@ -262,8 +368,7 @@ class Handler(BaseHTTPRequestHandler):
             {str(name): str(value) for name, value in (body.get("env_vars") or {}).items()},
         )
         context = find(body["context_id"]) if body.get("context_id") else default(body.get("language"))
-        if variables and context.facts["language"] != "python":
-            raise Refusal(400, "only Python code takes variables of its own; give them to the sandbox")
+        around = overriding(context.facts["language"], variables) if variables else ("", "")
 
         def send(chunk: bytes) -> None:
             with contextlib.suppress(OSError):
@@ -285,7 +390,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Connection", "close")
             self.end_headers()
             if is_wanted():
-                context.execute(code, variables, emit, is_wanted)
+                context.execute(code, around, emit, is_wanted)
                 emit({"type": "end_of_execution"})
                 send(b"")
 

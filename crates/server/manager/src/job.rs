@@ -34,6 +34,21 @@ pub struct Job {
     pub uploads: BTreeMap<String, crate::archive::Upload>,
 }
 
+pub(crate) const MAX_TAGS: usize = 16;
+
+/// E2B's id for the build that made this template, which its SDKs take to be a UUID.
+pub(crate) fn build_id(template: &str) -> String {
+    let digits = cofferdam_api::hash(template);
+    format!(
+        "{}-{}-8{}-8{}-{}",
+        &digits[..8],
+        &digits[8..12],
+        &digits[13..16],
+        &digits[17..20],
+        &digits[20..32]
+    )
+}
+
 impl Job {
     pub(crate) fn is_finished(&self) -> bool {
         matches!(self.status, Status::Ready | Status::Error)

@@ -1,6 +1,6 @@
 //! Whose each key is. Each key gets its own tokens for a sandbox, which end with it.
 
-use cofferdam_api::{hash, lock};
+use cofferdam_api::{KeyOwner, hash, lock};
 use cofferdam_wire::Result;
 
 use crate::quota::Account;
@@ -13,16 +13,21 @@ pub fn is_same(given: &str, secret: &str) -> bool {
 }
 
 impl Server {
-    pub fn tenant_of(&self, key: &str) -> Result<Option<String>> {
-        match &self.member {
-            Some(member) => Ok(lock(&member.keys).tenant_of(key).cloned()),
-            None => lock(&self.keys).tenant_of(key),
-        }
+    pub fn owner_of(&self, key: &str) -> Result<Option<KeyOwner>> {
+        let Some(member) = &self.member else { return lock(&self.keys).owner_of(key) };
+        let owner = lock(&member.keys).owner_of(key);
+        // Until then, what is here under that name may be an earlier tenant's.
+        Ok(owner.filter(|owner| member.settled_identity(&owner.tenant).is_some()))
+    }
+
+    /// The ids of the keys with these hashes, as the logs have them.
+    pub fn key_ids(&self, hashes: &[String]) -> String {
+        hashes.iter().filter_map(|hash| Some(self.owner_of(hash).ok()??.id)).collect::<Vec<_>>().join(",")
     }
 
     /// False too if it cannot be told.
     pub fn has_key(&self, tenant: &str, hash: &str) -> bool {
-        self.tenant_of(hash).is_ok_and(|owner| owner.as_deref() == Some(tenant))
+        self.owner_of(hash).is_ok_and(|owner| owner.is_some_and(|owner| owner.tenant == tenant))
     }
 
     pub fn has_keys(&self, tenant: &str, hashes: &[String]) -> bool {

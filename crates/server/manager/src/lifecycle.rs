@@ -1,18 +1,20 @@
-//! A sandbox's turns, its pauses, and its rules.
+//! A sandbox's turns, its end, and its rules.
 
-use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
 
 use cofferdam_api::reply::{Answer, Refusal};
-use cofferdam_api::{NetworkRequest, Sizing, Usage, reply};
-use cofferdam_state::Depth;
+use cofferdam_api::{NetworkRequest, lock, log, reply};
+use cofferdam_events::{Access, Activity};
+use cofferdam_policy::Network;
 use cofferdam_supervisor::Handle;
 use serde_json::{Value, json};
 
+use crate::counters::EndCause;
 use crate::quota::Account;
-use crate::records::{Facts, STORED, State};
-use crate::state::{Sandbox, Server};
+use crate::records::{Facts, State};
+use crate::state::{BRIEF, Sandbox, Server};
 
 /// How long one request waits for another about the same sandbox.
 pub(crate) const MAX_TURN: Duration = Duration::from_mins(2);
@@ -30,7 +32,19 @@ fn busy() -> Refusal {
     Refusal(409, "the sandbox is busy with an earlier request".into())
 }
 
-fn end_after(sandbox: &Sandbox, seconds: u32) -> SystemTime {
+impl Sandbox {
+    /// For a call to the control plane, which the server's log has too. A kill must not wait on a warden that hangs.
+    pub fn record_call(&self, account: &Account, call: &str) {
+        record_call(&self.handle, account, call);
+    }
+}
+
+pub(crate) fn record_call(handle: &Handle, account: &Account, call: &str) {
+    let (key, request) = (Some(account.key_id.clone()), log::request().unwrap_or_default());
+    let _ = handle.record(Access { key, request, activity: Activity::Call(call.into()) }, BRIEF);
+}
+
+pub(crate) fn end_after(sandbox: &Sandbox, seconds: u32) -> SystemTime {
     sandbox.look(|facts| facts.expires).min(SystemTime::now() + Duration::from_secs(seconds.into()))
 }
 
@@ -70,104 +84,20 @@ impl Server {
 
     pub fn kill(&self, sandbox: &Sandbox) -> Answer {
         let _turn = self.seize_turn(sandbox, Duration::from_secs(2))?;
-        Ok(self.forget(sandbox).map(|()| reply::done())?)
+        self.withdraw_to_delete(&sandbox.look(|facts| self.public_id(facts)))?;
+        Ok(self.forget(sandbox, EndCause::Killed).map(|()| reply::done())?)
     }
 
     pub fn set_timeout(&self, sandbox: &Sandbox, seconds: u32) -> Answer {
         let _turn = self.take_turn(sandbox)?;
         let ends = end_after(sandbox, seconds);
-        Ok(self.change(sandbox, |facts| facts.ends = ends).map(|()| reply::done())?)
-    }
-
-    pub fn pause(&self, sandbox: &Sandbox, keeps_memory: bool) -> Answer {
-        let _turn = self.take_turn(sandbox)?;
-        sandbox.facts().check_running()?;
-        self.rest(sandbox, if keeps_memory { State::Paused } else { State::Stored }).map(|()| reply::done())
-    }
-
-    /// Hold its turn.
-    pub fn rest(&self, sandbox: &Sandbox, state: State) -> Answer<()> {
-        let handle = &sandbox.handle;
-        check_not_frozen(handle)?;
-        if state == State::Paused {
-            handle.set_paused(true)?;
-            return Ok(self
-                .change(sandbox, |facts| facts.state = state)
-                .inspect_err(|_| drop(handle.set_paused(false)))?);
-        }
-        let _ = handle.remove_snapshot(STORED);
-        // Only a guest can read its own files, so it must run. It gets no egress meanwhile.
-        let is_woken = handle.tier().has_own_kernel && sandbox.look(|facts| facts.state == State::Paused);
-        if is_woken {
-            handle.set_lists(&Default::default()).and_then(|()| handle.set_paused(false))?;
-        }
-        let saved = handle
-            .snapshot(STORED, Depth::FilesOnly)
-            .and_then(|()| self.change(sandbox, |facts| facts.state = state));
-        if saved.is_err() && is_woken {
-            handle.set_paused(true)?;
-            self.enforce_ceiling(sandbox)?;
-        }
-        saved?;
-        Ok(handle.stop().map(drop).or_else(|_| handle.kill())?)
-    }
-
-    pub fn connect(
-        &self,
-        account: &Account,
-        sandbox: &Sandbox,
-        timeout: Option<u32>,
-        keeps_memory: bool,
-        sizing: Sizing,
-    ) -> Answer {
-        sandbox.look(|facts| crate::ceiling::check_same(sizing, &facts.build))?;
-        let _turn = self.take_turn(sandbox)?;
-        if !keeps_memory && sandbox.look(|facts| facts.state == State::Paused) {
-            self.rest(sandbox, State::Stored)?;
-        }
-        let was_resumed = self.wake(sandbox, account, timeout.unwrap_or(USUAL_SECONDS))?;
-        let tokens = self.tokens_for(sandbox, account)?;
-        Ok(reply::json(if was_resumed { 201 } else { 200 }, &self.brief(&sandbox.facts(), &tokens)))
-    }
-
-    pub fn wake_for_traffic(&self, sandbox: &Sandbox) -> Answer<()> {
-        let _turn = self.take_turn(sandbox)?;
-        self.wake(sandbox, &sandbox.look(|facts| Account::of(&facts.build.tenant)), USUAL_SECONDS).map(drop)
-    }
-
-    /// Hold its turn. The end of one that is running is only ever put off.
-    pub fn wake(&self, sandbox: &Sandbox, account: &Account, seconds: u32) -> Answer<bool> {
-        let handle = &sandbox.handle;
-        let Facts { state, build, ends, .. } = sandbox.facts();
-        let _promise = match state {
-            State::Running => None,
-            // It would be ended at once, as a running one.
-            State::Paused if self.overdue_drain().is_some() => {
-                return Err(Refusal(
-                    503,
-                    "the host is being drained; connect to the sandbox once it is back".into(),
-                ));
+        self.withdraw_sandbox(sandbox)?;
+        match self.change(sandbox, |facts| facts.ends = ends) {
+            Err(failure) if failure.kind() == cofferdam_wire::ErrorKind::Stopped => {
+                Err(Refusal::missing("sandbox"))
             }
-            State::Paused => {
-                check_not_frozen(handle).and_then(|()| Ok(handle.set_paused(false)?)).map(|()| None)?
-            }
-            State::Stored => {
-                let promise =
-                    self.promise(account, Usage { memory: build.memory_bytes, ..Usage::default() })?;
-                handle.roll_back(STORED, Depth::FilesOnly)?;
-                self.enforce_ceiling(sandbox)
-                    .and_then(|()| self.start_service(handle, &build))
-                    .inspect_err(|_| drop(handle.stop()))?;
-                Some(promise)
-            }
-        };
-        let asked = end_after(sandbox, seconds);
-        self.change(sandbox, |facts| {
-            (facts.state, facts.ends) =
-                (State::Running, if state == State::Running { ends.max(asked) } else { asked })
-        })?;
-        let _ = (state == State::Stored).then(|| handle.remove_snapshot(STORED));
-        Ok(state != State::Running)
+            changed => Ok(changed.map(|()| reply::done())?),
+        }
     }
 
     pub fn set_network(&self, account: &Account, sandbox: &Sandbox, mut network: NetworkRequest) -> Answer {
@@ -175,20 +105,23 @@ impl Server {
         let facts = sandbox.facts();
         facts.check_running()?;
         network.allow_public_traffic = network.allow_public_traffic.or(facts.network.allow_public_traffic);
+        network.mask_request_host = network.mask_request_host.or(facts.network.mask_request_host);
         sandbox
             .handle
             .set_lists(&network.narrow(&self.ceiling(&account.tenant, &facts.build.origin)?.network)?)?;
         Ok(self.change(sandbox, |facts| facts.network = network).map(|()| reply::done())?)
     }
 
+    /// What it may reach now. A template that has been taken away allows nothing.
+    pub(crate) fn lists_for(&self, Facts { build, network, .. }: &Facts) -> Network {
+        let ceiling = self.ceiling(&build.tenant, &build.origin);
+        ceiling.and_then(|ceiling| network.narrow(&ceiling.network)).unwrap_or_default()
+    }
+
     /// The operator may have changed the lists since the sandbox got them.
     fn enforce_ceiling(&self, sandbox: &Sandbox) -> Answer<()> {
-        let Facts { build, network, .. } = sandbox.facts();
-        // A template that has been taken away allows nothing.
-        let network = self
-            .ceiling(&build.tenant, &build.origin)
-            .and_then(|ceiling| network.narrow(&ceiling.network))
-            .unwrap_or_default();
+        let facts = sandbox.facts();
+        let (network, build) = (self.lists_for(&facts), facts.build);
         let live = sandbox.handle.inspect()?;
         let list = |name: &str| live["policy"]["network"].get(name).cloned().unwrap_or(json!([]));
         let is_within = |grant: &Value| {
@@ -206,14 +139,46 @@ impl Server {
 
     pub fn enforce_ceiling_or_end(&self, sandbox: &Sandbox) {
         let Ok(_turn) = self.seize_turn(sandbox, MAX_TURN) else { return };
-        if sandbox.look(|facts| facts.state != State::Stored)
+        if self.note_any_stop(sandbox)
+            && sandbox.look(|facts| facts.state != State::Stored)
             && let Err(Refusal(_, cause)) = self.enforce_ceiling(sandbox)
         {
-            cofferdam_api::tell(format_args!(
-                "ending {}, which did not take its rules: {cause}",
+            log::error(format_args!(
+                "stopping {}, which did not take its rules: {cause}",
                 sandbox.handle.id()
             ));
-            self.forget(sandbox).unwrap_or_else(cofferdam_api::tell);
+            // What a pause has saved gets the new rules when it is resumed.
+            sandbox.handle.kill().unwrap_or_else(log::error);
+            self.note_any_stop(sandbox);
+        }
+    }
+
+    /// Gives the sandboxes of these tenants their new lists, each on a thread of its own, since one can make it wait.
+    pub(crate) fn enforce_new_terms(self: &Arc<Self>, is_outdated: impl Fn(&str) -> bool) {
+        for sandbox in self.all() {
+            if sandbox.look(|facts| facts.state != State::Stored && is_outdated(&facts.build.tenant)) {
+                let (server, own) = (Arc::clone(self), Arc::clone(&sandbox));
+                if std::thread::Builder::new().spawn(move || server.enforce_ceiling_or_end(&own)).is_err() {
+                    self.enforce_ceiling_or_end(&sandbox);
+                }
+            }
+        }
+    }
+
+    /// Reads the tenants file again. If it cannot be used, the old terms stay.
+    pub fn reload_tenants(self: &Arc<Self>) -> cofferdam_wire::Result<()> {
+        let old = std::mem::replace(&mut *lock(&self.tenancy), (self.settings.tenancy)()?);
+        if self.member.is_none() {
+            self.enforce_new_terms(|tenant| old.of(tenant).allow != self.terms(tenant).allow);
+        }
+        Ok(())
+    }
+
+    /// For a sandbox that has just started, in case its tenant's terms changed meanwhile.
+    pub(crate) fn catch_up_with_terms(&self, sandbox: &Sandbox, given: &Network) {
+        let now = self.lists_for(&sandbox.facts());
+        if (&now.allow, &now.deny) != (&given.allow, &given.deny) {
+            self.enforce_ceiling_or_end(sandbox);
         }
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cofferdam_advisory::{Root, Standing};
-use cofferdam_api::tell;
+use cofferdam_api::log;
 use cofferdam_state::state_path;
 use cofferdam_wire::{Failure, Result, Step};
 
@@ -41,7 +41,9 @@ impl Maintenance {
         let step = format!("write the sentinel {}", path.display());
         match (is_wanted, fs::read(path)) {
             (true, Err(_)) => {
-                fs::write(path, SENTINEL).step(step).map(|()| tell("drained: asking for a reboot"))
+                fs::write(path, SENTINEL).step(step)?;
+                log::info("drain", "drained: asking for a reboot", serde_json::json!({}));
+                Ok(())
             }
             (false, Ok(text)) if text == SENTINEL.as_bytes() => fs::remove_file(path).step(step),
             _ => Ok(()),
@@ -51,8 +53,8 @@ impl Maintenance {
     pub(crate) fn follow_feed(&self) {
         let Some(feed) = &self.feed else { return };
         match state_path().and_then(|state| cofferdam_advisory::update(&self.root, &state, feed, &[])) {
-            Ok(updated) => updated.conflicts.into_iter().for_each(tell),
-            Err(failure) => tell(failure),
+            Ok(updated) => updated.conflicts.into_iter().for_each(log::error),
+            Err(failure) => log::error(failure),
         }
     }
 }

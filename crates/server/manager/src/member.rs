@@ -2,13 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
 use cofferdam_api::{Tenant, lock};
 use cofferdam_fleet::keys::Keyring;
-use cofferdam_fleet::objects::{Machine, tag_of};
+use cofferdam_fleet::objects::{Identity, Machine, tag_of};
+use cofferdam_wire::Result;
+
+use crate::bucket::Bucket;
+use crate::published::Publisher;
+use crate::store::Store;
 
 pub struct Membership {
     /// The name of its Node.
@@ -17,6 +22,8 @@ pub struct Membership {
     pub gateways: PathBuf,
     /// It counts as lost once it has been silent for this long.
     pub lease_time: Duration,
+    /// The object store, if the fleet has one.
+    pub bucket: Option<Arc<Bucket>>,
 }
 
 pub struct Member {
@@ -27,6 +34,9 @@ pub struct Member {
     pub keys: Mutex<Keyring>,
     /// Of its reports and tallies. It starts at the time, so that it goes on rising after a restart.
     pub(crate) sequence: AtomicU64,
+    pub(crate) publisher: Option<Publisher>,
+    /// The hash of the certificate that it has made for itself.
+    pub(crate) certificate: Mutex<Option<String>>,
 }
 
 #[derive(Default)]
@@ -35,6 +45,8 @@ struct Tenants {
     /// Those whose sandboxes may have an earlier allowlist.
     outdated: BTreeSet<String>,
     changes: u64,
+    /// Each Tenant that exists, and whether all that is here under its name is known to be its own.
+    identities: BTreeMap<String, (Identity, bool)>,
 }
 
 /// If the terms change while this is held, what was done by them is checked afterwards.
@@ -50,15 +62,63 @@ impl Drop for Reliance<'_> {
 }
 
 impl Member {
-    pub fn new(membership: &Membership) -> Self {
+    pub(crate) fn new(membership: &Membership, store: &Store) -> Result<Self> {
         let now = u64::try_from(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros()).unwrap_or_default();
-        Self {
+        let publisher =
+            membership.bucket.clone().map(|bucket| Publisher::new(&membership.node, bucket, store));
+        Ok(Self {
             tag: tag_of(&membership.node),
             machine: Mutex::default(),
             tenants: Mutex::default(),
             keys: Mutex::default(),
             sequence: now.into(),
+            publisher: publisher.transpose()?,
+            certificate: Mutex::default(),
+        })
+    }
+
+    /// Its Node's.
+    pub(crate) fn uid(&self) -> Option<String> {
+        lock(&self.machine).as_ref().map(|machine| machine.uid.clone())
+    }
+
+    pub(crate) fn set_identity(&self, tenant: &str, identity: Option<Identity>) {
+        let identities = &mut lock(&self.tenants).identities;
+        match identity {
+            Some(identity) if identities.get(tenant).is_some_and(|(known, _)| *known == identity) => {}
+            Some(identity) => drop(identities.insert(tenant.into(), (identity, false))),
+            None => drop(identities.remove(tenant)),
         }
+    }
+
+    pub(crate) fn unsettled(&self) -> Vec<(String, Identity)> {
+        let tenants = lock(&self.tenants);
+        let unsettled = tenants.identities.iter().filter(|(_, (_, is_settled))| !is_settled);
+        unsettled.map(|(name, (identity, _))| (name.clone(), identity.clone())).collect()
+    }
+
+    pub(crate) fn settle(&self, tenant: &str, settled: Identity) {
+        if let Some((identity, is_settled)) = lock(&self.tenants).identities.get_mut(tenant) {
+            *is_settled = *identity == settled;
+        }
+    }
+
+    /// The id of a Tenant that may be served.
+    pub(crate) fn settled_identity(&self, tenant: &str) -> Option<String> {
+        match lock(&self.tenants).identities.get(tenant)? {
+            (Identity { id, is_removed: false }, true) => Some(id.clone()),
+            _ => None,
+        }
+    }
+
+    /// The Tenants that are marked as removed, and of which nothing is left here.
+    pub(crate) fn purged(&self) -> BTreeSet<String> {
+        let tenants = lock(&self.tenants);
+        let purged = tenants
+            .identities
+            .iter()
+            .filter(|(_, (identity, is_settled))| identity.is_removed && *is_settled);
+        purged.map(|(name, _)| name.clone()).collect()
     }
 
     pub fn terms(&self, tenant: &str) -> Tenant {

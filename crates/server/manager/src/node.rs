@@ -1,5 +1,6 @@
 //! A server as a node: it follows its Node and the Tenants, drains when told, and publishes its report.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
@@ -52,7 +53,10 @@ pub async fn join(server: &Arc<Server>) -> Result<Option<Joined>> {
     let shared = Arc::clone(server);
     cluster
         .follow(Kind::Tenant, Config::default(), move |name, tenant| {
-            shared.member.iter().for_each(|member| member.set_terms(name, objects::tenant(name, tenant)));
+            if let Some(member) = &shared.member {
+                member.set_identity(name, tenant.map(objects::Identity::of));
+                member.set_terms(name, objects::tenant(name, tenant));
+            }
         })
         .await?;
     let shared = Arc::clone(server);
@@ -60,6 +64,9 @@ pub async fn join(server: &Arc<Server>) -> Result<Option<Joined>> {
         shared.member.iter().for_each(|member| lock(&member.keys).set(name, key))
     };
     cluster.follow(Kind::Key, Config::default(), set_key).await?;
+    if let Some(publisher) = server.publisher() {
+        publisher.join(&cluster).await?;
+    }
     Ok(Some(Joined { server: Arc::clone(server), cluster }))
 }
 
@@ -70,6 +77,7 @@ impl Joined {
         let mut watch = Watch {
             host: server.settings.upkeep.standing()?,
             templates: server.templates(),
+            images: image_digests(),
             looked: Instant::now(),
             complaints: Default::default(),
             server: Arc::clone(&server),
@@ -107,11 +115,7 @@ impl Joined {
 
 async fn publish(cluster: &Cluster, member: &Member, membership: &Membership, report: &Report) -> Result<()> {
     let (step, Membership { node, lease_time, .. }) = ("publish the node's report", membership);
-    let uid = lock(&member.machine)
-        .as_ref()
-        .map(|machine| machine.uid.clone())
-        .ok_or("its Node is gone")
-        .step(step)?;
+    let uid = member.uid().ok_or("its Node is gone").step(step)?;
     let (name, owner) = (format!("{LEASE}{node}"), Kind::Node.object(json!({ "name": node, "uid": uid })));
     let lease = Patch::Apply(Kind::Lease.object(json!({
         "metadata": { "name": name, "ownerReferences": [owner], "annotations": { REPORT: json!(report).to_string() } },
@@ -122,12 +126,19 @@ async fn publish(cluster: &Cluster, member: &Member, membership: &Membership, re
         .map(drop)
 }
 
+fn image_digests() -> BTreeSet<String> {
+    let images = cofferdam_state::state_directory("images")
+        .and_then(|images| cofferdam_image::Store::open(&images)?.list());
+    images.into_iter().flatten().map(|image| image.digest).collect()
+}
+
 struct Watch {
     server: Arc<Server>,
     port: u16,
-    /// These two take longer to find out.
+    /// These three take longer to find out.
     host: Standing,
     templates: Vec<String>,
+    images: BTreeSet<String>,
     looked: Instant,
     complaints: [RepeatedError; 2],
 }
@@ -139,7 +150,8 @@ impl Watch {
         if self.looked.elapsed() >= membership.lease_time / 2 {
             let unknown = Standing { verdict: Status::Unknown, ..self.host.clone() };
             self.host = self.complaints[0].of(server.settings.upkeep.standing()).unwrap_or(unknown);
-            (self.templates, self.looked) = (server.templates(), Instant::now());
+            (self.templates, self.images, self.looked) =
+                (server.templates(), image_digests(), Instant::now());
         }
         let (machine, tainted) = (lock(&member.machine).clone(), server.is_surely_tainted());
         let order = machine.as_ref().and_then(|machine| machine.order.as_ref());
@@ -154,7 +166,8 @@ impl Watch {
         let drained = server.is_drained();
         let is_to_reboot = drained && drain != Some(Drain::AtOnce) && order.is_some_and(|order| order.reboot);
         self.complaints[1].of(server.settings.upkeep.ask_for_reboot(is_to_reboot));
-        self.enforce_new_terms(member);
+        let outdated = member.take_outdated();
+        server.enforce_new_terms(|tenant| outdated.contains(tenant));
 
         let (is_doubtful, ledger) = (server.is_tainted(), lock(&server.ledger));
         Some(Report {
@@ -170,19 +183,10 @@ impl Watch {
             tainted,
             accepting: !ledger.is_draining() && !is_doubtful,
             drained,
+            certificate: lock(&member.certificate).clone(),
+            has_store: member.publisher.is_some(),
+            images: self.images.clone(),
+            purged: member.purged(),
         })
-    }
-
-    /// Each on a thread of its own, since a sandbox can make it wait.
-    fn enforce_new_terms(&self, member: &Member) {
-        let outdated = member.take_outdated();
-        for sandbox in self.server.all() {
-            if sandbox.look(|facts| outdated.contains(&facts.build.tenant)) {
-                let (server, own) = (Arc::clone(&self.server), Arc::clone(&sandbox));
-                if std::thread::Builder::new().spawn(move || server.enforce_ceiling_or_end(&own)).is_err() {
-                    self.server.enforce_ceiling_or_end(&sandbox);
-                }
-            }
-        }
     }
 }

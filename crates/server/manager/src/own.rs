@@ -7,34 +7,53 @@ use cofferdam_api::reply;
 use cofferdam_api::reply::{Answer, Refusal};
 use cofferdam_policy::{Egress, Rule};
 use cofferdam_state::audit;
-use cofferdam_state::audit::Store;
+use cofferdam_state::audit::{Reader, Store};
+use cofferdam_wire::Step;
 use serde_json::{Value, json};
 
 use crate::quota::Account;
 use crate::records::Build;
 use crate::state::{Sandbox, Server};
 
+/// A page ends at this many records, or once it has this many bytes.
 const PAGE: usize = 1000;
+const PAGE_BYTES: usize = 8 << 20;
 
 /// The records from `?from=SEQ` on, a page at a time. The operator's policy and the host's details are left out.
 pub fn log(account: &Account, sandbox: &Sandbox, from: usize, kind: Option<&str>) -> Answer {
-    let id = Some(sandbox.handle.id());
-    // A sandbox that is older than its tenant's directory has its log among the operator's.
-    let mut log = Store::open(Some(&account.tenant))?.find(id).or_else(|_| Store::open(None)?.find(id))?;
-    let skipped = log.skip_towards(from);
+    let (id, mut shown, mut bytes, mut earlier) = (Some(sandbox.handle.id()), Vec::new(), 0, 0);
+    // A sandbox that is older than its tenant's directory has a log among the operator's.
+    let logs = [Store::open(None)?.search(id, None)?, Store::open(Some(&account.tenant))?.search(id, None)?]
+        .concat();
     // Parsing each record of a long log would take far longer than this search.
     let wanted = kind.map(|kind| format!(r#""kind":"{kind}""#));
-    let may_be_wanted = |line: &Vec<u8>| {
-        wanted.as_ref().is_none_or(|text| memchr::memmem::find(line, text.as_bytes()).is_some())
-    };
-    let lines =
-        audit::records(BufReader::new(log)).skip(from - skipped).map_while(Result::ok).filter(may_be_wanted);
-    let records =
-        lines.map_while(|line| serde_json::from_slice::<serde_json::Map<String, Value>>(&line).ok());
-    let shown = records
-        .filter(|record| kind.is_none_or(|kind| record.get("kind").is_some_and(|its| its == kind)))
-        .map(|record| Value::Object(cofferdam_events::tenant_view(record)));
-    Ok(reply::json(200, &shown.take(PAGE).collect()))
+    // It has a log for each start, and its records are numbered through them all.
+    for path in logs {
+        let mut log = Reader::open(&path).step("read the sandbox's log")?;
+        let mut next = earlier + log.skip_towards(from.saturating_sub(earlier));
+        for line in audit::records(BufReader::new(log)).map_while(Result::ok) {
+            let seq = next;
+            next += 1;
+            if seq < from
+                || wanted.as_ref().is_some_and(|text| memchr::memmem::find(&line, text.as_bytes()).is_none())
+            {
+                continue;
+            }
+            let Ok(mut record) = serde_json::from_slice::<serde_json::Map<String, Value>>(&line) else {
+                break;
+            };
+            if kind.is_none_or(|kind| record.get("kind").is_some_and(|its| its == kind)) {
+                record.insert("seq".into(), seq.into());
+                shown.push(Value::Object(cofferdam_events::tenant_view(record)));
+                bytes += line.len();
+            }
+            if shown.len() >= PAGE || bytes >= PAGE_BYTES {
+                return Ok(reply::json(200, &shown.into()));
+            }
+        }
+        earlier = next;
+    }
+    Ok(reply::json(200, &shown.into()))
 }
 
 pub fn grants(sandbox: &Sandbox) -> Answer {

@@ -25,6 +25,7 @@ pub struct Account {
     pub tenant: String,
     /// The hash of the caller's key.
     pub key: String,
+    pub key_id: String,
     /// What it has on the fleet's other nodes.
     pub elsewhere: Usage,
     /// In a fleet, the only tier that it may start a sandbox on.
@@ -67,6 +68,10 @@ impl Server {
     pub fn promise(&self, account: &Account, more: Usage) -> Answer<Reservation<'_>> {
         let (is_tainted, quota) = (self.is_tainted(), self.terms(&account.tenant).quota);
         let mut ledger = lock(&self.ledger);
+        // A removal revokes the keys, and then waits for what has been promised.
+        if !account.key.is_empty() && !self.has_key(&account.tenant, &account.key) {
+            return Err(Refusal::unknown_key(""));
+        }
         if more.memory > 0 && (is_tainted || ledger.is_draining()) {
             return Err(Refusal(
                 503,
@@ -91,10 +96,18 @@ impl Server {
         } else if usage.into_values().sum::<Usage>().excess(more, self.capacity).is_some() {
             return Err(Refusal(503, "this host is full".into()));
         }
+        Ok(self.reserve(&mut ledger, &account.tenant, more))
+    }
+
+    /// A promise of nothing, for which a removal of the tenant waits.
+    pub(crate) fn hold_off_removal(&self, tenant: &str) -> Reservation<'_> {
+        self.reserve(&mut lock(&self.ledger), tenant, Usage::default())
+    }
+
+    fn reserve(&self, ledger: &mut QuotaLedger, tenant: &str, usage: Usage) -> Reservation<'_> {
         ledger.last_promise += 1;
-        let number = ledger.last_promise;
-        ledger.promised.insert(number, (account.tenant.clone(), more));
-        Ok(Reservation(self, number))
+        ledger.promised.insert(ledger.last_promise, (tenant.into(), usage));
+        Reservation(self, ledger.last_promise)
     }
 }
 

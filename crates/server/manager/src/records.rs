@@ -1,7 +1,7 @@
 //! What the database holds of sandboxes and snapshots. Fields are only ever added.
 
-use std::collections::BTreeMap;
-use std::time::SystemTime;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
 
 use cofferdam_api::NetworkRequest;
 use cofferdam_wire::{Result, random_hex};
@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum State {
     Running,
-    /// Its processes are held still.
+    /// Its processes are held still, since its memory cannot be saved. Its files are in a snapshot too.
     Paused,
-    /// Only a snapshot of its files is left.
+    /// Only a snapshot is left, which has its memory if that was asked for and the tier can save it.
     Stored,
 }
 
@@ -32,6 +32,11 @@ pub struct Build {
     pub directory: Option<String>,
     pub start_command: Option<String>,
     pub ready_command: Option<String>,
+    /// How many ports the start command had opened when the build took it to be ready.
+    pub listeners: Option<usize>,
+    /// In a fleet, the uids of the other Nodes that its files have been on.
+    #[serde(default)]
+    pub hosts: BTreeSet<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,13 +54,34 @@ pub struct Facts {
     /// By the policy's timeout. No pause puts it off.
     pub expires: SystemTime,
     pub state: State,
-    /// The state that it takes at its end, if it is not to be killed.
+    /// Whether it is paused at its end, and not killed: `Paused` with its memory, or `Stored` without.
     pub rests_as: Option<State>,
     pub resumes_on_traffic: bool,
     /// How long it is kept once it is paused, if not until it expires.
     pub retention_seconds: Option<u32>,
     /// When that time began.
     pub retained_since: Option<SystemTime>,
+    /// The operator has paused it, by a drain or a backup. Its time runs on, and any request for it resumes it.
+    #[serde(default)]
+    pub is_displaced: bool,
+    /// The id that its tenant knows, if it has come from another node.
+    pub public_id: Option<String>,
+}
+
+impl Facts {
+    pub fn wakes_for_traffic(&self) -> bool {
+        self.state != State::Running
+            && (self.resumes_on_traffic || self.is_displaced && SystemTime::now() < self.ends)
+    }
+
+    /// When it is deleted, if it stays paused.
+    pub(crate) fn kept_until(&self) -> SystemTime {
+        match self.retained_since.zip(self.retention_seconds) {
+            _ if self.is_displaced && self.rests_as.is_none() => self.ends,
+            Some((since, seconds)) => self.expires.min(since + Duration::from_secs(seconds.into())),
+            None => self.expires,
+        }
+    }
 }
 
 /// It is stored, so fields are only added.
@@ -84,12 +110,36 @@ pub struct Snapshot {
     pub created: SystemTime,
     /// A template's build made it.
     pub is_built: bool,
+    /// That template's name, which lasts when the build has lost its tags.
+    pub template: Option<String>,
+    /// The sandbox's public id, if this has come from another node.
+    pub public_sandbox: Option<String>,
 }
+
+impl Snapshot {
+    pub(crate) fn template_name(&self) -> Option<&str> {
+        let named = || self.names.first().and_then(|name| name.split(':').next());
+        self.template.as_deref().or_else(named).filter(|_| self.is_built)
+    }
+}
+
+/// The files that a build had after one of its steps. It is stored, so fields are only added.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct CachedStep {
+    /// The snapshot's name too.
+    pub id: String,
+    pub sandbox: String,
+    /// The name that was being built.
+    pub template: String,
+    pub build: Build,
+    pub bytes: u64,
+    pub used: SystemTime,
+}
+
+/// What the name of a [`CachedStep`] starts with.
+pub(crate) const STEP: &str = "step-";
 
 /// Whether a snapshot of this name was made for a tenant to keep.
 pub(crate) fn is_tenants(name: &str) -> bool {
     name.starts_with("snapshot-") || name.starts_with("template-")
 }
-
-/// The snapshot of a sandbox that is paused without its memory.
-pub(crate) const STORED: &str = "paused";

@@ -20,6 +20,13 @@ const INTERPRETER: &[u8] = include_bytes!("interpreter.py");
 /// The workload's directory must not shadow a library.
 const LOADER: &str = "import sys; sys.path = [path for path in sys.path if path]; exec(sys.stdin.read())";
 const START_TIME: Duration = Duration::from_mins(1);
+/// The ready command that the SDKs give a Dockerfile's `CMD`, for want of a better one. E2B waits that out once, in the
+/// build. A sandbox that starts the command itself waits only until it is as the build found it.
+const DOCKERFILE_READY: &str = "sleep 20";
+const DOCKERFILE_WAIT: Duration = Duration::from_secs(20);
+/// A start command counts as settled once it has been idle for the first, or busy for the second.
+const IDLE_TIME: Duration = Duration::from_millis(150);
+const BUSY_TIME: Duration = Duration::from_secs(5);
 /// The first of what a template's start command prints.
 const START_LOG: &str = "/tmp/.cofferdam-start";
 
@@ -68,6 +75,8 @@ impl Server {
 
     /// Runs the template's start command, and waits until its ready command succeeds.
     pub fn start_own_command(&self, handle: &Handle, build: &Build) -> Answer<()> {
+        let expected = build.listeners.filter(|_| build.ready_command.as_deref() == Some(DOCKERFILE_READY));
+        let expected = expected.and_then(|opened| Some(self.count_listeners(handle, build)? + opened));
         if let Some(command) = &build.start_command {
             let logged = format!(
                 r#""$@" 2>&1 | {{ rm -f {START_LOG}; head -c 4096 > {START_LOG}; cat > /dev/null; }}"#
@@ -76,6 +85,9 @@ impl Server {
                 handle,
                 self.act(build, None, &[&["sh", "-c", &logged, "start"][..], &shell(command)].concat(), None),
             )?;
+        }
+        if let Some(listeners) = expected {
+            return self.await_start(handle, build, listeners);
         }
         let (Some(command), deadline) = (&build.ready_command, Instant::now() + START_TIME) else {
             return Ok(());
@@ -101,6 +113,38 @@ impl Server {
         }
     }
 
+    /// How many TCP sockets listen in the sandbox, if it can tell.
+    pub fn count_listeners(&self, handle: &Handle, build: &Build) -> Option<usize> {
+        let tables = self.act(build, None, &["cat", "/proc/net/tcp", "/proc/net/tcp6"], Some(START_TIME));
+        let output = handle.output(tables, &[], 1 << 20).ok().filter(|output| !output.stdout.is_empty())?;
+        let is_listening = |row: &&str| row.split_whitespace().nth(3) == Some("0A");
+        Some(String::from_utf8_lossy(&output.stdout).lines().filter(is_listening).count())
+    }
+
+    /// Waits until the start command has opened the ports that it did in the build, and then for a moment in which the
+    /// sandbox is idle.
+    fn await_start(&self, handle: &Handle, build: &Build, listeners: usize) -> Answer<()> {
+        let began = Instant::now();
+        let mut pause = Duration::from_millis(20);
+        while self.count_listeners(handle, build).is_some_and(|count| count < listeners)
+            && began.elapsed() < DOCKERFILE_WAIT
+        {
+            std::thread::sleep(pause);
+            pause = (pause * 2).min(Duration::from_millis(250));
+        }
+        let deadline = (Instant::now() + BUSY_TIME).min(began + DOCKERFILE_WAIT);
+        let seconds = || Answer::Ok(handle.inspect()?["usage"]["cpu_seconds"].as_f64().unwrap_or_default());
+        let mut used = seconds()?;
+        while Instant::now() < deadline {
+            std::thread::sleep(IDLE_TIME);
+            let before = std::mem::replace(&mut used, seconds()?);
+            if used - before < IDLE_TIME.as_secs_f64() / 20.0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// Returns once it listens.
     pub fn start_interpreter(&self, handle: &Handle, build: &Build) -> Answer<()> {
         let output = handle.output(
@@ -108,7 +152,7 @@ impl Server {
             INTERPRETER,
             64 << 10,
         )?;
-        let remedy = "the template needs python3 with ipykernel, and for plots matplotlib";
+        let remedy = "the template needs python3 with ipykernel; docs/e2b.md has a recipe";
         (output.finished.status == 0).then_some(()).ok_or_else(|| {
             Refusal(
                 501,

@@ -11,6 +11,9 @@ use cofferdam_wire::{Failure, Result, Step};
 use crate::maintenance::Maintenance;
 use crate::member::Membership;
 
+/// Reads the tenants file, at the start and at each reload.
+pub type TenancySource = Box<dyn Fn() -> Result<Tenancy> + Send + Sync>;
+
 pub struct Settings {
     pub door: ListenSettings,
     pub allows_unpatched_host: bool,
@@ -19,7 +22,7 @@ pub struct Settings {
     pub policy: Policy,
     /// By name, the templates that have.
     pub templates: BTreeMap<String, Policy>,
-    pub tenancy: Tenancy,
+    pub tenancy: TenancySource,
     /// Of all tenants together.
     pub max_sandboxes: Option<u64>,
     pub max_memory: Option<Size>,
@@ -41,7 +44,10 @@ impl Settings {
     }
 
     pub fn check(&self) -> Result<()> {
-        self.door.check()?;
+        // A node that is given no certificate makes its own.
+        if self.fleet.is_none() {
+            self.door.check()?;
+        }
         self.upkeep.check()?;
         for policy in self.templates.values().chain([&self.policy]) {
             if !policy.files.write.is_empty() || !policy.network.publish.is_empty() {

@@ -16,7 +16,7 @@ use crate::state::{Sandbox, Server};
 use crate::store::Table;
 
 /// What one counts for at least, so that their number is bounded too.
-const MIN_BYTES: u64 = 16 << 20;
+pub(crate) const MIN_BYTES: u64 = 16 << 20;
 
 impl Snapshot {
     fn new(handle: &Handle, id: &str, names: Vec<String>, build: Build) -> Self {
@@ -34,7 +34,14 @@ impl Snapshot {
             bytes,
             created: SystemTime::now(),
             is_built: false,
+            template: None,
+            public_sandbox: None,
         }
+    }
+
+    /// Its sandbox's id, and its name there.
+    pub(crate) fn place(&self) -> (&str, &str) {
+        (&self.sandbox, &self.id)
     }
 
     fn describe(&self) -> Value {
@@ -72,7 +79,10 @@ impl Server {
         name.iter().try_for_each(|name| self.check_free_name(&account.tenant, name))?;
         let names = name.into_iter().collect();
         sandbox.handle.snapshot(&id, if keeps_memory { Depth::Whole } else { Depth::FilesOnly })?;
-        let snapshot = Snapshot::new(&sandbox.handle, &id, names, facts.build);
+        let snapshot = Snapshot {
+            public_sandbox: facts.public_id,
+            ..Snapshot::new(&sandbox.handle, &id, names, facts.build)
+        };
         self.keep(account, &snapshot).map(|()| reply::json(201, &snapshot.describe()))
     }
 
@@ -95,7 +105,11 @@ impl Server {
         names: &[String],
         build: Build,
     ) -> Answer<()> {
-        self.keep(account, &Snapshot { is_built: true, ..Snapshot::new(handle, id, names.into(), build) })?;
+        let template = names.last().cloned();
+        self.keep(
+            account,
+            &Snapshot { is_built: true, template, ..Snapshot::new(handle, id, names.into(), build) },
+        )?;
         let (all, mut taken) = (lock(&self.snapshots).clone(), std::collections::BTreeSet::new());
         for template in
             all.iter().rev().filter(|other| other.is_built && other.build.tenant == account.tenant)
@@ -117,7 +131,7 @@ impl Server {
         let is_wanted = |snapshot: &&Snapshot| {
             snapshot.build.tenant == account.tenant
                 && !snapshot.is_built
-                && sandbox.as_ref().is_none_or(|id| *id == self.public_id(&snapshot.sandbox))
+                && sandbox.as_ref().is_none_or(|id| *id == self.public_sandbox_of(snapshot))
                 && name.as_ref().is_none_or(|name| snapshot.names.contains(name))
         };
         let item = |snapshot: &Snapshot| {
@@ -127,16 +141,35 @@ impl Server {
         paging.reply(items)
     }
 
-    pub fn delete_template(&self, account: &Account, id: &str) -> Answer {
-        if !self.cancel_build(account, id)? {
-            self.drop_snapshot(
-                &self.find_snapshot(&account.tenant, id).ok_or_else(|| Refusal::missing("template"))?,
-            )?;
+    pub(crate) fn public_sandbox_of(&self, snapshot: &Snapshot) -> String {
+        snapshot.public_sandbox.clone().unwrap_or_else(|| self.tagged(&snapshot.sandbox))
+    }
+
+    /// A template's bare name stands for all its builds, and for its cached steps.
+    pub fn delete_template(&self, account: &Account, wanted: &str) -> Answer {
+        if self.cancel_build(account, wanted)? {
+            return Ok(reply::done());
+        }
+        let found = self.find_snapshot(&account.tenant, wanted);
+        let all = match found {
+            Some(one) if !one.is_built || one.template_name() != Some(wanted) => vec![one],
+            _ => self.builds_of(&account.tenant, wanted),
+        };
+        if all.is_empty() {
+            return Err(Refusal::missing("template"));
+        }
+        for snapshot in &all {
+            self.withdraw_to_delete(&snapshot.id).and_then(|()| self.drop_snapshot(snapshot))?;
+        }
+        if let Some(name) =
+            all[0].template_name().filter(|name| self.builds_of(&account.tenant, name).is_empty())
+        {
+            self.prune_steps(|step| step.build.tenant == account.tenant && step.template == name)?;
         }
         Ok(reply::done())
     }
 
-    fn drop_snapshot(&self, snapshot: &Snapshot) -> Answer<()> {
+    pub(crate) fn drop_snapshot(&self, snapshot: &Snapshot) -> Answer<()> {
         // The operator may have removed it already. What is still on the disk must go on counting.
         if let Some(handle) = Handle::find(&snapshot.sandbox)
             .ok()

@@ -33,6 +33,12 @@ impl Server {
         record.unwrap_or_else(|_| since.is_some_and(|since| since.elapsed() > DOUBT_TIME))
     }
 
+    fn tidy(&self) -> Result<()> {
+        cofferdam_state::registry::sweep(&cofferdam_state::State::locate()?);
+        self.forget_old_answers()?;
+        self.prune_steps(|_| false)
+    }
+
     fn every(
         self: &Arc<Self>,
         time: Duration,
@@ -63,6 +69,23 @@ impl Server {
             complaint.of(self.rotate_alone(due, deadline));
             self.every(TICK, move |server| _ = complaint.of(server.rotate_alone(due, deadline)))?;
         }
+        let mut complaints = <[RepeatedError; 3]>::default();
+        // What was ordered while no server ran comes before any request.
+        complaints[0].of(self.obey_drain());
+        complaints[1].of(self.carry_out_removals());
+        let [mut of_drain, mut of_removals, mut of_tidying] = complaints;
+        self.every(TICK, move |server| _ = of_drain.of(server.obey_drain()))?;
+        self.every(TICK, move |server| _ = of_removals.of(server.carry_out_removals()))?;
+        self.every(PRUNE_TIME, move |server| _ = of_tidying.of(server.tidy()))?;
+        let mut counted = SystemTime::now();
+        self.every(5 * TICK, move |server| {
+            server.look_after_sandboxes();
+            server.count_cached_boots(&mut counted);
+        })?;
+        if self.publisher().is_some() {
+            let mut retries = Default::default();
+            self.every(2 * TICK, move |server| server.hand_over(&mut retries))?;
+        }
         if upkeep.feed.is_some() {
             self.every(FEED_TIME, |server| server.settings.upkeep.follow_feed())?;
         }
@@ -77,7 +100,9 @@ impl Server {
         let logs = audit::Store::open(None)?;
         let usual = logs.retention()?;
         // A mistake in a Tenant must not shorten what it asked for.
-        let is_known = |tenant: &str| self.member.as_ref().is_none_or(|member| member.knows(tenant));
+        let is_known = |tenant: &str| {
+            tenant.contains(audit::RETIRED) || self.member.as_ref().is_none_or(|member| member.knows(tenant))
+        };
         for (tenant, own) in logs.tenants().into_iter().filter(|(tenant, _)| is_known(tenant)) {
             let terms = self.terms(&tenant);
             own.prune(Retention {

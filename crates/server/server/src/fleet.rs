@@ -13,6 +13,7 @@ pub fn gateway(arguments: Gateway) -> Status {
         door: listen_settings(arguments.door),
         identity: Tls { certificates: arguments.client_cert, key: arguments.client_key },
         nodes: arguments.node_ca,
+        has_store: arguments.with_store,
         isolation: arguments.isolation,
     })?;
     Ok(0)
@@ -33,6 +34,7 @@ pub fn controller(arguments: Controller) -> Status {
         rules,
         guard_image: arguments.guard_image,
         lease_time: arguments.lease_duration,
+        has_store: arguments.with_store,
     })?;
     Ok(0)
 }

@@ -1,8 +1,9 @@
-//! The commands `serve`, `key`, `gateway` and `controller`, which `cofferdam` hands over to this binary. So the one that
+//! The commands of the server and of a fleet, which `cofferdam` hands over to this binary. So the one that
 //! runs as process 1 in each sandbox links no Kubernetes, SQLite or server.
 
 mod fleet;
 mod key;
+mod operate;
 mod serve;
 
 use std::process::ExitCode;
@@ -40,6 +41,10 @@ fn main() -> ExitCode {
             Command::Serve(arguments) if selftest => serve::selftest(*arguments),
             Command::Serve(arguments) => serve::run(*arguments),
             Command::Key(arguments) => key::run(arguments),
+            Command::Tenant(arguments) => operate::tenant(arguments),
+            Command::Drain(arguments) => operate::drain(arguments),
+            Command::Backup(arguments) => operate::backup(arguments),
+            Command::Restore(arguments) => operate::restore(arguments),
             Command::Gateway(arguments) => fleet::gateway(arguments),
             Command::Controller(arguments) => fleet::controller(arguments),
         },
@@ -48,6 +53,7 @@ fn main() -> ExitCode {
             Ok(if usage.use_stderr() { NEVER_STARTED } else { 0 })
         }
     };
+    cofferdam_api::log::flush();
     let status = result.unwrap_or_else(|error| {
         print::note(error);
         NEVER_STARTED

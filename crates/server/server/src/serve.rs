@@ -1,12 +1,12 @@
 //! `cofferdam serve`.
 
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::Path;
 
 use cofferdam_advisory::Root;
 use cofferdam_api::Tenancy;
 use cofferdam_frontend::{ListenSettings, Tls};
-use cofferdam_manager::{Maintenance, Membership, Settings};
+use cofferdam_manager::{Bucket, Maintenance, Membership, Settings};
 use cofferdam_options::load;
 use cofferdam_options::load::{Fault, load};
 use cofferdam_options::paths::typed_path;
@@ -50,10 +50,11 @@ fn settings(mut arguments: Arguments) -> Result<Settings, Box<dyn Error>> {
         let (name, path) = text.split_once('=').ok_or("write it as NAME=POLICY").step("read --template")?;
         Ok((check_name(name).step("read --template")?, load(&typed_path(path.into())?)?.policy))
     };
-    let read = |path: &PathBuf| -> Result<_, Box<dyn Error>> {
-        let bytes = load::read(path).step(format_args!("read the tenants file {}", path.display()))?;
-        Ok(Tenancy::parse(&bytes).map_err(|error| Fault { file: path.clone(), error })?)
-    };
+    let tenants = arguments.tenants.map(std::path::absolute).transpose().step("find the tenants file")?;
+    let bucket = arguments
+        .store
+        .map(|url| Bucket::new(&url, arguments.door.allow_plain_http).map(Into::into))
+        .transpose()?;
     Ok(Settings {
         door: listen_settings(arguments.door),
         allows_unpatched_host: arguments.allow_unpatched_host,
@@ -68,12 +69,18 @@ fn settings(mut arguments: Arguments) -> Result<Settings, Box<dyn Error>> {
             node,
             gateways,
             lease_time: arguments.lease_duration,
+            bucket,
         }),
         emulate: arguments.emulate,
         max_sandboxes: arguments.max_sandboxes,
         max_memory: arguments.max_memory,
         policy: arguments.options.resolve()?,
         templates: arguments.template.iter().map(template).collect::<Result<_, _>>()?,
-        tenancy: arguments.tenants.as_ref().map(read).transpose()?.unwrap_or_default(),
+        tenancy: Box::new(move || tenants.as_deref().map_or_else(|| Ok(Tenancy::default()), read_tenants)),
     })
+}
+
+fn read_tenants(path: &Path) -> cofferdam_wire::Result<Tenancy> {
+    let bytes = load::read(path).step(format_args!("read the tenants file {}", path.display()))?;
+    Tenancy::parse(&bytes).map_err(|error| Fault { file: path.into(), error }).step("read the tenants file")
 }

@@ -2,6 +2,7 @@
 
 use std::io::BufReader;
 use std::path::Path;
+use std::time::SystemTime;
 
 use clap::Subcommand;
 use cofferdam_options::print;
@@ -15,10 +16,16 @@ use crate::Status;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Print a sandbox's audit log
+    /// Print a sandbox's audit log, or search those of a server's tenant
     Show {
         /// An id, a name, or the path of a log [default: the newest sandbox]
         sandbox: Option<String>,
+        /// Search all the logs of this tenant, or with SANDBOX, those of each of its starts
+        #[arg(long, value_name = "NAME")]
+        tenant: Option<String>,
+        /// Only the records since then: an age such as 2h, or a date such as 2026-01-31 or 2026-01-31T12:00:00Z
+        #[arg(long, value_name = "WHEN", value_parser = moment)]
+        since: Option<SystemTime>,
         /// Print the records as they are stored, one JSON object a line
         #[arg(long)]
         json: bool,
@@ -47,7 +54,12 @@ pub enum Command {
 
 pub fn run(command: Command) -> Status {
     match command {
-        Command::Show { sandbox, json } => show(open(sandbox.as_deref())?, json),
+        Command::Show { sandbox, tenant: Some(tenant), since, json } => {
+            search(&tenant, sandbox.as_deref(), &Showing { since, json, names_sandbox: true })
+        }
+        Command::Show { sandbox, tenant: None, since, json } => {
+            show(open(sandbox.as_deref())?, &Showing { since, json, names_sandbox: false })
+        }
         Command::Verify { file, json } => verify(open(file.as_deref())?, json),
         Command::Keep { age, size, json } => keep(age, size, json),
     }
@@ -82,25 +94,82 @@ pub fn open(wanted: Option<&str>) -> Result<Reader> {
     }
 }
 
-fn show(log: Reader, json: bool) -> Status {
+fn moment(text: &str) -> std::result::Result<SystemTime, &'static str> {
+    let age = text.parse::<Age>().ok().map(|age| SystemTime::now().checked_sub(age.duration()));
+    let time = text.trim().trim_end_matches("+00:00").trim_end_matches('Z');
+    let mut dates = ["", ":00", " 00:00:00"]
+        .into_iter()
+        .flat_map(|rest| humantime::parse_rfc3339_weak(&format!("{time}{rest}")));
+    age.flatten()
+        .or_else(|| dates.next())
+        .map(|time| time.max(SystemTime::UNIX_EPOCH))
+        .ok_or("write an age such as 2h, or a date in UTC such as 2026-01-31 or 2026-01-31T12:00:00Z")
+}
+
+struct Showing {
+    since: Option<SystemTime>,
+    json: bool,
+    /// Each line has its sandbox's id, and not only a log's first.
+    names_sandbox: bool,
+}
+
+/// One log after another, in the order of their starts.
+fn search(tenant: &str, sandbox: Option<&str>, showing: &Showing) -> Status {
+    let (all, step) =
+        (Store::open(None)?.tenants(), format!("search the logs of {}", printable(tenant.as_bytes(), 100)));
+    let Some((_, store)) = all.iter().find(|(name, _)| name == tenant) else {
+        let removed = all.iter().map(|(name, _)| name.as_str());
+        let removed: Vec<_> =
+            removed.filter(|name| name.split(audit::RETIRED).next() == Some(tenant)).collect();
+        return Err(Failure::new(step, "there are none")
+            .remedy(match removed.is_empty() {
+                true => "check the name with `cofferdam tenant ls`, and COFFERDAM_HOME".into(),
+                false => format!("those of a removed tenant are under {}", removed.join(" and ")),
+            })
+            .into());
+    };
+    // In a fleet, the id that a tenant knows goes on with its node's tag.
+    let id = sandbox.map(|id| id.get(..12).unwrap_or(id));
+    if id.is_some() && store.search(id, None)?.is_empty() {
+        return Err(Failure::new(step, "none is of that sandbox")
+            .remedy("give its id, or leave it out")
+            .into());
+    }
+    let mut status = 0;
+    for path in store.search(id, showing.since)? {
+        // One damaged log must not hide the later ones.
+        if let Err(error) = Reader::open(&path).map_err(Into::into).and_then(|log| show(log, showing)) {
+            print::note(format_args!("{}: {error}", cofferdam_state::quoted(&path)));
+            status = 1;
+        }
+    }
+    Ok(status)
+}
+
+fn show(log: Reader, &Showing { since, json, names_sandbox }: &Showing) -> Status {
+    let since = since.map(|since| humantime::format_rfc3339_millis(since).to_string());
     for (index, line) in audit::records(BufReader::new(log)).enumerate() {
         let line = line.step("read the log")?;
         let record: Map<String, Value> = serde_json::from_slice(&line).map_err(|_| {
             Failure::new(format_args!("read line {} of the log", index + 1), "it is not a record")
                 .remedy("run `cofferdam log verify` on it")
         })?;
-        let text = if json { line.trim_ascii_end().to_vec() } else { describe(&record).into_bytes() };
+        if record.get("time").and_then(Value::as_str) < since.as_deref() {
+            continue;
+        }
+        let text =
+            if json { line.trim_ascii_end().to_vec() } else { describe(&record, names_sandbox).into_bytes() };
         print::line(printable(&text, usize::MAX))?;
     }
     Ok(0)
 }
 
-fn describe(record: &Map<String, Value>) -> String {
+fn describe(record: &Map<String, Value>, names_sandbox: bool) -> String {
     let text = |key| record.get(key).and_then(Value::as_str).unwrap_or("?");
     let is_start = text("kind") == "sandbox.start";
     let is_shown = |key: &str| match key {
         "version" | "seq" | "time" | "kind" | "hash" | "policy" | "layers" | "sees" => false,
-        key => is_start || key != "sandbox",
+        key => is_start || names_sandbox || key != "sandbox",
     };
     let details = record.iter().filter(|(key, value)| is_shown(key) && !value.is_null()).map(
         |(key, value)| match value {

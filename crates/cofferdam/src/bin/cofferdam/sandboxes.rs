@@ -113,6 +113,24 @@ pub fn list(List { quiet, json }: &List) -> Status {
     match (quiet, json) {
         (true, _) => all.iter().try_for_each(|sandbox| print::line(sandbox.id()))?,
         (_, true) => print::line(facts().collect::<Value>())?,
+        // A server's sandboxes have a tenant, and no workspace.
+        _ if all.iter().any(|sandbox| sandbox.tenant().is_some()) => print::table(
+            ["ID", "NAME", "STATE", "TIER", "MODE", "EXPIRES", "TENANT", "SNAPSHOTS", "WORKSPACE"],
+            facts().map(|facts| {
+                [
+                    "id",
+                    "name",
+                    "state",
+                    "isolation",
+                    "workspace_mode",
+                    "expires",
+                    "tenant",
+                    "snapshots",
+                    "workspace",
+                ]
+                .map(|key| text(&facts[key]))
+            }),
+        )?,
         _ => print::table(
             ["ID", "NAME", "STATE", "TIER", "MODE", "EXPIRES", "SNAPSHOTS", "WORKSPACE"],
             facts().map(|facts| {

@@ -19,9 +19,12 @@ pub struct Gateway {
     /// Its key
     #[arg(long, value_name = "FILE", value_parser = path())]
     pub client_key: PathBuf,
-    /// The authority of the nodes' certificates
+    /// The authority of the certificates of nodes that are given one with --tls-cert
     #[arg(long, value_name = "FILE", value_parser = path())]
-    pub node_ca: PathBuf,
+    pub node_ca: Option<PathBuf>,
+    /// The nodes have an object store, so follow what moves between them
+    #[arg(long)]
+    pub with_store: bool,
     /// The tier for a Tenant that names none
     #[arg(long, value_name = "TIER", default_value = "microvm")]
     pub isolation: Isolation,
@@ -58,6 +61,9 @@ pub struct Controller {
     /// Another replica takes over once the leader has been silent for this long
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = lease_time)]
     pub lease_duration: Duration,
+    /// The nodes have an object store, so move what is saved off a node that is going
+    #[arg(long)]
+    pub with_store: bool,
 }
 
 pub(super) fn host_age(text: &str) -> Result<Duration, String> {

@@ -3,6 +3,7 @@
 pub mod fleet;
 pub mod key;
 pub mod listen;
+pub mod operate;
 pub mod serve;
 
 // With `defer`, a doc comment on a struct of arguments would replace its command's.
@@ -13,6 +14,14 @@ pub enum Command {
     Serve(Box<serve::Arguments>),
     /// Create, list and revoke the server's keys
     Key(key::Arguments),
+    /// List and remove the server's tenants
+    Tenant(operate::Tenant),
+    /// Have the server take no new sandbox, and save those that it has
+    Drain(operate::Drain),
+    /// Write the server's keys, sandboxes, templates, images and logs to one file, while it runs
+    Backup(operate::Backup),
+    /// Fill an empty state directory from such a file
+    Restore(operate::Backup),
     /// Serve the same API in front of a fleet of servers on Kubernetes
     Gateway(fleet::Gateway),
     /// Rotate a fleet's hosts when they are old, vulnerable or tainted

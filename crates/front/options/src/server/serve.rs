@@ -27,7 +27,7 @@ pub struct Arguments {
     /// A template with a policy of its own, which names its image
     #[arg(long, value_name = "NAME=POLICY")]
     pub template: Vec<String>,
-    /// The tenants' allowlists and quotas, in TOML
+    /// The tenants' allowlists and quotas, in TOML; SIGHUP reads it again
     #[arg(long, value_name = "FILE", value_parser = path())]
     pub tenants: Option<PathBuf>,
     /// The most sandboxes, of all tenants together
@@ -58,11 +58,14 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME", requires = "gateway_ca", conflicts_with_all = ["tenants", "drain_deadline"])]
     pub node: Option<String>,
     /// The authority of the gateways' certificates
-    #[arg(long, value_name = "FILE", requires_all = ["node", "tls_cert"], value_parser = path())]
+    #[arg(long, value_name = "FILE", requires = "node", value_parser = path())]
     pub gateway_ca: Option<PathBuf>,
     /// The node counts as lost once it has been silent for this long
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = lease_time, requires = "node")]
     pub lease_duration: Duration,
+    /// Keep the node's paused sandboxes, snapshots and templates in this S3 bucket too, as https://HOST/BUCKET
+    #[arg(long, value_name = "URL", requires = "node")]
+    pub store: Option<String>,
     #[command(flatten)]
     pub options: PolicyOptions,
 }

@@ -1,9 +1,10 @@
 //! The Filesystem service, and `/files`.
 //!
-//! The account decides where a relative path starts and who owns what is new. Access is the service's own.
+//! The account decides where a relative path starts and who owns what is new. A call that names it has its rights.
 
 mod entry;
 mod multipart;
+mod range;
 mod stage;
 mod transfer;
 mod watch;
@@ -57,16 +58,18 @@ pub(crate) async fn call(
     let account = service.caller(&head.headers)?;
     let path = service.resolve(&account, &order.path);
     let watch = |path: PathBuf| {
-        blocking(move || {
+        acting_as(account.clone(), move |_| {
             require_directory(&path).and_then(|()| Watcher::new(path, order.recursive, order.include_entry))
         })
     };
     let answer = match method {
-        "Stat" => blocking(move || stat(&path)).await?,
-        "MakeDir" => blocking(move || make_directory(&account, &path)).await?,
-        "Move" => blocking(move || rename(&account, &order.source, &order.destination)).await?,
-        "Remove" => blocking(move || remove(&named(&account, &order.path)?)).await?,
-        "ListDir" => return blocking(move || list(&path, order.depth)).await,
+        "Stat" => acting_as(account, move |_| stat(&path)).await?,
+        "MakeDir" => acting_as(account, move |account| make_directory(account, &path)).await?,
+        "Move" => {
+            acting_as(account, move |account| rename(account, &order.source, &order.destination)).await?
+        }
+        "Remove" => acting_as(account, move |account| remove(&named(account, &order.path)?)).await?,
+        "ListDir" => return acting_as(account, move |_| list(&path, order.depth)).await,
         "WatchDir" => return Ok(watchers::stream(watch(path).await?, Timing::of(&head.headers))),
         "CreateWatcher" => json!({"watcherId": watchers.insert(watch(path).await?)?}),
         "GetWatcherEvents" => json!({"events": watchers.get(&order.watcher_id)?.take().await?}),
@@ -74,6 +77,13 @@ pub(crate) async fn call(
         _ => return Err(Code::NoRoute.because(format_args!("the Filesystem service has no method {method}"))),
     };
     Ok(body::json(&answer))
+}
+
+async fn acting_as<T: Send + 'static>(
+    account: Account,
+    work: impl FnOnce(&Account) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    blocking(move || account.with_rights(|| work(&account))).await
 }
 
 /// Resolves a path that may not be left out, lest a slip remove the home directory.

@@ -6,6 +6,8 @@ use std::io::{ErrorKind, Read};
 use bytes::{Buf, BytesMut};
 use memchr::memmem;
 
+use crate::fields;
+
 const CHUNK: usize = 64 << 10;
 const LARGEST_HEAD: usize = 32 << 10;
 
@@ -33,11 +35,7 @@ impl<R: Read> Parts<R> {
                 return Ok(None);
             }
             if let Some(length) = memmem::find(&self.buffer, b"\r\n\r\n") {
-                let head = self.buffer.split_to(length + 4);
-                let head = String::from_utf8_lossy(&head);
-                let mut fields = head.lines().filter_map(|line| line.split_once(':'));
-                let disposition = fields.find(|(name, _)| name.eq_ignore_ascii_case("content-disposition"));
-                return Ok(Some(disposition.unwrap_or_default().1.into()));
+                return Ok(Some(fields::disposition(&self.buffer.split_to(length + 4))));
             }
             if self.buffer.len() > LARGEST_HEAD {
                 return Err(io::Error::new(ErrorKind::InvalidData, "a part's headers are too long"));
@@ -76,34 +74,6 @@ impl<R: Read> Read for Parts<R> {
     }
 }
 
-/// The parameter `wanted` of a header such as `form-data; name="file"`.
-pub(super) fn parameter(header: &str, wanted: &str) -> Option<String> {
-    let mut rest = header;
-    loop {
-        let (name, tail) = rest.split_once(';')?.1.split_once('=')?;
-        let value;
-        (value, rest) = match tail.strip_prefix('"') {
-            Some(quoted) => unquote(quoted)?,
-            None => (tail.split(';').next()?.trim().into(), tail),
-        };
-        if name.trim().eq_ignore_ascii_case(wanted) {
-            return Some(value);
-        }
-    }
-}
-
-/// The text up to the closing quote, and what follows that.
-fn unquote(text: &str) -> Option<(String, &str)> {
-    let (mut value, mut rest) = (String::new(), text.chars());
-    loop {
-        match rest.next()? {
-            '"' => return Some((value, rest.as_str())),
-            '\\' if rest.as_str().starts_with(['"', '\\']) => value.extend(rest.next()),
-            other => value.push(other),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -114,7 +84,7 @@ mod tests {
     fn parse(source: impl Read) -> io::Result<Vec<(Option<String>, String)>> {
         let (mut parts, mut found) = (Parts::new(source, "B"), Vec::new());
         while let Some(disposition) = parts.advance()? {
-            found.push((parameter(&disposition, "filename"), io::read_to_string(&mut parts)?));
+            found.push((fields::parameter(&disposition, "filename"), io::read_to_string(&mut parts)?));
         }
         Ok(found)
     }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::io::Read;
+use std::io::{Read, Seek};
 use std::os::unix::fs::fchown;
 use std::path::Path;
 use std::sync::Arc;
@@ -11,21 +11,22 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use flate2::read::MultiGzDecoder;
 use http_body_util::BodyExt;
-use hyper::Uri;
 use hyper::body::Incoming;
-use hyper::header::CONTENT_LENGTH;
+use hyper::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, HeaderValue};
 use hyper::http::request::Parts as Head;
-use percent_encoding::percent_decode_str;
+use hyper::{StatusCode, Uri};
 use rustix::fs::{Mode, OFlags};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
 use super::entry::{add_metadata, name_of, replace_metadata};
-use super::multipart::{Parts, parameter};
+use super::multipart::Parts;
+use super::range::{Wanted, wanted};
 use super::stage::Stage;
 use crate::accounts::Account;
 use crate::body::{Request, Response, header};
 use crate::error::{Code, Context, Result};
+use crate::fields::{parameter, query};
 use crate::service::Service;
 use crate::{blocking, body};
 
@@ -34,12 +35,6 @@ const CHUNK: usize = 256 << 10;
 const MOST_FILES: usize = 100_000;
 /// How long an upload may pause, since it holds a thread.
 const PATIENCE: Duration = Duration::from_secs(600);
-
-fn query(uri: &Uri, wanted: &str) -> Option<String> {
-    let mut pairs = uri.query()?.split('&').filter_map(|pair| pair.split_once('='));
-    let value = pairs.find(|(name, value)| *name == wanted && !value.is_empty())?.1.replace('+', " ");
-    Some(percent_decode_str(&value).decode_utf8_lossy().into())
-}
 
 fn required_path(uri: &Uri) -> Result<String> {
     query(uri, "path").ok_or_else(|| Code::Invalid.because("the query has no path"))
@@ -63,21 +58,49 @@ fn read_chunk(source: impl Read) -> io::Result<Bytes> {
 }
 
 pub(crate) async fn download(service: Arc<Service>, request: Request) -> Result<Response> {
-    let (file, size, first) = blocking(move || {
+    let (file, first, size, part) = blocking(move || {
         let account = service.account(query(request.uri(), "username").as_deref())?;
         let path = account.resolve(&required_path(request.uri())?);
-        let begin =
-            |file: File| read_chunk(&file).and_then(|first| Ok((file.metadata()?.len(), first, file)));
-        let begun = open(&path, OFlags::RDONLY).and_then(begin);
-        begun.map(|(size, first, file)| (file, size, first)).cannot(format_args!("read '{}'", path.display()))
+        let begin = |mut file: File| {
+            let size = file.metadata()?.len();
+            let part = wanted(request.headers(), size);
+            let length = match &part {
+                Wanted::Whole => u64::MAX,
+                Wanted::Part(range) => {
+                    file.seek(io::SeekFrom::Start(range.start)).map(|start| range.end - start)?
+                }
+                Wanted::Nothing => 0,
+            };
+            let mut file = file.take(length);
+            read_chunk(&mut file).map(|first| (file, first, size, part))
+        };
+        account.with_rights(|| {
+            open(&path, OFlags::RDONLY).and_then(begin).cannot(format_args!("read '{}'", path.display()))
+        })
     })
     .await?;
-    if first.len() < CHUNK {
-        return Ok(body::whole(BINARY, first));
+    let (status, length, range) = match part {
+        // Files in /proc claim to be empty.
+        Wanted::Whole => (StatusCode::OK, Some(size).filter(|size| *size >= CHUNK as u64), None),
+        Wanted::Part(range) => {
+            let text = format!("{}-{}", range.start, range.end - 1);
+            (StatusCode::PARTIAL_CONTENT, Some(range.end - range.start), Some(text))
+        }
+        Wanted::Nothing => (StatusCode::RANGE_NOT_SATISFIABLE, None, Some("*".into())),
+    };
+    let mut response =
+        if first.len() < CHUNK { body::whole(BINARY, first) } else { stream(file, first, length) };
+    *response.status_mut() = status;
+    response.headers_mut().insert(ACCEPT_RANGES, HeaderValue::from_static("bytes"));
+    if let Some(range) = range.and_then(|range| format!("bytes {range}/{size}").parse().ok()) {
+        response.headers_mut().insert(CONTENT_RANGE, range);
     }
-    // Files in /proc claim to be empty.
-    let rest = size.checked_sub(CHUNK as u64);
-    let mut file = file.take(rest.unwrap_or(u64::MAX));
+    Ok(response)
+}
+
+/// `length` is that of the whole answer, if it is known.
+fn stream(mut file: io::Take<File>, first: Bytes, length: Option<u64>) -> Response {
+    file.set_limit(length.map_or(u64::MAX, |length| length.saturating_sub(first.len() as u64)));
     let (sender, mut receiver) = tokio::sync::mpsc::channel(1);
     tokio::spawn(async move {
         let mut chunk = Ok(first);
@@ -89,17 +112,19 @@ pub(crate) async fn download(service: Arc<Service>, request: Request) -> Result<
         }
     });
     let mut response = body::streamed(BINARY, move |context| receiver.poll_recv(context));
-    if rest.is_some() {
-        response.headers_mut().insert(CONTENT_LENGTH, size.into());
+    if let Some(length) = length {
+        response.headers_mut().insert(CONTENT_LENGTH, length.into());
     }
-    Ok(response)
+    response
 }
 
 pub(crate) async fn upload(service: Arc<Service>, request: Request) -> Result<Response> {
     let (head, body) = request.into_parts();
     let mut source = BlockingBody { body, pending: Bytes::new(), runtime: Handle::current() };
     blocking(move || {
-        let written = receive(&service, &head, &mut source);
+        let written = service
+            .account(query(&head.uri, "username").as_deref())
+            .and_then(|account| account.with_rights(|| receive(&account, &head, &mut source)));
         // A client that is still sending would see a reset, and not the answer.
         let _ = io::copy(&mut source, &mut io::sink());
         Ok(body::json(&written?.into()))
@@ -107,8 +132,7 @@ pub(crate) async fn upload(service: Arc<Service>, request: Request) -> Result<Re
     .await
 }
 
-fn receive(service: &Service, head: &Head, source: &mut BlockingBody) -> Result<Vec<Value>> {
-    let account = service.account(query(&head.uri, "username").as_deref())?;
+fn receive(account: &Account, head: &Head, source: &mut BlockingBody) -> Result<Vec<Value>> {
     let metadata: Vec<_> = (head.headers.iter())
         .filter_map(|(name, value)| {
             Some((name.as_str().strip_prefix("x-metadata-")?.to_owned(), value.as_bytes().to_vec()))
@@ -116,7 +140,7 @@ fn receive(service: &Service, head: &Head, source: &mut BlockingBody) -> Result<
         .collect();
     let save = |path: &str, content: &mut dyn Read| {
         let path = account.resolve(path);
-        store(&account, &path, content, &metadata).cannot(format_args!("write '{}'", path.display()))
+        store(account, &path, content, &metadata).cannot(format_args!("write '{}'", path.display()))
     };
     let mut source: Box<dyn Read> = match header(&head.headers, "content-encoding") {
         None | Some("identity") => Box::new(source),

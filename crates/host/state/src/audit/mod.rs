@@ -11,5 +11,5 @@ pub use chain::{Verdict, escape_non_ascii, records, verify};
 pub use copy::Copy;
 pub use retention::Retention;
 pub use segments::Reader;
-pub use store::Store;
+pub use store::{RETIRED, Store};
 pub use writer::{Log, Shortage};

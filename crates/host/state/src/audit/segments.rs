@@ -57,6 +57,12 @@ impl Reader {
         reached
     }
 
+    /// Passes over all that has been written so far.
+    pub fn skip_to_end(&mut self) -> io::Result<()> {
+        self.skip_towards(usize::MAX);
+        self.file.seek(io::SeekFrom::End(0)).map(drop)
+    }
+
     /// Another reader of the same log, at its start.
     pub fn reopen(&self) -> io::Result<Self> {
         Self::open(&self.first)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use cofferdam_wire::{Failure, Result, Step};
 use serde_json::Value;
@@ -16,6 +16,8 @@ use crate::quoted;
 
 const LOGS: &str = "logs";
 const TENANTS: &str = "tenants";
+/// Between a removed tenant's name and the time of its removal.
+pub const RETIRED: char = '@';
 
 /// Logs are named `START-ID`, where START is in microseconds since 1970, so they sort by age.
 pub struct Store {
@@ -77,6 +79,30 @@ impl Store {
             }
         })?;
         Reader::open(&segments[0]).step(format_args!("open the log {}", quoted(&segments[0])))
+    }
+
+    /// The first segments of this store's own logs, oldest first. With an `id` they are only that sandbox's, which has
+    /// a log for each start. With `since` they are only those that may have a record from then on.
+    pub fn search(&self, id: Option<&str>, since: Option<SystemTime>) -> Result<Vec<PathBuf>> {
+        let is_recent = |segments: &[PathBuf]| {
+            let written = || segments.last()?.metadata().ok()?.modified().ok();
+            // A file's time comes from a coarser clock than a record's.
+            since.and_then(|since| Some(written()? + Duration::from_secs(2) >= since)).unwrap_or(true)
+        };
+        let logs = self.logs().step("list the audit logs")?.into_iter().filter(|(name, segments)| {
+            id.is_none_or(|id| name.split_once('-').is_some_and(|(_, its)| its == id)) && is_recent(segments)
+        });
+        Ok(logs.filter_map(|(_, segments)| segments.into_iter().next()).collect())
+    }
+
+    /// Keeps a removed tenant's logs under a name that no tenant can have, and returns that.
+    pub fn retire(&self, tenant: &str) -> Result<Option<String>> {
+        let now = humantime::format_rfc3339_millis(SystemTime::now());
+        let (parent, name) = (self.path.join(TENANTS), format!("{tenant}{RETIRED}{now}"));
+        match std::fs::rename(parent.join(tenant), parent.join(&name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            moved => moved.step(format_args!("set the logs of {tenant} aside")).map(|()| Some(name)),
+        }
     }
 
     /// By name, each log's segments in order.

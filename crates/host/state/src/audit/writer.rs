@@ -12,7 +12,7 @@ use super::chain::Chain;
 use super::{Copy, Store, escape_non_ascii, segments};
 use crate::directory::name_full_disk;
 
-/// Of each kind of denial, this much is written before repeats are summed.
+/// Of each kind that may be summed, this much is written before repeats are summed.
 const UNSUMMED_BYTES: u64 = 1 << 20;
 /// The sums are written out when there are this many, and at this interval.
 const MAX_TALLIES: usize = 1000;
@@ -39,8 +39,8 @@ pub struct Log {
     max_bytes: u64,
     keeps_reserve: bool,
     is_disk_full: bool,
-    denial_bytes: BTreeMap<&'static str, u64>,
-    /// By kind and JSON text, denials and how many of them are yet to be written.
+    unsummed_bytes: BTreeMap<&'static str, u64>,
+    /// By kind and JSON text, repeated events and how many of them are yet to be written.
     tallies: BTreeMap<(&'static str, String), (Value, u64)>,
     tallied_since: Instant,
     dropped: BTreeMap<&'static str, u64>,
@@ -64,13 +64,18 @@ impl Log {
             max_bytes,
             keeps_reserve: false,
             is_disk_full: false,
-            denial_bytes: BTreeMap::new(),
+            unsummed_bytes: BTreeMap::new(),
             tallies: BTreeMap::new(),
             tallied_since: Instant::now(),
             dropped: BTreeMap::new(),
         };
         log.write(first.kind(), first.fields())?;
         Ok(log)
+    }
+
+    /// The first segment.
+    pub fn path(&self) -> &std::path::Path {
+        &self.segments.first
     }
 
     /// For a sandbox that holds work which its end would lose, or which must be settled at its end.
@@ -105,8 +110,8 @@ impl Log {
 
     pub fn record(&mut self, event: &Event) -> Result<()> {
         let (kind, fields) = (event.kind(), event.fields());
-        if event.is_denial() {
-            return self.record_denial(kind, fields);
+        if event.may_be_summed() {
+            return self.record_or_sum(kind, fields);
         }
         if self.bytes >= self.max_bytes.saturating_add(OVERRUN_BYTES) {
             *self.dropped.entry(kind).or_default() += 1;
@@ -115,11 +120,11 @@ impl Log {
         self.write(kind, fields).map(drop)
     }
 
-    fn record_denial(&mut self, kind: &'static str, fields: Value) -> Result<()> {
+    fn record_or_sum(&mut self, kind: &'static str, fields: Value) -> Result<()> {
         let has_room = self.shortage().is_none();
-        if has_room && self.denial_bytes.get(kind).is_none_or(|bytes| *bytes < UNSUMMED_BYTES) {
+        if has_room && self.unsummed_bytes.get(kind).is_none_or(|bytes| *bytes < UNSUMMED_BYTES) {
             let written = self.write(kind, fields)?;
-            *self.denial_bytes.entry(kind).or_default() += written;
+            *self.unsummed_bytes.entry(kind).or_default() += written;
             return Ok(());
         }
         let key = (kind, fields.to_string());
@@ -199,7 +204,7 @@ mod tests {
 
     fn start() -> Event {
         let (name, command, workspace, image, emulated, snapshot, warm) = Default::default();
-        let (policy, layers, sees, webhook) = Default::default();
+        let (tenant, policy, layers, sees, webhook) = Default::default();
         Event::SandboxStart {
             name,
             command,
@@ -208,6 +213,7 @@ mod tests {
             emulated,
             snapshot,
             warm,
+            tenant,
             policy,
             layers,
             sees,

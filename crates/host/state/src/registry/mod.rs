@@ -21,7 +21,7 @@ use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 pub use self::claim::Claim;
-pub use self::record::Record;
+pub use self::record::{End, EndAction, Record};
 pub use self::remove::{remove_tree, remove_unused};
 use crate::directory::State;
 use crate::state_directory;
@@ -52,7 +52,7 @@ pub fn check_name(text: &str) -> std::result::Result<String, &'static str> {
     }
 }
 
-fn is_id(text: &str) -> bool {
+pub fn is_id(text: &str) -> bool {
     text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 

@@ -51,6 +51,26 @@ pub struct Record {
     pub protocol: u32,
     /// As in the log, unless it was killed.
     pub ended: Option<String>,
+    /// The end that its server has set, within `expires`. It has none until the server has taken it on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end: Option<End>,
+    /// The first segment of its latest log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log: Option<OsString>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct End {
+    pub at: SystemTime,
+    pub action: EndAction,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EndAction {
+    TimeOut,
+    Pause,
+    PauseFilesOnly,
 }
 
 fn first_protocol() -> u32 {
@@ -60,8 +80,14 @@ fn first_protocol() -> u32 {
 impl Record {
     pub const VERSION: u32 = 1;
 
+    pub fn times_out_at(&self) -> SystemTime {
+        self.end
+            .filter(|end| end.action == EndAction::TimeOut)
+            .map_or(self.expires, |end| end.at.min(self.expires))
+    }
+
     pub fn time_left(&self) -> std::time::Duration {
-        self.expires.duration_since(SystemTime::now()).unwrap_or_default()
+        self.times_out_at().duration_since(SystemTime::now()).unwrap_or_default()
     }
 
     /// What the user calls it.

@@ -20,11 +20,13 @@ use self::sparse::{Sum, scan};
 use crate::registry::{Folder, check_name, remove_unused};
 
 const VERSION: u32 = 1;
-const MANIFEST: &str = "manifest.json";
+pub const MANIFEST: &str = "manifest.json";
+/// What the name of a paused sandbox's snapshot starts with.
+pub const PAUSED: &str = "paused";
 /// The part with the sandbox's files: an archive, or a microVM's disk. The others make up its memory.
 pub const FILES: &str = "files";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
     version: u32,
     pub created: SystemTime,
@@ -34,6 +36,11 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    pub fn drop_memory(&mut self) {
+        self.engine = None;
+        self.parts.retain(|name, _| name == FILES);
+    }
+
     pub fn read(directory: &Path) -> std::result::Result<Self, String> {
         let text = fs::read(directory.join(MANIFEST))
             .map_err(|error| format!("its manifest cannot be read ({error})"))?;
@@ -69,7 +76,11 @@ pub struct Restoring {
     _lock: File,
 }
 
-const FOR_FILES: &str = "pass --files-only to get its files without its processes";
+fn without_memory(failure: Failure) -> Failure {
+    failure
+        .of_kind(cofferdam_wire::ErrorKind::MemoryUnusable)
+        .remedy("pass --files-only to get its files without its processes")
+}
 
 impl Restoring {
     pub fn open(folder: &Folder, name: &str, depth: Depth) -> Result<Self> {
@@ -93,7 +104,8 @@ impl Restoring {
             manifest.parts.keys().filter(|part| *part != FILES && depth == Depth::Whole).map(String::as_str);
         if let Some(part) = [FILES].into_iter().chain(wanted).find(|part| !is_whole(part)) {
             let cause = format!("it is corrupt: its part `{part}` does not match its checksum");
-            return Err(Failure::new(step, cause).remedy(if part == FILES { salvage } else { FOR_FILES }));
+            let failure = Failure::new(step, cause);
+            return Err(if part == FILES { failure.remedy(salvage) } else { without_memory(failure) });
         }
         (restoring.engine, restoring.parts) =
             (manifest.engine.filter(|_| depth == Depth::Whole), manifest.parts.into_keys().collect());
@@ -112,15 +124,19 @@ impl Restoring {
             .unwrap_or(0)
     }
 
+    /// An engine is a list of what the memory depends on, which a later release may make longer.
     pub fn check_engine(&self, present: &str) -> Result<()> {
-        match self.engine.as_ref().filter(|saved| *saved != present) {
+        let fits = |saved: &str| {
+            present.strip_prefix(saved).is_some_and(|more| more.is_empty() || more.starts_with(';'))
+        };
+        match self.engine.as_ref().filter(|saved| !fits(saved)) {
             None => Ok(()),
             Some(saved) => {
                 let cause = format!(
                     "it is incompatible: it was made by {}, and this is {present}",
                     cofferdam_policy::printable(saved.as_bytes(), 200)
                 );
-                Err(Failure::new("restore the snapshot's memory", cause).remedy(FOR_FILES))
+                Err(without_memory(Failure::new("restore the snapshot's memory", cause)))
             }
         }
     }
@@ -208,6 +224,11 @@ pub fn list(folder: &Folder) -> Vec<Listed> {
         fs::read_dir(folder.snapshots()).into_iter().flatten().flatten().filter_map(describe).collect();
     all.sort_by_key(|snapshot| snapshot.created);
     all
+}
+
+/// The snapshots that pauses have made, oldest first.
+pub fn list_paused(folder: &Folder) -> Vec<Listed> {
+    list(folder).into_iter().filter(|listed| listed.name.starts_with(PAUSED)).collect()
 }
 
 /// Sandboxes that were restored from it go on: their memory stays mapped.

@@ -4,6 +4,7 @@ mod copy;
 mod end;
 mod job;
 mod review;
+mod served;
 mod snapshots;
 
 use std::ffi::{OsStr, OsString};
@@ -20,6 +21,7 @@ use cofferdam_state::{State, registry};
 use cofferdam_wire::{Channel, ChannelError, ErrorKind, Failure, Result, Step};
 pub use job::{Finished, Output};
 use serde_json::{Value, json};
+pub use snapshots::can_share_memory;
 
 pub use crate::protocol::{Answer, Exec};
 use crate::protocol::{ControlRequest, ControlResponse, StartRequest};
@@ -237,12 +239,18 @@ impl Handle {
         Some(Failure::new(step, cause).of_kind(ErrorKind::Stopped).remedy(remedies.join("; ")))
     }
 
+    /// A sandbox that was found with an older release's warden may have been started again since.
+    fn understands(&self, order: &ControlRequest) -> bool {
+        order.since() <= self.record.protocol
+            || self.folder.read().is_ok_and(|now| order.since() <= now.protocol)
+    }
+
     fn ask_on(
         &self,
         line: &ControlChannel,
         order: &ControlRequest,
     ) -> Result<(ControlResponse, Vec<std::os::fd::OwnedFd>)> {
-        if order.since() > self.record.protocol {
+        if !self.understands(order) {
             let title = self.title();
             return Err(Failure::new(
                 format_args!("ask that of {title}"),
@@ -260,6 +268,7 @@ impl Handle {
                     order,
                     ControlRequest::Stop
                         | ControlRequest::TimeOut
+                        | ControlRequest::Suspend(_)
                         | ControlRequest::Exec(..)
                         | ControlRequest::ExecWithPipes(..)
                 ) =>
@@ -293,10 +302,10 @@ impl Handle {
 
     /// The same, with `questions` and `recent` events. For a few seconds the sandbox then takes it that someone can answer.
     pub fn watch(&self) -> Result<Value> {
-        self.describe(if ControlRequest::Watch.since() > self.record.protocol {
-            &ControlRequest::Inspect
-        } else {
+        self.describe(if self.understands(&ControlRequest::Watch) {
             &ControlRequest::Watch
+        } else {
+            &ControlRequest::Inspect
         })
     }
 
@@ -311,6 +320,7 @@ impl Handle {
         let mut facts = json!({
             "id": record.id,
             "name": record.name,
+            "tenant": record.tenant,
             "state": if is_alive { "busy" } else { "stopped" },
             "ended": (!is_alive).then(|| record.ended.as_deref().unwrap_or("killed")),
             "isolation": policy.isolation,
@@ -319,7 +329,7 @@ impl Handle {
             "workspace_mode": policy.workspace.mode,
             "parent": record.parent,
             "created": time(record.created),
-            "expires": is_alive.then(|| time(record.expires)),
+            "expires": is_alive.then(|| time(record.times_out_at())),
             "snapshots": self.snapshots().into_iter().map(|snapshot| snapshot.name).collect::<Vec<_>>(),
             "policy": policy,
         });

@@ -123,13 +123,19 @@ impl Handle {
     }
 
     fn depth_under(&self, policy: &Policy, depth: Depth) -> Result<Depth> {
-        let mut own = self.record.policy.clone();
+        let own = &self.record.policy;
         if own.isolation != policy.isolation {
             return Err(Failure::new("restore the snapshot", "it is of another tier")
                 .remedy(format!("use --isolation {}", own.isolation)));
         }
-        (own.network.allow, own.network.deny) = (policy.network.allow.clone(), policy.network.deny.clone());
-        own.limits.log = policy.limits.log;
-        Ok(if own == *policy || depth != Depth::Whole { depth } else { Depth::FilesOnly })
+        Ok(if depth != Depth::Whole || can_share_memory(own, policy) { depth } else { Depth::FilesOnly })
     }
+}
+
+/// Whether processes that ran under one policy may go on under the other.
+pub fn can_share_memory(earlier: &Policy, later: &Policy) -> bool {
+    let mut earlier = earlier.clone();
+    (earlier.network.allow, earlier.network.deny) = (later.network.allow.clone(), later.network.deny.clone());
+    earlier.limits.log = later.limits.log;
+    earlier == *later
 }

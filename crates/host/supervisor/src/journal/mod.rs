@@ -193,6 +193,10 @@ impl Journal {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    pub fn log_path(&self) -> &Path {
+        self.log.path()
+    }
+
     pub fn log_shortage(&self) -> Option<Shortage> {
         self.log.shortage()
     }

@@ -32,7 +32,7 @@ pub(crate) fn claim(blueprint: &mut Blueprint, source: Option<RestoreSource>) ->
             return Err(Failure::new("restore the sandbox", cause).remedy(remedy));
         }
         Some(RestoreSource { claim: Some(mut claim), origin, .. }) => {
-            (claim.record.expires, claim.record.ended) = (record.expires, None);
+            (claim.record.expires, claim.record.ended, claim.record.end) = (record.expires, None, None);
             claim.record.repository = claim.record.repository.take().or(record.repository);
             (claim.record.protocol, blueprint.origin) = (protocol::VERSION, origin);
             claim
@@ -93,6 +93,8 @@ pub(crate) fn describe(blueprint: &Blueprint) -> Result<Record> {
         pid: std::process::id(),
         protocol: protocol::VERSION,
         ended: None,
+        end: None,
+        log: None,
     })
 }
 

@@ -198,10 +198,11 @@ impl Launch {
         let signals = supervise::watch_signals().step("watch signals")?;
         let sensors = Sensors::take_from(&mut guest.jail, &self.blueprint.decoys, feed)?;
         let mut journal = self.open_journal(Some((&guest, coverage)), copy)?;
-        if let Some(claim) = &mut self.claim
-            && let Some(old_layer) = claim.adopt_layer(self.blueprint.layer.as_deref())?
-        {
-            remove_unused(&old_layer);
+        if let Some(claim) = &mut self.claim {
+            claim.record.log = Some(journal.log_path().into());
+            if let Some(old_layer) = claim.adopt_layer(self.blueprint.layer.as_deref())? {
+                remove_unused(&old_layer);
+            }
         }
         for recovered in self.recovered.drain(..) {
             let Ok((report, kept)) = recovered.map_err(|failure| journal.warn(failure.to_string())) else {
@@ -277,8 +278,11 @@ impl Launch {
         lines.iter().fold(failure, |failure, line| failure.detail(&format!("\ncofferdam: {line}")))
     }
 
-    /// Upkeep of the state directory, which should not delay a start. A server prunes its tenants' logs itself.
+    /// Upkeep of the state directory, which should not delay a start. A server does its own.
     pub fn do_chores(&self, journal: &mut Journal) {
+        if self.blueprint.spec.is_served {
+            return;
+        }
         if self.blueprint.spec.tenant.is_none()
             && let Err(failure) = self.store.prune_if_due()
         {

@@ -36,6 +36,7 @@ pub(super) fn build(
         emulated: spec.emulate.then_some(true),
         snapshot: origin.snapshot().map(|snapshot| snapshot.title.clone()),
         warm: guest.and_then(|guest| guest.is_warm.then_some(true)),
+        tenant: spec.tenant.clone(),
         policy: Box::new(policy),
         layers: json!(guest.map(|guest| guest.jail.layers())),
         sees: json!(coverage),

@@ -58,7 +58,7 @@ impl Warden {
         Ok(json!({
             "state": self.phase.name(),
             "task": self.task,
-            "expires": until(self.claim.record.expires),
+            "expires": until(self.claim.record.times_out_at()),
             "pid": std::process::id(),
             "warm": guest.is_warm,
             "layers": observe(&guest.jail),

@@ -13,6 +13,7 @@ mod lifecycle;
 mod questions;
 mod requests;
 mod run;
+mod served;
 mod snapshots;
 mod transitions;
 
@@ -100,6 +101,8 @@ impl Warden {
                         self.supervisor.is_alive() && self.supervisor.journal.verdict() <= Action::Freeze;
                     if let Some(queued) = self.queue.pop_front_if(|_| may_serve) {
                         self.serve_queued(launch, queued);
+                    } else if may_serve {
+                        self.pause_if_due(launch)?;
                     }
                 }
             }

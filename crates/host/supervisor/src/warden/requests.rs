@@ -43,6 +43,8 @@ impl Warden {
             Some(Asked::Discard) => Ok(None),
             _ if self.phase.is_ending() => return self.queue.push_back((client, request)),
             Some(Asked::Extend(by)) => self.extend(by).map(|end| Some(ControlResponse::Expires(end))),
+            Some(Asked::Record(access)) => self.supervisor.journal.record_order(access.into()).map(silent),
+            Some(Asked::SetEnd(end)) => self.set_end(end).map(silent),
             Some(Asked::SetLists(lists)) => self.set_lists(&lists).map(silent),
             Some(Asked::Grant(rule, time)) => self.grant(&rule, time).map(done),
             Some(Asked::Answer(id, answer)) => self.answer(id, answer, "watch").map(silent),
@@ -100,13 +102,16 @@ impl Warden {
             Asked::Snapshot(name, depth) => {
                 Ok(Some(ControlResponse::Text(self.snapshot(launch, client, name, depth)?)))
             }
+            Asked::Suspend(depth) => {
+                self.suspend(launch, depth).map(|()| (!self.phase.is_ending()).then(|| silent(())).flatten())
+            }
             Asked::Rollback(name, depth) => self.roll_back(launch, &name, depth, "asked").map(silent),
             _ => Err(Failure::new("use the sandbox", "that request cannot be made for its workload")),
         }
     }
 
     /// The keeper takes its requests in order, so its answer shows that a freeze or a thaw is done.
-    fn await_keeper(&self) -> Result<()> {
+    pub(super) fn await_keeper(&self) -> Result<()> {
         self.supervisor.guest.jail.measure().map(drop)
     }
 

@@ -25,7 +25,16 @@ const PARKING: Duration = Duration::from_mins(2);
 const MAX_ROLLBACKS: usize = 3;
 const ROLLBACK_WINDOW: Duration = Duration::from_mins(10);
 
+/// What becomes of a guest once it has been saved.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Afterwards {
+    Wake,
+    /// It is about to be ended, so that the snapshot has all that it ever told anyone.
+    StayParked,
+}
+
 impl Warden {
+    /// One that is given no name lasts as long as the client's connection.
     pub(super) fn snapshot(
         &mut self,
         launch: &Launch,
@@ -33,44 +42,77 @@ impl Warden {
         name: Option<String>,
         depth: Depth,
     ) -> Result<String> {
-        let (step, parent) =
-            (if name.is_some() { "take a snapshot" } else { "fork" }, self.claim.folder.snapshots());
-        launch.blueprint.check_snapshots().step(step)?;
-        if name
-            .as_deref()
-            .map(check_name)
-            .transpose()
-            .step(step)?
-            .is_some_and(|name| parent.join(name).exists())
-        {
+        if let Some(name) = name {
+            return self.keep_snapshot(launch, &name, depth, Afterwards::Wake).map(|_| name);
+        }
+        let (mut draft, engine) = self.draft(launch, depth, Afterwards::Wake, "fork")?;
+        let (name, memory) =
+            (draft.path.file_name().unwrap_or_default().to_string_lossy().into(), engine.is_some());
+        draft.seal(engine, false)?;
+        self.supervisor.journal.record(LogEvent::SandboxFork { memory });
+        self.clients.hold(client, draft);
+        Ok(name)
+    }
+
+    /// Returns whether it has the memory. After an error the guest is awake.
+    pub(super) fn keep_snapshot(
+        &mut self,
+        launch: &Launch,
+        name: &str,
+        depth: Depth,
+        afterwards: Afterwards,
+    ) -> Result<bool> {
+        let step = "take a snapshot";
+        if self.claim.folder.snapshots().join(check_name(name).step(step)?).exists() {
             return Err(Failure::new(step, "one has that name already")
                 .of_kind(cofferdam_wire::ErrorKind::AlreadyExists)
                 .remedy("pick another, or remove it with `cofferdam snapshot rm`"));
         }
+        let (mut draft, engine) = self.draft(launch, depth, afterwards, step)?;
+        let memory = engine.is_some();
+        // A snapshot is no use without the record.
+        let kept = draft
+            .seal(engine, true)
+            .and_then(|()| self.claim.folder.write(&self.claim.record, true))
+            .and_then(|()| draft.publish(name));
+        if kept.is_err()
+            && afterwards == Afterwards::StayParked
+            && self.supervisor.guest.virtualizer.is_some()
+        {
+            self.busy_with("snapshot", |warden| Ok(warden.pass(&Request::Wake, &Event::Awake)?))?;
+        }
+        kept?;
+        self.supervisor.journal.record(LogEvent::SnapshotCreate { name: name.into(), memory });
+        Ok(memory)
+    }
+
+    /// Returns what can run its memory too, if it has any.
+    fn draft(
+        &mut self,
+        launch: &Launch,
+        depth: Depth,
+        afterwards: Afterwards,
+        step: &str,
+    ) -> Result<(Draft, Option<String>)> {
+        launch.blueprint.check_snapshots().step(step)?;
         let limits = self.claim.record.policy.effective_limits();
         let room = [limits.disk, limits.memory]
             .into_iter()
             .flatten()
             .map(|size| size.bytes())
             .fold(0, u64::saturating_add);
-        let mut draft = Draft::new(&parent, room.saturating_mul(2))?;
-        let engine = self.busy_with("snapshot", |warden| warden.save(&mut draft, depth, step))?;
-        let has_memory = engine.is_some();
-        draft.seal(engine, name.is_some())?;
-        let Some(name) = name else {
-            let name = draft.path.file_name().unwrap_or_default().to_string_lossy().into();
-            self.supervisor.journal.record(LogEvent::SandboxFork { memory: has_memory });
-            self.clients.hold(client, draft);
-            return Ok(name);
-        };
-        // A snapshot is no use without the record.
-        self.claim.folder.write(&self.claim.record, true)?;
-        draft.publish(&name)?;
-        self.supervisor.journal.record(LogEvent::SnapshotCreate { name: name.clone(), memory: has_memory });
-        Ok(name)
+        let mut draft = Draft::new(&self.claim.folder.snapshots(), room.saturating_mul(2))?;
+        let engine = self.busy_with("snapshot", |warden| warden.save(&mut draft, depth, afterwards, step))?;
+        Ok((draft, engine))
     }
 
-    fn save(&mut self, draft: &mut Draft, depth: Depth, step: &str) -> BootResult<Option<String>> {
+    fn save(
+        &mut self,
+        draft: &mut Draft,
+        depth: Depth,
+        afterwards: Afterwards,
+        step: &str,
+    ) -> BootResult<Option<String>> {
         let packer = self.supervisor.guest.jail.packer()?;
         if self.supervisor.guest.virtualizer.is_none() {
             self.supervisor.guest.jail.set_frozen(true);
@@ -87,6 +129,9 @@ impl Warden {
             None => Ok(None),
         });
         self.supervisor.guest.snapshotter = snapshotter;
+        if afterwards == Afterwards::StayParked && matches!(saved, Ok(Ok(_))) {
+            return saved?;
+        }
         let woken = self.pass(&Request::Wake, &Event::Awake);
         saved?.and_then(|engine| Ok(woken.map(|()| engine)?))
     }

@@ -5,10 +5,11 @@ mod machine;
 mod needs;
 pub(crate) mod recover;
 mod vmm;
-mod warm;
+pub(crate) mod warm;
 
 use std::fs::File;
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use cofferdam_blueprint::{Blueprint, Capabilities, Guards, Origin, OwnBinary, Owning, Spec, entries};
@@ -100,9 +101,6 @@ struct Prepared {
 fn prepare(blueprint: &Blueprint, guards: &Guards, will_run: bool) -> Result<Prepared> {
     let (spec, amounts) = (&blueprint.spec, Amounts::of(&blueprint.spec));
     let monitor = Monitor::choose(spec, &blueprint.view.untrusted, machine_bytes(amounts.memory) >> 20)?;
-    if let Some(snapshot) = blueprint.origin.memory() {
-        snapshot.check_engine(&monitor.engine()?)?;
-    }
     // The guest puts a layer of its own over the image, and over each share that is under review.
     let in_guest = |Entry { path, kind }| match kind {
         Kind::Image(_) => None,
@@ -114,6 +112,9 @@ fn prepare(blueprint: &Blueprint, guards: &Guards, will_run: bool) -> Result<Pre
     let inside: Vec<_> = entries(blueprint).into_iter().filter_map(in_guest).collect();
 
     let (staging, image_disk) = (Staging::new()?, disks::image_disk(blueprint)?);
+    if let Some(snapshot) = blueprint.origin.memory() {
+        snapshot.check_engine(&engine(&monitor, &image_disk)?)?;
+    }
     let work_disk = blueprint.layer.as_ref().unwrap_or(&staging.path).join(cofferdam_state::registry::DISK);
     match &blueprint.origin {
         Origin::Fresh => disks::work_disk(
@@ -152,6 +153,17 @@ fn prepare(blueprint: &Blueprint, guards: &Guards, will_run: bool) -> Result<Pre
         saves_in,
     };
     Ok(Prepared { machine, inside, staging, mirror })
+}
+
+/// A guest's memory has the image's disk mounted, and two disks of one image are laid out differently.
+fn engine(monitor: &Monitor, image_disk: &std::path::Path) -> Result<String> {
+    /// Where ext4's superblock has the filesystem's UUID, which `mke2fs` makes at random.
+    const UUID_OFFSET: u64 = 1024 + 0x68;
+    let mut uuid = [0; 16];
+    File::open(image_disk)
+        .and_then(|disk| disk.read_exact_at(&mut uuid, UUID_OFFSET))
+        .step("read the image's disk")?;
+    Ok(format!("{}; on the image's disk {}", monitor.engine()?, cofferdam_wire::hex(&uuid[..8])))
 }
 
 fn kernel() -> Result<Kernel> {
@@ -215,7 +227,8 @@ impl Tier for Microvm {
         let (init, shim) = shim::start(blueprint, &jail, inside, link)?;
         let virtualizer =
             Virtualizer { shim, console, name: machine::NAME, own_breach: machine.monitor.own_breach() };
-        let engine = machine.saves_in.as_ref().map(|_| machine.monitor.engine()).transpose()?;
+        let engine =
+            machine.saves_in.as_ref().map(|_| engine(&machine.monitor, &machine.image_disk)).transpose()?;
         let snapshotter =
             engine.map(|engine| Box::new(Live { machine, control, engine }) as Box<dyn Snapshotter>);
         Ok(Guest {

@@ -78,14 +78,49 @@ fn sound_since(path: &Path) -> Option<SystemTime> {
 
 fn key(Machine { monitor, spec, mirror_disk, .. }: &Machine, kernel: &Kernel) -> Result<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let mut text =
-        format!("{boot} {} {:?}", monitor.shape(), (&spec.tenant, spec.policy.nested, mirror_disk.is_some()));
+    let mut text = format!("{boot} {} {:?}", monitor.shape(), (spec.policy.nested, mirror_disk.is_some()));
     for path in [&Program::own()?.path, &monitor.program.path, &kernel.image, &kernel.initramfs] {
         let file = path.metadata().step(format_args!("find {}", path.display()))?;
         text +=
             &format!(" {} {} {} {}.{}", file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec());
     }
-    Ok(cofferdam_state::digest(text.as_bytes(), 12))
+    Ok(prefix(spec.tenant.as_deref()) + &cofferdam_state::digest(text.as_bytes(), 12))
+}
+
+/// What the names of a tenant's cached boots start with. No two tenants share one.
+fn prefix(tenant: Option<&str>) -> String {
+    cofferdam_state::digest(tenant.unwrap_or_default().as_bytes(), 12) + "-"
+}
+
+pub struct CachedBoot {
+    pub created: SystemTime,
+    /// On the disk.
+    pub bytes: u64,
+}
+
+fn entries() -> Result<impl Iterator<Item = fs::DirEntry>> {
+    Ok(fs::read_dir(state_directory("warm")?).step("list the cached boots")?.flatten())
+}
+
+/// The cached boots that a start could use.
+pub fn cached_boots() -> Result<Vec<CachedBoot>> {
+    let describe = |entry: fs::DirEntry| {
+        let parts = PARTS.iter().flat_map(|part| fs::metadata(entry.path().join(part)));
+        Some(CachedBoot {
+            created: sound_since(&entry.path())?,
+            bytes: parts.map(|part| part.blocks() * 512).sum(),
+        })
+    };
+    Ok(entries()?.filter_map(describe).collect())
+}
+
+/// None of the tenant's sandboxes may be starting.
+pub fn remove_cached_boots(tenant: &str) -> Result<()> {
+    let prefix = prefix(Some(tenant));
+    for entry in entries()?.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix)) {
+        cofferdam_state::registry::remove_tree(&entry.path()).step("remove a cached boot")?;
+    }
+    Ok(())
 }
 
 fn prune(parent: &Path) {

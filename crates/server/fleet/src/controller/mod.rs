@@ -2,13 +2,14 @@
 
 mod guards;
 mod plan;
+mod successors;
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use cofferdam_api::{RepeatedError, lock, tell};
-use cofferdam_frontend::listen::stop_signal;
+use cofferdam_api::{RepeatedError, lock, log};
+use cofferdam_frontend::listen::{reload_signal, stop_signal};
 use cofferdam_wire::{Result, Step as _, random_hex};
 use kube::ResourceExt;
 use kube::api::Patch;
@@ -18,7 +19,9 @@ use serde_json::json;
 use self::guards::Guards;
 use self::plan::Step;
 pub use self::plan::{Action, Rules};
+use self::successors::Change;
 use super::cluster::{Cluster, Kind, ask};
+use super::copies::{Copies, SavedCopy};
 use super::objects::{Machine, ORDER, REPLACE, ROTATION, tag_of};
 use super::view::View;
 
@@ -30,30 +33,42 @@ pub struct ControllerSettings {
     pub guard_image: String,
     /// Of the leader's Lease. At least four seconds.
     pub lease_time: Duration,
+    /// The nodes keep what is saved in an object store.
+    pub has_store: bool,
 }
 
 /// Runs until SIGTERM or SIGINT.
-pub fn controller(ControllerSettings { rules, guard_image, lease_time }: ControllerSettings) -> Result<()> {
+pub fn controller(
+    ControllerSettings { rules, guard_image, lease_time, has_store }: ControllerSettings,
+) -> Result<()> {
     cofferdam_frontend::block_on(async {
         let cluster = Cluster::connect().await?;
         let (view, guards) = (View::follow(&cluster).await?, Guards::follow(&cluster, guard_image).await?);
+        let (copies, _unheeded) = (Copies::default(), reload_signal()?);
+        if has_store {
+            copies.follow(&cluster).await?;
+        }
         let name = format!("{}-{}", rustix::system::uname().nodename().to_string_lossy(), random_hex(4)?);
         let seconds = lease_time.as_secs().max(4);
         let election = LeaseManagerBuilder::new(cluster.0.clone(), "controller")
             .with_namespace(cluster.0.default_namespace())
             .with_parameters(kube_lease_manager::LeaseParams::new(&name, seconds, seconds - seconds / 4));
         let (is_leader, election) = election.build().await.step("stand for election")?.watch().await;
-        tell(format_args!("standing for election as {name}"));
+        log::info("election", format_args!("standing for election as {name}"), json!({}));
         let rule = async {
-            let (mut was_leader, mut spared, mut complaints) =
-                (false, BTreeSet::new(), <[RepeatedError; 2]>::default());
+            let (mut was_leader, mut spared, mut stranded, mut complaints) =
+                (false, BTreeSet::new(), BTreeSet::new(), <[RepeatedError; 3]>::default());
             loop {
                 let leads = *is_leader.borrow();
                 if std::mem::replace(&mut was_leader, leads) != leads {
-                    tell(if leads { "leading" } else { "no longer leading" });
+                    log::info("election", if leads { "leading" } else { "no longer leading" }, json!({}));
                 }
                 if leads {
-                    complaints[0].of(rotate(&cluster, &view, &rules, &mut spared).await);
+                    // A tainted Node is not given up until all that it had is marked, since only it says that it was.
+                    let is_marked =
+                        complaints[2].of(place_copies(&cluster, &view, &copies, &mut stranded).await);
+                    complaints[0]
+                        .of(rotate(&cluster, &view, &rules, &mut spared, is_marked == Some(true)).await);
                     complaints[1].of(guards.mend(&view).await);
                 }
                 tokio::time::sleep(TICK).await;
@@ -71,17 +86,64 @@ pub fn controller(ControllerSettings { rules, guard_image, lease_time }: Control
     })
 }
 
+/// Takes a few steps at a time, the distrust first. Returns whether no distrust is left to mark.
+async fn place_copies(
+    cluster: &Cluster,
+    view: &Mutex<View>,
+    copies: &Copies,
+    stranded: &mut BTreeSet<String>,
+) -> Result<bool> {
+    let (view, now) = (lock(view).clone(), SystemTime::now());
+    let tainted = successors::tainted(&view);
+    let plan = |id: &str, copy: &SavedCopy| successors::plan(id, copy, &view, &tainted, now);
+    let due = copies.matching(|id, copy| plan(id, copy).is_some());
+    let (stuck, mut changes): (Vec<_>, Vec<_>) = due
+        .into_iter()
+        .filter_map(|(id, copy)| Some((plan(&id, &copy)?, id, copy)))
+        .partition(|(change, ..)| *change == Change::Strand);
+    let earlier = std::mem::replace(stranded, stuck.iter().map(|(_, id, _)| id.clone()).collect());
+    for (_, id, copy) in stuck.iter().filter(|(_, id, _)| !earlier.contains(id)) {
+        let message = format_args!(
+            "{id} waits in the object store: no serving node has its tier, its template and its image"
+        );
+        log::warn(
+            "stranded",
+            message,
+            json!({ "tenant": copy.tenant, "template": copy.template, "image": copy.image }),
+        );
+    }
+    changes.sort_by_key(|(change, ..)| *change != Change::Distrust);
+    let (is_marked, mut result) =
+        (changes.first().is_none_or(|(change, ..)| *change != Change::Distrust), Ok(()));
+    for (change, id, copy) in changes.into_iter().take(100) {
+        result = result.and(match change {
+            Change::Distrust => {
+                let message = format_args!("{id} has been on a tainted host, and is not started again");
+                log::warn("distrust", message, json!({ "tenant": copy.tenant }));
+                SavedCopy { distrusted: true, successor: None, ..copy }.write(cluster, &id).await
+            }
+            Change::Assign(successor) => SavedCopy { successor, ..copy }.write(cluster, &id).await,
+            Change::Delete => copy.delete(cluster, &id).await,
+            Change::Strand => Ok(()),
+        });
+    }
+    result.map(|()| is_marked)
+}
+
 async fn rotate(
     cluster: &Cluster,
     view: &Mutex<View>,
     rules: &Rules,
     spared: &mut BTreeSet<String>,
+    may_replace: bool,
 ) -> Result<()> {
     let (last, steps): (Vec<_>, Vec<_>) =
         rules.plan(&lock(view), SystemTime::now()).into_iter().partition(|(_, step)| *step == Step::Spare);
     let earlier = std::mem::replace(spared, last.into_iter().map(|(name, _)| name).collect());
     for name in spared.difference(&earlier) {
-        tell(format_args!("{name} is due, but serves on: no other node of its tier and tenant is serving"));
+        let message =
+            format_args!("{name} is due, but serves on: no other node of its tier and tenant is serving");
+        log::warn("rotation", message, json!({ "node": name }));
     }
     if steps.is_empty() {
         return Ok(());
@@ -101,6 +163,7 @@ async fn rotate(
                 }),
                 format!("is cordoned, as {reason}; its sandboxes have until {}", order.deadline),
             ),
+            Step::Replace if !may_replace => continue,
             Step::Replace => {
                 (json!({ "metadata": { "labels": { REPLACE: "true" } } }), "is ready to be replaced".into())
             }
@@ -121,7 +184,9 @@ async fn rotate(
             json!(fresh.node(&tag_of(&name)).map(|node| &node.machine.version));
         let patched =
             ask(format!("rotate {name}"), api.patch(&name, &Default::default(), &Patch::Merge(patch))).await;
-        result = result.and(patched.map(|_| tell(format_args!("{name} {told}"))));
+        result = result.and(
+            patched.map(|_| log::info("rotation", format_args!("{name} {told}"), json!({ "node": name }))),
+        );
     }
     result
 }

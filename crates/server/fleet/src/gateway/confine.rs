@@ -25,18 +25,19 @@ const SYSTEM: [&str; 13] = [
     "/sys/fs/cgroup",
 ];
 
-/// Reads the cluster's settings, and then leaves this process only the files that its client reads again. Call it before
-/// any thread starts.
-pub(super) fn confine() -> Result<Config> {
+/// Reads the cluster's settings, and then leaves this process only the files that its client reads again, and the
+/// `certificates` that a reload does. Call it before any thread starts.
+pub(super) fn confine(certificates: &[&Path]) -> Result<Config> {
     let runtime = tokio::runtime::Builder::new_current_thread().build().step("confine the gateway")?;
     let config = { runtime }.block_on(Cluster::find())?;
     let own = &config.auth_info;
     let named =
         [&own.token_file, &own.client_certificate, &own.client_key].into_iter().flatten().map(Path::new);
-    let named = named.chain(config.root_cert_file.as_deref()).map(|file| {
-        // Kubernetes replaces the files in a volume of its own, so a rule for one of them would lapse.
-        file.parent().filter(|volume| volume.join("..data").exists()).unwrap_or(file)
-    });
+    let named =
+        named.chain(config.root_cert_file.as_deref()).chain(certificates.iter().copied()).map(|file| {
+            // Kubernetes replaces the files in a volume of its own, so a rule for one of them would lapse.
+            file.parent().filter(|volume| volume.join("..data").exists()).unwrap_or(file)
+        });
     let mut readable: Vec<PathBuf> = named.chain(SYSTEM.map(Path::new)).map(Into::into).collect();
     for paths in ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(std::env::var_os) {
         readable.extend(std::env::split_paths(&paths));

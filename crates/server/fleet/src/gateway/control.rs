@@ -1,5 +1,6 @@
 //! Where each request to the control plane goes.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -7,6 +8,7 @@ use bytes::Bytes;
 use cofferdam_api::protocol::Caller;
 use cofferdam_api::{BASE, Forks, Tenant, Usage, lock, no_template};
 use cofferdam_frontend::gateways::Vouched;
+use cofferdam_frontend::observe::{Route, Trace};
 use cofferdam_frontend::reply::{Answer, Refusal, Reply};
 use cofferdam_frontend::{reply, route};
 use hyper::{Method, Response, Uri};
@@ -15,13 +17,14 @@ use serde_json::{Value, json};
 use super::Gateway;
 use super::admission::Pass;
 use super::link::{Question, Target, path_of, remove_ours, unanswered};
-use super::place::{Wanted, has_template};
+use super::place::Wanted;
 use crate::view::View;
 
 const MAX_TRIES: usize = 6;
 /// A request may wait for its turn, for a boot, and for a ready command.
 const PATIENCE: Duration = Duration::from_mins(6);
 
+#[derive(Clone)]
 pub(super) struct ControlCall {
     pub tenant: String,
     /// The hash of the caller's key.
@@ -31,6 +34,8 @@ pub(super) struct ControlCall {
     pub method: Method,
     pub uri: Uri,
     pub body: Bytes,
+    pub idempotency_key: Option<String>,
+    pub trace: Arc<Trace>,
 }
 
 impl ControlCall {
@@ -43,7 +48,8 @@ impl ControlCall {
     }
 }
 
-fn pass_back(mut answer: Response<Bytes>) -> Reply {
+fn pass_back(call: &ControlCall, mut answer: Response<Bytes>) -> Reply {
+    call.trace.note(answer.status().as_u16(), answer.body());
     remove_ours(answer.headers_mut());
     answer.headers_mut().remove(hyper::header::CONNECTION);
     answer.map(reply::whole)
@@ -62,7 +68,7 @@ impl Gateway {
         let (is_own, path) = route::unversioned(&parts);
         match (call.method.as_str(), path) {
             ("POST", ["sandboxes"]) if !is_own => self.create(call).await,
-            ("GET", ["sandboxes" | "snapshots"]) if !is_own => self.list(call).await,
+            ("GET", ["sandboxes" | "snapshots" | "templates"]) if !is_own => self.list(call).await,
             ("POST", ["templates"]) if !is_own => {
                 self.try_nodes(call, |view, tried| self.wanted(call).for_build(view, tried)).await
             }
@@ -72,12 +78,28 @@ impl Gateway {
                 }
                 self.send(call, self.find_template(call, name).await?.pop(), no_template(name)).await
             }
-            ("DELETE", ["templates", name]) if !is_own && *name != "tags" => {
+            ("POST", ["templates", "tags"]) if !is_own => self.assign_tags(call).await,
+            ("DELETE", ["templates", name]) if !is_own => {
+                let named = call.field("name");
+                let name = if *name == "tags" { named.as_str().unwrap_or_default() } else { name };
                 let mut answer = Err(Refusal::missing("template"));
                 for node in self.find_template(call, name).await? {
-                    answer = Ok(self.send(call, Some(node), Refusal::missing("template")).await?);
+                    match self.send(call, Some(node), Refusal::missing("template")).await? {
+                        refused if !refused.status().is_success() => return Ok(refused),
+                        done => answer = Ok(done),
+                    }
                 }
                 answer
+            }
+            ("GET", ["templates", name] | ["templates", name, "tags" | "builds"]) if !is_own => {
+                // A template whose first build has not succeeded is known only where that ran.
+                let builder = || self.wanted(call).for_build(&lock(&self.view), &[]);
+                self.send(
+                    call,
+                    self.find_template(call, name).await?.pop().or_else(builder),
+                    no_template(name),
+                )
+                .await
             }
             ("GET" | "POST", ["templates", id, "files" | "builds", ..]) if !is_own => {
                 self.send(call, self.holder_of(id), Refusal::missing("build")).await
@@ -88,10 +110,38 @@ impl Gateway {
                     ("POST", ["connect" | "resume" | "snapshots"]) => Some(self.admit(call, 1).await?),
                     _ => None,
                 };
-                self.send(call, self.holder_of(id), Refusal::missing("sandbox")).await
+                let missing = self.absence_of(id, Some(&call.tenant), Refusal::missing("sandbox"));
+                self.send(call, self.holder_of(id), missing).await
             }
             _ => Err(Refusal::lacking()),
         }
+    }
+
+    /// The template's builds may be on several nodes, and the others must give the tags up.
+    async fn assign_tags(&self, call: &ControlCall) -> Answer {
+        let target = call.field("target");
+        let target = target.as_str().unwrap_or_default();
+        let (name, holder) =
+            (target.split(':').next().unwrap_or_default(), self.find_template(call, target).await?.pop());
+        let others = self.find_template(call, name).await?;
+        let answer = self.send(call, holder.clone(), no_template(target)).await?;
+        if !answer.status().is_success() {
+            return Ok(answer);
+        }
+        let removal = ControlCall {
+            method: Method::DELETE,
+            body: json!({ "name": name, "tags": call.field("tags") }).to_string().into(),
+            idempotency_key: None,
+            ..call.clone()
+        };
+        let is_other = |node: &Target| holder.as_ref().is_some_and(|holder| holder.tag != node.tag);
+        for node in others.into_iter().filter(is_other) {
+            let removed = self.send(&removal, Some(node), unanswered()).await?;
+            if !removed.status().is_success() {
+                return Ok(removed);
+            }
+        }
+        Ok(answer)
     }
 
     pub(super) fn wanted<'a>(&self, call: &'a ControlCall) -> Wanted<'a> {
@@ -101,7 +151,7 @@ impl Gateway {
 
     /// Whether it is one of the operator's templates.
     fn is_offered(&self, call: &ControlCall, template: &str) -> bool {
-        lock(&self.view).nodes().any(|node| self.wanted(call).suits(&node) && has_template(&node, template))
+        lock(&self.view).nodes().any(|node| self.wanted(call).suits(&node) && node.has_template(template))
     }
 
     /// For what may add as much as `count` sandboxes.
@@ -120,10 +170,14 @@ impl Gateway {
 
     async fn create(&self, call: &ControlCall) -> Answer {
         let (asked, wanted) = (call.field("templateID"), self.wanted(call));
-        let template = asked.as_str().unwrap_or(BASE);
+        let (template, _) = (asked.as_str().unwrap_or(BASE), call.trace.route.set(Route::Create));
         if self.is_offered(call, template) {
             let _pass = self.admit(call, 1).await?;
-            return self.try_nodes(call, |view, tried| wanted.for_sandbox(view, template, tried)).await;
+            let pick = |view: &View, tried: &[Target]| match &call.idempotency_key {
+                Some(key) => wanted.for_repeatable(view, template, key, tried),
+                None => wanted.for_sandbox(view, template, tried),
+            };
+            return self.try_nodes(call, pick).await;
         }
         if !lock(&self.view).nodes().any(|node| wanted.suits(&node)) {
             return Err(no_node(wanted));
@@ -132,7 +186,12 @@ impl Gateway {
         // The tenant's tier may have changed since it was made.
         let suits = |node: &Target| lock(&self.view).node(&node.tag).is_some_and(|node| wanted.suits(&node));
         let _pass = self.admit(call, 1).await?;
-        self.send(call, node.filter(suits), no_template(template)).await
+        self.send(
+            call,
+            node.filter(suits),
+            self.absence_of(template, Some(&call.tenant), no_template(template)),
+        )
+        .await
     }
 
     async fn relay(&self, call: &ControlCall, node: &Target) -> Answer<Option<Response<Bytes>>> {
@@ -142,6 +201,8 @@ impl Gateway {
             origin: call.origin.clone(),
             elsewhere,
             isolation: Some(self.wanted(call).isolation),
+            request: call.trace.id.clone(),
+            idempotency_key: call.idempotency_key.clone(),
         };
         let vouched = Vouched { tenant: call.tenant.clone(), caller };
         let (method, path, body) = (&call.method, path_of(&call.uri), call.body.clone());
@@ -150,7 +211,10 @@ impl Gateway {
 
     async fn send(&self, call: &ControlCall, node: Option<Target>, missing: Refusal) -> Answer {
         let Some(node) = node else { return Err(missing) };
-        self.relay(call, &node).await?.map(pass_back).ok_or_else(|| self.unreachable(&node, missing))
+        self.relay(call, &node)
+            .await?
+            .map(|answer| pass_back(call, answer))
+            .ok_or_else(|| self.unreachable(&node, missing))
     }
 
     /// Goes on to another node when the fault may be that node's alone.
@@ -167,14 +231,16 @@ impl Gateway {
             lock(&self.view).update(&node.tag, |entry| entry.pending = entry.pending.saturating_sub(1));
             match answer? {
                 Some(answer) if ![404, 500, 503].contains(&answer.status().as_u16()) => {
-                    return Ok(pass_back(answer));
+                    return Ok(pass_back(call, answer));
                 }
-                Some(answer) => last = Ok(pass_back(answer)),
+                Some(answer) => last = Ok(answer),
+                // It may have been done there, and the caller has asked that it be done only once.
+                None if call.idempotency_key.is_some() => return Err(unanswered()),
                 None => last = last.map_err(|_| unanswered()),
             }
             tried.push(node);
         }
-        last
+        last.map(|answer| pass_back(call, answer))
     }
 
     fn reserve(&self, pick: impl FnOnce(&View) -> Option<Target>) -> Option<Target> {

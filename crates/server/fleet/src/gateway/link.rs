@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use cofferdam_api::{TALLY, lock};
 use cofferdam_frontend::gateways::{VOUCHED, Vouched};
+use cofferdam_frontend::observe::REQUEST_ID;
 use cofferdam_frontend::reply::{Answer, Body, Refusal, Reply};
 use cofferdam_frontend::{listen, reply, traffic};
-use cofferdam_wire::{Result, Step};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::{HeaderMap, Method, Request, Response, Uri};
-use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -21,9 +21,11 @@ use rustls::ClientConfig;
 use serde_json::json;
 
 use super::Gateway;
+use super::pinning::{Resolver, name_for};
 use crate::cluster::root_cause;
-use crate::objects::tag_in;
-use crate::protocol::{NODE_NAME, PREFIX};
+use crate::copies::SavedCopy;
+use crate::objects::{tag_in, tag_of};
+use crate::protocol::PREFIX;
 use crate::view::Node;
 
 const CONNECT_TIME: Duration = Duration::from_secs(2);
@@ -32,8 +34,9 @@ const SILENCE: Duration = Duration::from_secs(10);
 /// More than a page of a log.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
-type Pool = Client<TimeoutConnector<HttpsConnector<HttpConnector>>, Body>;
+type Pool = Client<TimeoutConnector<HttpsConnector<HttpConnector<Resolver>>>, Body>;
 
+#[derive(Clone)]
 pub(super) struct Link {
     control: Pool,
     /// Its writes may wait, for a sandbox that is slow to read.
@@ -41,10 +44,9 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(tls: ClientConfig) -> Result<Self> {
-        let name = rustls::pki_types::ServerName::try_from(NODE_NAME).step("name the nodes")?;
+    pub fn new(tls: &ClientConfig) -> Self {
         let pool = |write_time| {
-            let mut tcp = HttpConnector::new();
+            let mut tcp = HttpConnector::new_with_resolver(Resolver);
             tcp.enforce_http(false);
             tcp.set_nodelay(true);
             tcp.set_connect_timeout(Some(CONNECT_TIME));
@@ -55,7 +57,6 @@ impl Link {
             let connector = HttpsConnectorBuilder::new()
                 .with_tls_config(tls.clone())
                 .https_only()
-                .with_server_name_resolver(FixedServerNameResolver::new(name.clone()))
                 .enable_http1()
                 .wrap_connector(tcp);
             let mut connector = TimeoutConnector::new(connector);
@@ -67,7 +68,7 @@ impl Link {
                 .pool_idle_timeout(listen::PATIENCE / 2)
                 .build(connector)
         };
-        Ok(Self { control: pool(Some(SILENCE)), streams: pool(None) })
+        Self { control: pool(Some(SILENCE)), streams: pool(None) }
     }
 }
 
@@ -76,12 +77,15 @@ pub(super) struct Target {
     pub tag: String,
     name: String,
     address: SocketAddr,
+    /// What is dialled, which says both where the node is and which certificate it must show.
+    host: String,
 }
 
 impl Target {
     pub fn of(node: Node<'_>) -> Option<Self> {
         let address = SocketAddr::new(node.machine.address.filter(|_| !node.is_gone())?, node.report.port);
-        Some(Self { tag: node.tag.into(), name: node.name.into(), address })
+        let host = name_for(address.ip(), node.report.certificate.as_deref())?;
+        Some(Self { tag: node.tag.into(), name: node.name.into(), address, host })
     }
 
     fn uri(&self, path: &str) -> Answer<Uri> {
@@ -90,7 +94,7 @@ impl Target {
             .ok_or_else(|| Refusal::bad("that is not a path"))?;
         Uri::builder()
             .scheme("https")
-            .authority(self.address.to_string())
+            .authority(format!("{}:{}", self.host, self.address.port()))
             .path_and_query(path)
             .build()
             .map_err(Refusal::bad)
@@ -118,16 +122,40 @@ pub(super) fn remove_ours(headers: &mut HeaderMap) {
 impl Gateway {
     /// Of a sandbox, a snapshot or a build.
     pub(super) fn holder_of(&self, id: &str) -> Option<Target> {
-        Target::of(lock(&self.view).node(tag_in(id)?)?)
+        let tag = self.copy_of(id).map(|copy| tag_of(&copy.holder));
+        Target::of(lock(&self.view).node(tag.as_deref().or(tag_in(id))?)?)
+    }
+
+    /// Only the node that made an id can say where it has gone.
+    fn copy_of(&self, id: &str) -> Option<SavedCopy> {
+        self.copies.get(id).filter(|copy| Some(&*tag_of(&copy.origin)) == tag_in(id))
+    }
+
+    /// What to answer if the holder of `id` is gone. What is in the object store is not, if it is that tenant's.
+    pub(super) fn absence_of(&self, id: &str, tenant: Option<&str>, missing: Refusal) -> Refusal {
+        let is_kept =
+            |copy: SavedCopy| copy.is_offered() && tenant.is_none_or(|tenant| tenant == copy.tenant);
+        if self.copy_of(id).is_some_and(is_kept) { Refusal::moving() } else { missing }
+    }
+
+    /// Whether a node is about to take over something of the tenant's whose holder is gone. No list is whole till then.
+    pub(super) fn awaits_take_over(&self, tenant: &str) -> bool {
+        let moving = self
+            .copies
+            .matching(|_, copy| copy.tenant == tenant && copy.is_offered() && copy.successor.is_some());
+        let view = lock(&self.view);
+        moving.values().any(|copy| view.node(&tag_of(&copy.holder)).is_none_or(|node| node.is_gone()))
     }
 
     /// `None` if the node did not answer.
     pub(super) async fn ask(&self, node: &Target, question: Question<'_>) -> Answer<Option<Response<Bytes>>> {
         let request = Request::builder().method(question.method).uri(node.uri(question.path)?);
         let request = request.header(VOUCHED, json!(question.vouched).to_string());
+        let request = request.header(REQUEST_ID, &question.vouched.caller.request);
+        let link = lock(&self.link).clone();
         let request = request.body(reply::whole(question.body)).map_err(Refusal::bad)?;
         let exchange = async {
-            let (head, body) = self.link.control.request(request).await?.into_parts();
+            let (head, body) = link.control.request(request).await?.into_parts();
             Ok(Response::from_parts(head, Limited::new(body, MAX_ANSWER_BYTES).collect().await?.to_bytes()))
         };
         let answer =
@@ -147,7 +175,7 @@ impl Gateway {
         &self,
         node: Option<Target>,
         mut request: Request<Incoming>,
-        port: u16,
+        (port, id): (u16, &str),
         missing: Refusal,
     ) -> Answer<Reply> {
         let Some(node) = node else { return Err(missing) };
@@ -159,9 +187,11 @@ impl Gateway {
         *request.version_mut() = hyper::Version::HTTP_11;
         request.headers_mut().remove("x-api-key");
         remove_ours(request.headers_mut());
-        match self.link.streams.request(request.map(BodyExt::boxed_unsync)).await {
+        reply::put(request.headers_mut(), REQUEST_ID, id);
+        let link = lock(&self.link).clone();
+        match link.streams.request(request.map(BodyExt::boxed_unsync)).await {
             Ok(response) => {
-                Ok(traffic::relay(outer, response, port, async { cofferdam_frontend::frames::Cause::Ended }))
+                Ok(traffic::relay(outer, response, port, async { cofferdam_api::protocol::Cause::Ended }))
             }
             // Any other failure may be the client's own doing, and says nothing of the node.
             Err(error) if !error.is_connect() => Err(Refusal(502, "the request broke off on its way".into())),
@@ -185,11 +215,12 @@ impl Gateway {
             let cause = root_cause(&**error).to_string();
             let is_distrust = cause.contains("certificate") || cause.contains("alert");
             let remedy = if is_distrust {
-                "; --node-ca and the node's --gateway-ca must each have issued the other's certificate"
+                "; it must show the certificate that its Lease names, or else one from --node-ca, and its --gateway-ca must \
+                 have issued this gateway's"
             } else {
                 ""
             };
-            cofferdam_api::tell(format_args!(
+            cofferdam_api::log::error(format_args!(
                 "cannot reach the node {} at {}: {cause}{remedy}",
                 node.name, node.address
             ));

@@ -1,6 +1,6 @@
 //! Which node gets a new sandbox, or a build.
 
-use cofferdam_api::{BASE, OTHER_NAMES_OF_BASE, Tenant, USUAL_MEMORY_BYTES, hash};
+use cofferdam_api::{Tenant, USUAL_MEMORY_BYTES, hash};
 use cofferdam_policy::Isolation;
 
 use super::link::Target;
@@ -11,12 +11,6 @@ pub(super) struct Wanted<'a> {
     pub tenant: &'a str,
     pub terms: &'a Tenant,
     pub isolation: Isolation,
-}
-
-pub(super) fn has_template(node: &Node<'_>, template: &str) -> bool {
-    let has = |name: &str| node.report.templates.contains(name);
-    has(template.strip_suffix(":latest").unwrap_or(template))
-        || OTHER_NAMES_OF_BASE.contains(&template) && has(BASE)
 }
 
 /// In millionths, of whichever is the scarcer.
@@ -49,8 +43,14 @@ impl Wanted<'_> {
 
     /// The least loaded. Chance settles a tie, so that gateways do not all pick one node.
     pub fn for_sandbox(&self, view: &View, template: &str, tried: &[Target]) -> Option<Target> {
-        let fit = self.open(view, tried).filter(|node| has_template(node, template));
+        let fit = self.open(view, tried).filter(|node| node.has_template(template));
         Target::of(fit.min_by_key(|node| (node.has_failed(), load(node), fastrand::u32(..)))?)
+    }
+
+    /// The same node for each repeat of a request, through any gateway, so that it is answered and not done again.
+    pub fn for_repeatable(&self, view: &View, template: &str, key: &str, tried: &[Target]) -> Option<Target> {
+        let fit = self.open(view, tried).filter(|node| node.has_template(template));
+        Target::of(fit.min_by_key(|node| hash(format!("{}/{key}/{}", self.tenant, node.name)))?)
     }
 
     /// Always the same for one tenant, so that a build finds the templates that it starts from or replaces.
@@ -61,6 +61,7 @@ impl Wanted<'_> {
 
 #[cfg(test)]
 mod tests {
+    use cofferdam_api::BASE;
     use serde_json::json;
 
     use super::*;

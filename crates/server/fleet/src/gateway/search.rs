@@ -55,7 +55,7 @@ impl Gateway {
         let ask = move |node: Target| async move {
             let vouched = Vouched {
                 tenant: call.tenant.clone(),
-                caller: Caller { key: call.key.clone(), ..Caller::default() },
+                caller: Caller { key: call.key.clone(), request: call.trace.id.clone(), ..Caller::default() },
             };
             let question =
                 Question { vouched, method: &Method::GET, path, body: Bytes::new(), patience: PATIENCE };
@@ -86,6 +86,9 @@ impl Gateway {
             }
             paging.cut(&mut merged);
         }
+        if self.awaits_take_over(&call.tenant) {
+            return Err(Refusal::moving());
+        }
         let mut reply = cofferdam_frontend::reply::render(paging.reply(merged));
         remove_ours(reply.headers_mut());
         Ok(reply)
@@ -107,7 +110,16 @@ impl Gateway {
         while let Some(answer) = answers.next().await {
             let Some((node, answer)) = answer? else { continue };
             let told: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
-            found.extend(told["createdAt"].as_str().map(|time| (time.to_owned(), node)));
+            // While a thing moves, two nodes have it, and only its holder can use it.
+            let is_holder = told["templateID"]
+                .as_str()
+                .and_then(|id| self.holder_of(id))
+                .is_none_or(|holder| holder.tag == node.tag);
+            found
+                .extend(told["createdAt"].as_str().filter(|_| is_holder).map(|time| (time.to_owned(), node)));
+        }
+        if self.awaits_take_over(&call.tenant) {
+            return Err(Refusal::moving());
         }
         found.sort_by(|(one, _), (other, _)| one.cmp(other));
         Ok(found.into_iter().map(|(_, node)| node).collect())

@@ -1,5 +1,6 @@
 //! Template builds. A template is a snapshot of the sandbox in which its steps ran.
 
+mod cache;
 mod steps;
 pub(crate) mod upload;
 
@@ -9,13 +10,13 @@ use std::time::{Duration, SystemTime};
 
 use cofferdam_api::operation::{NewBuild, Recipe};
 use cofferdam_api::reply::{Answer, Refusal};
-use cofferdam_api::{Sizing, date, lock, reply};
+use cofferdam_api::{Sizing, date, lock, log, reply};
 use cofferdam_state::check_name;
 use cofferdam_supervisor::Handle;
 use cofferdam_wire::{Result, Step};
 use serde_json::{Value, json};
 
-use crate::job::{Job, Status};
+use crate::job::{Job, MAX_TAGS, Status, build_id};
 use crate::quota::Account;
 use crate::state::Server;
 use crate::store::Table;
@@ -26,7 +27,6 @@ const MAX_TIME: Duration = Duration::from_hours(1);
 const MAX_UNFINISHED: usize = 4;
 const MAX_REMEMBERED: usize = 20;
 const MAX_LOG_LINES: usize = 2000;
-const MAX_TAGS: usize = 16;
 
 impl Server {
     /// Those that the last server had not finished have failed.
@@ -36,7 +36,7 @@ impl Server {
         lock(&self.builds).clone_from(&jobs);
         for Job { id, sandbox, .. } in jobs.into_iter().filter(|job| !job.is_finished()) {
             if let Some(handle) = sandbox.and_then(|sandbox| Handle::find(&sandbox).ok()) {
-                self.clear_build(&id, &handle.delegated()).unwrap_or_else(cofferdam_api::tell);
+                self.clear_build(&id, &handle.delegated()).unwrap_or_else(log::error);
             }
             let reason = (!self.has_template(&id)).then(|| "the server was restarted; build it again".into());
             self.finish_build(&id, reason)?;
@@ -112,7 +112,7 @@ impl Server {
         }
         let names: Vec<_> = tags.iter().map(|tag| format!("{name}:{tag}")).chain([name.into()]).collect();
         let (id, tenant, created) = (self.new_id("template")?, account.tenant.clone(), SystemTime::now());
-        let told = json!({ "templateID": id, "buildID": id, "public": false, "names": [name], "tags": tags, "aliases": [name] });
+        let told = json!({ "templateID": id, "buildID": build_id(&id), "public": false, "names": [name], "tags": tags, "aliases": [name] });
         let job = Job {
             id,
             tenant,
@@ -127,6 +127,10 @@ impl Server {
         };
 
         let mut jobs = lock(&self.builds);
+        // Its tenant may have been removed since the key was checked.
+        if !self.has_key(&account.tenant, &account.key) {
+            return Err(Refusal::unknown_key(""));
+        }
         let is_abandoned =
             |other: &Job| other.status == Status::Waiting && other.created + MAX_TIME < created;
         let mut surplus =
@@ -178,10 +182,14 @@ impl Server {
             .map_err(Refusal::bad)
             .and_then(|recipe| steps::check(&recipe, &job).map(|()| recipe))
             .inspect_err(fail)?;
-        let (server, account) = (Arc::clone(self), account.clone());
+        let (server, account, request) =
+            (Arc::clone(self), account.clone(), log::request().unwrap_or_default());
         let build = move || {
+            log::set_request(&request);
             let reason = server.run_build(&account, &job, &recipe).err().map(|Refusal(_, reason)| reason);
-            server.finish_build(&job.id, reason).unwrap_or_else(cofferdam_api::tell);
+            let fields = json!({ "tenant": job.tenant, "template": job.id, "succeeded": reason.is_none() });
+            log::info("build.end", "the build has ended", fields);
+            server.finish_build(&job.id, reason).unwrap_or_else(log::error);
         };
         std::thread::Builder::new()
             .spawn(build)
@@ -196,14 +204,17 @@ impl Server {
             let lines = || job.log.iter().skip(from).take(100);
             let entries: Value = lines().map(|(time, line)| json!({ "timestamp": date(*time), "level": "info", "message": line })).collect();
             let logs: Vec<_> = lines().map(|(_, line)| line).collect();
-            let mut told = json!({ "templateID": id, "buildID": id, "status": job.status, "logs": logs, "logEntries": entries });
+            let mut told = json!({ "templateID": id, "buildID": build_id(id), "status": job.status, "logs": logs, "logEntries": entries });
             job.reason.iter().for_each(|reason| told["reason"] = json!({ "message": reason }));
             Ok(reply::json(200, &told))
         })
     }
 
     pub fn find_alias(&self, account: &Account, name: &str) -> Answer {
-        let told = match self.find_snapshot(&account.tenant, name) {
+        // A template whose default tag has been removed is still there.
+        let found =
+            self.find_snapshot(&account.tenant, name).or_else(|| self.builds_of(&account.tenant, name).pop());
+        let told = match found {
             Some(own) => json!({ "templateID": own.id, "public": false, "createdAt": date(own.created) }),
             None => {
                 self.ceiling(&account.tenant, name).map(|_| json!({ "templateID": name, "public": true }))?

@@ -1,7 +1,7 @@
 //! Runs a build's steps, in a sandbox like any other of its tenant's.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use cofferdam_api::operation::{Instruction, Recipe};
 use cofferdam_api::reply::{Answer, Refusal};
@@ -10,17 +10,22 @@ use cofferdam_blueprint::served;
 use cofferdam_envd::login::shell;
 use cofferdam_policy::printable;
 use cofferdam_state::Depth;
+use cofferdam_state::registry::{End, EndAction};
 use cofferdam_supervisor::{Handle, Output};
 
+use super::cache::step_ids;
 use super::{Job, MAX_TIME};
 use crate::create::{check_text, check_variable};
+use crate::lifecycle::record_call;
 use crate::quota::Account;
-use crate::records::Build;
+use crate::records::{Build, Snapshot};
 use crate::service::{greet, last_words};
-use crate::state::Server;
+use crate::state::{PATIENCE, Server};
 
 const COPY: &str = include_str!("copy.sh");
 const ADD_USER: &str = r#"id "$0" >/dev/null 2>&1 || useradd -m "$0" || adduser -D "$0""#;
+/// After its steps, for a build's start command and its snapshot.
+const SAVING_TIME: Duration = Duration::from_mins(15);
 const MAX_STEPS: usize = 200;
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
 /// Of each of a step's streams.
@@ -62,16 +67,36 @@ impl Server {
         let (snapshot, mut build) = self.source(&job.tenant, source, job.sizing)?;
         let policy = self.policy_for(&mut build, &NetworkRequest::default())?;
         let _promise = self.promise(account, build.usage())?;
-        let handle = self.launch(&job.tenant, snapshot.as_ref(), policy)?.delegated();
-        let builder =
-            Builder { server: self, job, handle: &handle, build, deadline: Instant::now() + MAX_TIME };
-        let built = self.record_sandbox(&job.id, &handle).and_then(|()| builder.run(account, recipe));
+        let ids = step_ids(recipe, &build, snapshot.as_ref(), &policy)?;
+        let is_forced = |step: &Instruction| recipe.force == Some(true) || step.force == Some(true);
+        let cached = self.find_step(&ids[..recipe.steps.iter().position(is_forced).unwrap_or(ids.len())])?;
+        // A step may leave the cache at any moment, and is then run again.
+        let resumed = cached.and_then(|(index, step)| {
+            Some((
+                self.launch(&job.tenant, Some((&step.sandbox, &step.id)), policy.clone()).ok()?,
+                step.build,
+                index + 1,
+            ))
+        });
+        let (handle, build, done) = match resumed {
+            Some(resumed) => resumed,
+            None => (self.launch(&job.tenant, snapshot.as_ref().map(Snapshot::place), policy)?, build, 0),
+        };
+        let (handle, deadline) = (handle.delegated(), Instant::now() + MAX_TIME);
+        record_call(&handle, account, "build");
+        let builder = Builder { server: self, job, handle: &handle, build, deadline };
+        let end = End { at: SystemTime::now() + MAX_TIME + SAVING_TIME, action: EndAction::TimeOut };
+        let built = self
+            .record_sandbox(&job.id, &handle)
+            .and_then(|()| Ok(handle.set_end(end, PATIENCE)?))
+            .and_then(|()| builder.run(account, recipe, &ids, done));
         built.and(self.clear_build(&job.id, &handle).map_err(Refusal::from))
     }
 }
 
 impl Builder<'_> {
-    fn run(mut self, account: &Account, recipe: &Recipe) -> Answer<()> {
+    /// The first `done` steps have come from the cache. `ids` has each step's id there.
+    fn run(mut self, account: &Account, recipe: &Recipe, ids: &[String], done: usize) -> Answer<()> {
         let Self { server, job, handle, .. } = self;
         server.start_service(handle, &self.build)?;
         for (index, step) in recipe.steps.iter().enumerate() {
@@ -81,8 +106,19 @@ impl Builder<'_> {
                     .as_bytes(),
                 200,
             );
+            if index < done {
+                server.log_build(&job.id, format!("{title} (cached)"));
+                continue;
+            }
             server.log_build(&job.id, title.clone());
             self.take(step).map_err(|Refusal(code, cause)| Refusal(code, format!("{title}: {cause}")))?;
+            if ["RUN", "COPY"].contains(&&*step.kind)
+                && let Err(failure) =
+                    server.keep_step(handle, &ids[index], &job.names[job.names.len() - 1], &self.build)
+            {
+                cofferdam_api::log::error(failure);
+                server.log_build(&job.id, "that step could not be cached".into());
+            }
         }
         let has_commands = recipe.start_cmd.is_some() || recipe.ready_cmd.is_some();
         if has_commands {
@@ -92,13 +128,27 @@ impl Builder<'_> {
             );
             (self.build.start_command, self.build.ready_command) =
                 (recipe.start_cmd.clone(), recipe.ready_cmd.clone());
+            self.build.listeners = None;
         }
         greet(handle, &self.build)?;
-        let start = || if has_commands { server.start_own_command(handle, &self.build) } else { Ok(()) };
+        let start = || {
+            let before = server.count_listeners(handle, &self.build);
+            server.start_own_command(handle, &self.build)?;
+            Answer::Ok(
+                server
+                    .count_listeners(handle, &self.build)
+                    .zip(before)
+                    .map(|(after, before)| after.saturating_sub(before)),
+            )
+        };
         // Without memory, each sandbox runs the start command itself, and must not find what an earlier run left.
-        handle.tier().has_own_kernel.then(start).transpose()?;
+        let has_memory = handle.tier().has_own_kernel;
+        let early = (has_commands && has_memory).then(start).transpose()?;
         handle.snapshot(&job.id, Depth::Whole)?;
-        (!handle.tier().has_own_kernel).then(start).transpose()?;
+        let late = (has_commands && !has_memory).then(start).transpose()?;
+        if let Some(listeners) = early.or(late) {
+            self.build.listeners = listeners;
+        }
         server.keep_template(account, handle, &job.id, &job.names, self.build)
     }
 
