@@ -4,7 +4,6 @@ import hashlib
 import http.client
 import json
 import socket
-import ssl
 import statistics
 import time
 from collections.abc import Iterator
@@ -44,7 +43,7 @@ class Caller:
 def direct(fleet: Fleet, key: str) -> Caller:
     """Calls a node as a gateway would."""
     identity = fleet.gateways[0].root / "run/cofferdam/tls"
-    context = ssl.create_default_context(cafile=identity / "ca.crt")
+    context = fleet.context_for("a")
     context.load_cert_chain(identity / "tls.crt", identity / "tls.key")
     connection = http.client.HTTPConnection(NODES["a"], 3443)
     connection.sock = context.wrap_socket(

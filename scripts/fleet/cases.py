@@ -4,9 +4,9 @@ import http.server
 import hashlib
 import json
 import os
+import shutil
 import signal
 import socket
-import ssl
 import subprocess
 import sys
 import threading
@@ -60,6 +60,16 @@ def tenant(name, **terms):
 
 def node_of(box):
     return next(name for name in NODES if box.sandbox_id.endswith(sha256(name.encode()).hexdigest()[:10]))
+
+
+def saved(name):
+    """A SavedCopy's spec, or nothing."""
+    found = plane.call("GET", f"{OURS}/savedcopies?fieldSelector=metadata.name={name}")["items"]
+    return found[0]["spec"] if found else {}
+
+
+def objects_of(tenant):
+    return list(Path("store/saved", tenant).rglob("xl.meta"))
 
 
 def one_on(node, **more):
@@ -183,7 +193,10 @@ def each_role_can_do_only_its_own_work():
 @case
 def nodes_and_gateways_know_each_other_by_certificate():
     box = one_on("a")
-    nodes, gateways = fleet.nodes["b"].root / "run/cofferdam/tls", fleet.gateways[0].root / "run/cofferdam/tls"
+    own = {name: pod.root / "var/lib/cofferdam/server/node.pem" for name, pod in fleet.nodes.items()}
+    gateways = fleet.gateways[0].root / "run/cofferdam/tls"
+    assert len({path.read_bytes() for path in own.values()}) == 3
+    assert os.listdir(fleet.nodes["a"].root / "run/cofferdam/tls") == ["ca.crt"]
     caller = {"tenant": "acme", "elsewhere": {"sandboxes": 0, "memory": 0, "disk": 0}, "origin": ""}
     vouched = json.dumps(caller | {"key": hashlib.sha256(KEY.encode()).hexdigest()})
     token = call(0, "POST", f"/sandboxes/{box.sandbox_id}/connect").json()["envdAccessToken"]
@@ -192,27 +205,25 @@ def nodes_and_gateways_know_each_other_by_certificate():
         ("/files?path=/etc/passwd", {"E2b-Sandbox-Id": box.sandbox_id, "X-Access-Token": token}),
     ]
 
-    def statuses(identity):
-        context = ssl.create_default_context(cafile=gateways / "ca.crt")
+    def statuses(*identity):
+        context = fleet.context_for("a")
         if identity:
-            context.load_cert_chain(identity / "tls.crt", identity / "tls.key")
+            context.load_cert_chain(*identity)
         with httpx.Client(verify=context, base_url=f"https://{NODES['a']}:3443") as direct:
             name = {"sni_hostname": "node.cofferdam.internal"}
             return [direct.get(path, headers=headers, extensions=name).status_code for path, headers in asked]
 
-    assert statuses(gateways) == [200, 200] and statuses(None) == [401, 401]
-    raises(httpx.TransportError, lambda: statuses(nodes))
+    assert statuses(gateways / "tls.crt", gateways / "tls.key") == [200, 200] and statuses() == [401, 401]
+    raises(httpx.TransportError, lambda: statuses(own["b"]))
     for headers in [{}, {"E2b-Sandbox-Id": box.sandbox_id}]:
         forged = client.get(URLS[0] + asked[0][0], headers=headers | {"x-cofferdam-vouched": vouched})
         assert forged.status_code in (401, 502)
-    gateway = fleet.gateways[1]
-    authority = gateway.root / "run/cofferdam/tls/ca.crt"
-    for content, status in [((nodes / "ca.crt").read_bytes(), 503), (authority.read_bytes(), 200)]:
-        gateway.kill()
-        authority.write_bytes(content)
-        gateway.start()
-        gateway.wait_for("listening on")
-        assert call(1, "GET", asked[0][0]).status_code == status and gateway.has_said("--node-ca") == (status == 503)
+    # Another node answers at this one's address. It would say 404, if the gateway took it for this one.
+    for address, status in (NODES["b"], 503), (NODES["a"], 200):
+        addresses = {"status": {"addresses": [{"type": "InternalIP", "address": address}]}}
+        plane.call("PATCH", "/api/v1/nodes/a/status", addresses)
+        eventually(lambda: {call(n, "GET", asked[0][0]).status_code for n in (0, 1)} == {status})
+    assert fleet.gateways[1].has_said("certificate")
 
 
 @case
@@ -303,6 +314,58 @@ def the_rest_of_the_api_passes_through():
     assert client.get(link).status_code == 401 and out(box, "echo on") == "on"
     fleet.nodes[node_of(theirs)].cofferdam("rm", "--force", theirs.sandbox_id[:12])
     eventually(lambda: all(call(n, "GET", "/sandboxes", other).status_code == 401 for n in (0, 1)))
+
+
+@case
+def what_is_saved_outlasts_its_node():
+    box, key = one_on("c"), tenant("keeper")
+    box.files.write("kept", data := os.urandom(3 << 20))
+    snapshot = call(0, "POST", f"/sandboxes/{box.sandbox_id}/snapshots", json={"name": "before"}).json()["snapshotID"]
+    box.pause()
+    Template.build(Template().from_template("base").run_cmd("echo built > note"), "app", **via(0, key))
+    template = call(0, "GET", "/templates", key).json()[0]["templateID"]
+    names = box.sandbox_id, snapshot, template
+    eventually(lambda: all("index" in saved(name) for name in names))
+
+    # A node cannot take, change or delete what another holds, nor wash a host out of its past.
+    path, dry = f"{OURS}/savedcopies/{box.sandbox_id}", "?dryRun=All"
+    whole, uid = plane.call("GET", path), node("a")["metadata"]["uid"]
+    for name, change, is_allowed in [
+        ("c", {"index": "0" * 64}, True),
+        ("a", {"index": "0" * 64}, False),
+        ("a", {"holder": "a", "hosts": [*whole["spec"]["hosts"], uid]}, False),
+        ("c", {"hosts": []}, False),
+        ("c", {"tenant": "keeper"}, False),
+        ("c", {"successor": "a"}, False),
+        ("a", None, False),
+    ]:
+        method, body = ("PUT", whole | {"spec": whole["spec"] | change}) if change else ("DELETE", None)
+        plane.call(method, path + dry, body, fleet.nodes[name].token if is_allowed else plane.token)
+        if not is_allowed:
+            raises(urllib.error.HTTPError, lambda: plane.call(method, path + dry, body, fleet.nodes[name].token))
+
+    lost = {saved(name)["holder"] for name in names}
+    for name in lost:
+        fleet.nodes[name].clear()
+        shutil.rmtree(fleet.nodes[name].root / "var/lib/cofferdam")
+    eventually(lambda: all(saved(name)["holder"] not in lost for name in names))
+    assert Sandbox.connect(box.sandbox_id, **via(1)).files.read("kept", format="bytes") == data
+    assert box.files.read("kept", format="bytes") == data == create(1, template="before").files.read("kept", "bytes")
+    assert out(create(0, key, template="app"), "cat note") == "built"
+    for name in lost:
+        reboot(name)
+    eventually(lambda: nodes_that_are("serving") == {3})
+    assert [one.sandbox_id for one in listed(0)].count(box.sandbox_id) == 1
+    assert box.kill() and call(0, "DELETE", "/templates/before").status_code == 204
+    eventually(lambda: not objects_of("acme"))
+
+    assert objects_of("keeper")
+    subprocess.check_call([fleet.binary, "tenant", "rm", "keeper", "--kubernetes"], stdout=subprocess.DEVNULL)
+    assert call(0, "GET", "/sandboxes", key).status_code in (401, 403) and not objects_of("keeper")
+    assert not saved(template) and not any("keeper" in pod.cofferdam("ls") for pod in fleet.nodes.values())
+    again = tenant("keeper")
+    assert listed(0, again) == [] and call(0, "GET", "/templates", again).json() == []
+    assert call(0, "POST", "/sandboxes", again, json={"templateID": "app"}).status_code == 404
 
 
 @case
@@ -452,7 +515,9 @@ def is_leader(pod):
 
 @case
 def an_old_node_waits_its_turn_and_a_tainted_one_does_not():
-    boxes = {name: one_on(name) for name in NODES}
+    boxes, suspect = {name: one_on(name) for name in NODES}, one_on("c")
+    suspect.pause()
+    eventually(lambda: "index" in saved(suspect.sandbox_id))
     patch_node("b", metadata={"labels": {f"{LABEL}/rotation": "asked"}})
     eventually(lambda: node("b")["spec"].get("unschedulable"))
     patch_node("b", metadata={"labels": {f"{LABEL}/rotation": None}}, spec={"unschedulable": None})
@@ -467,6 +532,9 @@ def an_old_node_waits_its_turn_and_a_tainted_one_does_not():
     eventually(lambda: fleet.nodes["c"].cofferdam("ls", "-q") == "")
     assert not boxes["c"].is_running() and not sentinel("c").exists() and node_of(create()) == "b"
     assert call(1, "GET", f"/sandboxes/{boxes['c'].sandbox_id}").status_code == 404
+    eventually(lambda: saved(suspect.sandbox_id)["distrusted"])
+    assert saved(suspect.sandbox_id)["holder"] == "c"
+    assert not call(0, "POST", f"/sandboxes/{suspect.sandbox_id}/connect").is_success
     for pod in [fleet.nodes["b"], *fleet.gateways, *fleet.controllers]:
         pod.child.send_signal(signal.SIGTERM)
         assert pod.child.wait(60) == 0

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import ssl
 import tempfile
 import time
 import uuid
@@ -23,6 +24,11 @@ LABEL = "cofferdam.node-restriction.kubernetes.io"
 CHART = str(CHECKOUT / "deploy/helm/cofferdam")
 NODES = {"a": "127.0.1.1", "b": "127.0.1.2", "c": "127.0.1.3"}
 GATEWAYS = ["127.0.2.1", "127.0.2.2"]
+STORE = "127.0.4.1:9000"
+
+
+def read_secret(plane: Plane, name: str) -> dict[str, bytes]:
+    return {key: base64.b64decode(data) for key, data in plane.call("GET", f"{CORE}/secrets/{name}")["data"].items()}
 
 
 class Pod(Process):
@@ -38,6 +44,9 @@ class Pod(Process):
         )
         self.token = request["status"]["token"]
         environment = {"PATH": os.environ["PATH"], "KUBECONFIG": write_kubeconfig(name, self.token)}
+        for variable in container.get("env", []):
+            if source := variable.get("valueFrom", {}).get("secretKeyRef"):
+                environment[variable["name"]] = read_secret(fleet.plane, source["name"])[source["key"]].decode()
         environment["COFFERDAM_HOME"] = str(self.root / "var/lib/cofferdam")
         moved = {"=/": f"={self.root}/", "0.0.0.0": address, "$(NODE)": spec["nodeName"]}
         words = [self.binary, "serve" if container["name"] == "node" else container["command"][1]]
@@ -57,8 +66,9 @@ class Pod(Process):
             return
         place.mkdir(0o700, parents=True, exist_ok=True)
         if "secret" in volume:
-            for name, data in plane.call("GET", f"{CORE}/secrets/{volume['secret']['secretName']}")["data"].items():
-                (place / name).write_bytes(base64.b64decode(data))
+            secret = read_secret(plane, volume["secret"]["secretName"])
+            for name in [item["key"] for item in volume["secret"].get("items", [])] or secret:
+                (place / name).write_bytes(secret[name])
         if "configMap" in volume:
             for name, text in plane.call("GET", f"{CORE}/configmaps/{volume['configMap']['name']}")["data"].items():
                 (place / name).write_text(text)
@@ -87,13 +97,30 @@ class Fleet:
         self.binary, self.plane = binary, plane
         self.all: list[Pod] = []
 
+    def start_store(self) -> Json:
+        """Starts MinIO with one bucket, and returns the chart's values for it."""
+        user, password = "made-up", str(uuid.uuid4())
+        environment = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_BROWSER": "off"}
+        words = [str(CHECKOUT / "target/fixtures/s3/bin/minio"), "server", "--quiet", f"--address={STORE}", "store"]
+        Path("store/saved").mkdir(parents=True)
+        self.store = Process("minio", words, environment | {"HOME": os.environ["HOME"], "MINIO_UPDATE": "off"})
+        self.plane.processes.append(self.store)
+        secret = {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password}
+        self.plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
+        self.plane.call("POST", f"{CORE}/secrets", {"metadata": {"name": "store"}, "stringData": secret})
+        return {"url": f"http://{STORE}/saved", "secret": "store"}
+
+    def context_for(self, node: str) -> ssl.SSLContext:
+        """It trusts only that node's own certificate."""
+        return ssl.create_default_context(cafile=self.nodes[node].root / "var/lib/cofferdam/server/node.pem")
+
     def install(self, values: Json) -> None:
         self.plane.add_node("system", "127.0.0.1", {})
         for name, address in NODES.items():
             self.plane.add_node(name, address, {f"{LABEL}/pool": "default"})
         usual = {"image": "registry.example.com/cofferdam:test", "gateway": {"allowPlainHTTP": True}}
-        Path("values.json").write_text(json.dumps(usual | values))
-        run("helm", "install", "cofferdam", CHART, "--create-namespace", "--values", "values.json")
+        Path("values.json").write_text(json.dumps(usual | {"store": self.start_store()} | values))
+        run("helm", "install", "cofferdam", CHART, "--values", "values.json")
         self.nodes = {pod["spec"]["nodeName"]: self.start(pod["spec"]["nodeName"], pod) for pod in self.pods("node", 3)}
         self.gateways = [self.start(f"gateway-{n}", pod, GATEWAYS[n]) for n, pod in enumerate(self.pods("gateway", 2))]
         self.controllers = [self.start(f"controller-{n}", pod) for n, pod in enumerate(self.pods("controller", 2))]

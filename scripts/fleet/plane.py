@@ -103,7 +103,7 @@ class Plane:
         eventually(self.is_ready)
         shared = f"--kubeconfig={config} --leader-elect=false --secure-port=0"
         self.spawn("kube-scheduler", shared)
-        controllers = "daemonset,deployment,replicaset,disruption,garbagecollector,serviceaccount,podgc"
+        controllers = "daemonset,deployment,replicaset,disruption,garbagecollector,serviceaccount,podgc,resourcequota"
         self.spawn("kube-controller-manager", f"{shared} --controllers={controllers}")
 
     def spawn(self, program: str, flags: str) -> Process:

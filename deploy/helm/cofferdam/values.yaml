@@ -28,6 +28,14 @@ imagesSecret: ""
 policy: |
   version = 1
 
+# An S3-compatible bucket for paused sandboxes, snapshots and templates, so that they outlast the node that made them.
+store:
+  # As https://s3.example.com/BUCKET.
+  url: ""
+  region: us-east-1
+  # A Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  secret: ""
+
 # Ports inside are then also at PORT-ID.DOMAIN.
 domain: ""
 
@@ -57,8 +65,8 @@ rotation:
   maxRotating: 1
   # reboot or replace
   action: reboot
-  # On the host. Give kured the same as --reboot-sentinel. Nodes can write to its directory, whose name must
-  # have "cofferdam" in it.
+  # On the host. Nodes can write to its directory, whose name must have "cofferdam" in it. kured does not look there
+  # unless its chart has the same path as configuration.rebootSentinel.
   sentinel: /run/cofferdam/reboot-required
   # A file or URL that each node merges into its advisories every hour.
   advisoryFeed: ""

@@ -35,6 +35,7 @@ mod mcp;
 mod mirror;
 mod nested;
 mod one_lifecycle;
+mod operate;
 mod owners;
 mod policy;
 mod process;
@@ -124,6 +125,7 @@ const GROUPS: &[(&str, &[Definition])] = &[
     ("hostile", hostile::CASES),
     ("recipes", recipes::CASES),
     ("one_lifecycle", one_lifecycle::CASES),
+    ("operate", operate::CASES),
     ("turns", turns::CASES),
     ("full_disk", full_disk::CASES),
     ("damage", damage::CASES),

@@ -25,7 +25,10 @@ crate::cases![
     ports_are_reached_by_name_over_tls[Container, RootCaller],
     a_client_that_stops_reading_stalls_only_itself[Container, RootCaller],
     what_is_unsafe_is_refused_at_the_start[Container],
-    the_unit_restarts_and_keeps_sandboxes[Container, RootCaller, Disposable],
+    file_calls_have_their_users_rights_and_take_ranges[Container, RootCaller],
+    a_repeated_request_is_done_once[Container, RootCaller],
+    templates_are_listed_tagged_and_cached[Container, RootCaller],
+    a_dockerfiles_command_is_waited_for_only_in_the_build[Container, RootCaller],
     templates_are_built_in_a_sandbox[Shell, Live, RootCaller],
     an_image_with_postgres_is_a_template[Linux, Image, RootCaller],
     the_code_interpreter_works[HostKernel, Image, RootCaller],
@@ -34,11 +37,17 @@ crate::cases![
 ];
 
 fn drive(case: &Case, name: &str) {
+    drive_with(case, include_str!("programs/e2b_cases.py"), name);
+}
+
+pub fn drive_with(case: &Case, program: &str, name: &str) {
     let (fixtures, address) = (Suite::fixtures(), unused_address().to_string());
-    case.write("cases.py", include_str!("programs/e2b_cases.py"));
+    case.write("cases.py", program);
+    case.write("serving.py", include_str!("programs/serving.py"));
     case.write("cases.cjs", include_str!("programs/e2b-cases.cjs"));
     let mut python = case.command(&[], fixtures.join("venv/bin/python").to_str().unwrap());
     python.env("NODE_PATH", fixtures.join("sdk/node_modules")).env("NODE", node());
+    python.env("PROMTOOL", fixtures.join("prometheus/usr/bin/promtool"));
     python.args(["cases.py", name, &address]).args(case.tier.flags()).finish().succeeds();
 }
 
@@ -66,6 +75,8 @@ driven! {
     an_auto_pause_waits_for_a_busy_warden a_lost_database_loses_no_sandbox a_cut_upload_leaves_the_old_file
     running_out_of_memory_is_named a_revoked_key_takes_its_tokens_and_streams_along each_tenant_has_its_own_logs
     code_that_is_cut_short_raises an_old_copy_of_the_database_loses_no_sandbox what_a_drain_cannot_save_is_kept
+    file_calls_have_their_users_rights_and_take_ranges a_repeated_request_is_done_once
+    templates_are_listed_tagged_and_cached a_dockerfiles_command_is_waited_for_only_in_the_build
 }
 
 fn an_image_with_postgres_is_a_template(case: &Case) {
@@ -90,22 +101,6 @@ fn what_is_unsafe_is_refused_at_the_start(case: &Case) {
         key.starts_with("e2b_") && key.trim().len() == 44 && !case.order("key ls").out.contains(&key[4..12])
     );
     case.host(&format!("! grep -ra {} ~", &key[4..44])).succeeds();
-}
-
-fn the_unit_restarts_and_keeps_sandboxes(case: &Case) {
-    case.write("cofferdam.service", include_str!("../../../../deploy/systemd/cofferdam.service"));
-    let script = r#"
-        install $CD $CD-server /usr/local/bin/; cp cofferdam.service /run/systemd/system/
-        echo FLAGS=--isolation container --allow-unpatched-host > /etc/default/cofferdam
-        export COFFERDAM_HOME=/var/lib/cofferdam
-        trap 'systemctl stop cofferdam; $CD ls -q | xargs -r $CD rm --force' EXIT
-        systemctl start cofferdam
-        call="curl -fsS --retry 30 --retry-delay 1 --retry-connrefused -H X-API-Key:$($CD key create acme) 127.0.0.1:3000/sandboxes"
-        $call -d {} > /dev/null
-        systemctl restart cofferdam
-        $call; $CD inspect --json $($CD ls -q)"#;
-    let ran = case.host(script).succeeds();
-    assert!(ran.out.contains(r#""state":"running""#) && ran.out.contains("cgroup-v2"), "{ran:#?}");
 }
 
 /// In what a container runtime would make: namespaces, a masked /proc, read-only cgroups, and the chart's capabilities.

@@ -92,9 +92,7 @@ for kind in list, dict:
 get_ipython().run_line_magic("colors", "nocolor")
 """
 # Deno has `require` only on request.
-JAVASCRIPT_SETUP = (
-    'globalThis.require ??= (await import("node:module")).createRequire(process.cwd() + "/"); undefined'
-)
+JAVASCRIPT_SETUP = 'globalThis.require ??= (await import("node:module")).createRequire(process.cwd() + "/"); undefined'
 
 
 class Refusal(Exception):

@@ -57,11 +57,15 @@ impl Server {
             snapshot.build.tenant == tenant
                 && (snapshot.id == wanted || snapshot.names.iter().any(|name| name == wanted))
         };
-        let found = lock(&self.snapshots).iter().rfind(is_wanted).cloned()?;
-        // The operator may have removed it.
+        let found = lock(&self.snapshots).iter().rfind(is_wanted).cloned();
+        found.filter(|found| self.still_has(found))
+    }
+
+    /// Drops the row of one that the operator has removed.
+    pub(crate) fn still_has(&self, snapshot: &Snapshot) -> bool {
         let is_gone = state_directory("sandboxes")
-            .is_ok_and(|folders| folders.join(&found.sandbox).try_exists().is_ok_and(|exists| !exists));
-        Some(found).filter(|found| !is_gone || self.drop_snapshot(found).is_err())
+            .is_ok_and(|folders| folders.join(&snapshot.sandbox).try_exists().is_ok_and(|exists| !exists));
+        !is_gone || self.drop_snapshot(snapshot).is_err()
     }
 
     pub fn take_snapshot(

@@ -74,7 +74,8 @@ impl Sandbox {
 /// When its warden is to end it, or to pause it, even if no server runs.
 pub(crate) fn end_of(facts: &Facts) -> End {
     match facts.rests_as.filter(|_| facts.ends < facts.expires) {
-        _ if facts.state != State::Running => End { at: facts.kept_until(), action: EndAction::TimeOut },
+        // The operator may resume one that is held still, so only the server can tell when it has been paused too long.
+        _ if facts.state != State::Running => End { at: facts.expires, action: EndAction::TimeOut },
         None => End { at: facts.ends, action: EndAction::TimeOut },
         Some(State::Stored) => End { at: facts.ends + PAUSE_DELAY, action: EndAction::PauseFilesOnly },
         Some(_) => End { at: facts.ends + PAUSE_DELAY, action: EndAction::Pause },

@@ -89,7 +89,9 @@ impl Server {
     pub(crate) fn builds_of(&self, tenant: &str, template: &str) -> Vec<Snapshot> {
         let is_its =
             |build: &&Snapshot| build.build.tenant == tenant && build.template_name() == Some(template);
-        lock(&self.snapshots).iter().filter(is_its).cloned().collect()
+        let mut builds: Vec<_> = lock(&self.snapshots).iter().filter(is_its).cloned().collect();
+        builds.retain(|build| self.still_has(build));
+        builds
     }
 
     /// The name of the template that has this id, this name, or this name and tag.
@@ -107,6 +109,7 @@ impl Server {
                 templates.entry(name.into()).or_default().push(snapshot.clone());
             }
         }
+        templates.values_mut().for_each(|builds| builds.retain(|build| self.still_has(build)));
         let item = |builds: &Vec<Snapshot>| Some((key(builds.last()?.created), summarize(builds)?));
         paging.reply(templates.values().filter_map(item).collect())
     }

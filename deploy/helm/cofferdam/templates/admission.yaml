@@ -45,7 +45,49 @@ spec:
             && it.securityContext.runAsUser == 65534 && !it.securityContext.allowPrivilegeEscalation
             && !has(it.securityContext.capabilities.add) && !has(it.ports) && !has(it.env) && !has(it.envFrom)
             && !has(it.lifecycle) && !has(it.livenessProbe) && !has(it.readinessProbe) && !has(it.startupProbe))
-{{- range $name := list "leases" "guards" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $global }}-copies
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [cofferdam.internal], apiVersions: ["*"], resources: [savedcopies], operations: [CREATE, UPDATE, DELETE]}
+  matchConditions:
+    - name: ours
+      expression: request.userInfo.username in ["{{ $account }}-node", "{{ $account }}-controller"]
+  variables:
+    - {name: isNode, expression: 'request.userInfo.username == "{{ $account }}-node"'}
+    - {name: node, expression: 'request.userInfo.extra["authentication.kubernetes.io/node-name"][0]'}
+    - {name: uid, expression: 'request.userInfo.extra["authentication.kubernetes.io/node-uid"][0]'}
+    - {name: old, expression: oldObject.spec}
+    - {name: new, expression: object.spec}
+  validations:
+    - message: whose it is, where it has been and that it is distrusted cannot be taken back
+      expression: >-
+        request.operation != "UPDATE" || variables.new.tenant == variables.old.tenant
+          && variables.new.identity == variables.old.identity && variables.new.origin == variables.old.origin
+          && sets.contains(variables.new.hosts, variables.old.hosts)
+          && (variables.new.distrusted || !variables.old.distrusted)
+    - message: the controller only names a successor, or distrusts
+      expression: >-
+        variables.isNode || request.operation != "UPDATE"
+          || variables.new.holder == variables.old.holder && variables.new.?index == variables.old.?index
+    - message: a node may touch only what it holds, or has been named to take over
+      expression: >-
+        !variables.isNode || (request.operation == "CREATE" ? variables.new.origin == variables.node :
+          variables.old.holder == variables.node
+            || request.operation == "UPDATE" && !variables.old.distrusted && has(variables.old.index)
+              && variables.old.?successor.orValue("") == variables.node)
+    - message: a node holds what it writes, names no successor, and is among the hosts of what it offers
+      expression: >-
+        !variables.isNode || request.operation == "DELETE" || variables.new.holder == variables.node
+          && (!has(variables.new.successor) || oldObject != null && variables.new.?successor == variables.old.?successor)
+          && (variables.uid in variables.new.hosts
+            || !has(variables.new.index) && oldObject != null && variables.old.holder == variables.node)
+{{- range $name := list "leases" "guards" "copies" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -23,6 +23,9 @@ spec:
             - --action={{ .Values.rotation.action }}
             - --lease-duration={{ .Values.node.leaseDuration }}
             - --guard-image={{ .Values.image }}
+            {{- if .Values.store.url }}
+            - --with-store
+            {{- end }}
           securityContext: {{ include "cofferdam.confined" . }}
 ---
 # No fleet has this many guards, so none is ever evicted. The controller removes each once its node is empty.

@@ -31,6 +31,9 @@ spec:
             {{- else }}
             - --allow-plain-http
             {{- end }}
+            {{- if .Values.store.url }}
+            - --with-store
+            {{- end }}
             {{- with .Values.domain }}
             - --domain={{ . }}
             {{- end }}

@@ -40,8 +40,6 @@ spec:
           args:
             - --node=$(NODE)
             - --listen=0.0.0.0:{{ $.Values.node.port }}
-            - --tls-cert=/run/cofferdam/tls/tls.crt
-            - --tls-key=/run/cofferdam/tls/tls.key
             - --gateway-ca=/run/cofferdam/tls/ca.crt
             - --lease-duration={{ $.Values.node.leaseDuration }}
             - --policy=/run/cofferdam/policy/policy.toml
@@ -49,6 +47,9 @@ spec:
             - --max-sandboxes={{ $pool.maxSandboxes | default 200 | int64 }}
             - --host-root=/host
             - --reboot-sentinel=/run/cofferdam/sentinel/{{ base $.Values.rotation.sentinel }}
+            {{- with $.Values.store.url }}
+            - {{ printf "--store=%s" . | quote }}
+            {{- end }}
             {{- with $pool.maxMemory }}
             - --max-memory={{ . }}
             {{- end }}
@@ -66,6 +67,13 @@ spec:
             - {name: COFFERDAM_HOME, value: /var/lib/cofferdam}
             - {name: DOCKER_CONFIG, value: /run/cofferdam/logins}
             - {name: IMAGES, value: {{ join " " $images | quote }}}
+            {{- if $.Values.store.url }}
+            - {name: AWS_REGION, value: {{ quote $.Values.store.region }}}
+            {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" }}
+            - name: {{ . }}
+              valueFrom: {secretKeyRef: {name: {{ required "set store.secret" $.Values.store.secret | quote }}, key: {{ . }}}}
+            {{- end }}
+            {{- end }}
             {{- if eq $pool.isolation "microvm" }}
             - {name: KERNEL, value: /usr/share/cofferdam/kernel.deb}
             {{- end }}
@@ -110,7 +118,7 @@ spec:
         - {name: state, hostPath: {path: {{ quote $.Values.node.stateDirectory }}, type: DirectoryOrCreate}}
         - {name: run, emptyDir: {medium: Memory}}
         - {name: tmp, emptyDir: {}}
-        - {name: tls, secret: {secretName: cofferdam-node-tls, defaultMode: 0400}}
+        - {name: tls, secret: {secretName: cofferdam-node-tls, defaultMode: 0400, items: [{key: ca.crt, path: ca.crt}]}}
         - {name: policy, configMap: {name: cofferdam-policy}}
         - {name: sentinel, hostPath: {path: {{ quote $sentinels }}, type: DirectoryOrCreate}}
         - {name: os-release, hostPath: {path: /etc/os-release, type: File}}

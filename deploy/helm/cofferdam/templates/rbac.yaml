@@ -1,14 +1,18 @@
 {{- $watch := list "list" "watch" }}
 {{- $leases := dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") }}
 {{- $ours := dict "apiGroups" (list "cofferdam.internal") "verbs" $watch }}
+{{- $copies := dict "apiGroups" (list "cofferdam.internal") "resources" (list "savedcopies") }}
 {{- $roles := dict
   "node" (list
+    (merge (dict "verbs" (list "get" "list" "watch" "create" "update" "delete")) $copies)
     (merge (dict "resources" (list "tenants" "apikeys")) $ours)
     (merge (dict "verbs" (list "create" "patch")) $leases))
   "gateway" (list
+    (merge (dict "verbs" $watch) $copies)
     (merge (dict "resources" (list "tenants" "apikeys")) $ours)
     (merge (dict "verbs" $watch) $leases))
   "controller" (list
+    (merge (dict "verbs" (list "list" "watch" "update" "delete")) $copies)
     (merge (dict "verbs" (list "list" "watch" "create")) $leases)
     (merge (dict "verbs" (list "get" "patch") "resourceNames" (list "controller")) $leases)
     (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (list "list" "watch" "create" "delete"))

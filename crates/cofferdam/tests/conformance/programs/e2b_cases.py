@@ -1,4 +1,4 @@
-"""Usage: e2b_cases.py CASE ADDRESS TIER-FLAGS... Each case starts a server of its own on that loopback address."""
+"""The server as its tenants see it, through E2B's SDKs."""
 
 import base64
 import http.client
@@ -13,65 +13,30 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CASE, ADDRESS, *TIER = sys.argv[1:]
-URL = f"http://{ADDRESS}:3000"
-# The SDK would otherwise turn to E2B's cloud.
-os.environ |= {"E2B_API_URL": URL, "E2B_SANDBOX_URL": URL, "E2B_VOLUME_API_URL": URL, "E2B_DOMAIN": "localhost"}
-
-import e2b  # noqa: E402
-import e2b_code_interpreter as interpreter  # noqa: E402
-import httpx  # noqa: E402
-from e2b import Sandbox  # noqa: E402
-
-servers = []
-
-
-def cofferdam(*words):
-    return subprocess.check_output([os.environ["CD"], *words], text=True).strip()
-
-
-def serve(flags="", tenants="", says=""):
-    Path("tenants.toml").write_text(f"version = 1\n{tenants}")
-    words = [os.environ["CD"], "serve", "--listen", f"{ADDRESS}:3000", "--allow-unpatched-host", *TIER]
-    server = subprocess.Popen([*words, "--tenants", "tenants.toml", *flags.split()], stderr=subprocess.PIPE, text=True)
-    servers.append(server)
-    lines = []
-    while not lines or "listening on" not in lines[-1]:
-        lines.append(server.stderr.readline())
-        assert lines[-1], lines
-    server.said = "".join(lines)
-    assert says in server.said and (says or len(lines) == 1), lines
-    return server
-
-
-def stop(server):
-    server.kill()
-    server.wait()
-
-
-def call(method, path, key=None, **more):
-    return httpx.request(method, URL + path, headers={"X-API-Key": key or KEY}, timeout=60, **more)
-
-
-def raises(kind, action):
-    try:
-        action()
-    except kind as error:
-        return error
-    raise AssertionError(f"no {kind}")
-
-
-def eventually(look):
-    deadline = time.monotonic() + 20
-    while not look():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def out(box, command, **more):
-    return box.commands.run(command, **more).stdout.strip()
+import e2b
+import e2b_code_interpreter as interpreter
+import httpx
+from e2b import Sandbox
+from serving import (
+    ADDRESS,
+    IS_GUEST,
+    KEY,
+    TIER,
+    URL,
+    call,
+    cofferdam,
+    eventually,
+    logged,
+    out,
+    raises,
+    run_case,
+    serve,
+    servers,
+    stop,
+)
 
 
 def the_python_sdk_works():
@@ -86,6 +51,7 @@ def the_python_sdk_works():
     box.pause()
     assert not box.is_running()
     box.connect()
+    cat = box.commands.connect(cat.pid)
     box.commands.send_stdin(cat.pid, "still here")
     box.commands.close_stdin(cat.pid)
     assert cat.wait().stdout == "still here"
@@ -201,6 +167,7 @@ def the_code_interpreter_works():
     assert out(box, "command -v python3") == f"{sys.prefix}/bin/python3"
     (plot,) = box.run_code("import matplotlib.pyplot as p; p.plot([1, 2]); p.show()").results
     assert base64.b64decode(plot.png).startswith(b"\x89PNG") and not plot.is_main_result
+    assert box.run_code("from PIL import Image; Image.new('RGB', (2, 2)).save('a.jpg'); 1").results[0].png
     assert box.run_code("from IPython.display import HTML; HTML('<b>')").results[0].html == "<b>"
     raises(e2b.TimeoutException, lambda: box.run_code("import time; time.sleep(600)", timeout=1))
     assert box.run_code("x").text == "41"
@@ -208,7 +175,14 @@ def the_code_interpreter_works():
     context = box.create_code_context(cwd="/tmp")
     assert box.run_code("x", context=context).error.name == "NameError"
     assert box.run_code("y = 1; import os; os.getcwd()", context=context).text == "/tmp"
-    assert len(box.list_code_contexts()) == 2
+    if not IS_GUEST:
+        out(box, "sudo mkdir -m 700 /tmp/roots")
+        roots = box.create_code_context(cwd="/tmp/roots")
+        assert box.run_code("import os; os.getcwd()", context=roots).text == "/tmp/roots"
+        assert [each.cwd for each in box.list_code_contexts()] == ["/home/user", "/tmp", "/tmp/roots"]
+        box.remove_code_context(roots)
+        eventually(lambda: out(box, "sudo ls -l /proc/*/cwd 2>&1 | grep -c /tmp/roots; true") == "0")
+    assert "not a directory" in str(raises(Exception, lambda: box.create_code_context(cwd="/absent")))
     box.restart_code_context(context)
     assert box.run_code("y", context=context).error.name == "NameError"
     box.remove_code_context(context)
@@ -254,7 +228,7 @@ def tenants_are_kept_apart_on_every_route():
     for port in 49983, 8000:
         for headers in tokens | {"X-API-Key": other}, {}:
             seen, unseen = reach(box.sandbox_id, port, **headers), reach("0" * 12, port, **headers)
-            assert (seen.status_code, seen.text) == (502, unseen.text)
+            assert (seen.status_code, seen.text) == (502, unseen.text) if port == 49983 else seen.status_code == 403
     assert reach(box.sandbox_id, 49983, **{"E2B-Traffic-Access-Token": box.traffic_access_token}).status_code == 502
     assert [each["sandboxID"] for each in call("GET", "/v2/sandboxes", other).json()] == [theirs.sandbox_id]
     assert call("GET", "/snapshots", other).json() == []
@@ -360,7 +334,11 @@ def quotas_hold():
         if name != "slow":
             first.kill()
             Sandbox.create(api_key=key)
-    assert call("POST", "/v2/sandboxes", content=b" " * (2 << 20)).status_code == 413
+    # This client reads nothing until it has sent all.
+    for size in 2 << 20, 40 << 20:
+        client = http.client.HTTPConnection(ADDRESS, 3000)
+        client.request("POST", "/v2/sandboxes", b" " * size, {"X-API-Key": KEY})
+        assert client.getresponse().status == 413
     assert 'cofferdam_sandboxes{state="running"} 8' in httpx.get(URL + "/metrics").text
 
 
@@ -426,7 +404,7 @@ def ports_are_reached_by_name_over_tls():
     show = "import http.server as h\nclass S(h.BaseHTTPRequestHandler):\n def do_GET(s):\n  s.send_response(200)\n"
     show += "  s.end_headers()\n  s.wfile.write(str(s.headers).encode())\nh.HTTPServer(('', 8000), S).serve_forever()"
     for is_public in True, False:
-        body = {"network": {"allowPublicTraffic": is_public}}
+        body = {"network": {"allowPublicTraffic": is_public, "maskRequestHost": "app.test:${PORT}"}}
         box = client.post("/v2/sandboxes", headers={"X-API-Key": KEY}, json=body).json()
         cofferdam("exec", "-d", box["sandboxID"], "python3", "-c", show)
         name, token = f"8000-{box['sandboxID']}.{box['domain']}", box["trafficAccessToken"]
@@ -437,8 +415,9 @@ def ports_are_reached_by_name_over_tls():
         credentials = {"E2B-Traffic-Access-Token": token, "X-API-Key": KEY, "X-Seen": "yes"}
         eventually(lambda credentials=credentials: get(**credentials).is_success)
         seen = get(**credentials).text
+        assert "host: app.test:8000" in seen.lower()
         assert "yes" in seen and token not in seen and KEY not in seen
-        assert get().status_code == (200 if is_public else 502)
+        assert get().status_code == (200 if is_public else 403)
 
 
 def a_client_that_stops_reading_stalls_only_itself():
@@ -539,13 +518,13 @@ def what_a_drain_cannot_save_is_kept():
     Path("host/proc/sys/kernel/random").mkdir(parents=True)
     Path("host/proc/sys/kernel/random/boot_id").write_text("one")
     Path("host/proc/stat").write_text(f"btime {int(time.time()) - 3660}")
-    server, box = serve(), Sandbox.create()
+    server, box = serve(), Sandbox.create(lifecycle={"on_timeout": "pause"})
     out(box, "echo yes > kept; mkdir -p $(printf 'd/%.0s' $(seq 450))")
-    box.pause()
+    raises(e2b.SandboxException, box.pause)
+    assert box.is_running()
     stop(server)
     server = serve("--host-root host --max-host-age 1h --drain-deadline 1ms --reboot-sentinel reboot", says="draining")
-    if "is kept" not in server.said:
-        assert any("is kept" in line for line in server.stderr)
+    eventually(lambda: logged(server, "sandbox.unsaved", sandbox=box.sandbox_id))
     assert call("POST", f"/sandboxes/{box.sandbox_id}/connect").status_code == 503 and not Path("reboot").exists()
     stop(server)
     serve()
@@ -691,10 +670,93 @@ def code_that_is_cut_short_raises():
         raises(e2b.SandboxException, lambda: box.run_code(code, on_stdout=lambda _: end(box), timeout=60))  # noqa: B023
 
 
-KEY = os.environ["E2B_API_KEY"] = cofferdam("key", "create", "acme")
-try:
-    globals()[CASE]()
-finally:
-    for each in servers:
-        each.kill()
-        each.wait()
+def file_calls_have_their_users_rights_and_take_ranges():
+    serve()
+    box = Sandbox.create()
+    out(box, "sudo sh -c 'mkdir -m 700 /tmp/roots; echo secret > /tmp/roots/file'")
+    for user, is_allowed in ("user", False), ("root", True):
+        for action in (
+            lambda user: box.files.read("/tmp/roots/file", user=user),
+            lambda user: box.files.write("/tmp/roots/new", "x", user=user),
+            lambda user: box.files.list("/tmp/roots", user=user),
+            lambda user: box.files.make_dir("/tmp/roots/directory", user=user),
+            lambda user: box.files.rename("/tmp/roots/file", "/tmp/roots/moved", user=user),
+            lambda user: box.files.remove("/tmp/roots/moved", user=user),
+        ):
+            if is_allowed:
+                action(user)
+            else:
+                assert "denied" in str(raises(Exception, lambda action=action, user=user: action(user)))
+    assert out(box, "sudo ls /tmp/roots | xargs") == "directory new"
+    box.files.write("digits", "0123456789")
+    for wanted, status, text in ("2-4", 206, "234"), ("-2", 206, "89"), ("10-", 416, ""):
+        answer = httpx.get(box.download_url("digits"), headers={"Range": f"bytes={wanted}"})
+        assert answer.status_code == status and (answer.text == text or status == 416), answer.text
+
+
+def a_repeated_request_is_done_once():
+    server = serve()
+
+    def create(name, key=None, **body):
+        return call("POST", "/v2/sandboxes", key, {"Idempotency-Key": name}, json=body)
+
+    with ThreadPoolExecutor(4) as pool:
+        (first,) = {answer.text for answer in pool.map(create, ["one"] * 4)}
+    stop(server)
+    serve()
+    assert create("one").text == first and create("one", timeout=99).status_code == 409
+    assert cofferdam("ls", "-q") == json.loads(first)["sandboxID"]
+    assert first not in (create("two").text, create("one", cofferdam("key", "create", "other")).text)
+    assert len(cofferdam("ls", "-q").split()) == 3
+
+
+def templates_are_listed_tagged_and_cached():
+    serve()
+    Path("input").write_text("one")
+
+    def build(name, key=KEY, **more):
+        recipe = e2b.Template(file_context_path=".").from_base_image().run_cmd("head -c 9 /dev/urandom | od > first")
+        recipe = recipe.copy("input", "input").run_cmd("head -c 9 /dev/urandom | od > second")
+        e2b.Template.build(recipe, name, api_key=key, **more)
+        with Sandbox.create(name, api_key=key) as box:
+            return [box.files.read(name) for name in ("first", "input", "second")]
+
+    def same(left, right):
+        return [one == other for one, other in zip(left, right, strict=True)]
+
+    one = build("app:v1")
+    assert build("app:v2") == one
+    Path("input").write_text("two")
+    two = build("app:v3")
+    assert same(one, two) == [True, False, False]
+    assert same(two, build("fresh", skip_cache=True)) == [False, True, False]
+    assert same(two, build("app", cofferdam("key", "create", "other"))) == [False, True, False]
+
+    assert sorted(each["names"][0] for each in call("GET", "/templates").json()) == ["app", "fresh"]
+    assert len(call("GET", "/templates/app").json()["builds"]) == 3
+    e2b.Template.assign_tags("app:v1", ["stable", "default"])
+    assert Sandbox.create("app").files.read("input") == "one"
+    e2b.Template.assign_tags("app:v3", "stable")
+    e2b.Template.remove_tags("app", "v2")
+    assert sorted(each.tag for each in e2b.Template.get_tags("app")) == ["default", "stable", "v1", "v3"]
+    assert Sandbox.create("app:stable").files.read("input") == "two"
+    raises(e2b.SandboxException, lambda: Sandbox.create("app:v2"))
+    assert call("DELETE", "/templates/app").is_success and not e2b.Template.exists("app:v1")
+
+
+def a_dockerfiles_command_is_waited_for_only_in_the_build():
+    serve()
+    # A `sleep` that keeps count, and spares the build its twenty seconds.
+    Path("sleep").write_text("#!/bin/sh\necho $1 >> /home/user/slept; exec /bin/sleep 1")
+    lines = ["FROM base", "COPY sleep /home/user/sleep", "RUN chmod 755 /home/user/sleep"]
+    lines += ["ENV PATH=/home/user:/usr/bin:/bin", "CMD /bin/sleep 0.5; python3 -m http.server 8000"]
+    recipe = e2b.Template(file_context_path=".").from_dockerfile("\n".join(lines))
+    e2b.Template.build(recipe, "web")
+    assert (
+        out(Sandbox.create("web"), "curl -fs --noproxy '*' 127.0.0.1:8000 | grep -c slept; echo $PIPESTATUS") == "0\n0"
+    )
+    e2b.Template.build(recipe.set_ready_cmd("sleep 7"), "control")
+    assert Sandbox.create("control").files.read("slept") == "7\n"
+
+
+run_case(globals())
