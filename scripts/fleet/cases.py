@@ -344,6 +344,8 @@ def what_is_saved_outlasts_its_node():
         if not is_allowed:
             raises(urllib.error.HTTPError, lambda: plane.call(method, path + dry, body, fleet.nodes[name].token))
 
+    assert not any(box._envd_access_token.encode() in path.read_bytes() for path in objects_of("acme"))
+    assert any(box.sandbox_id.encode() in path.read_bytes() for path in objects_of("acme"))
     lost = {saved(name)["holder"] for name in names}
     for name in lost:
         fleet.nodes[name].clear()
@@ -358,6 +360,16 @@ def what_is_saved_outlasts_its_node():
     assert [one.sandbox_id for one in listed(0)].count(box.sandbox_id) == 1
     assert box.kill() and call(0, "DELETE", "/templates/before").status_code == 204
     eventually(lambda: not objects_of("acme"))
+
+    # A Tenant that is deleted and made again gets nothing, and loses nothing, until the operator has chosen.
+    identity = plane.call("GET", f"{OURS}/tenants/keeper")["metadata"]["uid"]
+    holder = fleet.nodes[saved(template)["holder"]]
+    plane.call("DELETE", f"{OURS}/tenants/keeper")
+    key = fleet.add_tenant("keeper")
+    eventually(lambda: holder.has_said(f"cofferdam.internal/identity={identity}"))
+    assert not call(0, "POST", "/sandboxes", key, json={"templateID": "app"}).is_success
+    run("kubectl", "annotate", "--overwrite", "tenant", "keeper", f"cofferdam.internal/identity={identity}")
+    eventually(lambda: call(0, "POST", "/sandboxes", key, json={"templateID": "app"}).is_success)
 
     assert objects_of("keeper")
     subprocess.check_call([fleet.binary, "tenant", "rm", "keeper", "--kubernetes"], stdout=subprocess.DEVNULL)
@@ -533,7 +545,7 @@ def an_old_node_waits_its_turn_and_a_tainted_one_does_not():
     assert not boxes["c"].is_running() and not sentinel("c").exists() and node_of(create()) == "b"
     assert call(1, "GET", f"/sandboxes/{boxes['c'].sandbox_id}").status_code == 404
     eventually(lambda: saved(suspect.sandbox_id)["distrusted"])
-    assert saved(suspect.sandbox_id)["holder"] == "c"
+    assert saved(suspect.sandbox_id)["holder"] == "c" and saved("tainted-" + node("c")["metadata"]["uid"])
     assert not call(0, "POST", f"/sandboxes/{suspect.sandbox_id}/connect").is_success
     for pod in [fleet.nodes["b"], *fleet.gateways, *fleet.controllers]:
         pod.child.send_signal(signal.SIGTERM)

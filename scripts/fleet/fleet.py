@@ -24,11 +24,23 @@ LABEL = "cofferdam.node-restriction.kubernetes.io"
 CHART = str(CHECKOUT / "deploy/helm/cofferdam")
 NODES = {"a": "127.0.1.1", "b": "127.0.1.2", "c": "127.0.1.3"}
 GATEWAYS = ["127.0.2.1", "127.0.2.2"]
-STORE = "127.0.4.1:9000"
 
 
 def read_secret(plane: Plane, name: str) -> dict[str, bytes]:
     return {key: base64.b64decode(data) for key, data in plane.call("GET", f"{CORE}/secrets/{name}")["data"].items()}
+
+
+def start_store(plane: Plane, address: str) -> Json:
+    """Starts MinIO with one bucket, and returns the chart's values for it."""
+    user, password = "made-up", str(uuid.uuid4())
+    environment = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_BROWSER": "off"}
+    words = [str(CHECKOUT / "target/fixtures/s3/bin/minio"), "server", "--quiet", f"--address={address}:9000", "store"]
+    Path("store/saved").mkdir(parents=True)
+    plane.processes.append(Process("minio", words, environment | {"HOME": os.environ["HOME"], "MINIO_UPDATE": "off"}))
+    secret = {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password}
+    plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
+    plane.call("POST", f"{CORE}/secrets", {"metadata": {"name": "store"}, "stringData": secret})
+    return {"url": f"http://{address}:9000/saved", "secret": "store"}
 
 
 class Pod(Process):
@@ -97,18 +109,6 @@ class Fleet:
         self.binary, self.plane = binary, plane
         self.all: list[Pod] = []
 
-    def start_store(self) -> Json:
-        """Starts MinIO with one bucket, and returns the chart's values for it."""
-        user, password = "made-up", str(uuid.uuid4())
-        environment = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_BROWSER": "off"}
-        words = [str(CHECKOUT / "target/fixtures/s3/bin/minio"), "server", "--quiet", f"--address={STORE}", "store"]
-        Path("store/saved").mkdir(parents=True)
-        self.store = Process("minio", words, environment | {"HOME": os.environ["HOME"], "MINIO_UPDATE": "off"})
-        self.plane.processes.append(self.store)
-        secret = {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password}
-        self.plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
-        self.plane.call("POST", f"{CORE}/secrets", {"metadata": {"name": "store"}, "stringData": secret})
-        return {"url": f"http://{STORE}/saved", "secret": "store"}
 
     def context_for(self, node: str) -> ssl.SSLContext:
         """It trusts only that node's own certificate."""
@@ -119,7 +119,7 @@ class Fleet:
         for name, address in NODES.items():
             self.plane.add_node(name, address, {f"{LABEL}/pool": "default"})
         usual = {"image": "registry.example.com/cofferdam:test", "gateway": {"allowPlainHTTP": True}}
-        Path("values.json").write_text(json.dumps(usual | {"store": self.start_store()} | values))
+        Path("values.json").write_text(json.dumps(usual | {"store": start_store(self.plane, "127.0.4.1")} | values))
         run("helm", "install", "cofferdam", CHART, "--values", "values.json")
         self.nodes = {pod["spec"]["nodeName"]: self.start(pod["spec"]["nodeName"], pod) for pod in self.pods("node", 3)}
         self.gateways = [self.start(f"gateway-{n}", pod, GATEWAYS[n]) for n, pod in enumerate(self.pods("gateway", 2))]

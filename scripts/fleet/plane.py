@@ -1,5 +1,6 @@
-"""A real Kubernetes control plane on loopback, with no kubelet. Run it in scripts/isolated."""
+"""A real Kubernetes control plane. Run it in scripts/isolated."""
 
+import base64
 import json
 import os
 import secrets
@@ -55,8 +56,8 @@ class Process:
         self.child.wait()
 
 
-def write_kubeconfig(name: str, token: str) -> str:
-    cluster = {"server": URL, "certificate-authority": str(Path("api.crt").resolve())}
+def write_kubeconfig(name: str, token: str, url: str = URL) -> str:
+    cluster = {"server": url, "certificate-authority-data": base64.b64encode(Path("api.crt").read_bytes()).decode()}
     config = {
         "apiVersion": "v1",
         "kind": "Config",
@@ -83,9 +84,12 @@ class Plane:
         self.processes: list[Process] = []
         self.token = secrets.token_hex(16)
 
-    def start(self) -> None:
+    def start(self, address: str = "127.0.0.1") -> None:
+        """Real Pods reach it at `address`."""
         certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout api.key -out api.crt"
-        names = "-subj /CN=api -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+        addresses = f"IP:127.0.0.1,IP:10.0.0.1,IP:{address}"
+        names = f"-subj /CN=api -addext subjectAltName={addresses} -addext basicConstraints=CA:FALSE"
+        reconciler = "none" if address == "127.0.0.1" else "lease"
         subprocess.run(["openssl", *certificate.split(), *names.split()], check=True, capture_output=True)
         Path("tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
         self.trust = ssl.create_default_context(cafile="api.crt")
@@ -94,8 +98,9 @@ class Plane:
         # With no kubelet, a Node would stay tainted as not ready, and then be emptied.
         self.api_server = self.spawn(
             "kube-apiserver",
-            """--etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --advertise-address=127.0.0.1
-            --endpoint-reconciler-type=none --service-cluster-ip-range=10.0.0.0/24 --authorization-mode=RBAC
+            f"""--etcd-servers=http://127.0.0.1:2379 --advertise-address={address}
+            --kubelet-preferred-address-types=InternalIP
+            --endpoint-reconciler-type={reconciler} --service-cluster-ip-range=10.0.0.0/24 --authorization-mode=RBAC
             --token-auth-file=tokens.csv --tls-cert-file=api.crt --tls-private-key-file=api.key
             --service-account-issuer=https://cluster.example.com --service-account-key-file=api.crt
             --service-account-signing-key-file=api.key --disable-admission-plugins=TaintNodesByCondition""",
@@ -104,7 +109,8 @@ class Plane:
         shared = f"--kubeconfig={config} --leader-elect=false --secure-port=0"
         self.spawn("kube-scheduler", shared)
         controllers = "daemonset,deployment,replicaset,disruption,garbagecollector,serviceaccount,podgc,resourcequota"
-        self.spawn("kube-controller-manager", f"{shared} --controllers={controllers}")
+        controllers += ",endpointslice,root-ca-cert-publisher"
+        self.spawn("kube-controller-manager", f"{shared} --controllers={controllers} --root-ca-file=api.crt")
 
     def spawn(self, program: str, flags: str) -> Process:
         self.processes.append(Process(program, [str(PROGRAMS / program), *flags.split()]))

@@ -8,7 +8,7 @@ use cofferdam_api::reply::{Answer, Refusal};
 use cofferdam_api::{INTERPRETER_PORT, KeyOwner, SERVICE_PORT, Signed};
 use cofferdam_blueprint::served;
 use cofferdam_events::{Access, Activity};
-use cofferdam_manager::{Sandbox, Server, Tokens, is_same};
+use cofferdam_manager::{Sandbox, Server, Tokens};
 use cofferdam_wire::ErrorKind;
 
 /// How long a node waits to hear of a key that a gateway already knows.
@@ -85,10 +85,8 @@ pub(crate) fn admit_ticket(server: &Server, ticket: &Ticket) -> Answer<Right> {
     }
     // The Python SDK sends only the traffic token for contexts. That must not suffice to run code.
     let takes_traffic_token = !runs_code || port == INTERPRETER_PORT && is_about_contexts;
-    let shows =
-        |given: &Option<String>, token: &str| given.as_ref().is_some_and(|given| is_same(given, token));
     let is_shown = |tokens: &&Tokens| {
-        shows(access, &tokens.access) || takes_traffic_token && shows(traffic, &tokens.traffic)
+        tokens.admits(access.as_deref(), traffic.as_deref().filter(|_| takes_traffic_token))
     };
     let keys = sandbox
         .look(|facts| facts.tokens.iter().find(is_shown).map(|tokens| tokens.keys.clone()))
@@ -108,7 +106,7 @@ pub(crate) fn find_signer(server: &Server, signed: &Signed) -> Answer<(Right, [u
     let check = signed.checker();
     for sandbox in server.all() {
         let found = sandbox.look(|facts| {
-            facts.tokens.iter().find_map(|tokens| {
+            facts.tokens.iter().filter(|tokens| !tokens.are_hashed).find_map(|tokens| {
                 Some((check(&tokens.access)?, facts.build.tenant.clone(), tokens.keys.clone()))
             })
         });

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use cofferdam_api::lock;
 use cofferdam_policy::Isolation;
@@ -14,6 +15,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::cluster::{Cluster, Kind, ask};
+use crate::objects::{tag_in, tag_of};
+
+/// Before a Node's uid, the name of an object that says only that the Node was tainted. It outlasts the Node.
+pub(crate) const TAINTED: &str = "tainted-";
 
 /// Other releases read it, so fields are only added.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +53,9 @@ pub struct SavedCopy {
     /// The object's, as it was read. One that is yet to be made has none.
     #[serde(skip)]
     pub version: Option<String>,
+    /// When this process read it.
+    #[serde(skip)]
+    pub seen: Option<Instant>,
 }
 
 impl SavedCopy {
@@ -57,7 +65,13 @@ impl SavedCopy {
     }
 
     pub(crate) fn of(object: &DynamicObject) -> serde_json::Result<Self> {
-        Ok(Self { version: object.resource_version(), ..Self::deserialize(&object.data["spec"])? })
+        let (version, seen) = (object.resource_version(), Some(Instant::now()));
+        Ok(Self { version, seen, ..Self::deserialize(&object.data["spec"])? })
+    }
+
+    /// Any node can make an object of any name, but only the one that made an id can say where that has gone.
+    pub fn is_genuine(&self, id: &str) -> bool {
+        Some(&*tag_of(&self.origin)) == tag_in(id)
     }
 
     /// Whether another node could take it over.
@@ -114,6 +128,11 @@ impl Copies {
 
     pub fn get(&self, id: &str) -> Option<SavedCopy> {
         lock(&self.0).get(id).cloned()
+    }
+
+    /// Whether the Node of this uid has ever been found tainted.
+    pub fn is_tainted(&self, uid: &str) -> bool {
+        lock(&self.0).contains_key(&format!("{TAINTED}{uid}"))
     }
 
     pub fn matching(&self, is_wanted: impl Fn(&str, &SavedCopy) -> bool) -> BTreeMap<String, SavedCopy> {

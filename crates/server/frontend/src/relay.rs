@@ -52,8 +52,11 @@ pub(crate) async fn pass(
         Refusal(502, format!("the port {port} gave no valid answer: {error}"))
     };
     let stream = Inner::new(socket, Arc::clone(&call)).map_err(|error| broken(&error))?;
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(|error| broken(&error))?;
+    let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
+        .title_case_headers(true)
+        .handshake(TokioIo::new(stream))
+        .await
+        .map_err(|error| broken(&error))?;
     tokio::spawn(connection.with_upgrades());
     // The sandbox is hostile, and gets no credential.
     for name in ["x-api-key", ACCESS, TRAFFIC] {

@@ -41,7 +41,7 @@ impl Server {
         let Some(snapshot) = self.find_snapshot(tenant, template) else {
             return Ok((None, self.new_build(tenant, template, sizing)?));
         };
-        self.check_trusted(&snapshot.id)?;
+        self.check_trusted(&snapshot.id, &snapshot.build)?;
         let build = snapshot.build.clone();
         check_same(sizing, &build).map(|()| (Some(snapshot), build))
     }
@@ -108,6 +108,7 @@ impl Server {
         }
         facts.check_running()?;
         check_not_frozen(&parent.handle)?;
+        self.check_trusted(&self.public_id(&facts), &facts.build)?;
         let policy = self.policy_for(&mut facts.build, &facts.network)?;
         let promises =
             (0..count).map(|_| self.promise(account, facts.build.usage())).collect::<Answer<Vec<_>>>()?;

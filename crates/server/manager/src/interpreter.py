@@ -42,7 +42,7 @@ FORMATS = {
 ALWAYS_LISTED = ("python", "javascript")
 # Lists and dictionaries also come as `json`, data frames as `data`, and figures as `chart`. A saved image is shown.
 PYTHON_SETUP = """
-import functools, importlib.util, json
+import contextlib, functools, importlib.util, json, sys
 from IPython.core.formatters import BaseFormatter
 
 def plain(value):
@@ -58,15 +58,15 @@ def columns(frame):
 class Data(BaseFormatter):
     format_type, print_method, _return_type = "e2b/data", "_repr_e2b_data_", dict
 
-def chart(figure):
-    try:
-        from e2b_charts import chart_figure_to_dict
-        return json.loads(json.dumps(chart_figure_to_dict(figure), default=str))
-    except Exception:
-        return None
-
 class Chart(BaseFormatter):
-    format_type, print_method, _return_type = "e2b/chart", "_repr_e2b_chart_", dict
+    format_type = "e2b/chart"
+
+    # Matplotlib's backend removes whatever is registered for its type.
+    def __call__(self, value):
+        if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
+            with contextlib.suppress(Exception):
+                from e2b_charts import chart_figure_to_dict
+                return json.loads(json.dumps(chart_figure_to_dict(value), default=str))
 
 if importlib.util.find_spec("PIL"):
     from IPython.display import display as show
@@ -83,7 +83,6 @@ if importlib.util.find_spec("PIL"):
 
 display = get_ipython().display_formatter
 display.formatters["e2b/chart"] = Chart(parent=display)
-display.formatters["e2b/chart"].for_type_by_name("matplotlib.figure", "Figure", chart)
 data = display.formatters["e2b/data"] = Data(parent=display)
 for module in "pandas", "pandas.core.frame":
     data.for_type_by_name(module, "DataFrame", columns)
@@ -343,9 +342,9 @@ class Handler(BaseHTTPRequestHandler):
         elif route == ("POST", "contexts", False, ""):
             self.answer(200, create(body.get("language"), body.get("cwd")).facts)
         elif route == ("GET", "contexts", False, ""):
-            first = [default(language) for language in ALWAYS_LISTED if language in installed_kernels()]
-            rest_in_order = [context for context in list(contexts.values()) if context not in first]
-            self.answer(200, [context.facts for context in first + rest_in_order])
+            usual = [default(language) for language in ALWAYS_LISTED if language in installed_kernels()]
+            rest_in_order = [context for context in list(contexts.values()) if context not in usual]
+            self.answer(200, [context.facts for context in usual + rest_in_order])
         elif route == ("POST", "contexts", True, "restart"):
             with (context := find(name)).seized():
                 context.restart()

@@ -37,7 +37,7 @@ impl Server {
     /// The key's own tokens, which are made if need be. Hold the sandbox's turn.
     pub fn tokens_for(&self, sandbox: &Sandbox, Account { tenant, key, .. }: &Account) -> Result<Tokens> {
         let mut all = sandbox.look(|facts| facts.tokens.clone());
-        if let Some(own) = all.iter().find(|tokens| tokens.keys == [key.as_str()]) {
+        if let Some(own) = all.iter().find(|tokens| tokens.keys == [key.as_str()] && !tokens.are_hashed) {
             return Ok(own.clone());
         }
         let own = Tokens::new(key)?;

@@ -84,7 +84,7 @@ impl Server {
 
     pub fn kill(&self, sandbox: &Sandbox) -> Answer {
         let _turn = self.seize_turn(sandbox, Duration::from_secs(2))?;
-        self.withdraw_to_delete(&sandbox.look(|facts| self.public_id(facts)))?;
+        self.withdraw(&sandbox.look(|facts| self.public_id(facts)))?;
         Ok(self.forget(sandbox, EndCause::Killed).map(|()| reply::done())?)
     }
 

@@ -91,6 +91,10 @@ impl Member {
         }
     }
 
+    pub(crate) fn has_identity(&self, tenant: &str) -> bool {
+        lock(&self.tenants).identities.contains_key(tenant)
+    }
+
     pub(crate) fn unsettled(&self) -> Vec<(String, Identity)> {
         let tenants = lock(&self.tenants);
         let unsettled = tenants.identities.iter().filter(|(_, (_, is_settled))| !is_settled);

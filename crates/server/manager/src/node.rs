@@ -59,6 +59,7 @@ pub async fn join(server: &Arc<Server>) -> Result<Option<Joined>> {
             }
         })
         .await?;
+    server.note_deleted_tenants()?;
     let shared = Arc::clone(server);
     let set_key = move |name: &str, key: Option<&_>| {
         shared.member.iter().for_each(|member| lock(&member.keys).set(name, key))

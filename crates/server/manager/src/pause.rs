@@ -112,6 +112,9 @@ impl Server {
             return Err(Refusal::missing("sandbox"));
         }
         let (handle, facts) = (&sandbox.handle, sandbox.facts());
+        if facts.state != State::Running {
+            self.check_trusted(&self.public_id(&facts), &facts.build)?;
+        }
         let _promise = match facts.state {
             State::Running => None,
             // It would be ended at once, as a running one.
@@ -127,7 +130,6 @@ impl Server {
             }
             State::Stored => {
                 let id = self.public_id(&facts);
-                self.check_trusted(&id)?;
                 let promise = self
                     .promise(account, Usage { memory: facts.build.memory_bytes, ..Usage::default() })
                     .map_err(|refusal| self.unless_moving(&id, refusal))?;

@@ -116,7 +116,8 @@ impl Publisher {
         Ok(())
     }
 
-    pub fn clear_tenant(&self, tenant: &str, identity: &str) -> Result<()> {
-        self.bucket.clear(&tenant_prefix(tenant, identity), |_| false)
+    /// With what earlier Tenants of that name have left.
+    pub fn clear_tenant(&self, tenant: &str) -> Result<()> {
+        self.bucket.clear(&format!("{tenant}/"), |_| false)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
-use cofferdam_api::NetworkRequest;
+use cofferdam_api::{NetworkRequest, hash};
 use cofferdam_wire::{Result, random_hex};
 use serde::{Deserialize, Serialize};
 
@@ -91,11 +91,36 @@ pub struct Tokens {
     pub keys: Vec<String>,
     pub access: String,
     pub traffic: String,
+    /// They have come through the object store, so these are only their hashes. Those cannot check a signed URL.
+    #[serde(default)]
+    pub are_hashed: bool,
 }
 
 impl Tokens {
     pub fn new(key: &str) -> Result<Self> {
-        Ok(Self { keys: vec![key.into()], access: random_hex(16)?, traffic: random_hex(16)? })
+        Ok(Self {
+            keys: vec![key.into()],
+            access: random_hex(16)?,
+            traffic: random_hex(16)?,
+            are_hashed: false,
+        })
+    }
+
+    pub(crate) fn hashed(&self) -> Self {
+        let hide = |token: &String| if self.are_hashed { token.clone() } else { hash(token) };
+        Self {
+            keys: self.keys.clone(),
+            access: hide(&self.access),
+            traffic: hide(&self.traffic),
+            are_hashed: true,
+        }
+    }
+
+    /// Hashes are compared, so that the time that it takes says nothing of a token.
+    pub fn admits(&self, access: Option<&str>, traffic: Option<&str>) -> bool {
+        let own = self.hashed();
+        access.is_some_and(|given| hash(given) == own.access)
+            || traffic.is_some_and(|given| hash(given) == own.traffic)
     }
 }
 

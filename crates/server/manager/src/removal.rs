@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use cofferdam_api::reply::Refusal;
 use cofferdam_api::{Keys, lock, log};
+use cofferdam_fleet::objects::IDENTITY;
 use cofferdam_state::{audit, state_directory};
 use cofferdam_supervisor::Handle;
 use cofferdam_wire::{ErrorKind, Failure, Result};
@@ -133,19 +134,48 @@ impl Server {
         result
     }
 
-    /// In a fleet, purges a Tenant that is marked as removed, and an earlier one whose name another has taken.
+    /// A Tenant that was deleted under 0.1.0 has left no identity, and the next of its name must not get what it had.
+    pub(crate) fn note_deleted_tenants(&self) -> Result<()> {
+        let store = lock(&self.store);
+        for tenant in holdings(&store)?.into_keys() {
+            let is_deleted = self.member.as_ref().is_some_and(|member| !member.has_identity(&tenant));
+            if is_deleted && store.get::<String>(Table::Identities, &tenant)?.is_none() {
+                store.put(Table::Identities, &tenant, &"earlier")?;
+            }
+        }
+        Ok(())
+    }
+
+    fn has_anything_of(&self, tenant: &str) -> bool {
+        lock(&self.snapshots).iter().any(|snapshot| snapshot.build.tenant == tenant)
+            || self.all().iter().any(|sandbox| sandbox.look(|facts| facts.build.tenant == tenant))
+    }
+
+    /// In a fleet, purges a Tenant that is marked as removed. One that has an earlier Tenant's name is shut out for as
+    /// long as that one has anything here, since it may be the same customer, deleted by mistake.
     fn follow_identities(&self) -> Result<()> {
         let Some(member) = &self.member else { return Ok(()) };
         let mut result = Ok(());
         for (tenant, identity) in member.unsettled() {
             let settle = || {
                 let earlier: Option<String> = lock(&self.store).get(Table::Identities, &tenant)?;
-                if identity.is_removed || earlier.as_ref().is_some_and(|earlier| *earlier != identity.id) {
-                    self.purge(&tenant)?;
-                    let gone = earlier.iter().chain([&identity.id]);
-                    for id in gone.filter(|id| identity.is_removed || **id != identity.id) {
-                        self.publisher().map_or(Ok(()), |publisher| publisher.clear_tenant(&tenant, id))?;
+                match earlier.filter(|earlier| *earlier != identity.id) {
+                    _ if identity.is_removed => {
+                        self.purge(&tenant)?;
+                        self.publisher().map_or(Ok(()), |publisher| publisher.clear_tenant(&tenant))?;
                     }
+                    Some(earlier) if self.has_anything_of(&tenant) => {
+                        let remedy = format!(
+                            "to give it those, run `kubectl annotate --overwrite tenant {tenant} {IDENTITY}={earlier}`; \
+                             to delete them, `cofferdam tenant rm {tenant} --kubernetes`"
+                        );
+                        let cause = "an earlier Tenant of that name has sandboxes or snapshots here";
+                        return Err(
+                            Failure::new(format_args!("serve the Tenant {tenant}"), cause).remedy(remedy)
+                        );
+                    }
+                    Some(_) => self.purge(&tenant)?,
+                    None => {}
                 }
                 lock(&self.store).put(Table::Identities, &tenant, &identity.id)
             };

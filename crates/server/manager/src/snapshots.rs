@@ -79,6 +79,7 @@ impl Server {
         let (facts, id) = (sandbox.facts(), self.new_id("snapshot")?);
         facts.check_running()?;
         check_not_frozen(&sandbox.handle)?;
+        self.check_trusted(&self.public_id(&facts), &facts.build)?;
         drop(self.promise(account, Usage { disk: MIN_BYTES, ..Usage::default() })?);
         name.iter().try_for_each(|name| self.check_free_name(&account.tenant, name))?;
         let names = name.into_iter().collect();
@@ -163,7 +164,7 @@ impl Server {
             return Err(Refusal::missing("template"));
         }
         for snapshot in &all {
-            self.withdraw_to_delete(&snapshot.id).and_then(|()| self.drop_snapshot(snapshot))?;
+            self.withdraw(&snapshot.id).and_then(|()| self.drop_snapshot(snapshot))?;
         }
         if let Some(name) =
             all[0].template_name().filter(|name| self.builds_of(&account.tenant, name).is_empty())

@@ -19,7 +19,9 @@ spec:
       schema:
         openAPIV3Schema:
           type: object
-          description: A paused sandbox, a snapshot or a template in the object store. Its name is that thing's id.
+          description: >-
+            A paused sandbox, a snapshot or a template in the object store. Its name is that thing's id. One that is named
+            tainted-UID only marks the Node of that uid.
           required: [spec]
           properties:
             spec:

@@ -62,6 +62,7 @@ spec:
     - {name: isNode, expression: 'request.userInfo.username == "{{ $account }}-node"'}
     - {name: node, expression: 'request.userInfo.extra["authentication.kubernetes.io/node-name"][0]'}
     - {name: uid, expression: 'request.userInfo.extra["authentication.kubernetes.io/node-uid"][0]'}
+    - {name: isMark, expression: '(object == null ? oldObject : object).metadata.name.startsWith("tainted-")'}
     - {name: old, expression: oldObject.spec}
     - {name: new, expression: object.spec}
   validations:
@@ -71,10 +72,12 @@ spec:
           && variables.new.identity == variables.old.identity && variables.new.origin == variables.old.origin
           && sets.contains(variables.new.hosts, variables.old.hosts)
           && (variables.new.distrusted || !variables.old.distrusted)
-    - message: the controller only names a successor, or distrusts
+    - message: the controller only names a successor, distrusts or retires
       expression: >-
-        variables.isNode || request.operation != "UPDATE"
-          || variables.new.holder == variables.old.holder && variables.new.?index == variables.old.?index
+        variables.isNode || request.operation == "DELETE" || (request.operation == "CREATE" ? variables.isMark :
+          variables.new.holder == variables.old.holder && (!has(variables.new.index) || variables.new.?index == variables.old.?index))
+    - message: a node cannot touch the mark of a tainted host
+      expression: '!variables.isNode || !variables.isMark'
     - message: a node may touch only what it holds, or has been named to take over
       expression: >-
         !variables.isNode || (request.operation == "CREATE" ? variables.new.origin == variables.node :

@@ -23,7 +23,7 @@ spec:
             - --action={{ .Values.rotation.action }}
             - --lease-duration={{ .Values.node.leaseDuration }}
             - --guard-image={{ .Values.image }}
-            {{- if .Values.store.url }}
+            {{- if (.Values.store).url }}
             - --with-store
             {{- end }}
           securityContext: {{ include "cofferdam.confined" . }}

@@ -31,7 +31,7 @@ spec:
             {{- else }}
             - --allow-plain-http
             {{- end }}
-            {{- if .Values.store.url }}
+            {{- if (.Values.store).url }}
             - --with-store
             {{- end }}
             {{- with .Values.domain }}

@@ -4,6 +4,9 @@ metadata:
   name: cofferdam-policy
 data:
   policy.toml: {{ .Values.policy | quote }}
+{{- if and .Release.IsUpgrade (.Values.store).url (not (.Capabilities.APIVersions.Has "cofferdam.internal/v1/SavedCopy")) }}
+{{- fail "an upgrade adds no new kind, so first run: kubectl apply -f deploy/helm/cofferdam/crds" }}
+{{- end }}
 {{- $sentinels := dir .Values.rotation.sentinel }}
 {{- if not (contains "cofferdam" (base $sentinels)) }}
 {{- fail "rotation.sentinel needs a directory of its own, such as /run/cofferdam, since nodes can write to all of it" }}
@@ -47,7 +50,7 @@ spec:
             - --max-sandboxes={{ $pool.maxSandboxes | default 200 | int64 }}
             - --host-root=/host
             - --reboot-sentinel=/run/cofferdam/sentinel/{{ base $.Values.rotation.sentinel }}
-            {{- with $.Values.store.url }}
+            {{- with ($.Values.store).url }}
             - {{ printf "--store=%s" . | quote }}
             {{- end }}
             {{- with $pool.maxMemory }}
@@ -67,8 +70,8 @@ spec:
             - {name: COFFERDAM_HOME, value: /var/lib/cofferdam}
             - {name: DOCKER_CONFIG, value: /run/cofferdam/logins}
             - {name: IMAGES, value: {{ join " " $images | quote }}}
-            {{- if $.Values.store.url }}
-            - {name: AWS_REGION, value: {{ quote $.Values.store.region }}}
+            {{- if ($.Values.store).url }}
+            - {name: AWS_REGION, value: {{ $.Values.store.region | default "us-east-1" | quote }}}
             {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" }}
             - name: {{ . }}
               valueFrom: {secretKeyRef: {name: {{ required "set store.secret" $.Values.store.secret | quote }}, key: {{ . }}}}

@@ -12,7 +12,7 @@
     (merge (dict "resources" (list "tenants" "apikeys")) $ours)
     (merge (dict "verbs" $watch) $leases))
   "controller" (list
-    (merge (dict "verbs" (list "list" "watch" "update" "delete")) $copies)
+    (merge (dict "verbs" (list "list" "watch" "create" "update" "delete")) $copies)
     (merge (dict "verbs" (list "list" "watch" "create")) $leases)
     (merge (dict "verbs" (list "get" "patch") "resourceNames" (list "controller")) $leases)
     (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (list "list" "watch" "create" "delete"))

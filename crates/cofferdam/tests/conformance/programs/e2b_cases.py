@@ -415,7 +415,7 @@ def ports_are_reached_by_name_over_tls():
         credentials = {"E2B-Traffic-Access-Token": token, "X-API-Key": KEY, "X-Seen": "yes"}
         eventually(lambda credentials=credentials: get(**credentials).is_success)
         seen = get(**credentials).text
-        assert "host: app.test:8000" in seen.lower()
+        assert "Host: app.test:8000" in seen
         assert "yes" in seen and token not in seen and KEY not in seen
         assert get().status_code == (200 if is_public else 403)
 

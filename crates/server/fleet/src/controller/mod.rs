@@ -21,7 +21,7 @@ use self::plan::Step;
 pub use self::plan::{Action, Rules};
 use self::successors::Change;
 use super::cluster::{Cluster, Kind, ask};
-use super::copies::{Copies, SavedCopy};
+use super::copies::{Copies, SavedCopy, TAINTED};
 use super::objects::{Machine, ORDER, REPLACE, ROTATION, tag_of};
 use super::view::View;
 
@@ -64,9 +64,11 @@ pub fn controller(
                     log::info("election", if leads { "leading" } else { "no longer leading" }, json!({}));
                 }
                 if leads {
-                    // A tainted Node is not given up until all that it had is marked, since only it says that it was.
-                    let is_marked =
-                        complaints[2].of(place_copies(&cluster, &view, &copies, &mut stranded).await);
+                    // A tainted Node is not given up until it is marked, since until then only it says that it was.
+                    let is_marked = match has_store {
+                        true => complaints[2].of(place_copies(&cluster, &view, &copies, &mut stranded).await),
+                        false => Some(true),
+                    };
                     complaints[0]
                         .of(rotate(&cluster, &view, &rules, &mut spared, is_marked == Some(true)).await);
                     complaints[1].of(guards.mend(&view).await);
@@ -94,7 +96,12 @@ async fn place_copies(
     stranded: &mut BTreeSet<String>,
 ) -> Result<bool> {
     let (view, now) = (lock(view).clone(), SystemTime::now());
-    let tainted = successors::tainted(&view);
+    if let Some(uid) = successors::tainted(&view).into_iter().find(|uid| !copies.is_tainted(uid)) {
+        let mark = SavedCopy { hosts: [uid.clone()].into(), distrusted: true, ..SavedCopy::default() };
+        return mark.write(cluster, &format!("{TAINTED}{uid}")).await.map(|()| false);
+    }
+    let marks = copies.matching(|id, _| id.starts_with(TAINTED));
+    let tainted: Vec<_> = marks.into_values().flat_map(|mark| mark.hosts).collect();
     let plan = |id: &str, copy: &SavedCopy| successors::plan(id, copy, &view, &tainted, now);
     let due = copies.matching(|id, copy| plan(id, copy).is_some());
     let (stuck, mut changes): (Vec<_>, Vec<_>) = due
@@ -124,6 +131,9 @@ async fn place_copies(
             }
             Change::Assign(successor) => SavedCopy { successor, ..copy }.write(cluster, &id).await,
             Change::Delete => copy.delete(cluster, &id).await,
+            Change::Retire => {
+                SavedCopy { deleted: Some(cofferdam_api::date(now)), ..copy }.write(cluster, &id).await
+            }
             Change::Strand => Ok(()),
         });
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use cofferdam_api::hash;
 
-use crate::copies::SavedCopy;
+use crate::copies::{SavedCopy, TAINTED};
 use crate::objects::tag_of;
 use crate::view::{Node, View};
 
@@ -16,18 +16,22 @@ pub(super) enum Change {
     Distrust,
     Assign(Option<String>),
     Delete,
+    /// It is gone, and an earlier holder that comes back must learn of that.
+    Retire,
     /// It should move, and no node can take it.
     Strand,
 }
 
-fn can_take(node: &Node<'_>, copy: &SavedCopy) -> bool {
-    let report = node.report;
+fn can_take(node: &Node<'_>, copy: &SavedCopy, view: &View) -> bool {
+    let (report, holder) = (node.report, view.machines().find(|(name, _)| **name == copy.holder));
+    // A shared node passes nothing to a tenant's own.
+    let is_from_alike = holder.is_none_or(|(_, machine)| machine.tenant == node.machine.tenant);
     node.is_serving()
         && node.entry.was_renewed
         && report.has_store
         && node.name != copy.holder
         && report.isolation == copy.isolation
-        && node.machine.tenant.as_ref().map_or(!copy.dedicated, |own| *own == copy.tenant)
+        && node.machine.tenant.as_ref().map_or(!copy.dedicated, |own| *own == copy.tenant && is_from_alike)
         && node.has_template(&copy.template)
         && copy.image.as_ref().is_none_or(|digest| report.images.contains(digest))
 }
@@ -46,7 +50,11 @@ pub(super) fn plan(
     tainted: &[String],
     now: SystemTime,
 ) -> Option<Change> {
-    if let Some(deleted) = &copy.deleted {
+    if id.starts_with(TAINTED) {
+        return None;
+    } else if !copy.is_genuine(id) {
+        return Some(Change::Delete);
+    } else if let Some(deleted) = &copy.deleted {
         let age =
             humantime::parse_rfc3339(deleted).ok().map(|time| now.duration_since(time).unwrap_or_default());
         return age.is_none_or(|age| age > TOMBSTONE_TIME).then_some(Change::Delete);
@@ -59,7 +67,7 @@ pub(super) fn plan(
     if copy.index.is_none() {
         // It was running on a host that is no more.
         let is_gone = holder.is_none() && view.machines().all(|(name, _)| name != copy.holder);
-        return is_gone.then_some(Change::Delete);
+        return is_gone.then_some(if copy.hosts.len() > 1 { Change::Retire } else { Change::Delete });
     }
     if holder.is_some_and(|node| !node.is_silent && !node.machine.is_closed()) {
         return copy.successor.is_some().then_some(Change::Assign(None));
@@ -68,7 +76,7 @@ pub(super) fn plan(
         .successor
         .as_ref()
         .and_then(|name| view.node(&tag_of(name)))
-        .is_some_and(|node| can_take(&node, copy))
+        .is_some_and(|node| can_take(&node, copy, view))
     {
         return None;
     }
@@ -76,7 +84,7 @@ pub(super) fn plan(
     let seed = if id.starts_with("template-") { &copy.tenant } else { id };
     let chosen = view
         .nodes()
-        .filter(|node| can_take(node, copy))
+        .filter(|node| can_take(node, copy, view))
         .min_by_key(|node| hash(format!("{seed}/{}", node.name)));
     Some(match chosen {
         Some(node) => Change::Assign(Some(node.name.into())),
@@ -107,6 +115,7 @@ mod tests {
         let on = |holder: &str| SavedCopy {
             index: Some(String::new()),
             template: "base".into(),
+            origin: "first".into(),
             ..SavedCopy::new("acme", "", holder, Isolation::Container)
         };
         let (to_open, long_ago) = (|| Some(Change::Assign(Some("open".into()))), "2001-01-01T00:00:00Z");
@@ -124,10 +133,20 @@ mod tests {
             (SavedCopy { distrusted: true, ..on("deleted") }, None),
             (SavedCopy { index: None, ..on("closed") }, None),
             (SavedCopy { index: None, ..on("deleted") }, Some(Change::Delete)),
+            (
+                SavedCopy { index: None, hosts: ["1".into(), "9".into()].into(), ..on("deleted") },
+                Some(Change::Retire),
+            ),
+            (SavedCopy { origin: "open".into(), ..on("open") }, Some(Change::Delete)),
+            (SavedCopy { tenant: "other".into(), dedicated: true, ..on("closed") }, Some(Change::Strand)),
             (SavedCopy { deleted: Some(long_ago.into()), ..on("open") }, Some(Change::Delete)),
             (SavedCopy { deleted: Some(cofferdam_api::date(SystemTime::now())), ..on("deleted") }, None),
         ] {
-            assert_eq!(plan("id", &copy, &view, &tainted(&view), SystemTime::now()), expected, "{copy:?}");
+            assert_eq!(
+                plan(&tag_of("first"), &copy, &view, &tainted(&view), SystemTime::now()),
+                expected,
+                "{copy:?}"
+            );
         }
     }
 }

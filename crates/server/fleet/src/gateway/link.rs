@@ -126,9 +126,8 @@ impl Gateway {
         Target::of(lock(&self.view).node(tag.as_deref().or(tag_in(id))?)?)
     }
 
-    /// Only the node that made an id can say where it has gone.
     fn copy_of(&self, id: &str) -> Option<SavedCopy> {
-        self.copies.get(id).filter(|copy| Some(&*tag_of(&copy.origin)) == tag_in(id))
+        self.copies.get(id).filter(|copy| copy.is_genuine(id))
     }
 
     /// What to answer if the holder of `id` is gone. What is in the object store is not, if it is that tenant's.
@@ -140,9 +139,16 @@ impl Gateway {
 
     /// Whether a node is about to take over something of the tenant's whose holder is gone. No list is whole till then.
     pub(super) fn awaits_take_over(&self, tenant: &str) -> bool {
-        let moving = self
-            .copies
-            .matching(|_, copy| copy.tenant == tenant && copy.is_offered() && copy.successor.is_some());
+        // One that keeps failing must not hide all the rest.
+        let is_recent =
+            |copy: &SavedCopy| copy.seen.is_some_and(|time| time.elapsed() < Duration::from_mins(2));
+        let moving = self.copies.matching(|id, copy| {
+            copy.tenant == tenant
+                && copy.successor.is_some()
+                && copy.is_offered()
+                && is_recent(copy)
+                && copy.is_genuine(id)
+        });
         let view = lock(&self.view);
         moving.values().any(|copy| view.node(&tag_of(&copy.holder)).is_none_or(|node| node.is_gone()))
     }

@@ -114,6 +114,7 @@ impl Server {
             Item::Snapshot(snapshot) => (&mut snapshot.build, NetworkRequest::default()),
         };
         build.hosts.extend(copy.hosts.iter().cloned());
+        self.check_trusted("", build).map_err(failure)?;
         let policy = self.policy_for(build, &network).map_err(failure)?;
         let (now, lifetime) =
             (SystemTime::now(), policy.limits.timeout.unwrap_or(defaults::TIMEOUT).duration());

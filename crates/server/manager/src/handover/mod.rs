@@ -21,7 +21,7 @@ use serde_json::json;
 use self::bundle::{Bundle, Item};
 use crate::counters::EndCause;
 use crate::published::{Published, Publisher, tenant_prefix};
-use crate::records::{Facts, State};
+use crate::records::{Build, Facts, State, Tokens};
 use crate::state::{Sandbox, Server};
 
 const RETRY_TIME: Duration = Duration::from_secs(5);
@@ -49,7 +49,9 @@ impl Item {
     fn of_sandbox(facts: Facts, public_id: String) -> Self {
         // It may be held still here, but is stopped for any other node.
         let state = if facts.state == State::Running { State::Running } else { State::Stored };
-        Self::Sandbox(Box::new(Facts { state, public_id: Some(public_id), ..facts }))
+        // Every node can read the bucket.
+        let tokens = facts.tokens.iter().map(Tokens::hashed).collect();
+        Self::Sandbox(Box::new(Facts { state, tokens, public_id: Some(public_id), ..facts }))
     }
 
     /// What an offer of it must match. A sandbox that is running is not offered.
@@ -82,6 +84,7 @@ impl Server {
         let Some(note) = publisher.note(id).filter(|note| note.offered.is_some()) else { return Ok(()) };
         let attempt = || match publisher.read(id)? {
             None => Ok(!note.is_arriving),
+            Some(copy) if !copy.is_genuine(id) => Ok(true),
             Some(copy) if copy.holder != publisher.node => Ok(false),
             Some(copy) if copy.distrusted => Ok(true),
             Some(copy) => {
@@ -108,19 +111,15 @@ impl Server {
         self.withdraw(&sandbox.look(|facts| self.public_id(facts)))
     }
 
-    /// A deletion does not wait for Kubernetes to come back, since until then nothing can be taken over.
-    pub(crate) fn withdraw_to_delete(&self, id: &str) -> Answer<()> {
-        self.withdraw(id).or_else(|refusal| if refusal == Refusal::moving() { Err(refusal) } else { Ok(()) })
-    }
-
-    pub(crate) fn check_trusted(&self, id: &str) -> Answer<()> {
-        match self.publisher().and_then(|publisher| publisher.copies.get(id)) {
-            Some(SavedCopy { distrusted: true, .. }) => Err(Refusal(
-                409,
-                "that has been on a host which was since found tainted, so it is not started".into(),
-            )),
-            _ => Ok(()),
-        }
+    /// `build` is that of the thing with this id, or of one that was made from it.
+    pub(crate) fn check_trusted(&self, id: &str, build: &Build) -> Answer<()> {
+        let is_distrusted = self.publisher().is_some_and(|Publisher { copies, .. }| {
+            copies.get(id).is_some_and(|copy| copy.distrusted && copy.is_genuine(id))
+                || build.hosts.iter().any(|uid| copies.is_tainted(uid))
+        });
+        let cause =
+            "that has been on a host which was since found tainted, so it is neither started nor copied";
+        if is_distrusted { Err(Refusal(409, cause.into())) } else { Ok(()) }
     }
 
     /// A draining node refuses to start anything, but the caller need only wait for what is on its way to another.
@@ -166,12 +165,13 @@ impl Server {
         let Some(publisher) = self.publisher() else { return 0 };
         let notes = publisher.summaries();
         let is_lacking = |(id, item): &(&String, &Item)| {
-            item.fingerprint()
-                .is_some_and(|now| notes.get(*id).is_none_or(|(offered, _)| *offered != Some(now)))
-                && publisher
-                    .copies
-                    .get(id)
-                    .is_none_or(|copy| !copy.distrusted && copy.holder == publisher.node)
+            let copy = publisher.copies.get(id).filter(|copy| copy.is_genuine(id));
+            let is_offered = |now: String| {
+                notes.get(*id).is_some_and(|(offered, _)| *offered == Some(now))
+                    && copy.as_ref().is_some_and(SavedCopy::is_offered)
+            };
+            item.fingerprint().is_some_and(|now| !is_offered(now))
+                && copy.as_ref().is_none_or(|copy| !copy.distrusted && copy.holder == publisher.node)
                 && self.identity_of(&item.build().tenant).is_some()
                 && item.snapshot().is_some()
         };
@@ -191,9 +191,9 @@ impl Server {
                 (None, Some(_), _) => false,
                 (Some(now), None, _) => now.is_none(),
                 (Some(None), Some((offered, has_chunks)), _) => offered.is_none() && !has_chunks,
-                (Some(now), Some((offered, _)), copy) => {
-                    copy.is_some_and(|copy| copy.holder == *own && (copy.distrusted || now == *offered))
-                }
+                (Some(now), Some((offered, _)), copy) => copy.is_some_and(|copy| {
+                    copy.holder == *own && (copy.distrusted || copy.index.is_some() && now == *offered)
+                }),
             };
         let mut due: BTreeSet<_> = items.keys().chain(notes.keys()).chain(copies.keys()).collect();
         due.retain(|id| !is_in_order(id));
@@ -223,6 +223,13 @@ impl Server {
 
     fn attend(&self, publisher: &Publisher, id: &str, has_waited: bool) -> Result<Outcome> {
         let (item, note, copy) = (self.item(id), publisher.note(id), publisher.read(id)?);
+        if let Some(copy) = copy.as_ref().filter(|copy| !copy.is_genuine(id)) {
+            return Err(Failure::new(
+                "offer it",
+                format_args!("{} has made a SavedCopy of that name", copy.origin),
+            )
+            .remedy("the controller deletes that; find out why the node made it"));
+        }
         let is_holder = copy.as_ref().map(|copy| copy.holder == publisher.node);
         let is_arriving = note.as_ref().is_some_and(|note| note.is_arriving);
         match (item, note, copy) {
