@@ -9,6 +9,7 @@ from pathlib import Path
 import chart
 import tunnels
 from gateway import gateway
+from load import load
 from measuring import Row
 from mirror import mirror
 from server import server
@@ -25,7 +26,22 @@ def proxy(binary: Path, runs: int) -> Iterator[Row]:
 
 PARTS = {
     part.__name__: part
-    for part in [start, agent, idle, proxy, work, gate, review, guests, mirror, growth, long_lived, server, gateway]
+    for part in [
+        start,
+        agent,
+        idle,
+        proxy,
+        work,
+        gate,
+        review,
+        guests,
+        mirror,
+        growth,
+        long_lived,
+        server,
+        load,
+        gateway,
+    ]
 }
 
 

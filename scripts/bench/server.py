@@ -16,8 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from measuring import Row
+from plane import eventually
 
 Json = dict[str, Any]
+
+
+class Refused(SystemExit):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Client:
@@ -31,7 +38,7 @@ class Client:
         answer = self.connection.getresponse()
         data = answer.read()
         if answer.status >= 300:
-            raise SystemExit(f"{method} {path}: {answer.status} {data!r}")
+            raise Refused(answer.status, f"{method} {path}: {answer.status} {data!r}")
         return data
 
     def create(self, **fields: Any) -> Json:
@@ -51,7 +58,7 @@ class Client:
             events.append(json.loads(stream[5:end]).get("event", {}))
             stream = stream[end:]
         if not any(event.get("end", {}).get("exited") and not event["end"].get("exitCode") for event in events):
-            raise SystemExit(f"{words} failed: {events}")
+            raise Refused(502, f"{words} failed: {events}")
         return b"".join(base64.b64decode(event.get("data", {}).get("stdout", "")) for event in events).decode()
 
     def kill(self, box: Json) -> None:
@@ -127,10 +134,10 @@ def server(binary: Path, runs: int) -> Iterator[Row]:
         Path("terms").write_text('version = 1\n[default]\nsandboxes = 250\nmemory = "1024GiB"\n')
         key = subprocess.check_output([binary, "key", "create", "bench"], text=True).strip()
         flags = "--isolation container --allow example.com --allow-unpatched-host --tenants terms --timeout 15m"
-        server = subprocess.Popen([binary, "serve", *flags.split()], stderr=subprocess.PIPE)
+        with open("log", "w") as log:
+            server = subprocess.Popen([binary, "serve", *flags.split()], stderr=log)
         try:
-            if server.stderr is None or b"listening" not in (line := server.stderr.readline()):
-                raise SystemExit(f"the server did not start: {line!r}")
+            eventually(lambda: "listening" in Path("log").read_text(), 10)
             small, large = (upload(Client(key), server.pid, mib) for mib in (16, 1024))
             yield Row("The server's peak RSS after an upload of 1 GiB, MiB", large[0], "16 MiB", small[0])
             yield Row("The same of the service inside", large[1], "16 MiB", small[1])

@@ -109,7 +109,6 @@ class Fleet:
         self.binary, self.plane = binary, plane
         self.all: list[Pod] = []
 
-
     def context_for(self, node: str) -> ssl.SSLContext:
         """It trusts only that node's own certificate."""
         return ssl.create_default_context(cafile=self.nodes[node].root / "var/lib/cofferdam/server/node.pem")

@@ -26,6 +26,13 @@ pub fn done() -> Reply {
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal(pub u16, pub String);
 
+/// In a refusal, what follows this may quote a tenant's data. The caller gets that, and the server's log does not.
+pub const DETAILS: &str = ". Details: ";
+
+pub fn without_details(message: &str) -> &str {
+    message.split(DETAILS).next().unwrap_or_default()
+}
+
 impl Refusal {
     pub fn bad(cause: impl ToString) -> Self {
         Self(400, cause.to_string())
@@ -44,7 +51,7 @@ impl Refusal {
     }
 
     pub fn lacking() -> Self {
-        Self(501, "Cofferdam lacks this route; docs/serve.md lists what it has".into())
+        Self(501, "Cofferdam lacks this route; docs/e2b.md lists what it has".into())
     }
 
     /// The same for a sandbox that has stopped, one that never was, and one whose token the caller lacks.

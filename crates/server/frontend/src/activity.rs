@@ -1,6 +1,7 @@
 //! Reads what a request will do in a sandbox, for that sandbox's log. A request that cannot be read is not passed on.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bytes::{Buf, Bytes, BytesMut};
 use cofferdam_api::{INTERPRETER_PORT, SERVICE_PORT};
@@ -14,14 +15,16 @@ use hyper::http::request::Parts;
 use memchr::memmem;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::pace::{MAX_WAIT, crowded};
 use crate::reply::{self, Answer, Refusal, header};
 
 /// Of a body that starts a command, runs code or names a file. E2B's service takes no more either.
 const MAX_BODY_BYTES: usize = 16 << 20;
 /// How much of a command or a cell is recorded.
 const MAX_TEXT_BYTES: usize = 64 << 10;
-/// How much of a path or a name is recorded. The kernel takes no longer path.
+/// Of a path or a name. A longer one is refused, since its start need not say where it leads.
 const MAX_NAME_BYTES: usize = 4096;
 /// The service refuses a part's headers well before this.
 const MAX_PART_HEAD_BYTES: usize = 128 << 10;
@@ -61,13 +64,49 @@ struct Cell {
     env_vars: Option<BTreeMap<String, IgnoredAny>>,
 }
 
+/// What a call to `/init` or `/contexts` sets for later commands and cells.
+#[derive(Deserialize)]
+struct Setting {
+    #[serde(rename = "defaultUser")]
+    user: Option<String>,
+    #[serde(rename = "defaultWorkdir")]
+    directory: Option<String>,
+    cwd: Option<String>,
+}
+
+/// A body, with its share of its tenant's room.
+struct Held(Bytes, #[expect(dead_code)] OwnedSemaphorePermit);
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// The sandbox may never read it, so it counts until it is dropped.
+async fn hold(body: Incoming, room: Arc<Semaphore>) -> Answer<Bytes> {
+    let most = hyper::body::Body::size_hint(&body).upper().unwrap_or(u64::MAX).min(MAX_BODY_BYTES as u64);
+    let share =
+        tokio::time::timeout(MAX_WAIT, room.acquire_many_owned(u32::try_from(most).unwrap_or(u32::MAX)))
+            .await;
+    let mut share = share.ok().and_then(Result::ok).ok_or_else(crowded)?;
+    let body = reply::read_up_to(body, MAX_BODY_BYTES).await?;
+    drop(share.split(share.num_permits().saturating_sub(body.len())));
+    Ok(Bytes::from_owner(Held(body, share)))
+}
+
 fn cut(mut text: String, max_bytes: usize) -> String {
     text.truncate(text.floor_char_boundary(max_bytes));
     text
 }
 
-fn name(text: String) -> String {
-    cut(text, MAX_NAME_BYTES)
+fn name(text: String) -> Answer<String> {
+    let too_long = || Refusal::bad(format!("a path or a name may have {MAX_NAME_BYTES} bytes"));
+    (text.len() <= MAX_NAME_BYTES).then_some(text).ok_or_else(too_long)
+}
+
+fn any_name(text: Option<String>) -> Answer<Option<String>> {
+    text.map(name).transpose()
 }
 
 /// The first of the words, up to [`MAX_TEXT_BYTES`] in all.
@@ -98,38 +137,43 @@ fn first_message(body: &[u8]) -> Answer<&[u8]> {
 }
 
 fn in_body(port: u16, head: &Parts, body: &[u8]) -> Answer<Option<Activity>> {
-    if port == INTERPRETER_PORT {
+    let first = head.uri.path().split('/').find(|part| !part.is_empty());
+    if first == Some("init") || port == INTERPRETER_PORT && first != Some("execute") {
+        let Setting { user, directory, cwd } = parse(body)?;
+        let mut call = cut(format!("POST {}", head.uri.path()), 200);
+        for (word, value) in [(" as ", user), (" in ", directory), (" in ", cwd)] {
+            call.extend(any_name(value)?.map(|value| format!("{word}{value}")));
+        }
+        return Ok(Some(Activity::Call(call)));
+    } else if port == INTERPRETER_PORT {
         let Cell { code, language, context_id, env_vars } = parse(body)?;
+        let (language, context) = (any_name(language)?, any_name(context_id)?);
         return Ok(code.map(|code| Activity::Code {
-            language: language.map(name),
-            context: context_id.map(name),
+            language,
+            context,
             bytes: code.len(),
             code: cut(code, MAX_TEXT_BYTES),
             variables: first_words(env_vars.unwrap_or_default().into_keys()),
         }));
     }
     let (user, call) =
-        (fields::user(&head.headers).map(name), head.uri.path().rsplit('/').next().unwrap_or_default());
+        (any_name(fields::user(&head.headers))?, head.uri.path().rsplit('/').next().unwrap_or_default());
     if head.uri.path().starts_with("/process.") {
         let Start { process: Process { cmd, args, envs, cwd } } = parse(first_message(body)?)?;
         return Ok(Some(Activity::Command {
             user,
             bytes: cmd.len() + args.iter().map(String::len).sum::<usize>(),
             words: first_words([cmd].into_iter().chain(args)),
-            directory: cwd.map(name),
+            directory: any_name(cwd)?,
             variables: first_words(envs.into_keys()),
         }));
     }
     let FileCall { path, source, destination } =
         parse(if call == "WatchDir" { first_message(body)? } else { body })?;
-    let (path, destination) = if call == "Move" { (source, Some(name(destination))) } else { (path, None) };
+    let (path, destination) = if call == "Move" { (source, Some(name(destination)?)) } else { (path, None) };
     let is_about_watcher = ["GetWatcherEvents", "RemoveWatcher"].contains(&call);
-    Ok((!is_about_watcher).then(|| Activity::File {
-        call: name(call.into()),
-        user,
-        path: name(path),
-        destination,
-    }))
+    let (call, path) = (name(call.into())?, name(path)?);
+    Ok((!is_about_watcher).then_some(Activity::File { call, user, path, destination }))
 }
 
 /// Returns what the request does, and its body. The files of a form are known only as it goes by: each is given to
@@ -138,6 +182,7 @@ pub(crate) async fn read<F: Future<Output = Answer<()>> + Send>(
     port: u16,
     head: &Parts,
     body: Incoming,
+    room: Arc<Semaphore>,
     record: impl Fn(Vec<Activity>) -> F + Send + 'static,
 ) -> Answer<(Activity, Body)> {
     let (method, path) = (&head.method, head.uri.path());
@@ -146,9 +191,10 @@ pub(crate) async fn read<F: Future<Output = Answer<()>> + Send>(
     });
     let is_in_body = port == INTERPRETER_PORT
         || port == SERVICE_PORT
-            && (path == "/process.Process/Start" || path.starts_with("/filesystem.Filesystem/"));
+            && (["/process.Process/Start", "/init"].contains(&path)
+                || path.starts_with("/filesystem.Filesystem/"));
     if is_in_body && method == Method::POST {
-        let body = reply::read_up_to(body, MAX_BODY_BYTES).await?;
+        let body = hold(body, room).await?;
         let activity = in_body(port, head, &body)?.unwrap_or(other);
         return Ok((activity, Full::new(body).map_err(Error::from).boxed_unsync()));
     }
@@ -156,17 +202,14 @@ pub(crate) async fn read<F: Future<Output = Answer<()>> + Send>(
         let is_ours = [SERVICE_PORT, INTERPRETER_PORT].contains(&port);
         return Ok((if is_ours { other } else { Activity::Port(port) }, unread(body)));
     }
-    let (call, user) =
-        (if method == Method::GET { "Read" } else { "Write" }, fields::query(&head.uri, "username"));
-    let file = move |path| Activity::File {
-        call: call.into(),
-        user: user.clone().map(name),
-        path: name(path),
-        destination: None,
-    };
+    let (call, user) = (
+        if method == Method::GET { "Read" } else { "Write" },
+        any_name(fields::query(&head.uri, "username"))?,
+    );
+    let file = move |path| Activity::File { call: call.into(), user: user.clone(), path, destination: None };
     let boundary = header(&head.headers, "content-type").and_then(|kind| fields::parameter(kind, "boundary"));
     match (fields::query(&head.uri, "path"), boundary) {
-        (Some(path), _) => Ok((file(path), unread(body))),
+        (Some(path), _) => Ok((file(name(path)?), unread(body))),
         (None, None) => Ok((other, unread(body))),
         (None, Some(_))
             if head.headers.get("content-encoding").is_some_and(|coding| coding != "identity") =>
@@ -233,7 +276,11 @@ impl FormScanner {
         } else if self.buffer.len() > MAX_PART_HEAD_BYTES {
             return Err("a part's headers are too long");
         }
-        Ok(paths)
+        if paths.iter().any(|path| path.len() > MAX_NAME_BYTES) {
+            Err("a file's name is too long")
+        } else {
+            Ok(paths)
+        }
     }
 }
 

@@ -234,7 +234,7 @@ async fn respond(
             path: printable(crate::route::without_token(uri.path()).as_bytes(), 200),
             status,
             tenant: tenant.map(|tenant| printable(tenant.as_bytes(), 253)),
-            message: printable(message.as_bytes(), 400),
+            message: printable(cofferdam_api::reply::without_details(message).as_bytes(), 400),
             skipped,
         });
     }

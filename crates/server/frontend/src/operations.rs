@@ -40,7 +40,9 @@ struct Grant {
 impl Input<'_> {
     fn json<T: DeserializeOwned>(&self) -> Answer<T> {
         let body = if self.body.is_empty() { b"{}" } else { self.body };
-        serde_json::from_slice(body).map_err(|error| Refusal::bad(format!("the body is not valid: {error}")))
+        let details = cofferdam_api::reply::DETAILS;
+        serde_json::from_slice(body)
+            .map_err(|error| Refusal::bad(format!("the body is not valid{details}{error}")))
     }
 
     fn text(&self, name: &str) -> Option<String> {

@@ -11,6 +11,8 @@ use crate::reply::{Answer, Refusal};
 
 /// In each lane, for each tenant.
 const MAX_THREADS: usize = 32;
+/// Of each tenant's bodies that have been read, and not yet passed on.
+const MAX_HELD_BYTES: usize = 64 << 20;
 pub const MAX_WAIT: Duration = Duration::from_mins(1);
 
 /// They are apart so that a sandbox whose traffic hangs can still be killed.
@@ -25,6 +27,7 @@ pub struct RateLimiter {
     /// How many requests each tenant could make at that moment.
     credit: Mutex<BTreeMap<String, (f64, Instant)>>,
     threads: Mutex<BTreeMap<(Lane, String), Arc<Semaphore>>>,
+    room: Mutex<BTreeMap<String, Arc<Semaphore>>>,
 }
 
 impl RateLimiter {
@@ -51,6 +54,13 @@ impl RateLimiter {
         );
         let thread = tokio::time::timeout(MAX_WAIT, threads.acquire_owned()).await.ok().and_then(Result::ok);
         thread.ok_or_else(crowded)
+    }
+
+    /// It has a permit for each byte of the tenant's that may be in memory.
+    pub(crate) fn room_of(&self, tenant: &str) -> Arc<Semaphore> {
+        Arc::clone(
+            lock(&self.room).entry(tenant.into()).or_insert_with(|| Arc::new(Semaphore::new(MAX_HELD_BYTES))),
+        )
     }
 
     /// Runs `work` on one of the tenant's threads, which it keeps even if the client goes.

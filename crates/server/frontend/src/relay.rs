@@ -32,7 +32,8 @@ pub(crate) async fn pass(
     let Response::Tenant { name, host, .. } = broker.ask(&Ask::Admit(ticket.clone())).await? else {
         return Err(out_of_turn());
     };
-    let lane = pace.enter(Lane::Traffic, trace.tenant.get_or_init(|| name)).await?;
+    let tenant = trace.tenant.get_or_init(|| name);
+    let lane = pace.enter(Lane::Traffic, tenant).await?;
     let outer = hyper::upgrade::on(&mut request);
     let (mut head, body) = request.into_parts();
     let record = {
@@ -43,7 +44,7 @@ pub(crate) async fn pass(
             async move { broker.ask(&ask).await.map(drop) }
         }
     };
-    let (activity, body) = crate::activity::read(port, &head, body, record).await?;
+    let (activity, body) = crate::activity::read(port, &head, body, pace.room_of(tenant), record).await?;
     let visit = Visit { request: trace.id.clone(), activities: vec![activity] };
     let call = Arc::new(broker.send(&Ask::Dial(ticket.clone(), visit), &[])?);
     let socket = connection(Arc::clone(&call), lane).await?;

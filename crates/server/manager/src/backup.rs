@@ -57,13 +57,26 @@ struct Staging {
     _lock: File,
 }
 
+/// Removes what a backup or a restore that was killed has left. Returns the directory that they work in, and its lock.
+pub(crate) fn sweep() -> Result<(PathBuf, File)> {
+    let (parent, step) = (state_directory("backup-work")?, "clear what a backup has left");
+    let turn = File::open(&parent).and_then(|turn| turn.lock().map(|()| turn)).step(step)?;
+    for stale in fs::read_dir(&parent).step(step)?.flatten() {
+        remove_unused(&stale.path());
+    }
+    Ok((parent, turn))
+}
+
+fn check_untainted(step: &str) -> Result<()> {
+    cofferdam_advisory::taint::list(&state_path()?)?.is_empty().then_some(()).ok_or_else(|| {
+        Failure::new(step, "the host is tainted, so nothing on it can be trusted")
+            .remedy("use a backup from before that; `cofferdam doctor` says when it was")
+    })
+}
+
 impl Staging {
     fn new() -> Result<Self> {
-        let (parent, step) = (state_directory("backup-work")?, "make a directory to work in");
-        let _turn = File::open(&parent).and_then(|turn| turn.lock().map(|()| turn)).step(step)?;
-        for stale in fs::read_dir(&parent).step(step)?.flatten() {
-            remove_unused(&stale.path());
-        }
+        let ((parent, _turn), step) = (sweep()?, "make a directory to work in");
         let path = parent.join(random_hex(6)?);
         let lock = make_directory(&path)
             .and_then(|()| File::open(&path))
@@ -208,10 +221,7 @@ fn is_backup(file: &mut impl Read) -> bool {
 pub fn back_up(path: &Path) -> Result<Contents> {
     let step = format!("back up to {}", path.display());
     let live = Store::open_existing(&step)?;
-    if !cofferdam_advisory::taint::list(&state_path()?)?.is_empty() {
-        return Err(Failure::new(step, "the host is tainted, so nothing on it can be trusted")
-            .remedy("use a backup from before that; `cofferdam doctor` says when it was"));
-    }
+    check_untainted(&step)?;
     if path.symlink_metadata().is_ok() && !File::open(path).is_ok_and(|mut file| is_backup(&mut file)) {
         return Err(Failure::new(step, "something is there that is not a backup").remedy("name another file"));
     }
@@ -241,7 +251,7 @@ pub fn back_up(path: &Path) -> Result<Contents> {
         })?;
         encoder.finish()?.sync_all()
     };
-    write().step(&step)?;
+    write().step(&step).and_then(|()| check_untainted(&step))?;
     draft
         .persist(path)
         .map_err(|error| error.error)

@@ -93,7 +93,15 @@ impl Server {
         for sandbox in self.all() {
             let is_for_drain = match Self::due(&sandbox, demand) {
                 None => continue,
-                Some(Due::End(_)) => false,
+                Some(Due::End(cause)) => {
+                    let is_overdue = cause == EndCause::Tainted
+                        || sandbox.look(|facts| facts.expires + MAX_TURN < SystemTime::now());
+                    // A save that is under way, or stuck, must not put this off.
+                    if is_overdue && sandbox.is_ending.load(Ordering::Relaxed) {
+                        let _ = sandbox.handle.kill();
+                    }
+                    false
+                }
                 Some(Due::Pause(_))
                     if lock(&sandbox.last_failure).is_some_and(|time| time.elapsed() < RETRY_TIME) =>
                 {

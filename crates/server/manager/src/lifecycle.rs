@@ -119,7 +119,7 @@ impl Server {
     }
 
     /// The operator may have changed the lists since the sandbox got them.
-    fn enforce_ceiling(&self, sandbox: &Sandbox) -> Answer<()> {
+    pub(crate) fn enforce_ceiling(&self, sandbox: &Sandbox) -> Answer<()> {
         let facts = sandbox.facts();
         let (network, build) = (self.lists_for(&facts), facts.build);
         let live = sandbox.handle.inspect()?;

@@ -5,13 +5,15 @@ use std::time::SystemTime;
 
 use cofferdam_api::reply::{Answer, Refusal};
 use cofferdam_api::{Sizing, Usage, lock, log, reply};
+use cofferdam_policy::Network;
 use cofferdam_state::Depth;
+use cofferdam_state::registry::{End, EndAction};
 use serde_json::json;
 
-use crate::lifecycle::{USUAL_SECONDS, check_not_frozen, end_after};
+use crate::lifecycle::{MAX_TURN, USUAL_SECONDS, check_not_frozen, end_after};
 use crate::quota::Account;
 use crate::records::{Facts, State};
-use crate::state::{Sandbox, Server};
+use crate::state::{PATIENCE, Sandbox, Server};
 use crate::trail::Trail;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +33,7 @@ impl Server {
     pub fn pause(&self, sandbox: &Sandbox, keeps_memory: bool) -> Answer {
         let _turn = self.take_turn(sandbox)?;
         // Its tenant takes it to be running, and from now on it is kept as any other that is paused.
-        if sandbox.look(|facts| facts.is_displaced) {
+        if sandbox.look(|facts| facts.is_displaced && facts.state != State::Running) {
             self.withdraw_sandbox(sandbox)?;
             self.change(sandbox, |facts| {
                 (facts.is_displaced, facts.retained_since) = (false, Some(SystemTime::now()))
@@ -47,15 +49,17 @@ impl Server {
     pub(crate) fn rest(&self, sandbox: &Sandbox, pause: Pause) -> Answer<()> {
         let handle = &sandbox.handle;
         check_not_frozen(handle)?;
+        // The next server must know whose pause this was, even if this one dies during the save.
+        if sandbox.look(|facts| facts.state == State::Running && facts.is_displaced != pause.is_displacing) {
+            self.change(sandbox, |facts| facts.is_displaced = pause.is_displacing)?;
+        }
         let has_stopped =
-            handle.suspend(pause.depth).inspect_err(|_| self.counters.failures.add("pause", 1))?;
+            self.save(sandbox, pause).inspect_err(|_| self.counters.failures.add("pause", 1))?;
         if pause.must_stop && !has_stopped {
             handle.stop().map(drop).or_else(|_| handle.kill())?;
         }
         let state = if has_stopped || pause.must_stop { State::Stored } else { State::Paused };
-        let noted = self.change(sandbox, |facts| {
-            (facts.state, facts.is_displaced) = (state, facts.is_displaced || pause.is_displacing)
-        });
+        let noted = self.change(sandbox, |facts| facts.state = state);
         if noted.is_err() && state == State::Paused && sandbox.look(|facts| facts.state == State::Running) {
             let _ = handle.set_paused(false).and_then(|()| handle.remove_paused_snapshots());
         }
@@ -66,6 +70,25 @@ impl Server {
         let fields = json!({ "memory": has_memory, "held": state == State::Paused });
         log::info("sandbox.pause", "the sandbox is saved", sandbox.about(fields));
         Ok(())
+    }
+
+    /// Returns whether it has stopped.
+    fn save(&self, sandbox: &Sandbox, pause: Pause) -> Answer<bool> {
+        let (handle, is_held) = (&sandbox.handle, sandbox.look(|facts| facts.state == State::Paused));
+        // A guest must run to be saved, and its tenant takes it to be doing nothing.
+        let is_thawed = is_held && handle.tier().has_own_kernel;
+        if is_thawed {
+            handle.set_lists(&Network::default())?;
+        }
+        let saved = handle.suspend(pause.depth);
+        if is_thawed && saved != Ok(true) && handle.is_alive()? {
+            handle.set_paused(true)?;
+            self.enforce_ceiling(sandbox)?;
+        }
+        // On a full disk, what its pause saved will do.
+        let was_saved =
+            is_held && !sandbox.is_unsaved.load(Ordering::Relaxed) && handle.paused_snapshot().is_some();
+        Ok(saved.or_else(|failure| if was_saved { Ok(false) } else { Err(failure) })?)
     }
 
     pub fn connect(
@@ -111,7 +134,16 @@ impl Server {
         if !self.note_any_stop(sandbox) {
             return Err(Refusal::missing("sandbox"));
         }
-        let (handle, facts) = (&sandbox.handle, sandbox.facts());
+        let handle = &sandbox.handle;
+        // Its warden may have finished a pause after the last server died.
+        if sandbox.look(|facts| facts.state == State::Running)
+            && handle.paused_snapshot().is_some()
+            && handle.inspect()?["state"] == "paused"
+        {
+            self.change(sandbox, |facts| facts.state = State::Paused)?;
+        }
+        let facts = sandbox.facts();
+        let lists = self.lists_for(&facts);
         if facts.state != State::Running {
             self.check_trusted(&self.public_id(&facts), &facts.build)?;
         }
@@ -134,7 +166,7 @@ impl Server {
                     .promise(account, Usage { memory: facts.build.memory_bytes, ..Usage::default() })
                     .map_err(|refusal| self.unless_moving(&id, refusal))?;
                 self.withdraw(&id)?;
-                self.start_saved(sandbox, &facts, depth).map(|()| Some(promise))?
+                self.start_saved(sandbox, &facts, &lists, depth).map(|()| Some(promise))?
             }
         };
         let (asked, has_run_on) =
@@ -149,6 +181,11 @@ impl Server {
                 sandbox.is_unsaved.store(false, Ordering::Relaxed);
                 *lock(&sandbox.last_failure) = None;
                 handle.remove_paused_snapshots().unwrap_or_else(log::error);
+                // Its tenant's terms may have changed while it was starting.
+                let now = self.lists_for(&facts);
+                if (&now.allow, &now.deny) != (&lists.allow, &lists.deny) {
+                    handle.set_lists(&now).inspect_err(|_| drop(handle.kill()))?;
+                }
                 log::info("sandbox.resume", "the sandbox runs again", sandbox.about(json!({})));
             }
             (Err(failure), state) => {
@@ -164,19 +201,22 @@ impl Server {
     }
 
     /// It gets the lists that it may have now before any of its processes runs.
-    fn start_saved(&self, sandbox: &Sandbox, facts: &Facts, depth: Depth) -> Answer<()> {
+    fn start_saved(&self, sandbox: &Sandbox, facts: &Facts, lists: &Network, depth: Depth) -> Answer<()> {
         let handle = &sandbox.handle;
         if handle.isolation() != self.settings.policy.isolation {
             let cause =
                 format!("it was paused on the tier {}, which this server no longer runs", handle.isolation());
             return Err(Refusal(409, cause));
         }
-        if let Some(cause) = handle.resume_saved(depth, &self.lists_for(facts))? {
+        if let Some(cause) = handle.resume_saved(depth, lists)? {
             self.counters.failures.add("resume-memory", 1);
             let message = format_args!("the sandbox has its files, but not its processes: {cause}");
             log::warn("sandbox.memory-lost", message, sandbox.about(json!({})));
         }
         *lock(&sandbox.trail) = handle.open_log().map(Trail::new);
-        self.start_service(handle, &facts.build).inspect_err(|_| drop(handle.kill()))
+        // This end stands if the server dies before it has set the real one.
+        let end = End { at: facts.expires.min(SystemTime::now() + 3 * MAX_TURN), action: EndAction::TimeOut };
+        let started = handle.set_end(end, PATIENCE).map_err(Refusal::from);
+        started.and_then(|()| self.start_service(handle, &facts.build)).inspect_err(|_| drop(handle.kill()))
     }
 }

@@ -159,6 +159,8 @@ pub(crate) struct CachedStep {
     pub build: Build,
     pub bytes: u64,
     pub used: SystemTime,
+    /// The `sandbox` of the cached step before it. If that has been run again since, this one is stale.
+    pub parent: Option<String>,
 }
 
 /// What the name of a [`CachedStep`] starts with.

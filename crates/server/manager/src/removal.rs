@@ -119,6 +119,7 @@ fn erase(store: &std::sync::Mutex<Store>, tenant: &str) -> Result<()> {
         }
     }
     cofferdam_tiers::remove_cached_boots(tenant)?;
+    crate::backup::sweep()?;
     audit::Store::open(None)?.retire(tenant)?;
     let store = lock(store);
     store.delete_rows_of(tenant).and_then(|()| store.checkpoint())

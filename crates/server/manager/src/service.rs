@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use cofferdam_api::reply::{Answer, Refusal};
+use cofferdam_api::reply::{Answer, DETAILS, Refusal};
 use cofferdam_blueprint::served;
 use cofferdam_envd::PORT;
 use cofferdam_envd::login::shell;
@@ -105,7 +105,7 @@ impl Server {
                     )?;
                     let (ready, start) = (last_words(&output.stderr), last_words(&started.stdout));
                     return Err(Refusal::bad(format!(
-                        "the ready command has failed for a minute. Its last words: [{ready}]. The start command's: [{start}]"
+                        "the ready command has failed for a minute{DETAILS}its last words were [{ready}], and the start command's [{start}]"
                     )));
                 }
                 _ => std::thread::sleep(Duration::from_millis(200)),
@@ -156,7 +156,7 @@ impl Server {
         (output.finished.status == 0).then_some(()).ok_or_else(|| {
             Refusal(
                 501,
-                format!("cannot start the code interpreter: {}; {remedy}", last_words(&output.stderr)),
+                format!("cannot start the code interpreter; {remedy}{DETAILS}{}", last_words(&output.stderr)),
             )
         })
     }

@@ -119,7 +119,9 @@ impl Server {
         for template in
             all.iter().rev().filter(|other| other.is_built && other.build.tenant == account.tenant)
         {
-            if template.names.iter().filter(|name| taken.insert(*name)).count() == 0 {
+            // One that has lost its tags to a move stays, to be tagged again or deleted.
+            let own = template.names.iter().filter(|name| taken.insert(*name)).count();
+            if own == 0 && template.names.iter().any(|name| names.contains(name)) {
                 self.drop_snapshot(template)?;
             }
         }

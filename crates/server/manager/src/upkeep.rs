@@ -35,6 +35,7 @@ impl Server {
 
     fn tidy(&self) -> Result<()> {
         cofferdam_state::registry::sweep(&cofferdam_state::State::locate()?);
+        crate::backup::sweep()?;
         self.forget_old_answers()?;
         self.prune_steps(|_| false)
     }

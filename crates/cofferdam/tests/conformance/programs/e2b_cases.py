@@ -741,6 +741,14 @@ def templates_are_listed_tagged_and_cached():
     assert sorted(each.tag for each in e2b.Template.get_tags("app")) == ["default", "stable", "v1", "v3"]
     assert Sandbox.create("app:stable").files.read("input") == "two"
     raises(e2b.SandboxException, lambda: Sandbox.create("app:v2"))
+    e2b.Template.remove_tags("fresh", "default")
+    build("app:v4")
+    assert e2b.Template.exists("fresh")
+
+    # A step that was run again makes those after it stale, though that build got no further.
+    first = e2b.Template().from_base_image().run_cmd("head -c 9 /dev/urandom | od > first")
+    e2b.Template.build(first, "app:cut", skip_cache=True)
+    assert same(two, build("app:v5")) == [False, True, False]
     assert call("DELETE", "/templates/app").is_success and not e2b.Template.exists("app:v1")
 
 

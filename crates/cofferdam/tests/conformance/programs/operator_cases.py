@@ -80,6 +80,8 @@ def the_log_says_who_ran_what():
     box.commands.run("python3 -m http.server 8000", background=True)
     to = {"E2b-Sandbox-Id": box.sandbox_id, "E2b-Sandbox-Port": "8000"}
     eventually(lambda: httpx.get(URL, headers=to | {"E2B-Traffic-Access-Token": box.traffic_access_token}).is_success)
+    assert "4096" in str(raises(Exception, lambda: box.files.read("moved" + "/." * 2100 + "/../two")))
+    box.create_code_context(cwd="/tmp")
     # The record does not rest on the service inside.
     raises(Exception, lambda: out(box, "kill -9 $PPID", user="root"))
     raises(Exception, lambda: out(box, "echo unheard"))
@@ -100,6 +102,7 @@ def the_log_says_who_ran_what():
     (read,) = find("api.file", path="moved")
     assert {read["key"], command["key"]} == {first_id, second_id}
     assert find("api.code", code="6 * 7", variables=["IN_CELL"]) and find("api.port", port=8000, key=command["key"])
+    assert find("api.call", call="POST /contexts in /tmp")
     later = json.dumps(searched("acme", "--since", since))
     assert "6 * 7" in later and "echo early" not in later and "theirs" in json.dumps(searched("other", "--since", "1h"))
     assert "tenant ls" in refused("log", "show", "--tenant", "../other")
@@ -113,6 +116,7 @@ def trouble_is_logged_and_counted():
             lambda answer=answer: logged(server, "request.refused", request=answer.headers["x-request-id"])
         )
         assert line["status"] == answer.status_code == status and line.get("tenant") == {429: "few"}.get(status)
+    assert "canary" in call("PUT", "/sandboxes/absent/network", json={"allowOut": "canary"}).text
     created = call("POST", "/sandboxes")
     assert eventually(lambda: logged(server, "sandbox.start", tenant="acme", request=created.headers["x-request-id"]))
     greedy, lost, brief = (Sandbox.create() for _ in range(3))

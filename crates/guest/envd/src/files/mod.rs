@@ -58,8 +58,9 @@ pub(crate) async fn call(
     let account = service.caller(&head.headers)?;
     let path = service.resolve(&account, &order.path);
     let watch = |path: PathBuf| {
-        acting_as(account.clone(), move |_| {
-            require_directory(&path).and_then(|()| Watcher::new(path, order.recursive, order.include_entry))
+        acting_as(account.clone(), move |account| {
+            require_directory(&path)
+                .and_then(|()| Watcher::new(account.clone(), path, order.recursive, order.include_entry))
         })
     };
     let answer = match method {

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use tokio::io::unix::AsyncFd;
 
 use super::entry::Describer;
+use crate::accounts::Account;
 use crate::error::{Code, Context, Result};
 use crate::{blocking, lock, register};
 
@@ -32,6 +33,7 @@ const KINDS: [(ReadFlags, &str); 6] = [
 
 pub(super) struct Watcher {
     inotify: AsyncFd<OwnedFd>,
+    account: Account,
     root: PathBuf,
     recursive: bool,
     include_entry: bool,
@@ -57,11 +59,11 @@ impl State {
 }
 
 impl Watcher {
-    pub fn new(root: PathBuf, recursive: bool, include_entry: bool) -> Result<Arc<Self>> {
+    pub fn new(account: Account, root: PathBuf, recursive: bool, include_entry: bool) -> Result<Arc<Self>> {
         let inotify =
             inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).cannot("start a watcher")?;
         let inotify = register(inotify).cannot("start a watcher")?;
-        let watcher = Self { inotify, root, recursive, include_entry, state: Mutex::default() };
+        let watcher = Self { inotify, account, root, recursive, include_entry, state: Mutex::default() };
         let added = watcher.add(&mut lock(&watcher.state), Path::new(""), false);
         added.cannot(format_args!("watch '{}'", watcher.root.display()))?;
         Ok(Arc::new(watcher))
@@ -71,31 +73,33 @@ impl Watcher {
     pub async fn advance(self: &Arc<Self>) -> Result<()> {
         self.inotify.readable().await.cannot("wait for events")?.clear_ready();
         let this = self.clone();
-        blocking(move || this.gather()).await
+        blocking(move || this.account.with_rights(|| this.gather())).await
     }
 
     /// The events so far. A loss is reported once, after the events that were kept.
     pub async fn take(self: &Arc<Self>) -> Result<Vec<Value>> {
         let this = self.clone();
         blocking(move || {
-            this.gather()?;
-            let mut state = lock(&this.state);
-            if state.events.is_empty() && take(&mut state.lost) {
-                return Err(
-                    Code::Exhausted.because("the watcher lost events: too many changes or directories")
-                );
-            }
-            let describer = this.include_entry.then(Describer::new);
-            let describe = |(name, kind): (PathBuf, &str)| {
-                let mut event = json!({"name": name.to_string_lossy(), "type": kind});
-                if let Some(describer) = describer.as_ref().filter(|_| !kind.starts_with("EVENT_TYPE_RE"))
-                    && let Ok(entry) = describer.describe(&this.root.join(name))
-                {
-                    event["entry"] = entry;
+            this.account.with_rights(|| {
+                this.gather()?;
+                let mut state = lock(&this.state);
+                if state.events.is_empty() && take(&mut state.lost) {
+                    return Err(
+                        Code::Exhausted.because("the watcher lost events: too many changes or directories")
+                    );
                 }
-                event
-            };
-            Ok(take(&mut state.events).into_iter().map(describe).collect())
+                let describer = this.include_entry.then(Describer::new);
+                let describe = |(name, kind): (PathBuf, &str)| {
+                    let mut event = json!({"name": name.to_string_lossy(), "type": kind});
+                    if let Some(describer) = describer.as_ref().filter(|_| !kind.starts_with("EVENT_TYPE_RE"))
+                        && let Ok(entry) = describer.describe(&this.root.join(name))
+                    {
+                        event["entry"] = entry;
+                    }
+                    event
+                };
+                Ok(take(&mut state.events).into_iter().map(describe).collect())
+            })
         })
         .await
     }

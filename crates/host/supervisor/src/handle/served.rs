@@ -76,9 +76,13 @@ impl Handle {
     fn suspend_by_steps(&self, depth: Depth) -> Result<bool> {
         let is_guest = self.tier().has_own_kernel;
         self.set_paused(!is_guest)?;
-        let saved = self.snapshot(&format!("{PAUSED}-{}", random_hex(4)?), depth);
-        saved.inspect_err(|_| drop(self.set_paused(false)))?;
-        let stops = is_guest || depth != Depth::Whole;
+        let name = format!("{PAUSED}-{}", random_hex(4)?);
+        let mut saved = self.snapshot(&name, depth).map(|_| is_guest || depth != Depth::Whole);
+        if saved.is_err() && is_guest && depth == Depth::Whole {
+            saved =
+                self.snapshot(&name, Depth::FilesOnly).and_then(|_| self.set_paused(true)).map(|()| false);
+        }
+        let stops = saved.inspect_err(|_| drop(self.set_paused(false)))?;
         if stops {
             self.kill()?;
         }
@@ -96,7 +100,7 @@ impl Handle {
         let mut record = self.folder.read()?;
         (record.policy.network.allow, record.policy.network.deny) =
             (network.allow.clone(), network.deny.clone());
-        self.folder.write(&record, false)?;
+        self.folder.write(&record, true)?;
         let revive = |depth| {
             let request = StartRequest::Revive { id: self.id().into(), snapshot: saved.name.clone(), depth };
             start_warden(&request, Some(&record.directory), None)

@@ -21,7 +21,8 @@ impl Warden {
         }
         self.claim.record.end = Some(end);
         self.supervisor.guest.set_time_left(self.time_left());
-        self.claim.folder.write(&self.claim.record, false)
+        // Its snapshots are of no use without its record.
+        self.claim.folder.write(&self.claim.record, self.claim.folder.snapshots().exists())
     }
 
     /// A server that is running gets here first. If this save fails, the sandbox is held still for the next server.

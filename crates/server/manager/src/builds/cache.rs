@@ -51,10 +51,11 @@ fn holder(step: &CachedStep) -> Option<Handle> {
 impl Server {
     /// The last of these steps that is cached, and its index.
     pub(super) fn find_step(&self, ids: &[String]) -> Result<Option<(usize, CachedStep)>> {
-        let mut found = None;
+        let mut found: Option<(usize, CachedStep)> = None;
         for (index, id) in ids.iter().enumerate() {
             let step: Option<CachedStep> = lock(&self.store).get(Table::Steps, id)?;
-            if let Some(step) = step.filter(|step| holder(step).is_some()) {
+            let parent = found.as_ref().map(|(_, step)| &step.sandbox);
+            if let Some(step) = step.filter(|step| step.parent.as_ref() == parent && holder(step).is_some()) {
                 let step = CachedStep { used: SystemTime::now(), ..step };
                 lock(&self.store).put_lightly(Table::Steps, id, &step)?;
                 found = Some((index, step));
@@ -64,7 +65,14 @@ impl Server {
     }
 
     /// It takes the place of an earlier result of the same step.
-    pub(super) fn keep_step(&self, handle: &Handle, id: &str, template: &str, build: &Build) -> Result<()> {
+    pub(super) fn keep_step(
+        &self,
+        handle: &Handle,
+        id: &str,
+        template: &str,
+        build: &Build,
+        parent: Option<String>,
+    ) -> Result<()> {
         self.prune_steps(|step| step.id == id)?;
         let mut step = CachedStep {
             id: id.into(),
@@ -72,6 +80,7 @@ impl Server {
             template: template.into(),
             build: build.clone(),
             bytes: 0,
+            parent,
             used: SystemTime::now(),
         };
         // A row with no snapshot is harmless, but a snapshot with no row would stay for ever.

@@ -59,6 +59,8 @@ struct Builder<'a> {
     handle: &'a Handle,
     build: Build,
     deadline: Instant,
+    /// The sandbox that holds the last step which was cached.
+    parent: Option<String>,
 }
 
 impl Server {
@@ -76,15 +78,18 @@ impl Server {
                 self.launch(&job.tenant, Some((&step.sandbox, &step.id)), policy.clone()).ok()?,
                 step.build,
                 index + 1,
+                Some(step.sandbox),
             ))
         });
-        let (handle, build, done) = match resumed {
+        let (handle, build, done, parent) = match resumed {
             Some(resumed) => resumed,
-            None => (self.launch(&job.tenant, snapshot.as_ref().map(Snapshot::place), policy)?, build, 0),
+            None => {
+                (self.launch(&job.tenant, snapshot.as_ref().map(Snapshot::place), policy)?, build, 0, None)
+            }
         };
         let (handle, deadline) = (handle.delegated(), Instant::now() + MAX_TIME);
         record_call(&handle, account, "build");
-        let builder = Builder { server: self, job, handle: &handle, build, deadline };
+        let builder = Builder { server: self, job, handle: &handle, build, deadline, parent };
         let end = End { at: SystemTime::now() + MAX_TIME + SAVING_TIME, action: EndAction::TimeOut };
         let built = self
             .record_sandbox(&job.id, &handle)
@@ -113,8 +118,13 @@ impl Builder<'_> {
             server.log_build(&job.id, title.clone());
             self.take(step).map_err(|Refusal(code, cause)| Refusal(code, format!("{title}: {cause}")))?;
             if ["RUN", "COPY"].contains(&&*step.kind)
-                && let Err(failure) =
-                    server.keep_step(handle, &ids[index], &job.names[job.names.len() - 1], &self.build)
+                && let Err(failure) = server.keep_step(
+                    handle,
+                    &ids[index],
+                    &job.names[job.names.len() - 1],
+                    &self.build,
+                    self.parent.replace(handle.id().into()),
+                )
             {
                 cofferdam_api::log::error(failure);
                 server.log_build(&job.id, "that step could not be cached".into());
