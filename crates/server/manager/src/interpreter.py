@@ -7,6 +7,7 @@ import os
 import queue
 import select
 import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -20,6 +21,7 @@ from jupyter_client.manager import KernelManager
 Json = dict[str, Any]
 
 PORT = 49999
+SUDO = sys.argv[1]
 KEEPALIVE_SECONDS = 20
 # How long code may go on after an interrupt, before its kernel is restarted.
 INTERRUPT_SECONDS = 10
@@ -187,7 +189,7 @@ class RootKernelManager(KernelManager):
     directory = "/"
 
     def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
-        entering = ["sudo", "-E", "sh", "-c", 'cd "$0" && exec "$@"', self.directory]
+        entering = [SUDO, "-E", "sh", "-c", 'cd "$0" && exec "$@"', self.directory]
         return entering + super().format_kernel_cmd(extra_arguments)
 
 
@@ -195,7 +197,7 @@ def needs_root(cwd: str) -> bool:
     if os.path.isdir(cwd) and os.access(cwd, os.X_OK):
         return False
     with contextlib.suppress(OSError):
-        if subprocess.run(["sudo", "test", "-d", cwd], check=False).returncode == 0:
+        if subprocess.run([SUDO, "test", "-d", cwd], check=False).returncode == 0:
             return True
     raise Refusal(400, f"{cwd} is not a directory that the sandbox's user can enter")
 

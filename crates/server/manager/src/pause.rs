@@ -80,6 +80,10 @@ impl Server {
         if is_thawed {
             handle.set_lists(&Network::default())?;
         }
+        // A guest's save cuts its connections, and their callers should hear why.
+        if handle.tier().has_own_kernel {
+            (self.on_pause)(handle.id());
+        }
         let saved = handle.suspend(pause.depth);
         if is_thawed && saved != Ok(true) && handle.is_alive()? {
             handle.set_paused(true)?;

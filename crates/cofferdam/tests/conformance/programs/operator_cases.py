@@ -22,6 +22,7 @@ from serving import (
     IS_GUEST,
     KEY,
     STATE,
+    TIER,
     URL,
     call,
     cofferdam,
@@ -202,6 +203,7 @@ def a_timeout_needs_no_server():
 def a_removed_tenant_leaves_nothing_to_its_name():
     server, other = serve(), cofferdam("key", "create", "other")
     theirs = Sandbox.create(api_key=other)
+    boots = set(STATE.glob("warm/*"))
     for is_serving in True, False:
         key = cofferdam("key", "create", "going")
         running, paused = (Sandbox.create(api_key=key) for _ in range(2))
@@ -211,13 +213,13 @@ def a_removed_tenant_leaves_nothing_to_its_name():
         if not IS_GUEST:
             e2b.Template.build(e2b.Template().from_base_image().run_cmd("echo x > x"), "app", api_key=key)
         assert re.search(rf"going +1 +2 +1 +{int(not IS_GUEST)}", cofferdam("tenant", "ls"))
-        boots = set((STATE / "warm").glob("*"))
+        assert len(set(STATE.glob("warm/*")) - boots) == ("microvm" in TIER)
         if not is_serving:
             stop(server)
         assert "with 1 key, 2 sandboxes, 1 snapshot" in cofferdam("tenant", "rm", "going")
         assert cofferdam("ls", "-q") == theirs.sandbox_id and "going" not in cofferdam("tenant", "ls")
         assert os.listdir(STATE / "sandboxes") == [theirs.sandbox_id]
-        assert len(set((STATE / "warm").glob("*"))) == len(boots) // 2
+        assert set(STATE.glob("warm/*")) <= boots
         if not is_serving:
             serve()
         again = cofferdam("key", "create", "going")
