@@ -65,7 +65,7 @@ pub fn request() -> Option<String> {
 fn line(level: &str, event: &str, message: impl Display, fields: Value) -> String {
     let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
     let usual = json!({
-        "time": time, "level": level, "event": event, "message": message.to_string(), "request": request(),
+        "time": time, "level": level, "event": event, "message": message.to_string().replace('\n', " "), "request": request(),
     });
     let mut all = serde_json::Map::new();
     for part in [usual, fields] {

@@ -93,6 +93,10 @@ impl Terms {
 }
 
 impl Tenancy {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tenants.keys().map(String::as_str)
+    }
+
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
         parse_versioned(bytes, 1)
     }

@@ -66,6 +66,10 @@ impl Front {
         server.counters.set_reload_failed(results.iter().any(|(_, result)| result.is_err()));
         for (what, result) in results {
             match result {
+                Ok(())
+                    if what == "certificates"
+                        && server.settings.door.tls.is_none()
+                        && server.member.is_none() => {}
                 Ok(()) => log::info("reload", format_args!("reloaded the {what}"), json!({ "what": what })),
                 Err(failure) => log::error(format_args!("the old {what} stay: {failure}")),
             }

@@ -168,10 +168,23 @@ impl Server {
     /// Reads the tenants file again. If it cannot be used, the old terms stay.
     pub fn reload_tenants(self: &Arc<Self>) -> cofferdam_wire::Result<()> {
         let old = std::mem::replace(&mut *lock(&self.tenancy), (self.settings.tenancy)()?);
+        self.warn_of_unused_terms();
         if self.member.is_none() {
             self.enforce_new_terms(|tenant| old.of(tenant).allow != self.terms(tenant).allow);
         }
         Ok(())
+    }
+
+    /// A misspelt name would leave the tenant that was meant with the defaults.
+    pub(crate) fn warn_of_unused_terms(&self) {
+        let keys = cofferdam_api::Keys::keys(&*lock(&self.keys)).unwrap_or_default();
+        for name in lock(&self.tenancy).names().filter(|name| keys.iter().all(|key| key.tenant != *name)) {
+            log::warn(
+                "host",
+                format_args!("the tenants file has terms for {name}, which has no key"),
+                json!({}),
+            );
+        }
     }
 
     /// For a sandbox that has just started, in case its tenant's terms changed meanwhile.

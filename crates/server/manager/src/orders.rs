@@ -38,7 +38,10 @@ pub fn drain(deadline: Option<SystemTime>, mut tell: impl FnMut(Duration)) -> Re
     }
     let (order, began) = (DrainOrder { boot_id: boot_id()?, deadline }, std::time::Instant::now());
     let is_serving = || store::try_lock().map(|lock| lock.is_none());
-    let absent = || Failure::new(step, "none is running").remedy("start it; only it can pause its sandboxes");
+    let absent = || {
+        Failure::new(step, format_args!("none is running on {}", store.path().display()))
+            .remedy("check COFFERDAM_HOME, or start it; only it can pause its sandboxes")
+    };
     if deadline.is_some() && !is_serving()? {
         return Err(absent());
     }

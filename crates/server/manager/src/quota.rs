@@ -76,7 +76,7 @@ impl Server {
             return Err(Refusal(
                 503,
                 format!(
-                    "this host takes no new sandbox: it is {}",
+                    "this host starts and resumes no sandbox: it is {}",
                     if is_tainted { "tainted" } else { "draining" }
                 ),
             ));

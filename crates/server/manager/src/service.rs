@@ -148,7 +148,12 @@ impl Server {
     /// Returns once it listens.
     pub fn start_interpreter(&self, handle: &Handle, build: &Build) -> Answer<()> {
         let output = handle.output(
-            self.act(build, None, &["python3", "-c", LOADER, &format!("{}/sudo", served::TOOLS)], Some(START_TIME)),
+            self.act(
+                build,
+                None,
+                &["python3", "-c", LOADER, &format!("{}/sudo", served::TOOLS)],
+                Some(START_TIME),
+            ),
             INTERPRETER,
             64 << 10,
         )?;

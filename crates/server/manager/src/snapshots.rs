@@ -50,7 +50,7 @@ impl Snapshot {
 }
 
 impl Server {
-    /// By its id, or the newest of that name.
+    /// By its id, or the newest of that name. A template with no default build stands for its newest.
     pub fn find_snapshot(&self, tenant: &str, wanted: &str) -> Option<Snapshot> {
         let wanted = wanted.strip_suffix(":default").unwrap_or(wanted);
         let is_wanted = |snapshot: &&Snapshot| {
@@ -58,7 +58,7 @@ impl Server {
                 && (snapshot.id == wanted || snapshot.names.iter().any(|name| name == wanted))
         };
         let found = lock(&self.snapshots).iter().rfind(is_wanted).cloned();
-        found.filter(|found| self.still_has(found))
+        found.filter(|found| self.still_has(found)).or_else(|| self.builds_of(tenant, wanted).pop())
     }
 
     /// Drops the row of one that the operator has removed.
@@ -110,7 +110,7 @@ impl Server {
         names: &[String],
         build: Build,
     ) -> Answer<()> {
-        let template = names.last().cloned();
+        let template = Some(crate::templates::template_in(names).into());
         self.keep(
             account,
             &Snapshot { is_built: true, template, ..Snapshot::new(handle, id, names.into(), build) },
@@ -158,6 +158,12 @@ impl Server {
             return Ok(reply::done());
         }
         let found = self.find_snapshot(&account.tenant, wanted);
+        if let Some(build) = found.as_ref().filter(|build| wanted.contains(':') && build.names.len() > 1) {
+            // Its other tags still lead to it.
+            let (template, name) =
+                (build.template_name().unwrap_or_default(), wanted.trim_end_matches(":default"));
+            return self.move_names(account, template, &[name.into()], None).map(|()| reply::done());
+        }
         let all = match found {
             Some(one) if !one.is_built || one.template_name() != Some(wanted) => vec![one],
             _ => self.builds_of(&account.tenant, wanted),

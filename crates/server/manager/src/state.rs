@@ -225,7 +225,12 @@ impl Server {
         } else if handle.is_alive().unwrap_or(true) {
             return true;
         } else {
-            EndCause::of_reason(handle.folder().read().ok().and_then(|record| record.ended).as_deref())
+            // `cofferdam rm` leaves only the log.
+            self.follow_log(sandbox);
+            let logged = || lock(&sandbox.trail).as_ref()?.reason.clone();
+            EndCause::of_reason(
+                handle.folder().read().ok().and_then(|record| record.ended).or_else(logged).as_deref(),
+            )
         };
         if cause != EndCause::Alert && handle.paused_snapshot().is_some() {
             self.change(sandbox, |facts| facts.state = State::Stored).unwrap_or_else(log::error);

@@ -113,6 +113,12 @@ impl Store {
         Self::connect(&state_directory("server")?, false)
     }
 
+    /// Where the database would be made, if there is none yet.
+    pub fn missing() -> Result<Option<std::path::PathBuf>> {
+        let state = cofferdam_state::state_path()?;
+        Ok((!state.join("server").join(FILE).exists()).then_some(state))
+    }
+
     /// Checks all of it, since damage could otherwise pass for rows that were never there.
     pub(crate) fn open_to_serve(directory: &Path) -> Result<Self> {
         let store = Self::connect(directory, true)?;

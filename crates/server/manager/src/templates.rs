@@ -28,8 +28,13 @@ fn tag_of(name: &str) -> &str {
     name.split_once(':').map_or(DEFAULT, |(_, tag)| tag)
 }
 
+/// The template that a build of these names is of.
+pub(crate) fn template_in(names: &[String]) -> &str {
+    names.first().and_then(|name| name.split(':').next()).unwrap_or_default()
+}
+
 /// The names that these tags make, each of which may come as `TAG` or as `TEMPLATE:TAG`.
-fn names_for(template: &str, tags: &[String]) -> Answer<Vec<String>> {
+pub(crate) fn names_for(template: &str, tags: &[String]) -> Answer<Vec<String>> {
     if !(1..=MAX_TAGS).contains(&tags.len()) {
         return Err(Refusal::bad(format!("give from 1 to {MAX_TAGS} tags")));
     }
@@ -136,7 +141,7 @@ impl Server {
                 let others = jobs.iter().filter(|job| {
                     job.tenant == account.tenant
                         && job.status != Status::Ready
-                        && job.names.last() == Some(&name)
+                        && template_in(&job.names) == name
                 });
                 let mut items: Vec<_> =
                     ready.chain(others.map(|job| (key(job.created), describe_job(job)))).collect();
@@ -179,7 +184,7 @@ impl Server {
     }
 
     /// Takes the names from all the template's builds, and gives them to the one with the id `to`.
-    fn move_names(
+    pub(crate) fn move_names(
         &self,
         account: &Account,
         template: &str,

@@ -15,11 +15,13 @@ pub(crate) struct Trail {
     log: BufReader<Reader>,
     /// The start of a record that is still being written.
     line: Vec<u8>,
+    /// Why the sandbox has ended, once its log says.
+    pub reason: Option<String>,
 }
 
 impl Trail {
     pub fn new(log: Reader) -> Self {
-        Self { log: BufReader::new(log), line: Vec::new() }
+        Self { log: BufReader::new(log), line: Vec::new(), reason: None }
     }
 
     /// `about` has the fields that name the sandbox in the server's log.
@@ -30,7 +32,11 @@ impl Trail {
             // These are most of the records, and the longest.
             let head = &line[..line.len().min(160)];
             if memchr::memmem::find(head, br#""kind":"api."#).is_none() {
-                count(&serde_json::from_slice(&line).unwrap_or_default(), counters, &about);
+                let record: Value = serde_json::from_slice(&line).unwrap_or_default();
+                if record["kind"] == "sandbox.exit" {
+                    self.reason = record["reason"].as_str().map(Into::into);
+                }
+                count(&record, counters, &about);
             }
         }
     }

@@ -57,6 +57,7 @@ impl Server {
 
     /// Starts the threads that watch the time.
     pub fn keep_up(self: &Arc<Self>) -> Result<()> {
+        self.warn_of_unused_terms();
         let upkeep = &self.settings.upkeep;
         if let Some(age) = upkeep.max_age {
             let due = UNIX_EPOCH + Duration::from_secs(upkeep.standing()?.boot_time) + age;

@@ -10,6 +10,12 @@ use serde_json::{Value, json};
 use crate::Status;
 
 pub fn run(Arguments { command, kubernetes }: Arguments) -> Status {
+    if let Some(state) = Store::missing().ok().flatten().filter(|_| !kubernetes) {
+        print::note(format_args!(
+            "starting a new database in {}; the server needs the same COFFERDAM_HOME",
+            state.display()
+        ));
+    }
     let store: Box<dyn Keys> = if kubernetes { Box::new(ClusterKeys) } else { Box::new(Store::open()?) };
     match command {
         Command::Create { tenant } => print::line(store.create_key(&tenant)?)?,

@@ -55,6 +55,9 @@ pub fn tenant(Tenant { command }: Tenant) -> Status {
 pub fn drain(Drain { deadline, cancel }: Drain) -> Status {
     let deadline = SystemTime::now() + deadline.map_or(Duration::ZERO, |time| time.duration());
     let mut next = NEWS_TIME;
+    if !cancel {
+        print::note("if you interrupt this, the drain goes on until `cofferdam drain --cancel`");
+    }
     manager::orders::drain((!cancel).then_some(deadline), |waited| {
         if waited >= next {
             next += NEWS_TIME;
@@ -88,7 +91,11 @@ pub fn backup(Backup { file }: Backup) -> Status {
     let contents = manager::back_up(&file)?;
     contents.omissions.iter().for_each(print::note);
     let but = if contents.omissions.is_empty() { "" } else { ", but not those above" };
-    print::line(format_args!("backed up {}{but}", describe(&contents)))?;
+    print::line(format_args!(
+        "backed up {} from {}{but}",
+        describe(&contents),
+        cofferdam_state::state_path()?.display()
+    ))?;
     Ok(u8::from(!contents.omissions.is_empty()))
 }
 

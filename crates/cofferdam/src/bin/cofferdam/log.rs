@@ -1,5 +1,6 @@
 //! `cofferdam log`.
 
+use std::collections::BTreeMap;
 use std::io::BufReader;
 use std::path::Path;
 use std::time::SystemTime;
@@ -113,7 +114,7 @@ struct Showing {
     names_sandbox: bool,
 }
 
-/// One log after another, in the order of their starts.
+/// The records of all the logs, in the order of their times.
 fn search(tenant: &str, sandbox: Option<&str>, showing: &Showing) -> Status {
     let (all, step) =
         (Store::open(None)?.tenants(), format!("search the logs of {}", printable(tenant.as_bytes(), 100)));
@@ -135,31 +136,73 @@ fn search(tenant: &str, sandbox: Option<&str>, showing: &Showing) -> Status {
             .remedy("give its id, or leave it out")
             .into());
     }
-    let mut status = 0;
-    for path in store.search(id, showing.since)? {
-        // One damaged log must not hide the later ones.
-        if let Err(error) = Reader::open(&path).map_err(Into::into).and_then(|log| show(log, showing)) {
-            print::note(format_args!("{}: {error}", cofferdam_state::quoted(&path)));
-            status = 1;
+    // By the time of its next record. A log is opened only once the one before it has begun, so few are open at once.
+    let (mut open, mut status) = (BTreeMap::new(), 0);
+    let paths = store.search(id, showing.since)?;
+    let mut advance = |open: &mut BTreeMap<_, _>, index: usize, log: Result<Entries>| {
+        match log.and_then(|mut log| Ok(log.next().transpose()?.map(|entry| (entry, log)))) {
+            Ok(Some((entry, log))) => drop(open.insert((entry.time().to_owned(), index), (entry, log))),
+            Ok(None) => {}
+            // One damaged log must not hide the others.
+            Err(failure) => {
+                print::note(format_args!("{}: {failure}", cofferdam_state::quoted(&paths[index])));
+                status = 1;
+            }
+        }
+    };
+    let (mut opened, mut has_latest) = (0, false);
+    loop {
+        let is_latest_next = open.first_key_value().is_none_or(|((_, index), _)| index + 1 == opened);
+        if opened < paths.len() && (is_latest_next || !has_latest) {
+            let before = open.len();
+            advance(&mut open, opened, Reader::open(&paths[opened]).step("open the log").map(entries));
+            (opened, has_latest) = (opened + 1, open.len() > before);
+        } else if let Some(((_, index), (entry, log))) = open.pop_first() {
+            entry.show(showing)?;
+            advance(&mut open, index, Ok(log));
+        } else {
+            return Ok(status);
         }
     }
-    Ok(status)
 }
 
-fn show(log: Reader, &Showing { since, json, names_sandbox }: &Showing) -> Status {
-    let since = since.map(|since| humantime::format_rfc3339_millis(since).to_string());
-    for (index, line) in audit::records(BufReader::new(log)).enumerate() {
+/// A record, and its line.
+struct Entry(Map<String, Value>, Vec<u8>);
+
+type Entries = Box<dyn Iterator<Item = Result<Entry>>>;
+
+fn entries(log: Reader) -> Entries {
+    Box::new(audit::records(BufReader::new(log)).enumerate().map(|(index, line)| {
         let line = line.step("read the log")?;
-        let record: Map<String, Value> = serde_json::from_slice(&line).map_err(|_| {
+        let record = serde_json::from_slice(&line).map_err(|_| {
             Failure::new(format_args!("read line {} of the log", index + 1), "it is not a record")
                 .remedy("run `cofferdam log verify` on it")
         })?;
-        if record.get("time").and_then(Value::as_str) < since.as_deref() {
-            continue;
+        Ok(Entry(record, line))
+    }))
+}
+
+impl Entry {
+    fn time(&self) -> &str {
+        self.0.get("time").and_then(Value::as_str).unwrap_or_default()
+    }
+
+    fn show(&self, &Showing { since, json, names_sandbox }: &Showing) -> Status {
+        if since.is_none_or(|since| *self.time() >= *humantime::format_rfc3339_millis(since).to_string()) {
+            let text = if json {
+                self.1.trim_ascii_end().to_vec()
+            } else {
+                describe(&self.0, names_sandbox).into_bytes()
+            };
+            print::line(printable(&text, usize::MAX))?;
         }
-        let text =
-            if json { line.trim_ascii_end().to_vec() } else { describe(&record, names_sandbox).into_bytes() };
-        print::line(printable(&text, usize::MAX))?;
+        Ok(0)
+    }
+}
+
+fn show(log: Reader, showing: &Showing) -> Status {
+    for entry in entries(log) {
+        entry?.show(showing)?;
     }
     Ok(0)
 }

@@ -743,6 +743,8 @@ def templates_are_listed_tagged_and_cached():
     raises(e2b.SandboxException, lambda: Sandbox.create("app:v2"))
     e2b.Template.remove_tags("fresh", "default")
     build("app:v4")
+    assert Sandbox.create("app").files.read("input") == "one"
+    assert call("DELETE", "/templates/app:stable").is_success and e2b.Template.exists("app:v3")
     assert e2b.Template.exists("fresh")
 
     # A step that was run again makes those after it stale, though that build got no further.

@@ -71,6 +71,9 @@ def the_log_says_who_ran_what():
     box = interpreter.Sandbox.create(envs={"AT_START": "canary-1"})
     out(Sandbox.create(api_key=other), "echo theirs")
     out(box, "echo early", envs={"NAMED": "canary-2"}, user="root", cwd="/tmp")
+    for _ in range(2):
+        with Sandbox.create() as meanwhile:
+            out(meanwhile, "true")
     time.sleep(0.01)
     since = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now := time.time())) + f"{now % 1:.3f}"[1:] + "Z"
     box.files.write("one", "canary-3")
@@ -90,6 +93,8 @@ def the_log_says_who_ran_what():
     box.kill()
 
     records = searched("acme")
+    assert [each["time"] for each in records] == sorted(each["time"] for each in records)
+    assert len({each["sandbox"] for each in records}) == 3
     text = json.dumps(records)
     assert "canary" not in text and "theirs" not in text and KEY not in text and "kill -9" in text
 
@@ -120,7 +125,8 @@ def trouble_is_logged_and_counted():
     assert "canary" in call("PUT", "/sandboxes/absent/network", json={"allowOut": "canary"}).text
     created = call("POST", "/sandboxes")
     assert eventually(lambda: logged(server, "sandbox.start", tenant="acme", request=created.headers["x-request-id"]))
-    greedy, lost, brief = (Sandbox.create() for _ in range(3))
+    greedy, lost, brief, removed = (Sandbox.create() for _ in range(4))
+    cofferdam("rm", removed.sandbox_id)
     raises(e2b.SandboxException, lambda: out(greedy, "exec dd if=/dev/zero of=/dev/null bs=1G count=1"))
     out(greedy, "curl -s closed.test; cat /home/ci-deploy/.env")
     os.kill(inspect(lost)["pid"], signal.SIGKILL)
@@ -129,13 +135,14 @@ def trouble_is_logged_and_counted():
         ("sandbox.out-of-memory", greedy, {}),
         ("sandbox.alert", greedy, {"rule": "decoy"}),
         ("sandbox.end", lost, {"cause": "lost", "level": "warning"}),
+        ("sandbox.end", removed, {"cause": "operator"}),
         ("sandbox.end", brief, {"cause": "timeout"}),
     ]:
         eventually(lambda: logged(server, event, sandbox=box.sandbox_id, tenant="acme", **fields))  # noqa: B023
     greedy.kill()
     wanted = {f'sandbox_ends_total{{cause="{cause}"}}': 1 for cause in ("lost", "timeout", "killed")}
     wanted |= {'denials_total{kind="egress.deny"}': 1, 'limit_hits_total{limit="memory"}': 1}
-    wanted |= {'http_refusals_total{status="429"}': 1, 'http_request_duration_seconds_count{route="create"}': 5}
+    wanted |= {'http_refusals_total{status="429"}': 1, 'http_request_duration_seconds_count{route="create"}': 6}
     wanted |= {"capacity_sandboxes": 9, "promised_sandboxes": 1, "promised_memory_bytes": 512 << 20}
     page = metrics()
     assert {name: page[name] for name in wanted} == wanted, page

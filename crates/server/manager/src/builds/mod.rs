@@ -110,7 +110,8 @@ impl Server {
         if tags.len() > MAX_TAGS {
             return Err(Refusal::bad(format!("a template may have {MAX_TAGS} tags")));
         }
-        let names: Vec<_> = tags.iter().map(|tag| format!("{name}:{tag}")).chain([name.into()]).collect();
+        let names =
+            if tags.is_empty() { vec![name.into()] } else { crate::templates::names_for(name, &tags)? };
         let (id, tenant, created) = (self.new_id("template")?, account.tenant.clone(), SystemTime::now());
         let told = json!({ "templateID": id, "buildID": build_id(&id), "public": false, "names": [name], "tags": tags, "aliases": [name] });
         let job = Job {
@@ -211,10 +212,7 @@ impl Server {
     }
 
     pub fn find_alias(&self, account: &Account, name: &str) -> Answer {
-        // A template whose default tag has been removed is still there.
-        let found =
-            self.find_snapshot(&account.tenant, name).or_else(|| self.builds_of(&account.tenant, name).pop());
-        let told = match found {
+        let told = match self.find_snapshot(&account.tenant, name) {
             Some(own) => json!({ "templateID": own.id, "public": false, "createdAt": date(own.created) }),
             None => {
                 self.ceiling(&account.tenant, name).map(|_| json!({ "templateID": name, "public": true }))?

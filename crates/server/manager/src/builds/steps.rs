@@ -21,6 +21,7 @@ use crate::quota::Account;
 use crate::records::{Build, Snapshot};
 use crate::service::{greet, last_words};
 use crate::state::{PATIENCE, Server};
+use crate::templates::template_in;
 
 const COPY: &str = include_str!("copy.sh");
 const ADD_USER: &str = r#"id "$0" >/dev/null 2>&1 || useradd -m "$0" || adduser -D "$0""#;
@@ -121,7 +122,7 @@ impl Builder<'_> {
                 && let Err(failure) = server.keep_step(
                     handle,
                     &ids[index],
-                    &job.names[job.names.len() - 1],
+                    template_in(&job.names),
                     &self.build,
                     self.parent.replace(handle.id().into()),
                 )
