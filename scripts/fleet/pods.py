@@ -1,4 +1,4 @@
-"""Usage: pods.py SHARE TIER. Installs the chart on two real Nodes, and drains one. scripts/test-chart runs it."""
+"""Usage: pods.py SHARE. Installs the chart on two real Nodes, and drains one. scripts/test-chart runs it."""
 
 import contextlib
 import json
@@ -46,12 +46,12 @@ def ready_pods(plane: Plane, kind: str) -> list[Json]:
     return [pod for pod in pods if any(each["ready"] for each in pod["status"].get("containerStatuses", []))]
 
 
-def install(plane: Plane, tier: str) -> dict[str, Any]:
+def install(plane: Plane) -> dict[str, Any]:
     """Returns the SDK's settings."""
     values = {
         "image": "registry.example.com/cofferdam:test",
         "gateway": {"allowPlainHTTP": True, "serviceType": "NodePort", "replicas": 1},
-        "pools": {"default": {"isolation": tier, "extraArgs": ["--allow-plain-http", "--allow-unpatched-host"]}},
+        "pools": {"default": {"isolation": "container", "extraArgs": ["--allow-plain-http", "--allow-unpatched-host"]}},
         "node": {"leaseDuration": "2m"},
         "rotation": {"maxRotating": 0},
         "store": start_store(plane, HOST),
@@ -103,7 +103,7 @@ def use_and_drain(plane: Plane, settings: dict[str, Any]) -> None:
     check(paused.connect().files.read("kept") == "yes", "it resumes in the node's next Pod")
 
 
-def main(share: Path, tier: str) -> None:
+def main(share: Path) -> None:
     with tempfile.TemporaryDirectory() as directory, contextlib.chdir(directory), contextlib.ExitStack() as stack:
         plane = Plane()
         stack.callback(plane.stop)
@@ -112,7 +112,7 @@ def main(share: Path, tier: str) -> None:
         plane.start(HOST)
         try:
             boot(plane, share, stack)
-            use_and_drain(plane, install(plane, tier))
+            use_and_drain(plane, install(plane))
         except BaseException:
             for name in MACHINES:
                 print(f"--- {name}\n{Path(f'{name}.log').read_text()[-4000:]}", file=sys.stderr)
@@ -121,4 +121,4 @@ def main(share: Path, tier: str) -> None:
             raise
 
 
-main(Path(sys.argv[1]), sys.argv[2])
+main(Path(sys.argv[1]))

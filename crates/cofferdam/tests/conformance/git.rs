@@ -5,6 +5,7 @@ use crate::support::{Case, Finish};
 
 crate::cases![
     git_works,
+    an_edit_in_the_second_of_a_commit_is_not_overlooked[Live],
     random_commands_match_a_control[Live, HostDirectories],
     a_clone_works_on_the_host,
     a_path_can_change_between_a_git_file_and_a_directory[Container],
@@ -21,6 +22,22 @@ crate::cases![
     credentials_stay_outside_while_the_host_rewrites_them[Live],
     a_repository_above_the_workspace_is_explained[Live],
 ];
+
+fn an_edit_in_the_second_of_a_commit_is_not_overlooked(case: &Case) {
+    case.host("git init -q; echo 0 > other; git add .").succeeds();
+    // The sandbox outlasts that second, or does not.
+    for ending in ["sleep 1", "true"] {
+        let script = format!(
+            "now=$(date +%s); while [ $(date +%s) = $now ]; do sleep 0.02; done
+            echo 1 | tee in-place > replaced; git add .; git commit -qm one
+            echo 2 > in-place; sed -i s/1/2/ replaced; {ending}"
+        );
+        case.sh("", &script).succeeds();
+        case.host("sleep 1; touch other; git status -s").prints(" M in-place\n M replaced");
+        case.sh("", "git status -s").prints(" M in-place\n M replaced");
+        case.sh("", "git commit -qam two").succeeds();
+    }
+}
 
 fn git_works(case: &Case) {
     case.write("sub/file", "");

@@ -21,6 +21,7 @@ mod mirror_tests;
 mod open;
 mod operations;
 mod pending;
+mod racy;
 mod rename;
 pub mod replay;
 mod share;
@@ -118,10 +119,18 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
             gate.shares.iter_mut().for_each(Share::vet_views);
             last_tick = Instant::now();
         }
-        let looks = gate
-            .shares
-            .iter()
-            .flat_map(|share| share.journal.next_look().into_iter().chain(share.closings.next_due()));
+        for share in gate.shares.iter_mut().filter(|share| share.racy.next_due() == Some(Duration::ZERO)) {
+            gate.process.act_as_self();
+            share.date_racy_files();
+        }
+        let looks = gate.shares.iter().flat_map(|share| {
+            share
+                .journal
+                .next_look()
+                .into_iter()
+                .chain(share.closings.next_due())
+                .chain(share.racy.next_due())
+        });
         let wait = looks.chain(gate.connections.next_try()).chain(has_views.then_some(TICK)).min();
         // Each source costs every call some time, so a gate that has a listener hears of the end from that.
         let sources = [

@@ -70,6 +70,7 @@ pub(crate) struct Share {
     pub veils: Vec<Veil>,
     pub closings: crate::closings::Closings,
     pub journal: journal::Writer,
+    pub racy: crate::racy::RacyFiles,
     /// It has the rest of the protected paths.
     owner: Option<Rc<Owner>>,
 }
@@ -95,6 +96,7 @@ impl Share {
             bound: HashSet::new(),
             veils: Vec::new(),
             closings: Default::default(),
+            racy: Default::default(),
             owner: None,
             path,
             plan,
@@ -161,6 +163,7 @@ impl Share {
     }
 
     fn close(&mut self) -> io::Result<()> {
+        self.date_racy_files();
         self.vet_views();
         self.veiled().iter().try_for_each(|path| self.lift_veil(path))?;
         let roots: Vec<_> = std::mem::take(&mut self.shown).into_keys().rev().collect();
