@@ -19,7 +19,8 @@ pub(crate) enum Frozen<'a> {
     Cgroup(BorrowedFd<'a>),
     /// A process can arrange its own SIGCONT, so these are checked for having run.
     Stopped {
-        first: Pid,
+        /// No process can join it unless one of these runs, so a check need not look through the host's.
+        family: Vec<(Process, char)>,
         signalled: Vec<Process>,
         switches: Switches,
     },
@@ -48,7 +49,7 @@ impl<'a> Frozen<'a> {
             }
             match still_threads(&family) {
                 Some(switches) if previous.as_ref() == Some(&switches) => {
-                    return Ok(Self::Stopped { first, signalled, switches });
+                    return Ok(Self::Stopped { family, signalled, switches });
                 }
                 now => previous = now,
             }
@@ -60,9 +61,7 @@ impl<'a> Frozen<'a> {
     /// An error means that the jail must be killed.
     pub fn check(&self) -> Result<()> {
         match self {
-            Self::Stopped { first, switches, .. }
-                if still_threads(&family(*first)).as_ref() != Some(switches) =>
-            {
+            Self::Stopped { family, switches, .. } if still_threads(family).as_ref() != Some(switches) => {
                 Err(Failure::new("keep the sandbox frozen", "one of its processes ran, so it was killed"))
             }
             _ => Ok(()),
