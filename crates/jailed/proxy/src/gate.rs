@@ -12,6 +12,8 @@ use tokio::time::timeout;
 
 use crate::logins::Logins;
 use crate::meter::{Meter, Upstream};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+
 use crate::secrets::Secrets;
 use crate::tls::Tls;
 use crate::{Configuration, Event, Via};
@@ -19,8 +21,8 @@ use crate::{Configuration, Event, Via};
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(20);
 const SHORT_LOOK_UP_TIMEOUT: Duration = Duration::from_secs(2);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
-/// For an address that has another behind it.
-const SHORT_DIAL_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long an address has to itself before the next is dialled too, as in RFC 8305.
+const HEAD_START: Duration = Duration::from_millis(250);
 /// The supervisor gives up on a question before this.
 const ASK_TIMEOUT: Duration = Duration::from_mins(3);
 const MAX_ADDRESSES: usize = 8;
@@ -44,6 +46,15 @@ impl Internet for SystemInternet {
         stream.set_nodelay(true)?;
         Ok(stream)
     }
+}
+
+/// The first few, with IPv6 and IPv4 taking turns, so that a host with one of them broken soon tries the other.
+fn in_turns(addresses: Vec<IpAddr>) -> Vec<IpAddr> {
+    let preferred = addresses.first().is_some_and(IpAddr::is_ipv6);
+    let (first, second): (Vec<_>, Vec<_>) =
+        addresses.into_iter().partition(|address| address.is_ipv6() == preferred);
+    let pairs = (0..MAX_ADDRESSES).flat_map(|index| [first.get(index), second.get(index)]);
+    pairs.flatten().copied().take(MAX_ADDRESSES).collect()
 }
 
 pub(crate) enum Closed {
@@ -205,15 +216,20 @@ impl<I: Internet> Gate<I> {
         announce: impl Fn(IpAddr),
     ) -> io::Result<TcpStream> {
         let mut failure = io::Error::other("the name has no address");
-        for (index, &address) in addresses.iter().enumerate() {
-            announce(address);
-            let patience = if index + 1 < addresses.len() { SHORT_DIAL_TIMEOUT } else { DIAL_TIMEOUT };
-            match within(patience, self.internet.dial((address, port).into())).await {
-                Ok(stream) => return Ok(stream),
-                Err(error) => failure = error,
+        let (mut waiting, mut dialling) = (addresses.iter().copied(), FuturesUnordered::new());
+        loop {
+            if let Some(address) = waiting.next() {
+                announce(address);
+                dialling.push(within(DIAL_TIMEOUT, self.internet.dial((address, port).into())));
+            }
+            let patience = if waiting.len() > 0 { HEAD_START } else { DIAL_TIMEOUT };
+            match tokio::time::timeout(patience, dialling.next()).await {
+                Ok(Some(Ok(stream))) => return Ok(stream),
+                Ok(Some(Err(error))) => failure = error,
+                Ok(None) => return Err(failure),
+                Err(_) => {}
             }
         }
-        Err(failure)
     }
 
     /// The policy names this server, so its address may be a private one.
@@ -223,9 +239,7 @@ impl<I: Internet> Gate<I> {
                 Host::Address(address) => vec![*address],
                 Host::Name(name) => within(LOOK_UP_TIMEOUT, self.internet.look_up(name.clone())).await?,
             };
-            let mut stream = self
-                .dial_any(&addresses[..addresses.len().min(MAX_ADDRESSES)], via.server.port, drop)
-                .await?;
+            let mut stream = self.dial_any(&in_turns(addresses), via.server.port, drop).await?;
             if let Some(destination) = tunnel_to {
                 within(DIAL_TIMEOUT, via.open_tunnel(&mut stream, destination)).await?;
             }
@@ -249,8 +263,7 @@ impl<I: Internet> Gate<I> {
                 .check_denied(&Destination { host: Host::Address(*address), port: destination.port }),
             false => Err(Refusal::NotPublic(*address)),
         };
-        let vetted: Vec<_> =
-            found.iter().copied().filter(|address| vet(address).is_ok()).take(MAX_ADDRESSES).collect();
+        let vetted = in_turns(found.iter().copied().filter(|address| vet(address).is_ok()).collect());
         // Another proxy may pick any of them.
         found.iter().filter(|_| is_for_proxy || vetted.is_empty()).try_for_each(vet)?;
         Ok(vetted)

@@ -13,6 +13,8 @@ use crate::gate::{Gate, Internet};
 use crate::{Authority, Configuration, Event};
 
 const PUBLIC: &str = "93.184.216.34";
+/// An address that starts with this never answers.
+const SILENT: &str = "2606:2800::";
 
 #[derive(Default)]
 struct Traffic {
@@ -33,6 +35,9 @@ impl Internet for FakeInternet {
 
     async fn dial(&self, address: SocketAddr) -> io::Result<tokio::net::TcpStream> {
         self.0.lock().unwrap().dialled.push(address);
+        if address.ip().to_string().starts_with(SILENT) {
+            std::future::pending::<()>().await;
+        }
         tokio::net::TcpStream::connect(self.1).await
     }
 }
@@ -180,6 +185,19 @@ fn only_a_vetted_address_is_dialled() {
     let traffic = proxy.traffic.lock().unwrap();
     assert_eq!(traffic.looked_up.len(), 2, "one look-up for each connection");
     assert_eq!(traffic.dialled, [SocketAddr::new(PUBLIC.parse().unwrap(), 443)]);
+}
+
+#[test]
+fn broken_ipv6_does_not_hold_up_ipv4() {
+    let silent: Vec<_> = (1..10).map(|number| format!("{SILENT}{number}")).collect();
+    let answer: Vec<_> = silent.iter().map(String::as_str).chain([PUBLIC]).collect();
+    let proxy = Proxy::start(&["a.test"], &[&answer]);
+    proxy.tunnel("a.test:443");
+    let dialled = &proxy.traffic.lock().unwrap().dialled;
+    assert_eq!(
+        dialled.iter().take(2).map(|address| address.ip().to_string()).collect::<Vec<_>>(),
+        [answer[0], PUBLIC]
+    );
 }
 
 #[test]
