@@ -14,13 +14,14 @@ pub fn require_patched(state: &Path) -> Result<()> {
     require(&Root::LIVE, state)
 }
 
-/// Fails if the host's kernel is known to be vulnerable. Returns a warning if that is not known.
-pub fn refuse_vulnerable(root: &Root, state: &Path) -> Result<Option<String>> {
+/// Fails if the host's kernel is known to be vulnerable. If that cannot be told, it fails where strangers can call, and
+/// otherwise returns a warning.
+pub fn refuse_vulnerable(root: &Root, state: &Path, is_public: bool) -> Result<Option<String>> {
     let findings = Host::read(root).findings(&List::load(state)?);
     let is_vulnerable =
         findings.iter().any(|it| matches!(it.status, Status::Vulnerable | Status::RebootNeeded));
     match weigh(&findings) {
-        Some((cause, remedy)) if is_vulnerable => {
+        Some((cause, remedy)) if is_vulnerable || is_public => {
             Err(Failure::new("serve", cause).remedy(format!("{remedy}, or pass --allow-unpatched-host")))
         }
         doubt => Ok(doubt.map(|(cause, _)| format!("{cause}; run `cofferdam doctor`"))),
@@ -102,6 +103,17 @@ mod tests {
         fs::write(Private::make(state, DIRECTORY).unwrap().path.join("list.json"), "{").unwrap();
         assert!(refusal(&patched, state).contains("damaged"));
         assert!(warn(&patched, state).unwrap().contains("damaged"));
+    }
+
+    #[test]
+    fn a_host_that_cannot_be_judged_serves_only_on_loopback() {
+        let (top, root) = host("5.14.0-1.el9");
+        let state = &top.path().join("state");
+        assert!(refuse_vulnerable(&root, state, false).unwrap().unwrap().contains("unknown whether"));
+        assert!(
+            refuse_vulnerable(&root, state, true).unwrap_err().to_string().contains("--allow-unpatched-host")
+        );
+        assert_eq!(refuse_vulnerable(&host("7.3.0").1, state, true), Ok(None));
     }
 
     #[test]

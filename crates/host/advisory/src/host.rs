@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::judge::{judge, upgrade_commands};
+use crate::judge::{by_age, judge, upgrade_commands};
 use crate::kernel::{Kernel, Origin, System, split_banner};
 use crate::list::{Advisory, List};
 use crate::status::Status;
@@ -50,6 +50,9 @@ impl Host {
 
     fn finding(&self, id: &str, advisory: &Advisory) -> Finding {
         let mut verdict = judge(&self.running, advisory);
+        if verdict.status == Status::Unknown {
+            verdict = by_age(&self.running, id, advisory).unwrap_or(verdict);
+        }
         let mended = self.waiting.as_ref().filter(|kernel| judge(kernel, advisory).status.is_safe());
         let remedy = match (verdict.status, mended, &self.running.origin) {
             (Status::Vulnerable, Some(kernel), _) => {
@@ -61,6 +64,9 @@ impl Host {
                 "keep hostile code off this host, and watch for a fix with `cofferdam doctor --update`"
                     .into(),
             ),
+            (Status::Vulnerable, _, Origin::Vendor) => {
+                Some("install the vendor's latest kernel, then run `sudo reboot`".into())
+            }
             (Status::Vulnerable, ..) => Some(upgrade_commands(&self.running).map_or_else(
                 || "install the latest kernel of a maintained branch, then run `sudo reboot`".into(),
                 |commands| format!("run `{commands}`"),
@@ -111,6 +117,46 @@ mod tests {
         let files = [("proc/version", banner), ("var/lib/dpkg/status", &stanzas.collect::<String>())];
         let advisory = &List::built_in().unwrap().advisories["CVE-2026-99999"];
         Host::read(&fixture(&files).1).finding("", advisory).status
+    }
+
+    #[test]
+    fn any_kernel_from_before_the_fix_is_vulnerable_if_its_number_has_the_flaw() {
+        use Status::{Unknown, Vulnerable};
+        let list = List::built_in().unwrap();
+        for (release, build, tap, ipv6) in [
+            (
+                "6.8.0-45-generic",
+                "#45-Ubuntu SMP PREEMPT_DYNAMIC Fri Aug 30 12:02:04 UTC 2024",
+                Vulnerable,
+                Vulnerable,
+            ),
+            (
+                "6.1.102-111.182.amzn2023.x86_64",
+                "#1 SMP PREEMPT_DYNAMIC Tue Aug  6 22:23:09 UTC 2024",
+                Vulnerable,
+                Vulnerable,
+            ),
+            (
+                "5.14.0-427.13.1.el9_4.x86_64",
+                "#1 SMP PREEMPT_DYNAMIC Wed Apr 10 10:29:16 EDT 2024",
+                Vulnerable,
+                Unknown,
+            ),
+            (
+                "6.4.0-150600.21-default",
+                "#1 SMP Thu May 16 11:09:22 UTC 2024 (36c1e09)",
+                Vulnerable,
+                Vulnerable,
+            ),
+            ("6.8.0-145-generic", "#145-Ubuntu SMP Fri Oct 30 12:02:04 UTC 2026", Unknown, Unknown),
+            ("6.8.12-4-pve", "#1 SMP Thu Jan  1 00:00:00 UTC 1970", Unknown, Unknown),
+        ] {
+            let host = Host::read(
+                &fixture(&[("proc/version", &format!("Linux version {release} (a@b) {build}"))]).1,
+            );
+            let status = |id| host.finding(id, &list.advisories[id]).status;
+            assert_eq!((status("CVE-2026-99999"), status("CVE-2026-53362")), (tap, ipv6), "{release}");
+        }
     }
 
     #[test]

@@ -47,6 +47,16 @@ pub(crate) fn judge(kernel: &Kernel, advisory: &Advisory) -> Verdict {
     }
 }
 
+/// For a kernel whose number does not tell. A CVE's id has the year of its fix or of its report, and a vendor may have
+/// had the fix for some months before that.
+pub(crate) fn by_age(kernel: &Kernel, id: &str, advisory: &Advisory) -> Option<Verdict> {
+    let known: u32 = id.strip_prefix("CVE-")?.split('-').next()?.parse().ok()?;
+    let (year, month) = kernel.built.filter(|built| *built < (known.saturating_sub(1), 10))?;
+    let verdict = by_number(kernel.base().or_else(|| Version::leading(&kernel.release))?, advisory);
+    let detail = format!("it was built in {year}-{month:02}, before there was a fix");
+    (verdict.status == Status::Vulnerable).then_some(Verdict { detail, ..verdict })
+}
+
 fn by_number(version: Version, advisory: &Advisory) -> Verdict {
     let (status, detail) = advisory.upstream.judge(version);
     Verdict { status, detail, has_fix: advisory.upstream.next_fix(version).is_some() }

@@ -30,6 +30,8 @@ pub(crate) struct Kernel {
     /// What `uname -r` prints.
     pub release: String,
     pub origin: Origin,
+    /// The year and the month in which it was built, where `uname -v` says.
+    pub built: Option<(u32, usize)>,
 }
 
 #[derive(Clone, Debug)]
@@ -72,6 +74,14 @@ pub(crate) fn split_banner(banner: &str) -> Option<(&str, &str)> {
     Some((release, banner.find(" #").map_or("", |at| &banner[at + 1..])))
 }
 
+/// From a date such as `Fri Aug 30 12:02:04 UTC 2024`. Reproducible builds claim 1970 or 1980.
+fn month_in(build: &str) -> Option<(u32, usize)> {
+    let months = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
+    let mut words = build.split(' ');
+    let month = words.find_map(|word| months.iter().position(|month| *month == word))?;
+    Some((words.find_map(|word| word.parse().ok().filter(|year| (2010..3000).contains(year)))?, month + 1))
+}
+
 impl Kernel {
     /// `build` is what `uname -v` prints, and `signature` is /proc/version_signature.
     pub fn identify(release: &str, build: &str, signature: &str, system: &System) -> Self {
@@ -90,7 +100,7 @@ impl Kernel {
                 .chain(built)
                 .find_map(|(version, base)| kernel.ubuntu(&version, base, system)),
         };
-        kernel.origin = origin.unwrap_or(kernel.origin);
+        (kernel.origin, kernel.built) = (origin.unwrap_or(kernel.origin), month_in(build));
         kernel
     }
 
@@ -108,7 +118,7 @@ impl Kernel {
     }
 
     fn by_release(release: &str, system: &System) -> Self {
-        let mut kernel = Self { release: release.into(), origin: Origin::Unreadable };
+        let mut kernel = Self { release: release.into(), origin: Origin::Unreadable, built: None };
         if let Some(version) = Version::leading(release) {
             // As in 6.8.0-45: the number stands still while a count of builds goes up.
             let is_frozen = version.patch == 0 && kernel.has_build_count() && !release.contains(".fc");

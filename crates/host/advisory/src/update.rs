@@ -22,6 +22,8 @@ pub struct Updated {
     pub refreshed: usize,
     /// Advisories of a whole database that were not taken.
     pub left_out: usize,
+    /// For each record that cannot be read, its id and why.
+    pub skipped: Vec<String>,
     /// Each place where the feed contradicts what was known, and what holds now.
     pub conflicts: Vec<String>,
 }
@@ -34,7 +36,7 @@ pub fn update(root: &Root, state: &Path, source: &OsStr, tracked: &[String]) -> 
             .remedy(format!("the list is unchanged: {remedy}"))
     };
     let bytes = fetch::fetch(source).map_err(|error| refuse(&error.to_string(), "check the file or URL"))?;
-    let mut fed = feed::parse(&bytes)
+    let feed::Feed { advisories: mut fed, skipped } = feed::read(&bytes)
         .map_err(|cause| refuse(&cause, "pass Debian tracker JSON, kernel CVE JSON 5 or OSV"))?;
     if let Some(missing) = tracked.iter().find(|id| !fed.contains_key(*id)) {
         return Err(refuse(&format!("it has nothing on {missing}"), "check what --track names"));
@@ -71,7 +73,7 @@ pub fn update(root: &Root, state: &Path, source: &OsStr, tracked: &[String]) -> 
     let (before, after, offered) = merged?;
     crate::stamp::rearm(state);
 
-    let mut updated = Updated { left_out: offered - fed.len(), ..Updated::default() };
+    let mut updated = Updated { left_out: offered - fed.len(), skipped, ..Updated::default() };
     for (id, said) in &fed {
         match before.advisories.get(id).zip(after.advisories.get(id)) {
             Some((was, now)) => {

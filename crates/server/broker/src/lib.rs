@@ -27,8 +27,10 @@ pub fn serve(settings: Settings) -> Result<()> {
     }
     // A node that is vulnerable says so, and serves until its turn.
     if !settings.allows_unpatched_host && settings.fleet.is_none() {
-        let state = cofferdam_state::state_path()?;
-        if let Some(warning) = cofferdam_advisory::refuse_vulnerable(&settings.upkeep.root, &state)? {
+        let (state, is_public) = (cofferdam_state::state_path()?, !settings.door.listen.ip().is_loopback());
+        if let Some(warning) =
+            cofferdam_advisory::refuse_vulnerable(&settings.upkeep.root, &state, is_public)?
+        {
             log::warn("host", warning, serde_json::json!({}));
         }
     }

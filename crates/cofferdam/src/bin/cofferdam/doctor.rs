@@ -78,13 +78,17 @@ fn as_json(report: &Report) -> Result<Value> {
 }
 
 fn note_update(updated: &Updated) {
-    let Updated { added, refreshed, left_out, conflicts } = updated;
+    let Updated { added, refreshed, left_out, skipped, conflicts } = updated;
     print::note(format_args!("advisories: {added} added, {refreshed} refreshed"));
     if *left_out > 0 {
         print::note(format_args!(
             "the feed is a whole database, so {left_out} with no fix for this host to install were left out; \
              `--track CVE` takes one"
         ));
+    }
+    if !skipped.is_empty() {
+        print::note(format_args!("records that cannot be read, and so are not judged: {}", skipped.len()));
+        skipped.iter().take(MOST_SHOWN).for_each(print::note);
     }
     conflicts.iter().take(MOST_SHOWN).for_each(print::note);
     if conflicts.len() > MOST_SHOWN {

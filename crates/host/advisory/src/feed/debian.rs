@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::{Fields, Parsed, entry, name, typed};
+use super::{Feed, Fields, Parsed, entry, name, typed};
 use crate::dpkg::PackageVersion;
 use crate::kernel::DEBIAN;
 use crate::list::{Advisories, Fix};
@@ -32,24 +32,35 @@ pub(super) fn fixed_in(version: &str) -> Parsed<Fix> {
     if version == "0" { Ok(Fix::NotAffected) } else { PackageVersion::parse(version).map(Fix::Fixed) }
 }
 
-pub(super) fn read(packages: &Fields, found: &mut Advisories) -> Parsed {
+pub(super) fn read(packages: &Fields, found: &mut Feed) -> Parsed {
     for (source, issues) in packages.iter().filter(|(source, _)| is_kernel(source)) {
-        for (id, issue) in typed::<BTreeMap<String, Issue>>(issues)? {
-            let advisory = entry(found, &id, issue.description.as_deref())?;
-            for (codename, release) in issue.releases {
-                let fix = match (release.status.as_str(), release.fixed_version) {
-                    ("resolved", Some(version)) => fixed_in(&version)?,
-                    ("resolved", None) => return Err(format!("{id} is resolved, but in no version")),
-                    ("open", _) => Fix::Open,
-                    ("undetermined", _) => continue,
-                    (other, _) => return Err(format!("{id} has the unknown status `{other}`")),
-                };
-                if let Some((number, ..)) = DEBIAN.iter().find(|(_, known, _)| *known == codename) {
-                    advisory.add_fix(format!("debian/{number}/{}", name(source)?), fix);
-                }
+        for (id, issue) in typed::<Fields>(issues)? {
+            if let Err(cause) =
+                typed(issue).and_then(|issue| read_issue(source, &id, issue, &mut found.advisories))
+            {
+                found.skip(&id, &cause);
             }
         }
     }
+    Ok(())
+}
+
+fn read_issue(source: &str, id: &str, issue: Issue, found: &mut Advisories) -> Parsed {
+    let mut fixes = Vec::new();
+    for (codename, release) in issue.releases {
+        let fix = match (release.status.as_str(), release.fixed_version) {
+            ("resolved", Some(version)) => fixed_in(&version)?,
+            ("resolved", None) => return Err("it is resolved, but in no version".into()),
+            ("open", _) => Fix::Open,
+            ("undetermined", _) => continue,
+            (other, _) => return Err(format!("it has the unknown status `{other}`")),
+        };
+        if let Some((number, ..)) = DEBIAN.iter().find(|(_, known, _)| *known == codename) {
+            fixes.push((format!("debian/{number}/{}", name(source)?), fix));
+        }
+    }
+    let advisory = entry(found, id, issue.description.as_deref())?;
+    fixes.into_iter().for_each(|(package, fix)| advisory.add_fix(package, fix));
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Turning a feed into advisories. One malformed statement about the kernel refuses the whole feed.
+//! Turning a feed into advisories. A record that cannot be read is skipped, and named.
 
 mod cve;
 mod debian;
@@ -20,26 +20,58 @@ type Fields<'a> = BTreeMap<String, &'a RawValue>;
 const MOST_RANGES: usize = 200;
 const MOST_STATEMENTS: usize = 2_000_000;
 
+#[derive(Default)]
+pub(crate) struct Feed {
+    pub advisories: Advisories,
+    /// For each record that cannot be read, its id and why.
+    pub skipped: Vec<String>,
+}
+
+#[cfg(any(test, feature = "fuzz"))]
 pub(crate) fn parse(bytes: &[u8]) -> Parsed<Advisories> {
+    read(bytes).map(|feed| feed.advisories)
+}
+
+pub(crate) fn read(bytes: &[u8]) -> Parsed<Feed> {
     let text = cofferdam_policy::decode(bytes);
     let document: &RawValue =
         serde_json::from_str(&text).map_err(|error| format!("it is not JSON ({error})"))?;
-    let (mut found, mut budget) = (Advisories::new(), MOST_STATEMENTS);
+    let (mut found, mut budget) = (Feed::default(), MOST_STATEMENTS);
     let several = match document.get().starts_with('[') {
         true => Some(document),
         false => typed::<Fields>(document)?.get("vulns").copied(),
     };
     for record in several.map_or(Ok(vec![document]), typed)? {
         let fields: Fields = typed(record)?;
-        if fields.contains_key("cveMetadata") {
-            cve::read(typed(record)?, &mut found)?;
-        } else if fields.get("id").is_some_and(|id| id.get().starts_with('"')) {
-            osv::read(typed(record)?, &mut found, &mut budget)?;
+        let (id, read) = if let Some(metadata) = fields.get("cveMetadata") {
+            let metadata: Fields = typed(metadata).unwrap_or_default();
+            let id = metadata.get("cveId").or(metadata.get("cveID")).copied();
+            (id, typed(record).and_then(|record| cve::read(record, &mut found.advisories)))
+        } else if let Some(id) = fields.get("id").filter(|id| id.get().starts_with('"')) {
+            (
+                Some(*id),
+                typed(record).and_then(|record| osv::read(record, &mut found.advisories, &mut budget)),
+            )
         } else {
-            debian::read(&fields, &mut found)?;
+            (None, Ok(debian::read(&fields, &mut found)?))
+        };
+        match read {
+            Err(cause) if budget == 0 => return Err(cause),
+            Err(cause) => found.skip(&id.and_then(|id| typed::<String>(id).ok()).unwrap_or_default(), &cause),
+            Ok(()) => {}
         }
     }
-    if found.is_empty() { Err("it has no advisory on the Linux kernel".into()) } else { Ok(found) }
+    match found.skipped.first() {
+        _ if !found.advisories.is_empty() => Ok(found),
+        Some(cause) => Err(cause.clone()),
+        None => Err("it has no advisory on the Linux kernel".into()),
+    }
+}
+
+impl Feed {
+    fn skip(&mut self, id: &str, cause: &str) {
+        self.skipped.push(crate::shown(&format!("{id}: {cause}")));
+    }
 }
 
 fn typed<'a, T: Deserialize<'a>>(value: &'a RawValue) -> Parsed<T> {
@@ -77,6 +109,29 @@ fn add_upstream(advisory: &mut Advisory, more: &Upstream) -> Parsed {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_record_that_cannot_be_read_spoils_no_other() {
+        let record = |id, version| {
+            let product = serde_json::json!({ "product": "Linux", "versions": [{ "version": version, "status": "affected" }] });
+            serde_json::json!({ "cveMetadata": { "cveId": id }, "containers": { "cna": { "affected": [product] } } })
+        };
+        let debian = serde_json::json!({ "linux": {
+            "CVE-2027-3": { "releases": { "trixie": { "status": "open" }, "bookworm": { "status": "resolved" } } },
+            "CVE-2027-4": { "releases": { "trixie": { "status": "open" } } },
+        } });
+        let feed =
+            serde_json::json!([record("CVE-2027-1", "2.6.32.19"), record("CVE-2027-2", "6.1"), debian]);
+        let Feed { advisories, skipped } = read(feed.to_string().as_bytes()).unwrap();
+        assert!(advisories.keys().eq(["CVE-2027-2", "CVE-2027-4"]));
+        assert_eq!(
+            skipped,
+            [
+                "CVE-2027-1: `2.6.32.19` is not a kernel version",
+                "CVE-2027-3: it is resolved, but in no version"
+            ]
+        );
+    }
 
     #[test]
     fn what_is_not_about_the_kernel_is_refused() {

@@ -151,7 +151,10 @@ pub(super) fn read(record: Record, found: &mut Advisories, budget: &mut usize) -
     }
     let subjects = record.subjects();
     let copies = subjects.len().saturating_mul(1 + fixes.len() + upstream.affected.len());
-    *budget = budget.checked_sub(copies).ok_or("it names too many advisories and packages")?;
+    *budget = budget.saturating_sub(copies);
+    if *budget == 0 {
+        return Err("it names too many advisories and packages".into());
+    }
     for id in subjects.into_iter().filter(|_| is_on_kernel) {
         let advisory = entry(found, id, record.summary.as_deref().or(record.details.as_deref()))?;
         add_upstream(advisory, &upstream)?;
