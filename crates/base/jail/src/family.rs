@@ -1,6 +1,6 @@
 //! The processes of a jail, as the host's /proc shows them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -50,6 +50,28 @@ pub(crate) fn family(first: Pid) -> Vec<(Process, char)> {
     while let Some((process, _)) = family.get(next) {
         family.extend(children.remove(&process.pid.as_raw_pid()).unwrap_or_default());
         next += 1;
+    }
+    family
+}
+
+/// The same from each thread's list of children, so that it costs nothing for the host's other processes. It can miss one
+/// whose sibling ends meanwhile, and so will not do for a freeze.
+pub(crate) fn family_at_a_glance(first: Pid) -> Vec<(Process, char)> {
+    // A kernel can be built without those lists.
+    if !fs::exists("/proc/thread-self/children").unwrap_or(false) {
+        return family(first);
+    }
+    let (mut family, mut seen, mut waiting) = (Vec::new(), BTreeSet::new(), vec![first]);
+    while let Some(pid) = waiting.pop() {
+        let Some((process, _, state)) = Process::read(pid).filter(|_| seen.insert(pid.as_raw_pid())) else {
+            continue;
+        };
+        family.push((process, state));
+        for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
+            let children = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+            waiting
+                .extend(children.split_whitespace().filter_map(|child| Pid::from_raw(child.parse().ok()?)));
+        }
     }
     family
 }

@@ -10,7 +10,7 @@ use cofferdam_wire::Message;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::family::{family, stat_fields};
+use crate::family::{family_at_a_glance, stat_fields};
 
 /// In /proc, on every architecture that Cofferdam runs on.
 const TICK: Duration = Duration::from_millis(10);
@@ -67,7 +67,7 @@ impl Message for Usage {
 }
 
 pub(crate) fn measure(first: Pid, scratch: Option<&OwnedFd>) -> Usage {
-    let family = family(first);
+    let family = family_at_a_glance(first);
     let deleted_bytes =
         Unlinked::count(family.iter().map(|(process, _)| format!("/proc/{}", process.pid))).deleted;
     let mut usage = Usage { scratch_bytes: scratch_bytes(scratch), deleted_bytes, ..Usage::default() };
