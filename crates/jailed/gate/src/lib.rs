@@ -121,7 +121,7 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
         }
         for share in gate.shares.iter_mut().filter(|share| share.racy.next_due() == Some(Duration::ZERO)) {
             gate.process.act_as_self();
-            share.date_racy_files();
+            share.racy.date(&share.host, &mut share.journal);
         }
         let looks = gate.shares.iter().flat_map(|share| {
             share

@@ -8,10 +8,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
+use cofferdam_tree::journal;
+use cofferdam_workspace::tree::Tree;
 use rustix::fs::{OFlags, Timespec, Timestamps, UTIME_OMIT};
 
 use crate::files::{self, kind_of};
-use crate::share::Share;
 
 #[derive(Default)]
 pub(crate) struct RacyFiles {
@@ -34,37 +35,35 @@ impl RacyFiles {
         let next = Duration::from_secs(modified.unsigned_abs() + 1) + LAG;
         Some(next.saturating_sub(now()).min(Duration::from_secs(1)))
     }
-}
 
-impl Share {
     /// Call it before the host's `path` is written, replaced or removed.
-    pub fn watch_for_race(&mut self, path: &Path) {
+    pub fn watch(&mut self, host: &Tree, path: &Path) {
         if path.iter().any(|name| name == ".git") {
             if path.ends_with("index") {
-                self.racy.second = now().as_secs().cast_signed();
+                self.second = now().as_secs().cast_signed();
             }
             // The sandbox's git marks them by itself.
             if let Some(top) = path.ancestors().nth(2).filter(|_| path.ends_with(".git/index")) {
-                self.racy.suspects.retain(|suspect, _| !suspect.starts_with(top));
+                self.suspects.retain(|suspect, _| !suspect.starts_with(top));
             }
-        } else if let seconds = (now().saturating_sub(LAG).as_secs().cast_signed()..=self.racy.second)
+        } else if let seconds = (now().saturating_sub(LAG).as_secs().cast_signed()..=self.second)
             && !seconds.is_empty()
-            && let Ok(stat) = self.host.stat(path)
+            && let Ok(stat) = host.stat(path)
             && kind_of(&stat).is_file()
             && seconds.contains(&stat.st_mtime)
         {
-            self.racy.suspects.entry(path.into()).or_insert((stat.st_size, stat.st_mtime));
+            self.suspects.entry(path.into()).or_insert((stat.st_size, stat.st_mtime));
         }
     }
 
     /// Call it once their second is over, or the sandbox is.
-    pub fn date_racy_files(&mut self) {
-        for (path, (size, modified)) in std::mem::take(&mut self.racy.suspects) {
-            let is_racy = self.host.stat(&path).is_ok_and(|stat| {
+    pub fn date(&mut self, host: &Tree, journal: &mut journal::Writer) {
+        for (path, (size, modified)) in std::mem::take(&mut self.suspects) {
+            let is_racy = host.stat(&path).is_ok_and(|stat| {
                 kind_of(&stat).is_file() && (stat.st_size, stat.st_mtime) == (size, modified)
             });
-            if is_racy && let Ok(file) = files::open(&self.host, &path, OFlags::RDONLY | OFlags::NONBLOCK) {
-                self.journal.keep(&self.host, &path);
+            if is_racy && let Ok(file) = files::open(host, &path, OFlags::RDONLY | OFlags::NONBLOCK) {
+                journal.keep(host, &path);
                 let last_modification = Timespec { tv_sec: modified + 1, tv_nsec: 0 };
                 let last_access = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
                 let _ = rustix::fs::futimens(file, &Timestamps { last_access, last_modification });

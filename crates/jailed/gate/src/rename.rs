@@ -95,7 +95,7 @@ fn rename_whole(
             if swaps {
                 share.note_move(to, from);
             } else {
-                share.watch_for_race(to);
+                share.racy.watch(&share.host, to);
                 share.journal.keep(&share.host, to);
             }
             share.note_move(from, to);

@@ -163,7 +163,7 @@ impl Share {
     }
 
     fn close(&mut self) -> io::Result<()> {
-        self.date_racy_files();
+        self.racy.date(&self.host, &mut self.journal);
         self.vet_views();
         self.veiled().iter().try_for_each(|path| self.lift_veil(path))?;
         let roots: Vec<_> = std::mem::take(&mut self.shown).into_keys().rev().collect();

@@ -11,7 +11,7 @@ impl Share {
     /// Call it before the host's `path` is written, replaced or removed.
     pub fn keep(&mut self, caller: &Caller<'_>, path: &Path) -> io::Result<()> {
         caller.process.act_as_self();
-        self.watch_for_race(path);
+        self.racy.watch(&self.host, path);
         self.journal.keep(&self.host, path);
         caller.lend_rights()
     }
