@@ -155,7 +155,7 @@ fn operate(server: &Arc<Server>, account: &Account, origin: &str, operation: Ope
 
 fn operate_on(server: &Server, account: &Account, sandbox: &Sandbox, operation: OnSandbox) -> Answer {
     match operation {
-        OnSandbox::Describe => Ok(reply::json(200, &server.detail(&sandbox.facts()))),
+        OnSandbox::Describe => Ok(reply::json(200, &server.detail(&server.settled_facts(sandbox)?))),
         OnSandbox::Kill => server.kill(sandbox),
         OnSandbox::SetTimeout(seconds) => server.set_timeout(sandbox, seconds),
         OnSandbox::SetRetention(seconds) => server.set_retention(sandbox, seconds),

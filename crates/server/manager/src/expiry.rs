@@ -15,7 +15,7 @@ use crate::lifecycle::{MAX_TURN, USUAL_SECONDS};
 use crate::pause::Pause;
 use crate::quota::Account;
 use crate::records::{Facts, State};
-use crate::state::{Sandbox, Server};
+use crate::state::{PATIENCE, Sandbox, Server};
 
 /// Between tries at saving a sandbox's files.
 const RETRY_TIME: Duration = Duration::from_secs(30);
@@ -74,6 +74,17 @@ impl Server {
             (facts.retention_seconds, facts.retained_since) = (seconds, Some(SystemTime::now()))
         })?;
         Ok(reply::done())
+    }
+
+    /// One whose time is up is not said to run, so this waits for a pause that is being saved.
+    pub fn settled_facts(&self, sandbox: &Sandbox) -> Answer<Facts> {
+        let is_pausing = |facts: &Facts| {
+            facts.state == State::Running && facts.rests_as.is_some() && facts.ends <= SystemTime::now()
+        };
+        if sandbox.look(is_pausing) {
+            drop(self.wait_for_turn(sandbox, PATIENCE, false)?);
+        }
+        Ok(sandbox.facts())
     }
 
     fn demand(&self) -> Demand {
