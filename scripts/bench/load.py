@@ -66,6 +66,7 @@ class Load:
         self.victims: set[str] = set()
         self.kept: dict[str, tuple[str, Json]] = {}
         self.commands: list[tuple[str, str]] = []
+        self.restarts: list[float] = []
         self.start()
 
     def cofferdam(self, *words: str) -> str:
@@ -148,6 +149,9 @@ class Load:
             self.broker.kill()
             self.broker.wait()
             self.start()
+            began = time.monotonic()
+            self.insist(TENANTS[0], lambda own: own.send("GET", "/health"))
+            self.restarts.append(time.monotonic() - began)
         elif kind == "front end":
             os.kill(list(front_end(self.broker.pid))[-1], signal.SIGKILL)
         else:
@@ -232,7 +236,8 @@ def measure(load: Load, cycles: int) -> Iterator[Row]:
     for tenant, box in live:
         load.check(tenant, box, box["sandboxID"] in paused)
     load.check_the_logs()
-    print(f"{cycles:,} cycles with {dict(load.kills)} killed; {load.clear()} made twice", file=sys.stderr)
+    restart = f"a restart took {statistics.median(load.restarts):.1f} s"
+    print(f"{cycles:,} cycles; killed {dict(load.kills)}; {restart}; {load.clear()} made twice", file=sys.stderr)
 
 
 def load(binary: Path, runs: int) -> Iterator[Row]:
@@ -244,8 +249,12 @@ def load(binary: Path, runs: int) -> Iterator[Row]:
         before, running = leftovers(), Load(binary)
         try:
             yield from measure(running, 500 * runs)
+            # The bare records of sandboxes that were cut short stay for up to an hour, so they are made that old.
+            for mark in Path("state/sandboxes").glob("*/spent"):
+                os.utime(mark, (0, 0))
+            running.cofferdam("ls")
             with contextlib.suppress(TimeoutError):
-                eventually(lambda: leftovers() - before == {running.broker.pid})
+                eventually(lambda: leftovers() - before == {running.broker.pid}, 20)
             if left := leftovers() - before - {running.broker.pid}:
                 raise SystemExit(f"left behind: {left}")
         except BaseException:
