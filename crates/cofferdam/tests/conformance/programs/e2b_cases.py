@@ -527,7 +527,7 @@ def what_a_drain_cannot_save_is_kept():
     eventually(lambda: logged(server, "sandbox.unsaved", sandbox=box.sandbox_id))
     assert call("POST", f"/sandboxes/{box.sandbox_id}/connect").status_code == 503 and not Path("reboot").exists()
     stop(server)
-    serve()
+    serve(says="listening")
     assert box.connect().files.read("kept") == "yes\n"
 
 
