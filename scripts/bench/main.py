@@ -1,5 +1,5 @@
-"""Runs Cofferdam beside its peers, interleaved, and prints a Markdown table. All but `start`, `agent`, `work`,
-`gate`, `review`, `upkeep`, `growth` and `proxy` need root."""
+"""Runs Cofferdam beside its peers, interleaved, and prints a Markdown table. All but `start`, `from_source`, `floor`, `first_request`,
+`agent`, `work`, `gate`, `review`, `upkeep`, `growth`, `proxy` and `tls` need root."""
 
 import argparse
 import tempfile
@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import chart
+import inspection
 import tunnels
 from gateway import gateway
 from load import load
 from measuring import Row
 from mirror import mirror
+from scope import scope
 from server import server
-from start import agent, growth, idle, start
+from start import agent, first_request, floor, from_source, growth, idle, start
 from tiers import guests, long_lived
 from upkeep import upkeep
 from work import work
@@ -25,13 +27,28 @@ def proxy(binary: Path, runs: int) -> Iterator[Row]:
         yield from (Row(*row, is_more_better=True) for row in tunnels.compare(binary, max(3, runs // 4), Path(top)))
 
 
+def tls(binary: Path, runs: int) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as top:
+        found = inspection.compare(binary, max(3, runs // 4), Path(top))
+    for peer, target in ("mitmproxy", 5), ("direct", None):
+        yield Row("Requests a second where TLS is ended", found["ours"][0], peer, found[peer][0], target, True)
+    added = {name: delay - found["direct"][1] for name, (_, delay) in found.items()}
+    yield Row("What that adds to a streamed event, ms", added["ours"], "1 ms", 1, 1)
+    yield Row("What that adds to a streamed event, ms", added["ours"], "mitmproxy", added["mitmproxy"])
+
+
 PARTS = {
     part.__name__: part
     for part in [
         start,
+        from_source,
+        floor,
+        scope,
+        first_request,
         agent,
         idle,
         proxy,
+        tls,
         work,
         gate,
         review,

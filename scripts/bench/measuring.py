@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ORDINARY_UID = 54321
+# This lets the kernel finish tearing down the last run's namespaces, which would be charged to the next.
+PAUSE = 0.03
 
 
 @dataclass
@@ -34,9 +36,8 @@ class Row:
         )
 
 
-def time_ms(command: list[str], environment: dict[str, str]) -> float:
-    # Lets the kernel finish tearing down the last run's namespaces, which would be charged to this one.
-    time.sleep(0.03)
+def time_ms(command: list[str], environment: dict[str, str], pause: float = PAUSE) -> float:
+    time.sleep(pause)
     null = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
     started = time.perf_counter()
     _, status = os.waitpid(os.posix_spawn(command[0], command, environment, file_actions=null), 0)
@@ -46,9 +47,9 @@ def time_ms(command: list[str], environment: dict[str, str]) -> float:
     return elapsed * 1000
 
 
-def medians(commands: list[list[str]], environment: dict[str, str], runs: int) -> list[float]:
+def medians(commands: list[list[str]], environment: dict[str, str], runs: int, pause: float = PAUSE) -> list[float]:
     """The commands take turns."""
-    rounds = [[time_ms(words, environment) for words in commands] for _ in range(runs)]
+    rounds = [[time_ms(words, environment, pause) for words in commands] for _ in range(runs)]
     return [statistics.median(times) for times in zip(*rounds)]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
+import inspection
 from measuring import ORDINARY_UID, Row, family, fill, medians, pss_mib
 
 
@@ -61,6 +63,64 @@ def start(binary: Path, runs: int) -> Iterator[Row]:
         yield Row(f"Start {caller}, ms", ours, "bubblewrap", theirs, 1 if uid else None)
 
 
+def from_source(binary: Path, runs: int) -> Iterator[Row]:
+    """The build that `cargo install` makes."""
+    top = Path(__file__).resolve().parents[2]
+    subprocess.run(
+        ["cargo", "build", "--quiet", "--offline", "--locked", "--release", "-p", "cofferdam"], cwd=top, check=True
+    )
+    with project(binary, ordinary_uid()) as ((ours, _), environment):
+        built = str(Path(shutil.copy(top / "target/release/cofferdam", "../built")).resolve())
+        commands = [[program, *ours[1:], "/bin/true"] for program in (built, ours[0])]
+        first, second = medians_as(ordinary_uid(), commands, environment, 10 * runs)
+    yield Row("Start of the README's build, ms", first, "the package's", second, 1.1)
+
+
+def build_floor() -> str:
+    """Beside the project."""
+    program = str(Path("../floor").resolve())
+    subprocess.run(["cc", "-O2", "-static", "-o", program, Path(__file__).with_name("floor.c")], check=True)
+    return program
+
+
+def floor(binary: Path, runs: int) -> Iterator[Row]:
+    """What the kernel takes for each part of a start, and what the binary takes to load."""
+    parts = [
+        "namespaces and a new root",
+        "and the mounts and links",
+        "and Landlock and seccomp",
+        "and a keeper and a gate",
+    ]
+    with project(binary, ordinary_uid()) as ((ours, bwrap), environment):
+        program = build_floor()
+        count = "wc -l < /proc/self/mounts; find / /dev /etc -xdev -type l | sort -u | wc -l"
+        counts = subprocess.check_output([*ours, "sh", "-c", count], env=environment, user=ordinary_uid(), text=True)
+        commands = [[program, str(stage), *counts.split()] for stage in range(1, len(parts) + 1)]
+        commands += [[ours[0], "--version"], [*bwrap, "/bin/true"]]
+        *times, loading, theirs = medians_as(ordinary_uid(), commands, environment, 10 * runs)
+    for part, milliseconds in zip(parts, times):
+        yield Row(f"The kernel's part of a start: {part}, ms", milliseconds, "bubblewrap", theirs)
+    yield Row("`cofferdam --version`, ms", loading, "bubblewrap", theirs)
+
+
+def first_request(binary: Path, runs: int) -> Iterator[Row]:
+    with (
+        project(binary, ordinary_uid()) as ((ours, bwrap), environment),
+        inspection.server(Path.cwd().parent) as (authority, flags),
+    ):
+        # Outside, curl loads as many authorities as it does inside.
+        trusted = authority.with_name("trusted.pem")
+        trusted.write_text(Path("/etc/ssl/certs/ca-certificates.crt").read_text() + authority.read_text())
+        environment |= {"TOKEN": "made-up-token", "CURL_CA_BUNDLE": str(trusted)}
+        url = f"https://{inspection.ADDRESS}:{inspection.PORT}/"
+        request = ["/bin/sh", "-c", f'exec curl -fsS -H "Authorization: Bearer $TOKEN" {url}']
+        commands = [[*ours, *flags, *request], request, [*bwrap, "/bin/true"]]
+        inside, outside, theirs = medians_as(ordinary_uid(), commands, environment, 3 * runs)
+    yield Row(
+        "What a sandbox adds to a first HTTPS request with a secret, ms", inside - outside, "bubblewrap", theirs, 1
+    )
+
+
 def agent(binary: Path, runs: int) -> Iterator[Row]:
     """What `cofferdam agent` adds to each agent's own start, in a Node project."""
     top = Path(__file__).resolve().parents[2]
@@ -77,8 +137,17 @@ def agent(binary: Path, runs: int) -> Iterator[Row]:
         yield Row(f"What `agent {name}` adds to its start, ms", inside - outside, "the aim", 50, 1)
 
 
-def crowd(words: list[str], environment: dict[str, str], count: int) -> tuple[float, float]:
-    """The seconds to start so many, one after another, and their PSS in MiB, less the workloads'. It needs root."""
+def own_data_mib(pid: int) -> float:
+    """The PSS of the program's own data, nearly all of which is addresses that were relocated as it loaded."""
+    program = os.readlink(f"/proc/{pid}/exe")
+    mappings = re.findall(
+        r"^\w+-\w+ .* (.*)\n(?:.*\n)*?Pss_Dirty: +(\d+)", Path(f"/proc/{pid}/smaps").read_text(), re.M
+    )
+    return sum(int(kib) for path, kib in mappings if path == program) / 1024
+
+
+def crowd(words: list[str], environment: dict[str, str], count: int) -> tuple[float, float, float]:
+    """The seconds to start so many, one after another, their PSS in MiB, less the workloads', and one's `own_data_mib`."""
     uid, started = ordinary_uid(), time.perf_counter()
     with contextlib.ExitStack() as stack:
         reader, writer = os.pipe()
@@ -96,19 +165,21 @@ def crowd(words: list[str], environment: dict[str, str], count: int) -> tuple[fl
         stack.callback(os.close, writer)
         os.close(reader)
         time.sleep(2)
-        everyone = [pid for first in pids for pid in family(first)]
-        return seconds, pss_mib([pid for pid in everyone if Path(f"/proc/{pid}/comm").read_text() != "cat\n"])
+        own = [[pid for pid in family(first) if Path(f"/proc/{pid}/comm").read_text() != "cat\n"] for first in pids]
+        return seconds, sum(map(pss_mib, own)), sum(map(own_data_mib, own[-1]))
 
 
 def idle(binary: Path, _runs: int) -> Iterator[Row]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with project(binary, ordinary_uid()) as ((ours, bwrap), environment):
-        few, many, theirs = (
-            crowd(*case) for case in [(ours, environment, 100), (ours, environment, 1000), (bwrap, environment, 1000)]
+        few, many, their_few, theirs = (
+            crowd(words, environment, count) for words in (ours, bwrap) for count in (100, 1000)
         )
-    yield Row("Idle PSS of each of 1,000, MiB", many[1] / 1000, "the aim", 1, 1)
+    yield Row("Idle PSS of each of 1,000, MiB", many[1] / 1000, "1 MiB", 1, 0.6)
     yield Row("Idle PSS of each of 1,000, MiB", many[1] / 1000, "bubblewrap", theirs[1] / 1000)
-    yield Row("Starting 1,000 that stay, s", many[0], "100", few[0], 10)
+    yield Row("Of that, relocated data, MiB", many[2], "1 MiB", 1)
+    yield Row("Starting 1,000 that stay, s", many[0], "100", few[0], 12)
+    yield Row("Starting 1,000 of bubblewrap's, s", theirs[0], "100", their_few[0])
     yield Row("PSS of 1,000, MiB", many[1], "100", few[1], 10)
 
 

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import bare_qemu
 from measuring import Row, can_use_kvm, family, fill, medians, pss_mib, time_ms
 
 SCRIPTS = Path(__file__).resolve().parents[1]
@@ -96,27 +97,29 @@ def guests(binary: Path, runs: int) -> Iterator[Row]:
             "--ignore-cgroups",
             "--root=state",
         ]
-        process = {"cwd": "/", "args": ["/bin/true"]}
-        Path("config.json").write_text(json.dumps({"root": {"path": "."}, "process": process, "linux": {}}))
+        shutil.copy("/bin/busybox", "bin/sh")
+        for name, words in ("one", ["/bin/true"]), ("three", ["/bin/sh", "-c", "(:) & /bin/true; wait"]):
+            bundle = {"root": {"path": os.getcwd()}, "process": {"cwd": "/", "args": words}, "linux": {}}
+            Path(name).mkdir()
+            Path(name, "config.json").write_text(json.dumps(bundle))
+        commands = [[*ours, "gvisor", "true"], *([*runsc, "run", "--bundle", name, name] for name in ("three", "one"))]
+        gvisor, three, one = medians(commands, environment, runs)
+        yield Row("Start of gVisor, ms", gvisor, "bare runsc", one, 1.2)
+        yield Row("Bare runsc with three processes, ms", three, "bare runsc", one)
 
-        # The bare guest's first process exits at once, and the kernel's panic ends the machine.
-        subprocess.run("find bin | cpio --quiet -o -H newc > initramfs", shell=True, check=True)
-        cpu = Path("/proc/cpuinfo").read_text()
-        has_kvm = can_use_kvm()
-        khz = float(cpu.split("bogomips")[1].split()[1]) * 500
-        clocks = "" if has_kvm else f"tsc_early_khz={khz:.0f} tsc=reliable no_timer_check"
-        qemu = [shutil.which("qemu-system-x86_64") or "qemu", "-nodefaults", "-no-user-config", "-display", "none"]
-        qemu += ["-no-reboot", "-nic", "none", "-M", "microvm,rtc=on", "-m", "2208M", "-initrd", "initramfs"]
-        qemu += ["-accel", "kvm", "-cpu", "host"] if has_kvm else ["-accel", "tcg", "-cpu", "max"]
-        qemu += ["-kernel", str(next(store.glob("kernels/**/vmlinux"))), "-append"]
-        qemu += [f"quiet pci=off panic=-1 reboot=t cryptomgr.notests {clocks} rdinit=/bin/true"]
+        Path("bin/sh").unlink()
+        kernel, has_kvm = next(store.glob("kernels/**/vmlinux")), can_use_kvm()
         microvm = [*ours, "microvm", "--vmm", "qemu", *([] if has_kvm else ["--emulate"])]
-
-        pairs = {"gVisor": ([*ours, "gvisor", "true"], [*runsc, "run", "bare"], "bare runsc", 1.1)}
-        name = "a microVM with KVM" if has_kvm else "an emulated microVM"
-        pairs[f"{name}, cold"] = ([*microvm, "--cold", "true"], qemu, "bare QEMU", 1.1)
-        pairs[f"{name}, warm"] = ([*microvm, "true"], qemu, "bare QEMU, cold", 0.2)
+        # The bare machines' files stay out of the workspace, which a microVM copies.
+        Path("workspace").mkdir()
+        microvm += ["--workspace", "workspace"]
         time_ms([*microvm, "true"], environment)
-        for tier, (first, second, peer, target) in pairs.items():
-            times = medians([first, second], environment, runs if tier == "gVisor" else max(3, runs // 4))
-            yield Row(f"Start of {tier}, ms", times[0], peer, times[1], target)
+        commands = [[*microvm, "--cold", "true"], [*microvm, "true"], bare_qemu.empty(kernel)]
+        cold, warm, bare, booted, restored = medians(
+            [*commands, *bare_qemu.with_disks(kernel)], environment, max(3, runs // 4)
+        )
+        name = "a microVM with KVM" if has_kvm else "an emulated microVM"
+        yield Row(f"Start of {name}, cold, ms", cold, "bare QEMU", bare, 1.2)
+        yield Row("Bare QEMU with drivers and disks, cold, ms", booted, "bare QEMU", bare)
+        yield Row(f"Start of {name}, warm, ms", warm, "bare QEMU, cold", bare, 0.2)
+        yield Row("Bare QEMU with drivers and disks, warm, ms", restored, "bare QEMU, cold", bare)

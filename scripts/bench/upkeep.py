@@ -45,7 +45,7 @@ def upkeep(binary: Path, runs: int) -> Iterator[Row]:
             return time.perf_counter() - started
 
         with subprocess.Popen([*ours, "cat"], env=environment, stdin=subprocess.PIPE) as sandbox:
-            time.sleep(IDLE_SECONDS)
+            time.sleep(5)
             before = wake_ups(sandbox.pid)
             time.sleep(IDLE_SECONDS)
             rate = (wake_ups(sandbox.pid) - before) / IDLE_SECONDS

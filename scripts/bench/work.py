@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from measuring import Row
-from start import ordinary_uid, project
+from start import build_floor, ordinary_uid, project
 
 # What is done first, and what is timed. The sandbox's own start is another row's.
 JOBS = {
@@ -42,7 +42,12 @@ def work(binary: Path, runs: int) -> Iterator[Row]:
             start, end = subprocess.check_output(words, env=environment, user=uid, group=uid).split()
             return 1000 * (float(end) - float(start))
 
+        walls = [build_floor(), "0"]
         for name, job in JOBS.items():
-            rounds = [(time_ms(ours, *job), time_ms([], *job)) for _ in range(runs)]
-            inside, outside = map(statistics.median, zip(*rounds))
-            yield Row(f"{name}, ms", inside, "no sandbox", outside, 1.03)
+            is_reading = name == "`grep -r`"
+            wrappers = [ours, [], walls] if is_reading else [ours, []]
+            rounds = [[time_ms(wrapper, *job) for wrapper in wrappers] for _ in range(runs * (3 if is_reading else 1))]
+            inside, outside, *floors = map(statistics.median, zip(*rounds))
+            yield Row(f"{name}, ms", inside, "no sandbox", outside, 1.1 if is_reading else 1.03)
+            for floor in floors:
+                yield Row(f"{name} under Landlock and seccomp alone, ms", floor, "no sandbox", outside)

@@ -44,6 +44,8 @@ pub struct Unpacker<R> {
     /// By label.
     places: Vec<(OsString, Place)>,
     skipped: Vec<PathBuf>,
+    /// Whether this has made the directory that it is filling.
+    is_in_new_directory: bool,
 }
 
 impl<R: Read> Unpacker<R> {
@@ -56,6 +58,7 @@ impl<R: Read> Unpacker<R> {
             keeps_links_within: false,
             places: Vec::new(),
             skipped: Vec::new(),
+            is_in_new_directory: false,
         }
     }
 
@@ -104,7 +107,9 @@ impl<R: Read> Unpacker<R> {
                     made => made.map(|()| true).map_err(|errno| at(path)(errno.into()))?,
                 };
                 let directory = open(parent, name, OFlags::DIRECTORY).map_err(at(path))?;
+                let outer = std::mem::replace(&mut self.is_in_new_directory, is_new);
                 let filled = self.entries(&directory, path);
+                self.is_in_new_directory = outer;
                 // Also after an error, since a salvage keeps what came before it.
                 if is_new || is_exact {
                     filled.and(self.finish(&directory, attributes).map_err(at(path)))
@@ -119,6 +124,11 @@ impl<R: Read> Unpacker<R> {
                     self.finish_node(parent, name, attributes)
                 };
                 replace(parent, name, make).map_err(at(path))
+            }
+            // Nothing can be there, and nobody uses an exact copy until all of it is made.
+            Kind::File { size } if is_exact && self.is_in_new_directory => {
+                let remove = |_: &io::Error| _ = rustix::fs::unlinkat(parent, name, AtFlags::empty());
+                self.file(parent, name, *size, attributes).inspect_err(remove).map_err(at(path))
             }
             Kind::File { size } => {
                 replace(parent, name, |name| self.file(parent, name, *size, attributes)).map_err(at(path))
@@ -157,7 +167,7 @@ impl<R: Read> Unpacker<R> {
         attributes: &Attributes,
     ) -> io::Result<()> {
         let file = File::from(open(parent, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
-        let mut buffer = Vec::new();
+        let (mut buffer, mut end) = (Vec::new(), 0);
         loop {
             match Record::read(&mut self.input)? {
                 Record::Close => break,
@@ -166,11 +176,14 @@ impl<R: Read> Unpacker<R> {
                     buffer.resize(length as usize, 0);
                     fill(&mut self.input, &mut buffer)?;
                     file.write_all_at(&buffer, offset)?;
+                    end = if length > 0 { end.max(offset + u64::from(length)) } else { end };
                 }
                 _ => return Err(malformed()),
             }
         }
-        file.set_len(size)?;
+        if end != size {
+            file.set_len(size)?;
+        }
         self.finish(&file.into(), attributes)
     }
 

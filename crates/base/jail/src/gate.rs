@@ -97,20 +97,16 @@ pub(crate) struct Started {
     pub briefing: OwnedFd,
 }
 
-/// `first` must not have shielded itself yet. `parcels` is the other end of its channel to the gate.
+/// `user` and `mounts` are the namespaces of `first`, and `parcels` is the other end of its channel to the gate.
 pub(crate) fn start(
     plan: &JailPlan,
     identity: &Identity,
     (first, ended): (Pid, OwnedFd),
+    [user, mounts]: [OwnedFd; 2],
     parcels: OwnedFd,
     role: GateRole,
 ) -> Result<Started> {
-    let open = |path: String| File::open(path).map(OwnedFd::from).step(STEP);
-    let (user, mounts, proc) = (
-        open(format!("/proc/{first}/ns/user"))?,
-        open(format!("/proc/{first}/ns/mnt"))?,
-        open("/proc".into())?,
-    );
+    let proc = OwnedFd::from(File::open("/proc").step(STEP)?);
     let ((reports, keeper), (owner, relay)) = (Channel::pair().step(STEP)?, Channel::pair().step(STEP)?);
     let (briefing, briefed) = std::os::unix::net::UnixStream::pair().step(STEP)?;
     let briefed = OwnedFd::from(briefed);
@@ -173,6 +169,7 @@ fn enter(
     .and_then(|()| rustix::thread::set_no_new_privs(true))
     .and_then(|()| rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable))
     .step(STEP)?;
+    seccomp::enforce(Profile::of(Filter::Gate), Hearer::Nobody)?;
     let listener = parcels.receive_with().step(STEP)?.1.pop();
     let layers = plan
         .entries
@@ -181,7 +178,6 @@ fn enter(
         .map(|entry| entry.path.clone())
         .collect();
     let reserved_bytes = plan.resources.reserved_bytes;
-    seccomp::enforce(Profile::of(Filter::Gate), Hearer::Nobody)?;
     let (shows_calls, has_several_users, nests) =
         (plan.shows_calls, plan.manages_packages || plan.nests, plan.nests);
     Ok(Handover {

@@ -13,7 +13,7 @@ use crate::gate::Parcel;
 use crate::identity::{Identity, namespace_remedy};
 use crate::plan::{Access, JailPlan, Kind, Network};
 use crate::report::{Enforcement, Layers};
-use crate::seccomp::Hearer;
+use crate::seccomp::{GatedFilter, Hearer};
 use crate::{landlock, rootfs, seccomp};
 
 /// From the keeper: the id maps are written.
@@ -71,6 +71,27 @@ impl Init<'_> {
     fn build(&mut self) -> Result<(Layers, Vec<OwnedFd>)> {
         let plan = self.plan;
         self.cgroups.join()?;
+        let writes_as_owner = |kind: &Kind| {
+            matches!(
+                kind,
+                Kind::Host { access: Access::Write, as_owner: true, .. }
+                    | Kind::Layered { .. }
+                    | Kind::Gated(_)
+                    | Kind::Deferred(_)
+            )
+        };
+        let set_id_refused =
+            self.identity.from_root && plan.entries.iter().any(|entry| writes_as_owner(&entry.kind));
+        let hearer = match (plan.shows_calls, plan.reports_calls) {
+            (true, _) => Hearer::Learner,
+            (_, true) => Hearer::Listener,
+            _ if plan.is_on_trial => Hearer::Examiner,
+            _ => Hearer::Nobody,
+        };
+        // While the keeper writes the id maps. A learner's filter shows every call, the gate's among them.
+        let gated = (plan.gate_listens() && hearer != Hearer::Learner)
+            .then(|| GatedFilter::compile(plan.profile(set_id_refused), plan.gating, hearer))
+            .transpose()?;
         self.keeper.receive().step("wait for the id maps")?;
         let restricted = |error: Failure| error.remedy(namespace_remedy());
         self.enter_namespaces().map_err(restricted)?;
@@ -99,17 +120,6 @@ impl Init<'_> {
         }
         let landlock_abi =
             (!plan.nests && plan.has("landlock")).then(|| landlock::enforce(plan)).transpose()?;
-        let writes_as_owner = |kind: &Kind| {
-            matches!(
-                kind,
-                Kind::Host { access: Access::Write, as_owner: true, .. }
-                    | Kind::Layered { .. }
-                    | Kind::Gated(_)
-                    | Kind::Deferred(_)
-            )
-        };
-        let set_id_refused =
-            self.identity.from_root && plan.entries.iter().any(|entry| writes_as_owner(&entry.kind));
         // A host may have turned leases off.
         let decoys = plan
             .decoys
@@ -117,15 +127,9 @@ impl Init<'_> {
             .map(|path| lease(path))
             .collect::<std::io::Result<Vec<_>>>()
             .unwrap_or_default();
-        let hearer = match (plan.shows_calls, plan.reports_calls) {
-            (true, _) => Hearer::Learner,
-            (_, true) => Hearer::Listener,
-            _ if plan.is_on_trial => Hearer::Examiner,
-            _ => Hearer::Nobody,
-        };
-        let filter = || match plan.gate_listens() {
-            true => seccomp::enforce_with_gate(plan.profile(set_id_refused), plan.gating, hearer),
-            false => seccomp::enforce(plan.profile(set_id_refused), hearer),
+        let filter = || match gated {
+            Some(filter) => filter.install().map(Some),
+            None => seccomp::enforce(plan.profile(set_id_refused), hearer),
         };
         let listener = plan.has("seccomp").then(filter).transpose()?.flatten();
         send(if plan.gate_listens() { listener.as_slice() } else { &[] })?;

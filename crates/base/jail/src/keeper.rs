@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use cofferdam_sys::process::{Forked, close_inherited, release_code, run_in_child};
+use cofferdam_sys::process::{Forked, close_inherited, release_memory, run_in_child};
 use cofferdam_sys::signal::{Signal, Signals};
 use cofferdam_sys::wait::readable;
 use cofferdam_wire::{Channel, Failure, Result, Step};
@@ -13,6 +13,7 @@ use rustix::thread::UnshareFlags;
 use crate::cgroup::Cgroups;
 use crate::freezer::Frozen;
 use crate::gate::{GateReport, GateRole, Parcel};
+use crate::hits::{Hits, TICK};
 use crate::identity::{Identity, namespace_remedy};
 use crate::init::{Init, Mapped, Outcome};
 use crate::memory::MemoryWatch;
@@ -28,9 +29,6 @@ pub const KEEPER_ARGUMENT: &str = "__keeper";
 /// What runs as process 1 of a finished jail. It gets the descriptors of the launch, and returns a status.
 pub type Role = fn(Vec<OwnedFd>) -> i32;
 
-/// How often the limits' counters are read.
-const TICK: Duration = Duration::from_millis(250);
-
 /// How long the gate may take to show what is held, or to put it away.
 const GATE_TIME: Duration = Duration::from_secs(50);
 
@@ -39,6 +37,7 @@ type Owner = Channel<Report, KeeperRequest>;
 /// The keeper's `main`. Its standard input is the channel to its owner.
 pub fn keep(roles: &[(&str, Role)], gate: Option<GateRole>) -> std::io::Result<()> {
     close_inherited()?;
+    std::env::set_current_dir("/")?;
     let owner = Owner::new(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
     // The jail inherits standard input, and must not be able to speak as the keeper.
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
@@ -129,16 +128,20 @@ fn run(
     let exited = exited.step("watch the jail")?;
 
     identity.map(pid)?;
-    // Once the process has shielded itself, this is closed to an ordinary user.
-    let namespace =
-        std::fs::File::open(format!("/proc/{pid}/ns/user")).step("open the jail's user namespace")?;
+    // Once the process has shielded itself, these are closed to an ordinary user.
+    let open =
+        |name| std::fs::File::open(format!("/proc/{pid}/ns/{name}")).step("open the jail's namespaces");
+    let (namespace, joined) = (open("user")?, parcels.is_some().then(|| open("mnt")).transpose()?);
+    // If the process has died, the receive says so.
+    let _ = channel.send(&Mapped);
     let mut sockets = None;
-    if let Some(parcels) = parcels {
+    if let Some((parcels, mounts)) = parcels.zip(joined) {
         let role = gate_role.ok_or("this program has none").step("start the gate")?;
         let started = crate::gate::start(
             plan,
             &identity,
             (pid, exited.try_clone().step("watch the jail")?),
+            [namespace.try_clone().step("start the gate")?.into(), mounts.into()],
             parcels,
             role,
         )?;
@@ -175,17 +178,18 @@ fn run(
 
     let mut deadline = plan.resources.lifetime.map(|lifetime| Instant::now() + lifetime);
     let (idle, mut frozen) = (std::sync::Once::new(), None::<Frozen<'_>>);
-    let mut hits = Hits { owner, cgroups: &cgroups, scratch, memory, reported: Vec::new() };
+    let mut hits = Hits::new(owner, &cgroups, scratch.filter(|_| plan.resources.scratch_bytes > 0), memory);
     // It runs by the clock, so that no stream of orders puts off the check of a freeze.
     let mut next_tick = Instant::now() + TICK;
     let mut packer = Child(None);
     loop {
-        let times = deadline.into_iter().chain(hits.memory.as_ref().map(|memory| memory.due));
-        let left = times.fold(next_tick, Instant::min).saturating_duration_since(Instant::now());
+        let freeze_check = matches!(frozen, Some(Frozen::Stopped { .. })).then_some(next_tick);
+        let due = [deadline, hits.due(next_tick), freeze_check].into_iter().flatten().min();
+        let left = due.map(|due| due.saturating_duration_since(Instant::now()));
         let gate_speaks = gate.as_ref().map(|gate| gate.reports.as_fd());
         let reasons =
             [Some(exited.as_fd()), Some(owner.as_fd()), Some(signals.as_fd()), packer.source(), gate_speaks];
-        match readable(reasons, Some(left)).step("watch the jail")? {
+        match readable(reasons, left).step("watch the jail")? {
             [false, false, false, false, false] => {}
             [false, false, false, true, false] => packer = Child(None),
             [false, true, false, _, false] => {
@@ -194,7 +198,11 @@ fn run(
                         frozen = Some(Frozen::new(pid, cgroups.unified())?)
                     }
                     Ok((KeeperRequest::Freeze, _)) => {}
-                    Ok((KeeperRequest::Thaw, _)) => frozen.take().map_or(Ok(()), Frozen::thaw)?,
+                    Ok((KeeperRequest::Thaw, _)) => {
+                        frozen.take().map_or(Ok(()), Frozen::thaw)?;
+                        hits.stir();
+                    }
+                    Ok((KeeperRequest::Stir, _)) => hits.stir(),
                     Ok((KeeperRequest::Pack(top), Some(out))) => {
                         packer = Child(written.pack(top.as_ref(), &out.into()).ok())
                     }
@@ -212,12 +220,16 @@ fn run(
             hits.report(Resource::Time);
             break;
         }
-        if now >= next_tick {
+        let has_ticked = now >= next_tick;
+        if has_ticked {
             frozen.iter().try_for_each(Frozen::check)?;
+            hits.tick();
             next_tick = now + TICK;
-            idle.call_once(release_code);
         }
         hits.check();
+        if has_ticked {
+            idle.call_once(release_memory);
+        }
     }
     let ending = first.end()?;
     written.clear_spill();
@@ -250,40 +262,9 @@ impl Drop for Gate {
 }
 
 fn await_layers(channel: &Channel<Mapped, Outcome>, first: &mut Child) -> Result<(Layers, Vec<OwnedFd>)> {
-    // If the process has died, the receive says so.
-    let _ = channel.send(&Mapped);
     match channel.receive_with() {
         Ok((Outcome(result), fds)) => Ok((result?, fds)),
         Err(_) => Err(Failure::new("build the jail", format!("its first process {}", first.end()?))
             .remedy("if the memory limit is only a few MiB, raise it")),
-    }
-}
-
-/// Reports each limit the first time that it is hit.
-struct Hits<'a> {
-    owner: &'a Owner,
-    cgroups: &'a Cgroups,
-    scratch: Option<&'a OwnedFd>,
-    memory: Option<MemoryWatch>,
-    reported: Vec<Resource>,
-}
-
-impl Hits<'_> {
-    fn check(&mut self) {
-        let space = self.scratch.and_then(|scratch| rustix::fs::fstatvfs(scratch).ok());
-        let full = space.is_some_and(|space| space.f_bfree == 0 || space.f_ffree == 0);
-        let polled =
-            self.memory.as_mut().map(|memory| memory.check(usage::scratch_bytes(self.scratch), TICK));
-        let others = polled.into_iter().flatten().chain(full.then_some(Resource::Scratch));
-        for resource in self.cgroups.limits_hit().chain(others) {
-            self.report(resource);
-        }
-    }
-
-    fn report(&mut self, resource: Resource) {
-        if !self.reported.contains(&resource) {
-            self.reported.push(resource);
-            let _ = self.owner.send(&Report::LimitHit(resource));
-        }
     }
 }

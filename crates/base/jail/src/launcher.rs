@@ -31,7 +31,7 @@ impl Keeper {
         let step = "start the jail's keeper";
         let (channel, socket) = Channel::pair().step(step)?;
         // A group of its own keeps it alive to clean up when the owner's whole group is killed.
-        command.arg(KEEPER_ARGUMENT).process_group(0).current_dir("/");
+        command.arg(KEEPER_ARGUMENT).process_group(0);
         let process = command.stdin(socket).stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
         let process = process
             .step(step)
@@ -175,6 +175,11 @@ impl Jail {
     /// Has the keeper end the jail this long from now, in place of the plan's lifetime.
     pub fn set_lifetime(&self, time: Duration) {
         let _ = self.keeper.channel.send(&KeeperRequest::SetLifetime(time));
+    }
+
+    /// Tells the keeper that an idle jail may be about to work, so that a limit which it hits is reported at once.
+    pub fn stir(&self) {
+        let _ = self.keeper.channel.send(&KeeperRequest::Stir);
     }
 
     /// When its lifetime began.

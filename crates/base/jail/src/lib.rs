@@ -10,6 +10,7 @@ mod cgroup;
 mod family;
 mod freezer;
 mod gate;
+mod hits;
 mod id_range;
 mod identity;
 mod image;

@@ -8,11 +8,14 @@ use std::{fs, iter};
 
 use rustix::process::{Signal, pidfd_send_signal};
 
+use crate::hits::TICK;
 use crate::report::Resource;
 use crate::usage::Unlinked;
 
 /// How fast a jail is taken to fill memory. The next count comes before it could have reached its limit at this rate.
 const BYTES_PER_MILLISECOND: u64 = 4 << 20;
+/// The same for each core, which decides how long a jail in which nothing changes can go uncounted.
+const BYTES_PER_CORE_MILLISECOND: u64 = 2 << 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 /// Looking through every descriptor for memory files costs more than the rest, so it is done only this often.
 const FILE_PAUSE: Duration = Duration::from_secs(1);
@@ -29,7 +32,11 @@ pub(crate) struct MemoryWatch {
     max_threads: Option<u64>,
     /// The bytes in memory files, and when they were counted.
     in_files: (u64, Instant),
+    /// The bytes and the threads at the last count.
+    counted: (u64, u64),
     pub due: Instant,
+    /// Later than `due` if the last two counts were the same, and far from the limit.
+    pub rests_until: Instant,
 }
 
 struct Process {
@@ -84,11 +91,12 @@ impl Process {
 impl MemoryWatch {
     pub fn new(proc: OwnedFd, limit: u64, max_threads: Option<u64>) -> Self {
         let now = Instant::now();
-        Self { proc, limit, max_threads, in_files: (0, now), due: now + SHORTEST_PAUSE }
+        let due = now + SHORTEST_PAUSE;
+        Self { proc, limit, max_threads, in_files: (0, now), counted: (0, 0), due, rests_until: due }
     }
 
-    /// Counts if that is due, and returns the limits that are hit. The next count is at most `longest` away.
-    pub fn check(&mut self, scratch_bytes: u64, longest: Duration) -> Vec<Resource> {
+    /// Counts if that is due, and returns the limits that are hit.
+    pub fn check(&mut self, scratch_bytes: u64) -> Vec<Resource> {
         let start = Instant::now();
         if start < self.due {
             return Vec::new();
@@ -131,12 +139,19 @@ impl MemoryWatch {
         }
         hits.extend(self.max_threads.filter(|most| threads >= *most).map(|_| Resource::Pids));
 
-        let pause = match self.max_threads {
-            Some(most) if threads > most / 2 => SHORTEST_PAUSE,
-            _ => Duration::from_millis(self.limit.saturating_sub(used) / BYTES_PER_MILLISECOND),
+        let room = match self.max_threads {
+            Some(most) if threads > most / 2 => 0,
+            _ => self.limit.saturating_sub(used),
         };
+        let pause = Duration::from_millis(room / BYTES_PER_MILLISECOND);
         // Counting takes a fifth of a core at most.
-        self.due = Instant::now() + pause.clamp(SHORTEST_PAUSE, longest).max(4 * start.elapsed());
+        self.due = Instant::now() + pause.clamp(SHORTEST_PAUSE, TICK).max(4 * start.elapsed());
+        self.rests_until = self.due;
+        if std::mem::replace(&mut self.counted, (used, threads)) == (used, threads) {
+            let rate =
+                BYTES_PER_MILLISECOND.max(BYTES_PER_CORE_MILLISECOND * cofferdam_sys::process::cores());
+            self.rests_until = self.due.max(start + Duration::from_millis(room / rate));
+        }
         hits
     }
 

@@ -18,6 +18,8 @@ pub(crate) enum KeeperRequest {
     Measure,
     /// End the jail after this time, in place of the plan's.
     SetLifetime(std::time::Duration),
+    /// Watch the limits closely, as for a jail that is at work.
+    Stir,
 }
 
 impl Message for KeeperRequest {

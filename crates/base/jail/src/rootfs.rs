@@ -217,14 +217,12 @@ impl Root {
                 self.mount(&new_filesystem("devpts", &options, no_exec)?, path)
             }
             Kind::File(content) => {
-                let (parent, name) = self.cleared(path)?;
                 let how = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                File::from(openat(parent, name, how, Mode::from_raw_mode(0o644))?).write_all(content)
+                let open =
+                    |parent: &OwnedFd, name: &Path| openat(parent, name, how, Mode::from_raw_mode(0o644));
+                File::from(self.replace(path, open)?).write_all(content)
             }
-            Kind::Symlink(target) => {
-                let (parent, name) = self.cleared(path)?;
-                Ok(symlinkat(target, parent, name)?)
-            }
+            Kind::Symlink(target) => self.replace(path, |parent, name| symlinkat(target, parent, name)),
             Kind::Cover(content) => self.cover_with(path, content),
             Kind::Lock => self.if_present(path, |place| attach(copy(&place, Access::Read)?, place)),
             Kind::Hide => self.if_present(path, |place| self.cover(&place)),
@@ -347,13 +345,17 @@ impl Root {
         Ok((parent, Path::new(name)))
     }
 
-    /// As `own_parent`, after removing what an image has at `path`.
-    fn cleared<'a>(&self, path: &'a Path) -> io::Result<(Rc<OwnedFd>, &'a Path)> {
+    /// Has `make` create `path`, in place of what an image has there.
+    fn replace<T>(
+        &self,
+        path: &Path,
+        make: impl Fn(&OwnedFd, &Path) -> rustix::io::Result<T>,
+    ) -> io::Result<T> {
         let (parent, name) = self.own_parent(path)?;
-        match unlinkat(&parent, name, AtFlags::empty()) {
-            Ok(()) | Err(Errno::NOENT) => Ok((parent, name)),
-            Err(errno) => Err(errno.into()),
-        }
+        Ok(match make(&parent, name) {
+            Err(Errno::EXIST) => unlinkat(&parent, name, AtFlags::empty()).and_then(|()| make(&parent, name)),
+            made => made,
+        }?)
     }
 
     /// A snapshot may have put the directory there already.

@@ -147,6 +147,12 @@ impl Egress {
             .any(|entry| entry.requests.is_some())
     }
 
+    /// Whether it has rules that allow only some requests, all of which have expired. No request then passes.
+    pub fn has_only_expired_requests(&self, destination: &Destination) -> bool {
+        let rules = self.allows(destination).filter(|entry| entry.requests.is_some());
+        rules.map(|entry| entry.is_live(SystemTime::now())).max() == Some(false)
+    }
+
     pub fn decide(&self, destination: &Destination) -> Result<Permit, Refusal> {
         self.check_denied(destination)?;
         let (now, mut covering) = (SystemTime::now(), self.allows(destination));

@@ -11,6 +11,9 @@ use rustix::thread::UnshareFlags;
 
 use crate::{check, signal};
 
+/// The smallest size of a page. With a larger one, the kernel refuses a range that is not aligned to it.
+const PAGE: u64 = 0x1000;
+
 /// A child made by [`run_in_child`].
 pub struct Forked {
     pub pid: Pid,
@@ -155,14 +158,13 @@ pub fn unshare_cgroup() -> io::Result<()> {
 }
 
 /// Unmaps the code of the program and its libraries, most of which only start-up needed. What is used again comes
-/// back from the page cache, and the kernel can reclaim the rest first. The heap's free pages go too.
-pub fn release_code() {
+/// back from the page cache, and the kernel can reclaim the rest first. The free pages of the heap and the stack go too.
+pub fn release_memory() {
     unsafe extern "C" fn release(
         object: *mut libc::dl_phdr_info,
         _: usize,
         _: *mut libc::c_void,
     ) -> libc::c_int {
-        const PAGE: u64 = 0x1000;
         // SAFETY: `dl_iterate_phdr` passes a valid description, with `dlpi_phnum` headers, for this call's duration.
         let (base, headers) = unsafe {
             (
@@ -190,6 +192,29 @@ pub fn release_code() {
     };
     // SAFETY: `release` ignores the data pointer, and neither unwinds nor loads a library.
     unsafe { libc::dl_iterate_phdr(Some(release), std::ptr::null_mut()) };
+    release_stack();
+}
+
+/// Frees the pages that deeper calls have left on the first thread's stack.
+#[inline(never)]
+fn release_stack() {
+    /// The kernel maps nothing else within 1 MiB below that stack.
+    const DEPTH: u64 = 512 << 10;
+    if rustix::thread::gettid() != rustix::process::getpid() {
+        return;
+    }
+    let marker = 0_u8;
+    let here = std::ptr::from_ref(std::hint::black_box(&marker)).addr() as u64;
+    let end = (here - PAGE) / PAGE * PAGE;
+    // SAFETY: the range starts a whole page below this small frame, so no live frame is in it, nor that of `syscall`. It
+    // holds only stack, and addresses that are not mapped, which the kernel passes over.
+    unsafe { libc::syscall(libc::SYS_madvise, end - DEPTH, DEPTH, libc::MADV_DONTNEED) };
+}
+
+/// How many the host has running, whichever of them this process may use.
+pub fn cores() -> u64 {
+    // SAFETY: `sysconf` touches no memory of the caller's.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.unsigned_abs()
 }
 
 /// Moves the caller, which must have one thread, into a new user namespace.

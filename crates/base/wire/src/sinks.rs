@@ -18,8 +18,17 @@ impl Sinks {
         self.0.drain(..self.0.len().saturating_sub(MAX_SINKS));
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Drops a pipeful from each. Call it now and then: a faster writer waits.
+    // Inlined, the buffer would stay on its caller's stack.
+    #[inline(never)]
     pub fn drain(&mut self) {
+        if self.is_empty() {
+            return;
+        }
         let mut buffer = [MaybeUninit::uninit(); 64 << 10];
         self.0.retain(|output| {
             matches!(rustix::io::read(output, &mut buffer), Ok(([_, ..], _)) | Err(Errno::AGAIN))

@@ -86,7 +86,9 @@ fn revoking_request_rules_opens_nothing(case: &Case) {
         mock.address
     ));
     case.exec("box", "curl -fsS http://api.x.test/open").prints("mock");
-    case.host("$CD revoke box api.x.test; $CD grant box api.x.test --for 1m").succeeds();
+    case.order("grant box api.x.test --for 1m").succeeds().says("for the requests that its rules allow");
+    case.order("revoke box api.x.test").succeeds();
+    case.order("grant box api.x.test --for 1m").exits(125).says("rules about requests have ended");
     case.exec("box", "curl -fsS http://api.x.test/open || curl -fsS http://api.x.test/other").fails();
     assert_eq!(mock.seen().len(), 1);
 }

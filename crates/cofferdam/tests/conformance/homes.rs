@@ -51,6 +51,13 @@ fn it_starts_with_settings_and_no_credential(case: &Case) {
         .says("settings.json cannot be read as settings");
     case.sh("--profile gemini --home two", "grep -c 'vimMode\\|enableAutoUpdate\"' ~/.gemini/settings.json")
         .prints("2");
+    for name in [".env", ".env.local", "a.env"] {
+        case.write(&format!("../home/{name}"), "KEY=canary");
+        case.write("../policy.toml", &format!("version = 1\nhome.copy = ['{name}']"));
+        case.sh("--policy ../policy.toml --home three", "true")
+            .exits(125)
+            .says("named like a file of secrets");
+    }
 }
 
 fn the_host_follows_no_link_in_a_home(case: &Case) {

@@ -27,6 +27,7 @@ crate::cases![
     without_cgroups_the_limit_on_processes_is_named[Container, UserCaller],
     without_cgroups_a_pause_holds_while_it_is_watched[Container, UserCaller],
     alone_in_a_delegated_cgroup[Systemd, Container],
+    a_hit_after_a_rest_is_logged_while_the_sandbox_runs[Container],
 ];
 
 fn limits_hit(case: &Case) -> Vec<String> {
@@ -40,6 +41,15 @@ fn memory(case: &Case) {
     case.python("--memory 96M", ALLOCATE).exits(137).says("the memory limit is 96MiB");
     assert_eq!(limits_hit(case), ["memory"]);
     case.python("--memory 400M", ALLOCATE).succeeds().never_says("memory");
+}
+
+/// The checks of an idle sandbox are further apart, and nothing tells the host that this one has woken.
+fn a_hit_after_a_rest_is_logged_while_the_sandbox_runs(case: &Case) {
+    let fill = "import os, time\nwhile True:\n try:\n  if not os.fork(): break\n except OSError: break\ntime.sleep(600)";
+    let run = case.start("--name box --pids 10", &format!("echo ready; sleep 3; exec python3 -c '{fill}'"));
+    crate::support::eventually("the hit", || (limits_hit(case) == ["pids"]).then_some(()));
+    case.order("stop box").succeeds();
+    run.finish();
 }
 
 fn memory_in_private_files_counts(case: &Case) {

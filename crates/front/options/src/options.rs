@@ -134,7 +134,7 @@ pub struct PolicyOptions {
     #[arg(long, value_name = "NAME=ADDRESS", help_heading = "Network")]
     resolve: Vec<Pin>,
 
-    /// Memory, such as 512M or 2GiB [default: 8GiB]
+    /// Memory, such as 512M or 2GiB [default: 8GiB, or 2GiB for a microVM]
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     memory: Option<Size>,
     /// CPU time in cores, such as 2 or 0.5 [default: every core]

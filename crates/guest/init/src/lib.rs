@@ -91,7 +91,7 @@ fn attend(host: &Host, addresses: Addresses) -> Result<Ending, ChannelError> {
             network.serve(host)?;
         }
         if !child_changed && !asked && !called && until_idle.take().is_some() {
-            cofferdam_sys::process::release_code();
+            cofferdam_sys::process::release_memory();
         }
         if child_changed {
             children.take();

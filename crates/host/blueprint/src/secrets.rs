@@ -90,17 +90,18 @@ pub fn prepare(
 
     // A company's proxy may answer for every host, so the sandbox trusts these too.
     let mut added = trust::read_authorities(&network.upstream_ca)?;
+    let system = std::cell::LazyCell::new(trust::system_authorities);
     if !configuration.substitutions.is_empty()
         || network.allow.iter().chain(&network.deny).any(|entry| entry.requests.is_some())
     {
-        configuration.roots = [trust::system_authorities(), added.clone()].concat();
+        configuration.roots = [&system[..], &added].concat();
         let authority = marks.authority.take().map_or_else(|| Authority::generate(id), Ok);
         let authority =
             marks.authority.insert(authority.step("make the sandbox's certificate authority")?).clone();
         added.push(configuration.authority.insert(authority).certificate.clone());
     }
     if !added.is_empty() {
-        (inside.files, inside.variables) = trust::install(&added, image);
+        (inside.files, inside.variables) = trust::install(&added, image, || system.to_vec());
     }
     crate::ssh::prepare(&network.ssh, view, &mut configuration, &mut inside)?;
     Ok((configuration, inside, masks))

@@ -32,6 +32,13 @@ fn is_secret_name(name: &str) -> bool {
     SECRET_WORDS.iter().any(|word| name.to_lowercase().replace(['_', '-'], "").contains(word))
 }
 
+/// Whether a file's name says that it holds keys or variables, from which no secret can be cleaned.
+fn is_all_secret(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.starts_with(".env.")
+        || [".env", ".envrc", ".key", ".pem"].iter().any(|ending| name.ends_with(ending))
+}
+
 /// Whether it has a URL with a password, a header with a token, or an assignment such as `key=…`.
 fn holds_secret(text: &str) -> bool {
     let has_login = text.split("://").skip(1).any(|rest| {
@@ -68,7 +75,7 @@ fn fill(settings: &mut Value, defaults: Value) {
 fn clean(path: &Path, is_named: bool, defaults: &str) -> Option<Vec<u8>> {
     let (name, bytes) = (path.file_name()?.to_string_lossy(), fs::read(path).ok()?);
     let is_toml = match path.extension().and_then(|ending| ending.to_str()) {
-        Some("env" | "key" | "pem") => return None,
+        _ if is_all_secret(path) => return None,
         _ if !is_named && (name.starts_with('.') || name.contains("credential")) => return None,
         Some("json" | "jsonc") => false,
         Some("toml") => true,
@@ -123,10 +130,12 @@ pub(crate) fn copy(
         }
         let content = found.is_file().then(|| clean(&source, is_named, "")).flatten();
         if is_named && found.is_file() && content.is_none() {
+            let fault = match is_all_secret(&source) {
+                true => "is named like a file of secrets; take it out of the profile's `copy`",
+                false => "cannot be read as settings; mend it",
+            };
             let source = cofferdam_state::quoted(&source);
-            return Err(io::Error::other(format!(
-                "{source} cannot be read as settings; mend it, or add --hide {source}"
-            )));
+            return Err(io::Error::other(format!("{source} {fault}, or add --hide {source}")));
         }
         // One that has defaults is written with those.
         if let Some(content) = content.filter(|_| defaults.keys().all(|known| known.0 != path)) {

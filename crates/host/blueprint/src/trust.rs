@@ -56,18 +56,22 @@ pub(super) fn read_authorities(paths: &[PolicyPath]) -> Result<Certificates> {
     Ok(paths.iter().map(read).collect::<Result<Vec<_>>>()?.concat())
 }
 
+/// This reads hundreds of files.
 pub(super) fn system_authorities() -> Certificates {
     rustls_native_certs::load_native_certs().certs.iter().map(|certificate| certificate.to_vec()).collect()
 }
 
 /// The files, and the variables that point tools at them.
-pub(super) fn install(added: &[Vec<u8>], image: Option<&Image>) -> (Vec<Entry>, Vec<(&'static str, String)>) {
+pub(super) fn install(
+    added: &[Vec<u8>],
+    image: Option<&Image>,
+    system: impl FnOnce() -> Certificates,
+) -> (Vec<Entry>, Vec<(&'static str, String)>) {
     let of_image = |path: &&str| {
         let file = open_in(image?, path.as_ref(), OFlags::RDONLY | OFlags::NONBLOCK)?;
         read_pem(file).ok()
     };
-    let all =
-        [added.to_vec(), IMAGE_BUNDLES.iter().find_map(of_image).unwrap_or_else(system_authorities)].concat();
+    let all = [added.to_vec(), IMAGE_BUNDLES.iter().find_map(of_image).unwrap_or_else(system)].concat();
     let files = vec![
         Entry::new(BUNDLE, Kind::File(as_pem(&all))),
         Entry::new(JAVA_STORE, Kind::File(as_java_store(&all))),

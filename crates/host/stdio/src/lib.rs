@@ -173,6 +173,12 @@ impl Relays {
         Ok(())
     }
 
+    /// Whether [`Self::attend_terminal`] could yet find anything to do. No event tells of that.
+    pub fn awaits_terminal(&self) -> bool {
+        (self.without_keys.is_some() || self.terminal.as_ref().is_some_and(CallerTerminal::is_yet_to_take))
+            && keyboard().is_some()
+    }
+
     /// Makes the caller's terminal raw if it has come to need it: Cofferdam has been brought to the foreground,
     /// or a program with other input, such as a pager, has started to wait for single keys or a password.
     pub fn attend_terminal(&mut self) -> io::Result<()> {

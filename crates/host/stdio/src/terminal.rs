@@ -147,6 +147,10 @@ impl CallerTerminal {
         self.keys.interrupt_typed.load(Ordering::SeqCst)
     }
 
+    pub(super) fn is_yet_to_take(&self) -> bool {
+        self.interactive && self.guard.is_none()
+    }
+
     /// Makes the terminal raw, if it should be and Cofferdam is in the foreground.
     pub fn take(&mut self) -> io::Result<()> {
         self.using.set_released(false);

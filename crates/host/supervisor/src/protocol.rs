@@ -14,7 +14,7 @@ use cofferdam_wire::{ErrorKind, Failure, Message};
 use serde::{Deserialize, Serialize};
 
 /// The version that this release's wardens speak. Each writes it in its sandbox's record.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 
 /// The first argument of a warden's own process. The second is the version that its starter speaks.
 pub(crate) const WARDEN_ARGUMENT: &str = "__warden";
@@ -103,6 +103,8 @@ pub(crate) enum ControlRequest {
     /// Save a served sandbox for a pause. Answered by `Over`, or by `Done` if it is held still instead, because its
     /// memory was asked for and could not be saved.
     Suspend(Depth),
+    /// As `Inspect`, with only the state and the timeout.
+    Glance,
 }
 
 /// Whether a sandbox may connect to a host.
@@ -143,6 +145,7 @@ impl ControlRequest {
             | Self::Record(_)
             | Self::SetEnd(_)
             | Self::Suspend(_) => 2,
+            Self::Glance => 3,
             Self::UnlessFrozen(request) => request.since(),
             _ => 1,
         }

@@ -58,6 +58,9 @@ use crate::share::Share;
 /// How often the views of git's files are looked at, while there are any.
 const TICK: Duration = Duration::from_millis(100);
 
+/// After its first pause this long, the gate gives back the memory that only its start needed.
+const IDLE_TIME: Duration = Duration::from_millis(250);
+
 /// The role of a jail that is there only for its gate.
 pub const IDLE_ROLE: &str = "idle";
 
@@ -112,6 +115,7 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
     say_ready();
 
     let (owner, mut last_tick) = (owner.with_patience(TICK), Instant::now());
+    let mut until_idle = Some(IDLE_TIME);
     loop {
         let has_views = gate.shares.iter().any(Share::has_views);
         if has_views && last_tick.elapsed() >= TICK {
@@ -131,7 +135,8 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
                 .chain(share.closings.next_due())
                 .chain(share.racy.next_due())
         });
-        let wait = looks.chain(gate.connections.next_try()).chain(has_views.then_some(TICK)).min();
+        let wait =
+            looks.chain(gate.connections.next_try()).chain(has_views.then_some(TICK)).chain(until_idle).min();
         // Each source costs every call some time, so a gate that has a listener hears of the end from that.
         let sources = [
             listener.or(Some(ended.as_fd())),
@@ -153,6 +158,9 @@ pub fn main(handover: Handover, say_ready: &dyn Fn()) -> Result<()> {
         if is_idle || has_news {
             gate.process.act_as_self();
             gate.shares.iter_mut().for_each(Share::hear_closings);
+        }
+        if is_idle && until_idle.take().is_some() {
+            cofferdam_sys::process::release_memory();
         }
         gate.follow_changes();
         match listener {

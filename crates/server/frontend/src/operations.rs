@@ -153,6 +153,9 @@ fn create(input: &Input<'_>) -> Answer<Operation> {
     if body["volumeMounts"].get(0).is_some() || !body["iam"].is_null() {
         return Err(Refusal::bad("Cofferdam has neither volumes nor iam"));
     }
+    if body["mcp"].as_object().is_some_and(|servers| !servers.is_empty()) {
+        return Err(Refusal::bad("Cofferdam has no MCP gateway"));
+    }
     NetworkRequest::check_known(&body["network"])?;
     Ok(Operation::Create(input.json()?, input.json()?))
 }

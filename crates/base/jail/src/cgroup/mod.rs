@@ -135,6 +135,21 @@ impl Cgroups {
         self.fallback.as_ref()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.directories.is_empty()
+    }
+
+    /// What the memory cgroup holds, or 0 without one.
+    pub fn memory_bytes(&self) -> u64 {
+        let file =
+            self.limits.iter().find_map(|(controller, version, directory)| match (controller, version) {
+                (Controller::Memory, Enforcement::CgroupV1) => Some(directory.join("memory.usage_in_bytes")),
+                (Controller::Memory, Enforcement::CgroupV2) => Some(directory.join("memory.current")),
+                _ => None,
+            });
+        file.and_then(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).unwrap_or(0)
+    }
+
     pub fn limits_hit(&self) -> impl Iterator<Item = Resource> + use<'_> {
         self.limits.iter().filter_map(|(controller, version, directory)| {
             let (resource, file, counter) = match (controller, version) {

@@ -10,7 +10,7 @@ mod tests;
 
 use std::os::fd::OwnedFd;
 
-use cofferdam_sys::confine::{install_seccomp, install_seccomp_with_listener};
+use cofferdam_sys::confine::{Instruction, install_seccomp, install_seccomp_with_listener};
 use cofferdam_wire::{Failure, Result, Step};
 pub use listener::{Listener, Refusals, Relayed, Sorter, Waiting, call_name, reported_as};
 pub use narrow::{Narrowed, is_always_allowed, is_ever_allowed};
@@ -133,16 +133,20 @@ fn parse(profile: Profile, gating: Gating) -> std::result::Result<rules::Rules, 
     Ok(rules::Rules::parse(&sources(profile))?.with_gate(rules::Rules::parse(&gated)?))
 }
 
-/// As [`enforce`] for a jail that sends calls to its gate, and so cannot do without the listener.
-pub(crate) fn enforce_with_gate(profile: Profile, gating: Gating, hearer: Hearer) -> Result<Option<OwnedFd>> {
-    // A learner's filter shows every call, the gate's among them.
-    if hearer == Hearer::Learner {
-        return enforce(profile, hearer);
+/// The filter of a jail that sends calls to its gate, and so cannot do without the listener.
+pub(crate) struct GatedFilter(Vec<Instruction>);
+
+impl GatedFilter {
+    pub fn compile(profile: Profile, gating: Gating, hearer: Hearer) -> Result<Self> {
+        let rules = parse(profile, gating).step("read the seccomp rules")?;
+        let rules = if hearer == Hearer::Listener { rules } else { rules.unreported() };
+        bpf::compile(&rules).map(Self).step("compile the seccomp rules")
     }
-    let rules = parse(profile, gating).step("read the seccomp rules")?;
-    let rules = if hearer == Hearer::Listener { rules } else { rules.unreported() };
-    let program = bpf::compile(&rules).step("compile the seccomp rules")?;
-    install_seccomp_with_listener(&program).map(Some).step("install the gate's seccomp filter")
+
+    /// Confines the calling thread, and returns the listener.
+    pub fn install(self) -> Result<OwnedFd> {
+        install_seccomp_with_listener(&self.0).step("install the gate's seccomp filter")
+    }
 }
 
 /// Confines the calling thread, and all that it starts.

@@ -109,10 +109,10 @@ pub fn list(List { quiet, json }: &List) -> Status {
     let (all, faults) = Handle::list()?;
     faults.iter().for_each(print::note);
     // One may end meanwhile.
-    let facts = || all.iter().flat_map(Handle::inspect);
+    let facts = || all.iter().flat_map(Handle::glance);
     match (quiet, json) {
         (true, _) => all.iter().try_for_each(|sandbox| print::line(sandbox.id()))?,
-        (_, true) => print::line(facts().collect::<Value>())?,
+        (_, true) => print::line(all.iter().flat_map(Handle::inspect).collect::<Value>())?,
         // A server's sandboxes have a tenant, and no workspace.
         _ if all.iter().any(|sandbox| sandbox.tenant().is_some()) => print::table(
             ["ID", "NAME", "STATE", "TIER", "MODE", "EXPIRES", "TENANT", "SNAPSHOTS", "WORKSPACE"],

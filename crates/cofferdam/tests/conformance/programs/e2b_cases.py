@@ -98,6 +98,7 @@ def the_rest_of_the_python_sdk_works():
     box = Sandbox.create()
     assert "No space" in out(box, "head -c 700M /dev/zero 2>&1 >big; rm big")
     assert call("POST", "/volumes").json()["code"] == 501
+    assert "no MCP gateway" in call("POST", "/sandboxes", json={"templateID": "base", "mcp": {"fetch": {}}}).text
     assert "needs python3 with ipykernel" in str(raises(Exception, lambda: interpreter.Sandbox.create().run_code("1")))
 
 

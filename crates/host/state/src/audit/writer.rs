@@ -144,7 +144,13 @@ impl Log {
         Ok(())
     }
 
-    /// Call it a few times a second.
+    /// Whether it has sums to write, or waits for room on the disk.
+    pub fn needs_ticks(&self) -> bool {
+        self.is_disk_full
+            || self.shortage().is_none() && !(self.tallies.is_empty() && self.dropped.is_empty())
+    }
+
+    /// Call it soon after each record, and a few times a second while [`Self::needs_ticks`].
     pub fn tick(&mut self) -> Result<()> {
         self.refill_reserve();
         if self.tallied_since.elapsed() >= TALLY_TIME && self.shortage().is_none() {

@@ -3,6 +3,7 @@
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
 use std::{fs, io};
 
 use cofferdam_wire::{Failure, Result, Step, random_hex};
@@ -14,6 +15,7 @@ pub struct Claim {
     pub folder: Folder,
     pub record: Record,
     lock: Option<File>,
+    remover: Option<JoinHandle<()>>,
 }
 
 impl Claim {
@@ -23,7 +25,7 @@ impl Claim {
         let lock = Some(folder.lock().ok_or("it is running").step("start the sandbox again")?);
         let record = Record { pid: std::process::id(), ..folder.read()? };
         folder.write(&record, true)?;
-        Ok(Self { record, folder, lock })
+        Ok(Self { record, folder, lock, remover: None })
     }
 
     /// A new folder. The name, if there is one, must be free.
@@ -39,7 +41,8 @@ impl Claim {
             .of_kind(cofferdam_wire::ErrorKind::AlreadyExists)
             .remedy("pick another"));
         }
-        let mut claim = Self { folder: Folder { path: turn.parent.join(&record.id) }, record, lock: None };
+        let mut claim =
+            Self { folder: Folder { path: turn.parent.join(&record.id) }, record, lock: None, remover: None };
         let made = claim.make_folder(&turn, true);
         drop(turn);
         made.map(|()| claim)
@@ -47,7 +50,12 @@ impl Claim {
 
     /// A claim whose folder is not made until [`Self::list`].
     pub fn unlisted(state: &crate::directory::State, record: Record) -> Self {
-        Self { folder: Folder { path: state.path.join(super::PARENT).join(&record.id) }, record, lock: None }
+        Self {
+            folder: Folder { path: state.path.join(super::PARENT).join(&record.id) },
+            record,
+            lock: None,
+            remover: None,
+        }
     }
 
     pub fn is_listed(&self) -> bool {
@@ -65,7 +73,7 @@ impl Claim {
     }
 
     fn make_folder(&mut self, turn: &Turn, takes_name: bool) -> Result<()> {
-        let (Self { folder, record, lock }, step) = (self, "make the sandbox's folder");
+        let (Self { folder, record, lock, .. }, step) = (self, "make the sandbox's folder");
         DirBuilder::new().mode(0o700).create(&folder.path).step(step)?;
         *lock = Some(folder.lock().ok_or("it is locked").step(step)?);
         folder.write(record, false)?;
@@ -107,6 +115,20 @@ impl Claim {
         Ok(old)
     }
 
+    /// Removes a layer that no longer counts, while the sandbox goes on.
+    pub fn remove_layer(&mut self, layer: &Path) {
+        self.await_removal();
+        let path = layer.to_owned();
+        self.remover = std::thread::Builder::new().spawn(move || remove_unused(&path)).ok();
+        if self.remover.is_none() {
+            remove_unused(layer);
+        }
+    }
+
+    pub fn await_removal(&mut self) {
+        let _ = self.remover.take().map(JoinHandle::join);
+    }
+
     pub fn close(mut self, reason: &str) {
         if !self.is_listed() {
             return;
@@ -122,6 +144,7 @@ impl Drop for Claim {
         if !self.is_listed() {
             return;
         }
+        self.await_removal();
         let turn = Turn::take();
         drop(self.lock.take());
         let stale = turn.map(|turn| turn.tidy(&self.folder).0).unwrap_or_default();

@@ -12,7 +12,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 use cofferdam_policy::printable;
@@ -42,6 +42,12 @@ const SPENT_FOR: Duration = Duration::from_hours(1);
 /// Every launch reads each spent folder. So beyond this many, the older stay only for a client that is on its way.
 const MAX_SPENT: usize = 32;
 const SPENT_AT_LEAST: Duration = Duration::from_secs(10);
+
+/// In the state directory. Its time is when a launch is next to sweep.
+const NEXT_SWEEP: &str = "sandboxes.next-sweep";
+const ALWAYS_SWEPT: u32 = 32;
+const SWEEP_PAUSE_EACH: Duration = Duration::from_millis(20);
+const LONGEST_SWEEP_PAUSE: Duration = Duration::from_mins(1);
 
 pub fn check_name(text: &str) -> std::result::Result<String, &'static str> {
     let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
@@ -198,6 +204,20 @@ pub fn sweep(state: &State) -> Vec<Folder> {
     drop(turn);
     stale.iter().for_each(|path| remove_unused(path));
     folders
+}
+
+/// For a launch, which must not cost more for each sandbox that there is. Among many, it sweeps only now and then.
+pub fn sweep_if_due(state: &State) {
+    let (mark, now) = (state.path.join(NEXT_SWEEP), SystemTime::now());
+    let due = mark.metadata().and_then(|mark| mark.modified()).ok();
+    // A time that is further off than any pause is from before the clock was set.
+    if due.and_then(|due| due.duration_since(now).ok()).is_some_and(|left| left <= LONGEST_SWEEP_PAUSE) {
+        return;
+    }
+    let many = u32::try_from(sweep(state).len()).ok().filter(|count| *count > ALWAYS_SWEPT);
+    if let Some(pause) = many.map(|count| (SWEEP_PAUSE_EACH * count).min(LONGEST_SWEEP_PAUSE)) {
+        let _ = File::create(mark).and_then(|mark| mark.set_modified(now + pause));
+    }
 }
 
 #[derive(Clone)]

@@ -38,6 +38,10 @@ impl Logins {
         Self { seen: vec![None; files.len()], files, refresh: None, stored: Vec::new() }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
     pub fn is_refreshing(&self) -> bool {
         matches!(self.refresh, Some(Refresh::UnderWay { since, .. }) if since.elapsed() <= 2 * EXCHANGE_TIME)
     }

@@ -60,6 +60,11 @@ impl Egress {
         }
     }
 
+    /// Starts the proxy ahead of the first connection.
+    pub fn prepare(&mut self) -> Result<()> {
+        self.running().map(drop)
+    }
+
     fn running(&mut self) -> Result<&Proxy> {
         let proxy =
             self.proxy.take().map_or_else(|| proxy::start(self.listener.as_fd(), &self.configuration), Ok)?;

@@ -300,7 +300,13 @@ impl Handle {
         self.describe(&ControlRequest::Inspect)
     }
 
-    /// The same, with `questions` and `recent` events. For a few seconds the sandbox then takes it that someone can answer.
+    /// What `ls` shows, which costs the sandbox no measuring. All but the state and the timeout is as of when it was found.
+    pub fn glance(&self) -> Result<Value> {
+        let request = Some(&ControlRequest::Glance).filter(|request| self.understands(request));
+        self.add_live(self.outline(&self.record)?, request.unwrap_or(&ControlRequest::Inspect))
+    }
+
+    /// As [`Self::inspect`], with `questions` and `recent` events. For a few seconds the sandbox then takes it that someone can answer.
     pub fn watch(&self) -> Result<Value> {
         self.describe(if self.understands(&ControlRequest::Watch) {
             &ControlRequest::Watch
@@ -315,9 +321,15 @@ impl Handle {
 
     fn describe(&self, request: &ControlRequest) -> Result<Value> {
         let record = read_or_mend(&self.folder)?;
+        let mut facts = self.outline(&record)?;
+        facts["policy"] = json!(crate::launch::shown_policy(&record.policy));
+        self.add_live(facts, request)
+    }
+
+    fn outline(&self, record: &Record) -> Result<Value> {
         let time = |time: SystemTime| humantime::format_rfc3339_seconds(time).to_string();
-        let (is_alive, policy) = (self.folder.is_alive()?, crate::launch::shown_policy(&record.policy));
-        let mut facts = json!({
+        let (is_alive, policy) = (self.folder.is_alive()?, &record.policy);
+        Ok(json!({
             "id": record.id,
             "name": record.name,
             "tenant": record.tenant,
@@ -331,8 +343,11 @@ impl Handle {
             "created": time(record.created),
             "expires": is_alive.then(|| time(record.times_out_at())),
             "snapshots": self.snapshots().into_iter().map(|snapshot| snapshot.name).collect::<Vec<_>>(),
-            "policy": policy,
-        });
+        }))
+    }
+
+    /// Adds what the warden says, if it answers.
+    fn add_live(&self, mut facts: Value, request: &ControlRequest) -> Result<Value> {
         if let Ok((ControlResponse::Text(text), _)) =
             self.connect().and_then(|line| self.ask_on(&line.with_patience(BRIEF), request))
         {

@@ -201,6 +201,10 @@ impl Journal {
         self.log.shortage()
     }
 
+    pub fn needs_ticks(&self) -> bool {
+        self.rules.holds_any() || self.log.needs_ticks()
+    }
+
     pub fn tick(&mut self) {
         self.raise_due();
         if let Err(failure) = self.log.tick() {

@@ -288,7 +288,7 @@ impl Launch {
         {
             journal.tell(failure.to_string());
         }
-        cofferdam_state::registry::sweep(&self.blueprint.state);
+        cofferdam_state::registry::sweep_if_due(&self.blueprint.state);
         cofferdam_state::held::sweep(&self.blueprint.state);
     }
 

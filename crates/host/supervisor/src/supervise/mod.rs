@@ -25,7 +25,11 @@ pub(crate) const TICK: Duration = Duration::from_millis(250);
 
 /// How fast a sandbox is taken to write. Its disk is measured again before it could have reached the limit at this rate.
 const BYTES_PER_MILLISECOND: u64 = 2 << 20;
+/// The rate for a pause of more than a tick, which must hold for the fastest disks.
+const MOST_BYTES_PER_MILLISECOND: u64 = 8 << 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+/// No timer counts the time that the host is suspended, so a timeout is noticed this long after a resume at the latest.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 const FORWARDED: [Signal; 7] =
     [Signal::INT, Signal::TERM, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM, Signal::HUP];
@@ -73,6 +77,8 @@ pub(crate) struct Progress {
     last_tick: Option<Instant>,
     disk_due: Option<Instant>,
     has_idled: bool,
+    /// Nothing has happened since the last tick.
+    is_resting: bool,
 }
 
 /// What a turn leaves to its caller.
@@ -93,8 +99,23 @@ impl Supervisor {
             && self.escape.is_none()
     }
 
-    /// Waits a tick at most, and deals with what has happened. A frozen sandbox is not heard.
-    pub fn turn(&mut self, own: Option<BorrowedFd<'_>>, deadline: Option<Instant>) -> Result<Turn> {
+    /// Whether anything waits for the next tick.
+    fn needs_ticks(&self) -> bool {
+        !(self.progress.is_resting && self.progress.has_idled)
+            || self.journal.needs_ticks()
+            || self.guest.mirror.is_some()
+            || self.egress.as_ref().is_some_and(|egress| !egress.logins.is_empty())
+    }
+
+    /// Waits for something to happen, and deals with it. A frozen sandbox is not heard.
+    ///
+    /// A tick follows whatever happens, and `chore` is when the caller next needs one.
+    pub fn turn(
+        &mut self,
+        own: Option<BorrowedFd<'_>>,
+        deadline: Option<Instant>,
+        chore: Option<Instant>,
+    ) -> Result<Turn> {
         let is_awake = !self.progress.is_frozen;
         let ([calls, denials], egress) = (self.sensors.sources(), self.egress.as_ref().filter(|_| is_awake));
         let sources = [
@@ -109,10 +130,15 @@ impl Supervisor {
         ];
         let next_tick = *self.progress.last_tick.get_or_insert_with(Instant::now) + TICK;
         let disk_due = *self.progress.disk_due.get_or_insert_with(|| Instant::now() + SHORTEST_PAUSE);
-        let until = deadline.into_iter().fold(next_tick.min(disk_due), Instant::min);
-        let [is_called, signalled, init, jail, egress, called, denied, knocked] =
-            readable(sources, Some(until.saturating_duration_since(Instant::now())))
-                .step("watch the sandbox")?;
+        let tick_due = if self.needs_ticks() { Some(next_tick) } else { chore.map(|due| due.max(next_tick)) };
+        let until = deadline.into_iter().chain(tick_due).fold(disk_due, Instant::min);
+        let news = readable(sources, Some(until.saturating_duration_since(Instant::now())))
+            .step("watch the sandbox")?;
+        let [is_called, signalled, init, jail, egress, called, denied, knocked] = news;
+        let has_news = news.contains(&true);
+        if has_news && std::mem::take(&mut self.progress.is_resting) {
+            self.guest.jail.stir();
+        }
         let mut turn = Turn { is_called, ..Turn::default() };
         if signalled {
             turn.signals =
@@ -141,7 +167,8 @@ impl Supervisor {
             self.on_tick();
             self.egress.iter_mut().try_for_each(Egress::tick)?;
             self.record_logins();
-            turn.has_ticked = true;
+            // The caller has yet to act on any news.
+            (turn.has_ticked, self.progress.is_resting) = (true, !has_news);
         }
         self.follow_log();
         Ok(turn)
@@ -320,7 +347,9 @@ impl Supervisor {
             self.guest.jail.stop();
         }
         let headroom = self.disks.iter().map(|disk| disk.headroom(limit)).min().unwrap_or(u64::MAX);
-        let pause = Duration::from_millis(headroom / BYTES_PER_MILLISECOND).clamp(SHORTEST_PAUSE, 2 * TICK);
+        let [near, far] = [BYTES_PER_MILLISECOND, MOST_BYTES_PER_MILLISECOND]
+            .map(|rate| Duration::from_millis(headroom / rate));
+        let pause = near.clamp(SHORTEST_PAUSE, TICK).max(far.min(LONGEST_PAUSE));
         self.progress.disk_due = Some(Instant::now() + pause);
     }
 
@@ -332,8 +361,9 @@ impl Supervisor {
                 self.journal.tell_of_refusal(path.as_ref(), &refusal, &mirror.kept);
             }
         }
-        if !std::mem::replace(&mut self.progress.has_idled, true) {
-            cofferdam_sys::process::release_code();
+        // By the first rest, a `run` has been listed too.
+        if self.progress.is_resting && !std::mem::replace(&mut self.progress.has_idled, true) {
+            cofferdam_sys::process::release_memory();
         }
         self.progress.last_tick = Some(Instant::now());
     }

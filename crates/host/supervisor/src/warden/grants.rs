@@ -27,14 +27,24 @@ impl Warden {
             return Err(Failure::new(step, format_args!("there are {MAX_GRANTS} grants already"))
                 .remedy("revoke some"));
         }
-        Egress::new(&self.network(&grants)).decide(&hosts.example()).step(step)?;
+        let (rules, example) = (Egress::new(&self.network(&grants)), hosts.example());
+        rules.decide(&example).step(step)?;
+        if rules.has_only_expired_requests(&example) {
+            return Err(Failure::new(
+                step,
+                "its rules about requests have ended, and a grant cannot widen those",
+            )
+            .remedy("start a new sandbox with the rules that it needs"));
+        }
         let until = humantime::format_rfc3339_seconds(end).to_string();
         self.supervisor
             .journal
             .record_order(LogEvent::EgressGrant { rule: hosts.clone(), until: until.clone() })?;
         self.grants = grants;
         self.supervisor.journal.let_through.retain(|destination, _| destination.rule() != hosts);
-        self.update().map(|()| vec![format!("{hosts} is open until {until}")])
+        let extent =
+            if rules.has_request_rules(&example) { ", for the requests that its rules allow" } else { "" };
+        self.update().map(|()| vec![format!("{hosts} is open until {until}{extent}")])
     }
 
     /// It takes back a grant, or an entry of the policy's.

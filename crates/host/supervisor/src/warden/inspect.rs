@@ -41,6 +41,11 @@ impl Warden {
         Ok(facts)
     }
 
+    pub(super) fn glance(&self) -> Value {
+        let expires = humantime::format_rfc3339_seconds(self.claim.record.times_out_at());
+        json!({ "state": self.phase.name(), "expires": expires.to_string() })
+    }
+
     pub(super) fn inspect(&self) -> Result<Value> {
         let guest = &self.supervisor.guest;
         let Usage { processes, memory_bytes, cpu, scratch_bytes, .. } = guest.jail.measure()?;

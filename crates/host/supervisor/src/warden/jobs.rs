@@ -34,7 +34,7 @@ pub(super) struct Job {
     /// It is no copy and no dial.
     is_command: bool,
     /// When it goes on to its next stage.
-    deadline: Option<Instant>,
+    pub deadline: Option<Instant>,
     stage: Stage,
     /// What to say if it cannot be executed.
     hint: Option<String>,

@@ -18,7 +18,7 @@ mod snapshots;
 mod transitions;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
 use cofferdam_policy::{Action, Entry};
 use cofferdam_state::registry::Claim;
@@ -110,7 +110,7 @@ impl Warden {
         Ok(())
     }
 
-    /// Waits a tick at most, and deals with what has happened. Returns an event that is not about a job.
+    /// Waits for something to happen, and deals with it. Returns an event that is not about a job.
     fn turn(&mut self) -> Result<Option<Event>> {
         if self.supervisor.journal.verdict() == Action::Log && !self.supervisor.progress.is_frozen {
             self.supervisor.release();
@@ -123,7 +123,7 @@ impl Warden {
             (true, false) => Some(Instant::now()),
             (false, _) => None,
         };
-        let turn = self.supervisor.turn(control, deadline)?;
+        let turn = self.supervisor.turn(control, deadline, self.next_chore())?;
         let event = turn.event.map(|(event, fds)| self.on_event(event, fds)).transpose()?.flatten();
         match (&event, &mut self.foreground) {
             (Some(Event::Finishing), _) => self.apply(Trigger::GuestDone)?,
@@ -185,6 +185,24 @@ impl Warden {
     fn stop(&mut self) -> Result<()> {
         self.supervisor.journal.is_stopped |= !self.phase.is_ending();
         self.apply(Trigger::Stop)
+    }
+
+    /// When a tick is next needed, even if nothing happens until then.
+    fn next_chore(&self) -> Option<Instant> {
+        let is_polling = self.task.is_some()
+            || self.questions.are_live()
+            || !self.clients.sinks.is_empty()
+            || self.foreground.as_ref().is_some_and(|foreground| foreground.relays.awaits_terminal());
+        let ends = self
+            .grants
+            .iter()
+            .filter_map(|grant| grant.expires)
+            .chain(self.claim.record.end.map(|end| end.at));
+        let left = ends.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default());
+        let times = left
+            .chain(is_polling.then_some(Duration::ZERO))
+            .filter_map(|left| Instant::now().checked_add(left));
+        times.chain(self.jobs.values().filter_map(|job| job.deadline)).min()
     }
 
     fn on_tick(&mut self) -> Result<()> {

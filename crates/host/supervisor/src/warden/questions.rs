@@ -48,6 +48,11 @@ impl Questions {
         self.watched.is_some_and(|time| time.elapsed() < WATCHER_TIME)
     }
 
+    /// Whether a question, or a watcher's presence, can run out.
+    pub fn are_live(&self) -> bool {
+        self.is_watched() || !self.waiting.is_empty()
+    }
+
     /// For `cofferdam watch`, which thereby says that it is there. The oldest is first.
     pub fn watch(&mut self) -> Value {
         self.watched = Some(Instant::now());

@@ -38,6 +38,7 @@ impl Warden {
             Some(Asked::Inspect) => {
                 self.inspect().map(|facts| Some(ControlResponse::Text(facts.to_string())))
             }
+            Some(Asked::Glance) => Ok(Some(ControlResponse::Text(self.glance().to_string()))),
             Some(Asked::Watch) => self.watch().map(|facts| Some(ControlResponse::Text(facts.to_string()))),
             Some(Asked::MendRecord) => self.claim.folder.write(&self.claim.record, true).map(silent),
             Some(Asked::Discard) => Ok(None),

@@ -12,6 +12,7 @@ use cofferdam_wire::{Result, Step};
 
 use super::Warden;
 use super::foreground::Foreground;
+use crate::egress::Egress;
 use crate::hints;
 use crate::journal::Outcome;
 use crate::launch::{Launch, Oversight, describe};
@@ -20,10 +21,11 @@ use crate::watch::Coverage;
 
 /// A sandbox with every layer in force, whose command has not started. Dropping it destroys it.
 pub struct Sandbox {
-    supervisor: Supervisor,
+    // Unboxed, copies of these would stay in the frames of every caller.
+    supervisor: Box<Supervisor>,
     relays: Relays,
-    launch: Launch,
-    claim: Claim,
+    launch: Box<Launch>,
+    claim: Box<Claim>,
     is_reachable: bool,
     tells_denials: bool,
 }
@@ -61,6 +63,7 @@ impl Sandbox {
         };
         match { connect }() {
             Ok((claim, relays)) => {
+                let (supervisor, launch, claim) = (supervisor.into(), launch.into(), claim.into());
                 Ok(Self { supervisor, relays, launch, claim, is_reachable, tells_denials })
             }
             Err(failure) => {
@@ -86,7 +89,7 @@ impl Sandbox {
         let is_expected =
             spec.name.is_some() || spec.policy.network.on_deny == OnDeny::Ask || claim.is_listed();
 
-        let mut warden = Warden::new(supervisor, &launch, claim);
+        let mut warden = Warden::new(*supervisor, &launch, *claim);
         warden.awaits_listing = is_reachable;
         warden.foreground = Some(Foreground { relays, deadline: start + timeout, tells_denials });
         // Any other is listed at its first tick, so that a brief command pays nothing for that.
@@ -94,9 +97,12 @@ impl Sandbox {
             warden.list_run();
         }
         warden.supervisor.tell(&Request::Go);
+        // A command that is given a secret will connect, so its proxy starts while it loads.
+        let egress = warden.supervisor.egress.as_mut().filter(|_| !spec.policy.network.secrets.is_empty());
+        let prepared = egress.map_or(Ok(()), Egress::prepare);
         launch.do_chores(&mut warden.supervisor.journal);
-        let attended = warden.attend(&mut launch);
-        warden.conclude(launch, attended).0
+        let attended = prepared.and_then(|()| warden.attend(&mut launch));
+        warden.conclude(*launch, attended).0
     }
 }
 

@@ -191,6 +191,8 @@ impl Warden {
         // Nobody hears the old sandbox meanwhile.
         let was_frozen = self.supervisor.progress.is_frozen;
         self.supervisor.set_frozen(true);
+        // The disk need never hold more than two layers.
+        self.claim.await_removal();
         let replaced = self.busy_with("rollback", |warden| warden.replace(launch));
         launch.blueprint.origin.release();
         if let Err(failure) = replaced {
@@ -225,7 +227,7 @@ impl Warden {
         old.jail.stop();
         supervisor.stop_proxy();
         supervisor.escape = old.end().map(|who| old.escape(who)).or(supervisor.escape.take());
-        old_layer.iter().for_each(|layer| remove_unused(layer));
+        old_layer.iter().for_each(|layer| self.claim.remove_layer(layer));
         sensors.take_feed_from(&mut supervisor.sensors, &supervisor.guest.jail);
         if let Some(egress) = &mut supervisor.egress {
             egress.move_to(ready.listener);

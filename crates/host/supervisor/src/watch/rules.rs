@@ -91,6 +91,11 @@ struct Tally {
 }
 
 impl Rules {
+    /// Whether an alert waits for [`Self::take_due`].
+    pub fn holds_any(&self) -> bool {
+        self.0.iter().any(|tally| tally.held.is_some())
+    }
+
     pub fn new(rules: Vec<AlertRule>) -> Self {
         let tally = |rule| Tally {
             rule,
