@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from measuring import Row, family, medians
-from start import peak_mib, project
+from start import ordinary_uid, peak_mib, project
 from workspace import write_files
 
 IDLE_SECONDS = 20
@@ -36,20 +36,27 @@ def write_log(path: Path) -> None:
             log.write(f'{start},"hash":"{previous}"}}\n')
 
 
+def wake_up_rate(binary: Path, uid: int) -> float:
+    with (
+        project(binary, uid) as ((ours, _), environment),
+        subprocess.Popen([*ours, "cat"], env=environment, stdin=subprocess.PIPE, user=uid) as sandbox,
+    ):
+        time.sleep(5)
+        before = wake_ups(sandbox.pid)
+        time.sleep(IDLE_SECONDS)
+        return (wake_ups(sandbox.pid) - before) / IDLE_SECONDS
+
+
 def upkeep(binary: Path, runs: int) -> Iterator[Row]:
+    for uid in dict.fromkeys([os.getuid(), ordinary_uid()]):
+        caller = "as a user" if uid else "with cgroups"
+        yield Row(f"Wake-ups of an idle sandbox {caller}, a second", wake_up_rate(binary, uid), "one", 1, 0)
     with project(binary, os.getuid()) as ((ours, _), environment):
 
         def order(*words: str) -> float:
             started = time.perf_counter()
             subprocess.run([ours[0], *words], env=environment, capture_output=True, check=True)
             return time.perf_counter() - started
-
-        with subprocess.Popen([*ours, "cat"], env=environment, stdin=subprocess.PIPE) as sandbox:
-            time.sleep(5)
-            before = wake_ups(sandbox.pid)
-            time.sleep(IDLE_SECONDS)
-            rate = (wake_ups(sandbox.pid) - before) / IDLE_SECONDS
-        yield Row("Wake-ups of an idle sandbox, a second", rate, "one", 1, 0)
 
         names = [f"box-{index}" for index in range(50)]
         listing = []

@@ -1,7 +1,8 @@
 //! Watches a jail's limits, and reports each the first time that it is hit.
 //!
-//! The kernel tells an ordinary user of no growth in a process or a tmpfs, so these are read on a timer. While they stay the
-//! same, the next reading waits for as long as the jail would need to reach a limit.
+//! The kernel tells an ordinary user of no growth in a process or a tmpfs, so these are read on a timer. Where the kernel
+//! enforces the limits, a reading only reports, and an idle jail *rests*: it is read less often. A jail whose memory is
+//! polled never rests, since with huge pages it could pass its limit several times over in a second.
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -46,7 +47,8 @@ impl<'a> Hits<'a> {
     pub fn check(&mut self) {
         let space = self.scratch.and_then(|scratch| rustix::fs::fstatvfs(scratch).ok());
         let full = space.is_some_and(|space| space.f_bfree == 0 || space.f_ffree == 0);
-        let polled = self.memory.as_mut().map(|memory| memory.check(usage::scratch_bytes(self.scratch)));
+        let polled =
+            self.memory.as_mut().map(|memory| memory.check(usage::scratch_bytes(self.scratch), TICK));
         let others = polled.into_iter().flatten().chain(full.then_some(Resource::Scratch));
         for resource in self.cgroups.limits_hit().chain(others) {
             self.report(resource);
@@ -77,11 +79,9 @@ impl<'a> Hits<'a> {
     /// When to look again. `None` is never: nothing in the jail is limited by a count that could change.
     pub fn due(&self, next_tick: Instant) -> Option<Instant> {
         match (self.rests_until, &self.memory) {
+            (_, Some(memory)) => Some(next_tick.min(memory.due)),
             (Some(_), None) if self.scratch.is_none() && self.cgroups.is_empty() => None,
-            (Some(until), memory) => {
-                Some(memory.as_ref().map_or(until, |memory| until.min(memory.rests_until)))
-            }
-            (None, memory) => Some(memory.as_ref().map_or(next_tick, |memory| next_tick.min(memory.due))),
+            (rests_until, None) => rests_until.or(Some(next_tick)),
         }
     }
 }

@@ -203,6 +203,7 @@ fn run(
                         hits.stir();
                     }
                     Ok((KeeperRequest::Stir, _)) => hits.stir(),
+                    Ok((KeeperRequest::Check, Some(_done))) => hits.check(),
                     Ok((KeeperRequest::Pack(top), Some(out))) => {
                         packer = Child(written.pack(top.as_ref(), &out.into()).ok())
                     }

@@ -192,6 +192,14 @@ impl Jail {
         Ok(Packer(Channel::new(socket).with_patience(PATIENCE)))
     }
 
+    /// Returns once each limit that has been hit so far has its [`Notice`], or the keeper has gone or hangs.
+    pub fn check_limits(&self) {
+        let Ok((done, checking)) = io::pipe() else { return };
+        if self.keeper.channel.send_with(&KeeperRequest::Check, &[{ checking }.as_fd()]).is_ok() {
+            let _ = cofferdam_sys::wait::readable([Some(done.as_fd())], Some(PATIENCE));
+        }
+    }
+
     /// By its answer, every earlier order has been carried out.
     pub fn measure(&self) -> Result<Usage> {
         let step = "hear from the jail's keeper";

@@ -1,6 +1,7 @@
 //! The memory limit of a jail that has no cgroup. The keeper counts what the jail's processes use, and kills the largest.
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -8,14 +9,11 @@ use std::{fs, iter};
 
 use rustix::process::{Signal, pidfd_send_signal};
 
-use crate::hits::TICK;
 use crate::report::Resource;
 use crate::usage::Unlinked;
 
 /// How fast a jail is taken to fill memory. The next count comes before it could have reached its limit at this rate.
 const BYTES_PER_MILLISECOND: u64 = 4 << 20;
-/// The same for each core, which decides how long a jail in which nothing changes can go uncounted.
-const BYTES_PER_CORE_MILLISECOND: u64 = 2 << 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 /// Looking through every descriptor for memory files costs more than the rest, so it is done only this often.
 const FILE_PAUSE: Duration = Duration::from_secs(1);
@@ -32,11 +30,7 @@ pub(crate) struct MemoryWatch {
     max_threads: Option<u64>,
     /// The bytes in memory files, and when they were counted.
     in_files: (u64, Instant),
-    /// The bytes and the threads at the last count.
-    counted: (u64, u64),
     pub due: Instant,
-    /// Later than `due` if the last two counts were the same, and far from the limit.
-    pub rests_until: Instant,
 }
 
 struct Process {
@@ -55,7 +49,10 @@ fn sum(table: &str, names: &[&str]) -> u64 {
 }
 
 fn read(path: PathBuf) -> Option<String> {
-    fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    // These files claim to be empty, so a buffer would otherwise start small and take many reads.
+    let mut bytes = Vec::with_capacity(4096);
+    fs::File::open(path).ok()?.read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 impl Process {
@@ -91,12 +88,11 @@ impl Process {
 impl MemoryWatch {
     pub fn new(proc: OwnedFd, limit: u64, max_threads: Option<u64>) -> Self {
         let now = Instant::now();
-        let due = now + SHORTEST_PAUSE;
-        Self { proc, limit, max_threads, in_files: (0, now), counted: (0, 0), due, rests_until: due }
+        Self { proc, limit, max_threads, in_files: (0, now), due: now + SHORTEST_PAUSE }
     }
 
-    /// Counts if that is due, and returns the limits that are hit.
-    pub fn check(&mut self, scratch_bytes: u64) -> Vec<Resource> {
+    /// Counts if that is due, and returns the limits that are hit. The next count is at most `longest` away.
+    pub fn check(&mut self, scratch_bytes: u64, longest: Duration) -> Vec<Resource> {
         let start = Instant::now();
         if start < self.due {
             return Vec::new();
@@ -139,19 +135,12 @@ impl MemoryWatch {
         }
         hits.extend(self.max_threads.filter(|most| threads >= *most).map(|_| Resource::Pids));
 
-        let room = match self.max_threads {
-            Some(most) if threads > most / 2 => 0,
-            _ => self.limit.saturating_sub(used),
+        let pause = match self.max_threads {
+            Some(most) if threads > most / 2 => SHORTEST_PAUSE,
+            _ => Duration::from_millis(self.limit.saturating_sub(used) / BYTES_PER_MILLISECOND),
         };
-        let pause = Duration::from_millis(room / BYTES_PER_MILLISECOND);
         // Counting takes a fifth of a core at most.
-        self.due = Instant::now() + pause.clamp(SHORTEST_PAUSE, TICK).max(4 * start.elapsed());
-        self.rests_until = self.due;
-        if std::mem::replace(&mut self.counted, (used, threads)) == (used, threads) {
-            let rate =
-                BYTES_PER_MILLISECOND.max(BYTES_PER_CORE_MILLISECOND * cofferdam_sys::process::cores());
-            self.rests_until = self.due.max(start + Duration::from_millis(room / rate));
-        }
+        self.due = Instant::now() + pause.clamp(SHORTEST_PAUSE, longest).max(4 * start.elapsed());
         hits
     }
 

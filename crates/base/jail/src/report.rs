@@ -20,6 +20,8 @@ pub(crate) enum KeeperRequest {
     SetLifetime(std::time::Duration),
     /// Watch the limits closely, as for a jail that is at work.
     Stir,
+    /// Carries a pipe, which is closed once every limit that has been hit is reported.
+    Check,
 }
 
 impl Message for KeeperRequest {

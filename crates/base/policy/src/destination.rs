@@ -86,4 +86,10 @@ impl Rule {
         };
         Destination { host, port: self.port.unwrap_or(443) }
     }
+
+    /// The same, on each port that it covers.
+    pub fn examples(&self) -> Vec<Destination> {
+        let plain = self.port.is_none().then(|| Destination { port: 80, ..self.example() });
+        [self.example()].into_iter().chain(plain).collect()
+    }
 }

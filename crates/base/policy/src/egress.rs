@@ -147,6 +147,11 @@ impl Egress {
             .any(|entry| entry.requests.is_some())
     }
 
+    /// Whether any request to that very port could be refused.
+    pub fn narrows(&self, destination: &Destination) -> bool {
+        self.allows(destination).chain(self.denies(destination)).any(|entry| entry.requests.is_some())
+    }
+
     /// Whether it has rules that allow only some requests, all of which have expired. No request then passes.
     pub fn has_only_expired_requests(&self, destination: &Destination) -> bool {
         let rules = self.allows(destination).filter(|entry| entry.requests.is_some());

@@ -211,12 +211,6 @@ fn release_stack() {
     unsafe { libc::syscall(libc::SYS_madvise, end - DEPTH, DEPTH, libc::MADV_DONTNEED) };
 }
 
-/// How many the host has running, whichever of them this process may use.
-pub fn cores() -> u64 {
-    // SAFETY: `sysconf` touches no memory of the caller's.
-    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.unsigned_abs()
-}
-
 /// Moves the caller, which must have one thread, into a new user namespace.
 pub fn unshare_user() -> io::Result<()> {
     // SAFETY: as in `unshare_cgroup`, CLONE_FILES is not passed.

@@ -44,7 +44,14 @@ impl DiskWatch {
     /// The limit is taken to be this much higher.
     #[must_use]
     pub fn allowing(self, slack: u64) -> Self {
-        Self { slack, ..self }
+        Self { slack: self.slack.saturating_add(slack), ..self }
+    }
+
+    /// If more than `limit` is there already, that may stay, with a little room to run a command that removes it.
+    #[must_use]
+    pub fn sparing(self, limit: u64) -> Self {
+        let excess = self.written.checked_sub(limit).map_or(0, |excess| excess + (1 << 20));
+        self.allowing(excess)
     }
 
     /// Takes all that the directory holds to have been written since the start.
@@ -65,8 +72,9 @@ impl DiskWatch {
     /// How much more could be written before [`Self::exceeds`] has to look again.
     pub fn headroom(&self, limit: u64) -> u64 {
         let limit = limit.saturating_add(self.slack);
-        let lost = self.free_at_start.saturating_sub(free_bytes(&self.top).unwrap_or(0));
-        limit.saturating_sub(lost).max(limit.saturating_sub(self.written).min(limit / 2))
+        let free = free_bytes(&self.top).unwrap_or(0);
+        let at_most_written = self.written.saturating_add(self.free_at_walk.saturating_sub(free));
+        limit.saturating_sub(self.free_at_start.saturating_sub(free).min(at_most_written))
     }
 
     /// Whether the files written since the start, and the space that the filesystem has lost, both pass `limit`.

@@ -196,5 +196,5 @@ fn a_warden_refuses_a_starter_of_another_release(case: &Case) {
         String::from_utf8_lossy(&bytes).into_owned()
     };
     assert!(answer("1").contains("from one release"));
-    assert_eq!(answer("2"), "");
+    assert_eq!(answer("3"), "");
 }

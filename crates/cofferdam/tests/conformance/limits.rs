@@ -28,6 +28,8 @@ crate::cases![
     without_cgroups_a_pause_holds_while_it_is_watched[Container, UserCaller],
     alone_in_a_delegated_cgroup[Systemd, Container],
     a_hit_after_a_rest_is_logged_while_the_sandbox_runs[Container],
+    a_hit_is_told_to_the_command_that_made_it[Container],
+    a_sandbox_that_was_killed_for_its_disk_can_start_and_clear_it[Container],
 ];
 
 fn limits_hit(case: &Case) -> Vec<String> {
@@ -50,6 +52,22 @@ fn a_hit_after_a_rest_is_logged_while_the_sandbox_runs(case: &Case) {
     crate::support::eventually("the hit", || (limits_hit(case) == ["pids"]).then_some(()));
     case.order("stop box").succeeds();
     run.finish();
+}
+
+fn a_hit_is_told_to_the_command_that_made_it(case: &Case) {
+    case.create("--disk 10M");
+    case.exec("box", "true").succeeds().never_says("limit");
+    case.exec("box", "head -c 30000000 /dev/zero > /tmp/file").fails().says("the disk limit is 10MiB");
+}
+
+fn a_sandbox_that_was_killed_for_its_disk_can_start_and_clear_it(case: &Case) {
+    case.create("--disk 10M --workspace-mode review");
+    let fill = |name| format!("echo work > kept; fallocate -l 9M {name}1; fallocate -l 9M {name}2; sleep 60");
+    case.exec("box", &fill("a")).exits(137);
+    case.order("start box").succeeds();
+    case.exec("box", "sleep 1; cat kept").prints("work");
+    case.exec("box", &fill("b")).exits(137);
+    case.host("$CD start box; $CD exec box -- sh -c 'rm a? b?'; $CD apply box >&2; ls").prints("kept");
 }
 
 fn memory_in_private_files_counts(case: &Case) {

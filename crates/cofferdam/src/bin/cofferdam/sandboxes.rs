@@ -49,7 +49,7 @@ pub struct Named {
 pub struct Remove {
     #[command(flatten)]
     named: Named,
-    /// Kill it, so that a microVM copies nothing back
+    /// Kill it at once, even if it does not answer; a microVM then copies nothing back
     #[arg(long, short)]
     force: bool,
 }

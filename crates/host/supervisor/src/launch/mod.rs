@@ -8,7 +8,7 @@ mod start_record;
 
 use std::os::fd::OwnedFd;
 
-use cofferdam_blueprint::{Blueprint, Guards, Spec, environment, narrowing};
+use cofferdam_blueprint::{Blueprint, Guards, Origin, Spec, environment, narrowing};
 use cofferdam_jail::{Debugging, Enforcement};
 use cofferdam_policy::{Action, AlertRule, defaults};
 use cofferdam_state::State;
@@ -307,7 +307,7 @@ impl Launch {
             .filter(|_| !self.blueprint.tier.copies_shares && state.is_first_notice("no-cgroup"));
         let weaker_limits = fallback.map(|cause| {
             format!(
-                "no cgroup is available ({cause}), so memory is counted a few times a second, and a sandbox can pass its \
+                "no cgroup is available ({cause}), so memory is counted on a timer, and a sandbox can pass its \
                  limit in between. This is said once; docs/limits.md has the remedy."
             )
         });
@@ -371,8 +371,11 @@ pub(crate) fn watch_disks(
     let shares = view.shares.iter().filter(|(_, writable)| **writable).map(|(path, _)| path);
     // What a snapshot or an earlier start has put in the layer counts too.
     let layer = layer.iter().map(|path| {
-        DiskWatch::start(path).map(|watch| {
-            if matches!(origin, cofferdam_blueprint::Origin::Fresh) { watch } else { watch.counting_all() }
+        DiskWatch::start(path).map(|watch| match origin {
+            Origin::Fresh => watch,
+            // A sandbox that was killed for this limit could otherwise never start again.
+            Origin::KeptLayer if !spec.is_served => watch.counting_all().sparing(limit),
+            _ => watch.counting_all(),
         })
     });
     shares

@@ -182,11 +182,8 @@ impl Supervisor {
     }
 
     /// Hears what the proxy and the keeper have to say about a command that has ended.
-    pub fn catch_up(&mut self, was_killed: bool) -> Result<()> {
-        if was_killed {
-            // The keeper reads its counters after each order.
-            let _ = self.guest.jail.measure().and_then(|_| self.guest.jail.measure());
-        }
+    pub fn catch_up(&mut self) -> Result<()> {
+        self.guest.jail.check_limits();
         for _ in 0..1000 {
             let sources = [self.egress.as_ref().map(AsFd::as_fd), Some(self.guest.jail.as_fd())];
             match readable(sources, Some(Duration::ZERO)).step("watch the sandbox")? {

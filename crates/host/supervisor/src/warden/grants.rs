@@ -27,9 +27,9 @@ impl Warden {
             return Err(Failure::new(step, format_args!("there are {MAX_GRANTS} grants already"))
                 .remedy("revoke some"));
         }
-        let (rules, example) = (Egress::new(&self.network(&grants)), hosts.example());
-        rules.decide(&example).step(step)?;
-        if rules.has_only_expired_requests(&example) {
+        let (rules, opened) = (Egress::new(&self.network(&grants)), hosts.examples());
+        rules.decide(&hosts.example()).step(step)?;
+        if opened.iter().all(|destination| rules.has_only_expired_requests(destination)) {
             return Err(Failure::new(
                 step,
                 "its rules about requests have ended, and a grant cannot widen those",
@@ -42,8 +42,11 @@ impl Warden {
             .record_order(LogEvent::EgressGrant { rule: hosts.clone(), until: until.clone() })?;
         self.grants = grants;
         self.supervisor.journal.let_through.retain(|destination, _| destination.rule() != hosts);
-        let extent =
-            if rules.has_request_rules(&example) { ", for the requests that its rules allow" } else { "" };
+        let extent = if opened.iter().any(|destination| rules.narrows(destination)) {
+            ", for the requests that its rules allow"
+        } else {
+            ""
+        };
         self.update().map(|()| vec![format!("{hosts} is open until {until}{extent}")])
     }
 

@@ -326,7 +326,7 @@ impl Warden {
             }
             JobEvent::Ended(ending) => {
                 let status = if is_late { status::TIMED_OUT } else { crate::journal::status_of(ending) };
-                self.supervisor.catch_up(status == status::KILLED)?;
+                self.supervisor.catch_up()?;
                 // Its client hears of the alert instead.
                 if self.supervisor.journal.verdict() > cofferdam_policy::Action::Freeze {
                     self.jobs.insert(id, job);
