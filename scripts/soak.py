@@ -19,7 +19,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SET_CHILD_SUBREAPER = 36
-KEPT_LOGS = 500
 JOBS = [
     "run -- true",
     "run -- sh -c sleep${IFS}0.3&echo>/tmp/file",
@@ -93,7 +92,8 @@ def leftovers(warden: int) -> dict[str, set[str]]:
     """Orphans become this process's children, so none can hide."""
     own = [line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().splitlines()]
     cgroups = [path for name, place in own for path in Path(f"/sys/fs/cgroup/{name}{place}").glob("cofferdam-*")]
-    files = [path for path in Path("..").rglob("*") if path.parent.name != "logs"]
+    # Logs stay for months, and the mark says when a crowd of sandboxes is next swept.
+    files = [path for path in Path("..").rglob("*") if path.parent.name != "logs" and path.suffix != ".next-sweep"]
     return {
         "processes": {str(pid) for pid in children(os.getpid()) if is_running(pid)},
         "the long-lived sandbox's descriptors": {str(len(os.listdir(f"/proc/{warden}/fd")))},
@@ -103,7 +103,6 @@ def leftovers(warden: int) -> dict[str, set[str]]:
         "mounts": set(Path("/proc/self/mountinfo").read_text().splitlines()),
         "cgroups": set(map(str, cgroups)),
         "files": set(map(str, files)),
-        "logs beyond the limit": set(sorted(os.listdir("../state/logs"))[KEPT_LOGS + 1 :]),
     }
 
 

@@ -79,7 +79,7 @@ impl<'a> Hits<'a> {
     /// When to look again. `None` is never: nothing in the jail is limited by a count that could change.
     pub fn due(&self, next_tick: Instant) -> Option<Instant> {
         match (self.rests_until, &self.memory) {
-            (_, Some(memory)) => Some(next_tick.min(memory.due)),
+            (_, Some(memory)) => Some(memory.due),
             (Some(_), None) if self.scratch.is_none() && self.cgroups.is_empty() => None,
             (rests_until, None) => rests_until.or(Some(next_tick)),
         }

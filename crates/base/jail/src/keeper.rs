@@ -159,7 +159,7 @@ fn run(
     let layer = plan.sources().last().flatten().filter(|_| !sensors.is_empty()).map(|_| sensors.remove(0));
     let memory = plan.resources.memory_bytes.filter(|_| layers.memory == Enforcement::Polling).map(|limit| {
         let threads = plan.resources.pids.filter(|_| layers.pids == Enforcement::Rlimit);
-        MemoryWatch::new(sensors.remove(0), limit.value, threads.map(|limit| limit.value))
+        MemoryWatch::new(pid, sensors.remove(0), limit.value, threads.map(|limit| limit.value))
     });
     drop(channel);
     if let Some((relay, briefing)) = sockets {

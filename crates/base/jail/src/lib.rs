@@ -25,6 +25,7 @@ mod plan;
 mod report;
 mod rootfs;
 mod seccomp;
+mod stillness;
 mod sys_files;
 mod usage;
 mod written;

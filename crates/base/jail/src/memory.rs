@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, iter};
 
-use rustix::process::{Signal, pidfd_send_signal};
+use rustix::process::{Pid, Signal, pidfd_send_signal};
 
 use crate::report::Resource;
+use crate::stillness::Stillness;
 use crate::usage::Unlinked;
 
 /// How fast a jail is taken to fill memory. The next count comes before it could have reached its limit at this rate.
@@ -23,6 +24,7 @@ const FILE_PAUSE: Duration = Duration::from_secs(1);
 const RECOUNTS: usize = 3;
 
 pub(crate) struct MemoryWatch {
+    first: Pid,
     /// The jail's own `/proc`, so that a count costs nothing for the host's other processes.
     proc: OwnedFd,
     limit: u64,
@@ -30,6 +32,11 @@ pub(crate) struct MemoryWatch {
     max_threads: Option<u64>,
     /// The bytes in memory files, and when they were counted.
     in_files: (u64, Instant),
+    /// The last count, and whether the one before was the same.
+    counted: (u64, bool),
+    /// While this holds, that count does too.
+    stillness: Option<Stillness>,
+    pause: Duration,
     pub due: Instant,
 }
 
@@ -86,9 +93,20 @@ impl Process {
 }
 
 impl MemoryWatch {
-    pub fn new(proc: OwnedFd, limit: u64, max_threads: Option<u64>) -> Self {
+    pub fn new(first: Pid, proc: OwnedFd, limit: u64, max_threads: Option<u64>) -> Self {
         let now = Instant::now();
-        Self { proc, limit, max_threads, in_files: (0, now), due: now + SHORTEST_PAUSE }
+        let (counted, stillness, pause) = ((0, false), None, SHORTEST_PAUSE);
+        Self {
+            first,
+            proc,
+            limit,
+            max_threads,
+            in_files: (0, now),
+            counted,
+            stillness,
+            pause,
+            due: now + pause,
+        }
     }
 
     /// Counts if that is due, and returns the limits that are hit. The next count is at most `longest` away.
@@ -97,9 +115,16 @@ impl MemoryWatch {
         if start < self.due {
             return Vec::new();
         }
+        if self.stillness.as_ref().is_some_and(Stillness::holds) {
+            self.due = start + self.pause;
+            return Vec::new();
+        }
+        let (stillness, mut processes) = (self.counted.1.then(|| Stillness::note(self.first)).flatten(), 0);
         let top = PathBuf::from(format!("/proc/self/fd/{}", self.proc.as_raw_fd()));
         let read = |entry: fs::DirEntry| {
-            Some((entry.file_name().to_str()?.parse::<u64>().ok()?, Process::read(&entry.path())?))
+            let pid = entry.file_name().to_str()?.parse::<u64>().ok()?;
+            processes += 1;
+            Some((pid, Process::read(&entry.path())?))
         };
         let mut all: BTreeMap<_, _> =
             top.read_dir().into_iter().flatten().flatten().filter_map(read).collect();
@@ -140,7 +165,12 @@ impl MemoryWatch {
             _ => Duration::from_millis(self.limit.saturating_sub(used) / BYTES_PER_MILLISECOND),
         };
         // Counting takes a fifth of a core at most.
-        self.due = Instant::now() + pause.clamp(SHORTEST_PAUSE, longest).max(4 * start.elapsed());
+        self.pause = pause.clamp(SHORTEST_PAUSE, longest);
+        self.due = Instant::now() + self.pause.max(4 * start.elapsed());
+        self.counted = (used, used == self.counted.0);
+        // Only a count that has looked at the memory files too is whole.
+        let is_settled = self.in_files.1 == start && used <= self.limit;
+        self.stillness = stillness.filter(|stillness| is_settled && stillness.covers(processes));
         hits
     }
 

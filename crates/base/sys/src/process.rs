@@ -211,6 +211,18 @@ fn release_stack() {
     unsafe { libc::syscall(libc::SYS_madvise, end - DEPTH, DEPTH, libc::MADV_DONTNEED) };
 }
 
+/// What all the threads of any process have used so far.
+pub fn cpu_time(pid: Pid) -> io::Result<std::time::Duration> {
+    // The clock's id, as `clock_getcpuclockid` makes it with a further system call.
+    let (clock, mut time) = (!pid.as_raw_pid() << 3 | 2, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: `time` is writable, and outlives the call.
+    check(unsafe { libc::clock_gettime(clock, &raw mut time) })?;
+    Ok(std::time::Duration::new(
+        time.tv_sec.unsigned_abs(),
+        time.tv_nsec.try_into().map_err(io::Error::other)?,
+    ))
+}
+
 /// Moves the caller, which must have one thread, into a new user namespace.
 pub fn unshare_user() -> io::Result<()> {
     // SAFETY: as in `unshare_cgroup`, CLONE_FILES is not passed.

@@ -24,6 +24,7 @@ crate::cases![
     without_cgroups_a_cpu_limit_stops_the_launch[UserCaller, Live],
     without_cgroups_memory_that_is_used_counts[UserCaller, Live],
     without_cgroups_memory_that_is_reserved_or_shared_does_not[Container, UserCaller],
+    without_cgroups_memory_counts_after_a_long_sleep[Container, UserCaller],
     without_cgroups_the_limit_on_processes_is_named[Container, UserCaller],
     without_cgroups_a_pause_holds_while_it_is_watched[Container, UserCaller],
     alone_in_a_delegated_cgroup[Systemd, Container],
@@ -283,6 +284,17 @@ for _ in range(2000): threading.Thread(target=time.sleep, args=[1]).start()
 assert not any(os.wait()[1] for _ in range(4))";
     python_without_cgroups(case, "--memory 230M", script).succeeds().never_says("memory ran out");
     assert_eq!(case.records("sandbox.start")[0]["layers"]["memory"], "polling");
+}
+
+/// A count is skipped while no process has run. Here a new one grows, and its parent runs only to start it.
+fn without_cgroups_memory_counts_after_a_long_sleep(case: &Case) {
+    let script = format!(
+        "import os, time\ntime.sleep(3)\nif not os.fork(): {ALLOCATE}; time.sleep(3); os._exit(0)\nprint(os.wait()[1])"
+    );
+    let run =
+        |flags| case.sandbox(flags, &["python3", "-c", &script]).env("XDG_RUNTIME_DIR", &case.home).finish();
+    run("--memory 96M").prints("9").says("the memory limit is 96MiB");
+    run("--memory 400M").prints("0");
 }
 
 fn without_cgroups_the_limit_on_processes_is_named(case: &Case) {
