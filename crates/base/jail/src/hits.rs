@@ -28,8 +28,8 @@ pub(crate) struct Hits<'a> {
     scratch: Option<&'a OwnedFd>,
     memory: Option<MemoryWatch>,
     reported: Vec<Resource>,
-    /// The bytes in the private directories and in the cgroup, at the last tick.
-    seen: Option<(u64, u64)>,
+    /// The free blocks of the private directories, and the bytes in the cgroup, at the last tick.
+    seen: Option<(Option<u64>, u64)>,
     /// Until then, a jail in which nothing changes needs no tick.
     rests_until: Option<Instant>,
 }
@@ -64,8 +64,8 @@ impl<'a> Hits<'a> {
 
     /// Decides whether the jail is at rest.
     pub fn tick(&mut self) {
-        let now = (usage::scratch_bytes(self.scratch), self.cgroups.memory_bytes());
         let space = self.scratch.and_then(|scratch| rustix::fs::fstatvfs(scratch).ok());
+        let now = (space.as_ref().map(|space| space.f_bfree), self.cgroups.memory_bytes());
         let room = space.map_or(u64::MAX, |space| space.f_bfree.min(space.f_ffree) * space.f_frsize);
         let rest = Duration::from_millis(room / BYTES_PER_MILLISECOND).clamp(TICK, LONGEST_REST);
         self.rests_until = (self.seen.replace(now) == Some(now)).then(|| Instant::now() + rest);

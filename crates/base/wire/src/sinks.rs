@@ -1,9 +1,9 @@
 //! The outputs of commands that have ended. What those left in the background must not die of writing to them.
 
 use std::collections::VecDeque;
-use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
+use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 
 /// Past this, the oldest is closed.
@@ -23,15 +23,11 @@ impl Sinks {
     }
 
     /// Drops a pipeful from each. Call it now and then: a faster writer waits.
-    // Inlined, the buffer would stay on its caller's stack.
-    #[inline(never)]
     pub fn drain(&mut self) {
-        if self.is_empty() {
-            return;
-        }
-        let mut buffer = [MaybeUninit::uninit(); 64 << 10];
         self.0.retain(|output| {
-            matches!(rustix::io::read(output, &mut buffer), Ok(([_, ..], _)) | Err(Errno::AGAIN))
+            // On the stack, this would be touched at every call, even with no sink.
+            let mut buffer = Vec::with_capacity(64 << 10);
+            matches!(rustix::io::read(output, spare_capacity(&mut buffer)), Ok(1..) | Err(Errno::AGAIN))
         });
     }
 }

@@ -90,6 +90,7 @@ fn revoking_request_rules_opens_nothing(case: &Case) {
     case.order("grant box api.x.test:81 --for 1m").succeeds().never_says("for the requests");
     case.order("revoke box api.x.test").succeeds();
     case.order("grant box api.x.test --for 1m").exits(125).says("rules about requests have ended");
+    case.order("grant box *.x.test --for 1m").succeeds();
     case.exec("box", "curl -fsS http://api.x.test/open || curl -fsS http://api.x.test/other").fails();
     assert_eq!(mock.seen().len(), 1);
 }

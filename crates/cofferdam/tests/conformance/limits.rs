@@ -48,7 +48,7 @@ fn memory(case: &Case) {
 
 /// The checks of an idle sandbox are further apart, and nothing tells the host that this one has woken.
 fn a_hit_after_a_rest_is_logged_while_the_sandbox_runs(case: &Case) {
-    let fill = "import os, time\nwhile True:\n try:\n  if not os.fork(): break\n except OSError: break\ntime.sleep(600)";
+    let fill = "import os, time\nfor _ in range(40):\n try:\n  if not os.fork(): break\n except OSError: break\ntime.sleep(600)";
     let run = case.start("--name box --pids 10", &format!("echo ready; sleep 3; exec python3 -c '{fill}'"));
     crate::support::eventually("the hit", || (limits_hit(case) == ["pids"]).then_some(()));
     case.order("stop box").succeeds();

@@ -302,17 +302,12 @@ impl Handle {
 
     /// What `ls` shows, which costs the sandbox no measuring. All but the state and the timeout is as of when it was found.
     pub fn glance(&self) -> Result<Value> {
-        let request = Some(&ControlRequest::Glance).filter(|request| self.understands(request));
-        self.add_live(self.outline(&self.record)?, request.unwrap_or(&ControlRequest::Inspect))
+        self.add_live(self.outline(&self.record)?, &ControlRequest::Glance)
     }
 
     /// As [`Self::inspect`], with `questions` and `recent` events. For a few seconds the sandbox then takes it that someone can answer.
     pub fn watch(&self) -> Result<Value> {
-        self.describe(if self.understands(&ControlRequest::Watch) {
-            &ControlRequest::Watch
-        } else {
-            &ControlRequest::Inspect
-        })
+        self.describe(&ControlRequest::Watch)
     }
 
     pub fn answer(&self, question: u64, answer: Answer) -> Result<()> {
@@ -346,8 +341,9 @@ impl Handle {
         }))
     }
 
-    /// Adds what the warden says, if it answers.
+    /// Adds what the warden says, if it answers. One that is too old for the request is asked to `Inspect`.
     fn add_live(&self, mut facts: Value, request: &ControlRequest) -> Result<Value> {
+        let request = if self.understands(request) { request } else { &ControlRequest::Inspect };
         if let Ok((ControlResponse::Text(text), _)) =
             self.connect().and_then(|line| self.ask_on(&line.with_patience(BRIEF), request))
         {
